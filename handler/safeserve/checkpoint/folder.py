@@ -1,0 +1,113 @@
+"""Recognises a model folder, and refuses a broken one before anything heavy is imported."""
+
+import hashlib
+import json
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safeserve.core.errors import StartError
+
+SETFIT_HEAD = "model_head.pkl"
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    root: Path
+    body: Path  # where config.json, the weights and the tokenizer are
+    config: dict[str, Any]
+    weights: list[Path]
+    setfit: bool
+
+    def digest(self) -> str:
+        """Covers everything that a compiled artifact holds."""
+        digest = hashlib.sha256()
+        for path in [self.body / "config.json", *self.weights]:
+            with path.open("rb") as file:
+                while block := file.read(1 << 20):
+                    digest.update(block)
+        return digest.hexdigest()
+
+
+def read_config(path: Path, default: Any = None) -> Any:
+    if default is not None and not path.exists():
+        return default
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise StartError(f"{path} is missing. Copy the whole folder that save_pretrained wrote.") from None
+    except (OSError, ValueError) as error:
+        raise StartError(f"{path} cannot be read as JSON: {error}. Copy or save the model again.") from None
+
+
+def find_root(folder: Path) -> Path:
+    """The folder itself, or the one folder inside it that holds a model, as in a .mar or a tarred directory."""
+    if not folder.is_dir():
+        raise StartError(f"{folder} is not a folder.")
+    if _holds_model(folder):
+        return folder
+    nested = [child for child in sorted(folder.iterdir()) if _holds_model(child)]
+    if len(nested) == 1:
+        return nested[0]
+    if nested:
+        raise StartError(f"{folder} holds several models: {', '.join(path.name for path in nested)}. Name one of them.")
+    raise StartError(f"{folder} has no config.json. Name the folder that save_pretrained wrote.")
+
+
+def _holds_model(folder: Path) -> bool:
+    return (folder / "config.json").is_file() or (folder / "modules.json").is_file()
+
+
+def inspect(folder: Path) -> Checkpoint:
+    root = find_root(folder)
+    setfit = (root / SETFIT_HEAD).exists() or (root / "config_setfit.json").exists()
+    body = root / read_config(root / "modules.json", [{"path": ""}])[0]["path"] if setfit else root
+    config = read_config(body / "config.json")
+    if setfit:
+        _check_file(root / SETFIT_HEAD)
+    elif not any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or []):
+        found = ", ".join(config.get("architectures") or ["no architecture"])
+        raise StartError(
+            f"{root} is not a classifier: its config.json names {found}, and there is no {SETFIT_HEAD}. "
+            "safeserve serves SetFit models and transformers' sequence classifiers."
+        )
+    if not any(next(body.glob(pattern), None) for pattern in _TOKENIZER_FILES):
+        raise StartError(f"{body} has no tokenizer. Save it there with tokenizer.save_pretrained(folder).")
+    weights = _weight_files(body)
+    for path in weights:
+        _check_file(path)
+    return Checkpoint(root, body, config, weights, setfit)
+
+
+def _weight_files(body: Path) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (body / name).exists():
+            return [body / name]
+        if (index := body / f"{name}.index.json").exists():
+            return [body / shard for shard in sorted(set(read_config(index)["weight_map"].values()))]
+    raise StartError(f"{body} has no model.safetensors or pytorch_model.bin. Copy or save the model again.")
+
+
+def _check_file(path: Path) -> None:
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            start = file.read(64)
+            if start.startswith(b"version https://git-lfs"):
+                raise StartError(f"{path} is a git-lfs pointer, not the file. Run: git lfs pull")
+            expected = 1
+            if path.suffix == ".safetensors":
+                expected = 8 + struct.unpack_from("<Q", start.ljust(8, b"\0"))[0]
+                if expected <= size:
+                    file.seek(8)
+                    tensors = json.loads(file.read(expected - 8))
+                    tensors.pop("__metadata__", None)
+                    expected += max((entry["data_offsets"][1] for entry in tensors.values()), default=0)
+    except OSError as error:
+        raise StartError(f"{path} cannot be read: {error.strerror}. Copy or save the model again.") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise StartError(f"{path} is not a safetensors file. Copy or save the model again.") from None
+    if size < expected:
+        raise StartError(f"{path} is truncated: it has {size:,} of {expected:,} bytes. Copy or save the model again.")

@@ -1,0 +1,1 @@
+"""Settings, errors, requests and what processes say to each other. Standard library only."""

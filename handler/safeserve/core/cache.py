@@ -1,0 +1,150 @@
+"""Compiled artifacts and verdicts on disk: private, checksummed, and never worth failing for.
+
+    <root>/v1/<key>/verdicts.json      the precision chosen, and the modes that cannot work
+    <root>/v1/<key>/<mode>/            an artifact, valid only while its manifest.json matches its files
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+FORMAT = "v1"
+_MANIFEST = "manifest.json"
+_KEEP_SECONDS = 30 * 86400
+
+
+def default_root() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "safeserve")  # noqa: PTH111
+
+
+def fallback_root() -> Path:
+    return Path(tempfile.gettempdir(), f"safeserve-cache-{os.getuid()}")
+
+
+def problem_with(root: Path) -> str | None:
+    """Creates the folder if need be. Libraries are loaded from it, so nobody else may be able to write there."""
+    folder = root / FORMAT
+    try:
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.stat().st_uid != os.getuid() or root.stat().st_uid not in (0, os.getuid()):
+            return "it belongs to another user"
+        if folder.stat().st_mode & 0o022:
+            return "other users can write to it"
+        if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
+            return "it is mounted noexec"
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
+            trial.write(b"trial")
+    except OSError as error:
+        return (error.strerror or str(error)).lower()
+    return None
+
+
+def key(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Readers see the old file or the new one, never a part."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(json.dumps(value))
+    draft.replace(path)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+class Verdicts:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "verdicts.json"
+
+    def read(self) -> dict[str, Any]:
+        stored = read_json(self._path)
+        return stored["verdicts"] if "verdicts" in stored and stored.get("sum") == key(stored["verdicts"]) else {}
+
+    def write(self, name: str, verdict: Any) -> None:
+        """A verdict of None forgets the name."""
+        verdicts = {name: value for name, value in (self.read() | {name: verdict}).items() if value is not None}
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            write_json(self._path, {"verdicts": verdicts, "sum": key(verdicts)})
+
+
+class Artifact:
+    """Built in place, because compilers record absolute paths. Writing the manifest is what commits it."""
+
+    def __init__(self, folder: Path, mode: str, precision: str) -> None:
+        self.path = folder / re.sub(r"[^\w.-]", "_", f"{mode}-{precision}")
+
+    def intact(self) -> bool:
+        stored = read_json(self.path / _MANIFEST)
+        sums = stored.get("files")
+        if not isinstance(sums, dict) or stored.get("sum") != key(sums):
+            return False
+        try:
+            if any(_checksum(self.path / name) != value for name, value in sums.items()):
+                return False
+            os.utime(self.path.parent)
+        except OSError:
+            return False
+        return True
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / _MANIFEST).unlink()
+
+    @contextlib.contextmanager
+    def locked(self, while_waiting: Callable[[], None]) -> Iterator[None]:
+        """One build at a time, across every process that shares this cache."""
+        self.path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (self.path.parent.parent / "build.lock").open("w") as lock:
+            while True:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    while_waiting()
+                    time.sleep(0.5)
+            yield
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        self._evict_unused()
+        shutil.rmtree(self.path, ignore_errors=True)
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            yield
+            files = (path for path in self.path.rglob("*") if path.is_file() and path.suffix not in (".lock", ".pyc"))
+            sums = {str(path.relative_to(self.path)): _checksum(path) for path in files}
+            write_json(self.path / _MANIFEST, {"files": sums, "sum": key(sums)})
+        except BaseException:
+            shutil.rmtree(self.path, ignore_errors=True)
+            raise
+
+    def _evict_unused(self) -> None:
+        for folder in self.path.parent.parent.iterdir():
+            if re.fullmatch("[0-9a-f]{24}", folder.name) and time.time() - folder.stat().st_mtime > _KEEP_SECONDS:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _checksum(path: Path) -> list[int]:
+    size = crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            size, crc = size + len(block), zlib.crc32(block, crc)
+    return [size, crc]

@@ -1,0 +1,53 @@
+"""The CPUs and memory that this process may really use, container limits included."""
+
+import math
+import os
+import platform
+from pathlib import Path
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _fields(path: Path) -> dict[str, str]:
+    try:
+        pairs = (line.partition(":") for line in path.read_text().splitlines())
+    except OSError:
+        return {}
+    return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+def cpu_limit(cgroup: Path = _CGROUP) -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    match _words(cgroup / "cpu.max") or [
+        *_words(cgroup / "cpu/cpu.cfs_quota_us"),
+        *_words(cgroup / "cpu/cpu.cfs_period_us"),
+    ]:
+        case [quota, period] if quota.isdecimal():
+            return max(1, min(cpus, math.floor(int(quota) / int(period))))
+    return cpus
+
+
+def free_memory(cgroup: Path = _CGROUP) -> float:
+    available = _fields(Path("/proc/meminfo")).get("MemAvailable")
+    free = int(available.split()[0]) * 1024 if available else math.inf
+    for folder, limit_name, used_name in (
+        (cgroup, "memory.max", "anon"),
+        (cgroup / "memory", "memory.limit_in_bytes", "total_rss"),
+    ):
+        # The page cache is left out of what is used: the kernel gives it up before it kills anything.
+        limit, stat = _words(folder / limit_name), _words(folder / "memory.stat")
+        if limit and limit[0].isdecimal() and used_name in stat:
+            free = min(free, int(limit[0]) - int(stat[stat.index(used_name) + 1]))
+    return free
+
+
+def cpu_flags() -> list[str]:
+    info = _fields(Path("/proc/cpuinfo"))
+    return [platform.machine(), *sorted((info.get("flags") or info.get("Features") or "").split())]

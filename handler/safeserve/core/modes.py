@@ -1,0 +1,54 @@
+"""The ways to run a model, what each needs from the machine, and the record of trying one."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+EAGER = "eager"
+AOT = "aot"
+CUDA_GRAPHS = "cuda-graphs"
+INDUCTOR_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite", "inductor")
+_LADDERS = {"cpu": (AOT, "default", EAGER), "cuda": ("reduce-overhead", "default", CUDA_GRAPHS, EAGER)}
+
+
+class Need(Enum):
+    """Something that several modes depend on, so that its failure rules them all out."""
+
+    CXX = "cxx"
+    PYTHON_HEADERS = "python-headers"
+    TRITON = "triton"
+    GRAPH_CAPTURE = "graph-capture"
+    AOT_API = "aot-api"
+
+
+def ladder(device: str, named: tuple[str, ...]) -> list[str]:
+    modes = list(dict.fromkeys(named + _LADDERS[device]))
+    return modes[: modes.index(EAGER) + 1]
+
+
+def is_backend(mode: str) -> bool:
+    """Whether this names someone else's torch.compile backend, of which we know nothing in advance."""
+    return mode not in (EAGER, AOT, CUDA_GRAPHS, *INDUCTOR_MODES)
+
+
+def compiles(mode: str) -> bool:
+    return mode not in (EAGER, CUDA_GRAPHS)
+
+
+def needs(mode: str, device: str) -> set[Need]:
+    kernels = {Need.TRITON, Need.PYTHON_HEADERS} if device == "cuda" else {Need.CXX}
+    if mode == AOT:
+        return kernels | {Need.CXX, Need.AOT_API}
+    if mode in INDUCTOR_MODES:
+        captures = device == "cuda" and mode in ("reduce-overhead", "max-autotune")
+        return kernels | {Need.PYTHON_HEADERS} | ({Need.GRAPH_CAPTURE} if captures else set())
+    return {Need.GRAPH_CAPTURE} if mode in (CUDA_GRAPHS, "cudagraphs") else set()
+
+
+@dataclass(frozen=True)
+class Attempt:
+    mode: str
+    outcome: str  # passed, failed, skipped or dropped
+    speedup: float | None = None
+    cause: str | None = None
+    remedy: str | None = None
+    cached: bool = False  # the artifact, or the failure, came from an earlier start

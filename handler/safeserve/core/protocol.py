@@ -1,0 +1,116 @@
+"""What the supervisor, the spare and the engines say to each other."""
+
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safeserve.core.errors import RequestError
+from safeserve.core.modes import Need
+from safeserve.core.requests import Job, Result
+from safeserve.core.settings import Settings
+
+# To the spare: an engine's number, with its socket and its lifeline attached.
+FORK_ORDER = struct.Struct("!Q")
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: str
+    remedy: str | None = None
+    rules_out: Need | None = None
+    lasting: bool = False  # it would happen again on this stack, so it may be cached
+    storage: bool = False  # the cache folder is at fault, not the mode
+    stale: bool = False  # the artifact is at fault, and should be built again
+
+    def __str__(self) -> str:
+        return f"{self.cause.rstrip('.')}. {self.remedy}" if self.remedy else self.cause
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the first engine learned and decided. Every later engine follows it."""
+
+    task: str
+    device: str
+    precision: str
+    layout: str
+    labels: list[str]
+    max_tokens: int
+    threads: int
+    stack: dict[str, Any]
+    obstacles: list[Failure]
+    warnings: list[str]
+    cache_folders: list[Path]  # for this model on this stack; each is the fallback for the one before
+    room_for_two: bool
+    slowest_step: float
+    rounding: tuple[float, float]  # how far eager's vectors and scores are from the reference, at this precision
+
+
+@dataclass(frozen=True)
+class Model:
+    folder: Path
+    settings: Settings
+    gpu: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    mode: str
+    findings: Findings | None = None
+    cache_folder: Path | None = None
+    build: bool = False  # fill the cache and exit, rather than serve
+    timed: bool = False  # the mode has yet to prove that it is faster
+
+
+@dataclass(frozen=True)
+class Start:
+    model: Model
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class Work:
+    jobs: dict[int, Job]
+
+
+@dataclass(frozen=True)
+class Cancel:
+    job: int
+
+
+@dataclass(frozen=True)
+class Threads:
+    count: int
+
+
+@dataclass(frozen=True)
+class Forked:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Exited:
+    engine: int
+    code: int | None  # negative for a signal; None if the spare that would know is gone
+
+
+@dataclass(frozen=True)
+class Ready:
+    findings: Findings
+    speedup: float | None = None
+
+
+@dataclass(frozen=True)
+class Built:
+    cached: bool
+
+
+@dataclass(frozen=True)
+class Beat:
+    """The engine is making progress, and has nothing else to say."""
+
+
+@dataclass(frozen=True)
+class Answers:
+    outcomes: dict[int, Result | RequestError]

@@ -1,0 +1,164 @@
+"""Every setting, and where it comes from: defaults, safeserve.json, SAFESERVE_* variables, then flags."""
+
+import difflib
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import Field, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from safeserve.core.errors import StartError
+
+FILE_NAME = "safeserve.json"
+FILE_VERSION = 1
+PREFIX = "SAFESERVE_"
+HOST_MESSAGE_LIMIT = 6_553_500  # TorchServe's default max_request_size and max_response_size
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
+        raise ValueError("true or false")
+    return text.lower() in ("true", "1", "yes", "on")
+
+
+def _count(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        digits = text.replace("_", "")
+        if not digits.isdecimal() or not least <= int(digits) < 2**30:
+            raise ValueError(f"a whole number from {least} to {2**30 - 1:,}")
+        return int(digits)
+
+    return parse
+
+
+def _seconds(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value <= 1e6:
+        raise ValueError("a number of seconds above 0, up to 1,000,000")
+    return value
+
+
+def _choice(*names: str, **aliases: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        name = aliases.get(text.lower(), text.lower())
+        if name not in names:
+            raise ValueError("one of " + ", ".join(names))
+        return name
+
+    return parse
+
+
+def _modes(text: str) -> tuple[str, ...]:
+    words = dict.fromkeys(("off", "false", "no", "none", "0"), "eager") | dict.fromkeys(("on", "true", "1"), "auto")
+    names = text.translate(str.maketrans("[],\"'", "     ")).split()
+    names = [words.get(name.lower(), name if ":" in name or "." in name else name.lower()) for name in names]
+    return tuple(name for name in dict.fromkeys(names) if name != "auto")
+
+
+def _path(text: str) -> str:
+    return str(Path(text).expanduser().absolute())
+
+
+def _setting(default: Any, parse: Callable[[str], Any], text: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "help": text})
+
+
+_PRECISIONS = _choice("auto", "float32", "bfloat16", "float16", fp32="float32", bf16="bfloat16", fp16="float16")
+
+
+@dataclass(frozen=True)
+class Settings:
+    compile: tuple[str, ...] = _setting((), _modes, "auto, off, or modes to try first; 'eager' ends the list")
+    wait_for_compile: bool = _setting(False, _boolean, "climb the ladder before serving")
+    precision: str = _setting("auto", _PRECISIONS, "auto, float32, bfloat16 or float16")
+    device: str = _setting("auto", _choice("auto", "cpu", "cuda", gpu="cuda"), "auto, cpu or cuda")
+    threads: int = _setting(0, _count(0), "threads per engine; 0 shares the CPU limit among the workers")
+    workers: int = _setting(0, _count(0), "TorchServe workers; 0 means one per GPU, or one")
+    batch_tokens: int = _setting(0, _count(0), "tokens per forward pass; 0 suits the device")
+    cache_dir: str = _setting("", _path, "where compiled models are kept")
+    task: str = _setting(
+        "auto",
+        _choice("auto", "text-classification", **{"sentiment-analysis": "text-classification"}),
+        "auto or text-classification",
+    )
+    truncate: bool = _setting(True, _boolean, "cut a long text to the model's limit, rather than refuse it")
+    preload: bool = _setting(True, _boolean, "keep a spare process with the imports done")
+    compile_timeout: float = _setting(900.0, _seconds, "CPU seconds allowed for compiling or probing a mode")
+    hang_timeout: float = _setting(20.0, _seconds, "seconds without progress after which an engine is killed")
+    request_timeout: float = _setting(600.0, _seconds, "seconds after which a request gets a 504")
+    start_timeout: float = _setting(1200.0, _seconds, "seconds allowed for the start")
+    max_body_bytes: int = _setting(HOST_MESSAGE_LIMIT, _count(1), "largest request body")
+    max_reply_bytes: int = _setting(HOST_MESSAGE_LIMIT, _count(1), "largest reply body")
+    max_texts: int = _setting(131_072, _count(1), "most texts in a request")
+    max_text_chars: int = _setting(2_000_000, _count(1), "most characters in a text")
+    status_dir: str = _setting("", _path, "a folder where each worker keeps its status as PID.json")
+
+
+FIELDS: dict[str, Field[Any]] = {entry.name: entry for entry in fields(Settings)}
+
+
+def gather(folder: Path, environ: Mapping[str, str], flags: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """The checked values that someone has set, by name."""
+    variables = {
+        key.removeprefix(PREFIX).lower(): value
+        for key, value in environ.items()
+        if key.startswith(PREFIX) and not _set_by_kubernetes(key)
+    }
+    return {
+        **_checked(_read_file(folder / FILE_NAME), lambda name: f'"{name}" in {folder / FILE_NAME}'),
+        **_checked(variables, lambda name: PREFIX + name.upper()),
+        **_checked(flags or {}, lambda name: "--" + name.replace("_", "-")),
+    }
+
+
+def to_environ(values: Mapping[str, Any]) -> dict[str, str]:
+    return {PREFIX + name.upper(): _as_text(value) for name, value in values.items()}
+
+
+def to_file(values: Mapping[str, Any]) -> str:
+    return json.dumps({"version": FILE_VERSION, **values}, indent=2) + "\n"
+
+
+def _set_by_kubernetes(key: str) -> bool:
+    # A Service whose name starts with "safeserve" puts SAFESERVE_PORT and its like into every pod.
+    return bool({"PORT", "SERVICE"} & set(key.split("_")))
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value)) or "auto"
+    return "" if value is None else str(value).strip()
+
+
+def _checked(values: Mapping[str, Any], where: Callable[[str], str]) -> dict[str, Any]:
+    checked = {}
+    for name, value in values.items():
+        if name not in FIELDS:
+            close = difflib.get_close_matches(name.lower(), FIELDS, n=1)
+            hint = f"Did you mean {close[0]}?" if close else f"The settings are: {', '.join(FIELDS)}."
+            raise StartError(f"{where(name)} is not a setting. {hint}")
+        if text := _as_text(value):
+            try:
+                checked[name] = FIELDS[name].metadata["parse"](text)
+            except ValueError as error:
+                raise StartError(f"{where(name)} must be {error}; got {text!r}.") from None
+    return checked
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    try:
+        values = json.loads(path.read_bytes() or b"{}")
+    except (OSError, ValueError) as error:
+        raise StartError(f"{path} cannot be read as JSON: {error}.") from None
+    if not isinstance(values, dict):
+        raise StartError(f'{path} must hold one JSON object, such as {{"compile": "off"}}.')
+    version = values.pop("version", FILE_VERSION)
+    if str(version) != str(FILE_VERSION):
+        raise StartError(f"{path} has version {version!r}, and this safeserve reads {FILE_VERSION}. Upgrade safeserve.")
+    return values

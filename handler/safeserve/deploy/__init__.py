@@ -1,0 +1,1 @@
+"""Archives and where models come from."""

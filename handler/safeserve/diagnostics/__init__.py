@@ -1,0 +1,1 @@
+"""The stack report, what it rules out, and what a failure means."""

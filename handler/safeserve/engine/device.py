@@ -1,0 +1,129 @@
+"""The device that an engine owns. Every call to torch.cuda is in this module."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from safeserve.core import machine
+from safeserve.core.errors import StartError
+from safeserve.diagnostics import driver
+
+Forward = Callable[[torch.Tensor], torch.Tensor]
+
+_PROCESS_BYTES = 800e6  # a second engine's context or compiler, apart from its weights
+
+
+class Device:
+    """The CPU."""
+
+    name = "cpu"
+    batch_tokens = 1024  # the matrix products are at full speed by here, and more only spills the cache
+    gpu: driver.Gpu | None = None
+    target = torch.device("cpu")
+
+    def lower_precisions(self) -> list[str]:
+        """Those that the hardware runs natively, best first. Emulated ones are slower than float32."""
+        return ["bfloat16"] if {"avx512_bf16", "amx_bf16", "bf16"} & set(machine.cpu_flags()) else []
+
+    def has_room_for(self, weights: int) -> bool:
+        # Compiling holds about three copies: the weights, their frozen form, and the library being written.
+        return machine.free_memory() > 3 * weights + _PROCESS_BYTES
+
+    def release_memory(self) -> None:
+        """Gives back what a failed step left reserved."""
+
+    def usable(self) -> bool:
+        return True
+
+    def capture(self, forward: Forward, example: torch.Tensor) -> Forward:
+        raise RuntimeError("graphs can be captured only on a GPU")
+
+
+class Cuda(Device):
+    name = "cuda"
+    batch_tokens = 8192
+
+    def __init__(self, index: int) -> None:
+        torch.cuda.set_device(index)
+        self.target = self._locate(index)
+        major, minor = torch.cuda.get_device_capability(index)
+        self._sm = major * 10 + minor
+        self.gpu = driver.Gpu(torch.cuda.get_device_name(index), self._sm)
+        self._canary = torch.zeros(1, device=self.target)
+        self._pool: Any = None
+        self._test()
+
+    @staticmethod
+    def _locate(index: int) -> torch.device:
+        return torch.device("cuda", index)
+
+    def lower_precisions(self) -> list[str]:
+        return ["bfloat16", "float16"] if self._sm >= 80 else ["float16"] if self._sm >= 70 else []
+
+    def has_room_for(self, weights: int) -> bool:
+        self.release_memory()
+        return torch.cuda.mem_get_info()[0] > 2 * weights + _PROCESS_BYTES and machine.free_memory() > weights
+
+    def release_memory(self) -> None:
+        torch.cuda.empty_cache()
+
+    def _test(self) -> None:
+        torch.cuda.synchronize()
+        self._canary.add_(1).item()
+
+    def usable(self) -> bool:
+        """Tests the device, since a message does not say whether an error is sticky. A hang here is a missed beat."""
+        for _ in range(2):  # The first try may only collect an error that was left over.
+            try:
+                self._test()
+                return True
+            except RuntimeError:
+                continue
+        return False
+
+    def capture(self, forward: Forward, example: torch.Tensor) -> Forward:
+        """A CUDA graph of `forward` for this one shape. Its output is overwritten by the next replay of any graph."""
+        static_input = example.clone()
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):  # Libraries set themselves up on first use, which a capture forbids.
+            for _ in range(2):
+                forward(static_input)
+        torch.cuda.current_stream().wait_stream(side)
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool):
+            static_output = forward(static_input)
+
+        def replay(grid: torch.Tensor) -> torch.Tensor:
+            static_input.copy_(grid)
+            graph.replay()
+            return static_output
+
+        return replay
+
+
+def built_archs() -> tuple[str, ...]:
+    flags = getattr(torch._C, "_cuda_getArchFlags", lambda: None)()
+    return tuple((flags or "").split())
+
+
+def open_device(wanted: str, index: int, explain: Callable[[], object]) -> Device:
+    """A GPU that is present but unusable fails the start: falling to the CPU would hide a tenfold slowdown."""
+    if wanted == "cpu":
+        return Device()
+    with warnings.catch_warnings(record=True) as caught:  # torch gives its reason as a warning
+        warnings.simplefilter("always")
+        try:
+            if torch.cuda.is_available():
+                return Cuda(index)
+            reason = str(caught[0].message) if caught else "torch finds no CUDA device"
+        except RuntimeError as error:
+            reason = str(error)
+        else:
+            if wanted == "auto" and not driver.gpus():
+                return Device()
+    cause = str(explain() or reason.splitlines()[0]).rstrip(".")
+    raise StartError(f"The GPU cannot be used: {cause}. To serve without it, set device to cpu.")

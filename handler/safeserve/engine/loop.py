@@ -1,0 +1,66 @@
+"""An engine's life: one plan, one report, then steps until the supervisor hangs up."""
+
+import faulthandler
+import gc
+from typing import Any
+
+import torch
+
+from safeserve.core import modes
+from safeserve.core.channel import Channel
+from safeserve.core.errors import StartError
+from safeserve.core.protocol import Answers, Beat, Cancel, Failure, Start, Threads, Work
+from safeserve.diagnostics import catalogue
+from safeserve.engine import startup
+from safeserve.engine.probe import Rejected
+from safeserve.engine.scheduler import Scheduler
+
+
+def run(channel: Channel, start: Start) -> None:
+    faulthandler.enable()
+    plan = start.plan
+
+    def beat() -> None:
+        channel.send(Beat())
+
+    try:
+        if plan.build:
+            channel.send(startup.build(start.model, plan, beat))
+            return
+        runner, ready = startup.start(start.model, plan)
+        gc.freeze()  # A full collection would otherwise walk torch and transformers in the middle of a request.
+        channel.send(ready)
+        _serve(channel, Scheduler(runner, plan.mode == modes.EAGER, beat))
+    except Rejected as rejection:
+        channel.send(rejection.failure)
+    except StartError as error:
+        channel.send(Failure(str(error)))
+    except Exception as error:
+        channel.send(catalogue.diagnose(_with_causes(error), None if plan.mode == modes.EAGER else catalogue.LEAVE_OUT))
+
+
+def _with_causes(error: BaseException | None) -> str:
+    texts: list[str] = []
+    while error is not None and len(texts) < 8:
+        texts.append(catalogue.describe(error))
+        error = error.__cause__ or error.__context__
+    return "\n".join(texts)
+
+
+def _serve(channel: Channel, scheduler: Scheduler) -> None:
+    while True:
+        try:
+            messages: list[Any] = channel.receive(wait=scheduler.idle)
+        except EOFError:
+            return
+        for message in messages:
+            match message:
+                case Work(jobs):
+                    scheduler.add(jobs)
+                case Cancel(number):
+                    scheduler.cancel(number)
+                case Threads(count):
+                    torch.set_num_threads(count)
+        if not scheduler.idle:
+            done = scheduler.step()
+            channel.send(Answers(done) if done else Beat())

@@ -1,0 +1,133 @@
+"""Turns the eager network into each mode's forward function."""
+
+import importlib
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from safeserve.core import modes
+from safeserve.engine.device import Device, Forward
+from safeserve.engine.packing import Packer
+from safeserve.tasks import versions
+
+
+class Mode:
+    """A fast path. `runs` counts calls that reached compiled code, so the probe can tell that they did."""
+
+    runs = 0
+
+    def __call__(self, grid: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+    def seal(self) -> None:
+        """Called after the probe. From here on, nothing is compiled or captured."""
+
+
+class Aot(Mode):
+    def __init__(self, folder: Path, device: Device) -> None:
+        self._run = versions.load_aot(folder, device.target)
+
+    def __call__(self, grid: torch.Tensor) -> torch.Tensor:
+        self.runs += 1
+        return self._run([grid])[0]
+
+    @staticmethod
+    def build(network: Forward, example: torch.Tensor, packer: Packer, folder: Path) -> None:
+        use_cache(folder / "scratch")
+        rows = torch.export.Dim("rows", min=1, max=max(2, packer.most_rows(2)))
+        width = torch.export.Dim("width", min=2, max=packer.max_tokens)
+        module: Any = network
+        with torch.no_grad():
+            program = torch.export.export(module, (example,), dynamic_shapes=({1: rows, 2: width},), strict=False)
+            versions.build_aot(program, _inductor_options(), folder)
+        shutil.rmtree(folder / "scratch", ignore_errors=True)
+
+
+class TorchCompile(Mode):
+    """One of inductor's modes, or any other backend."""
+
+    def __init__(self, name: str, network: Forward, model_folder: Path, bucketed: bool) -> None:
+        self._backend = _find_backend(name, model_folder)
+        self._network = network
+        self._bucketed = bucketed
+        self._forward = torch.compile(network, backend=self._counted, dynamic=True)
+
+    def _counted(self, graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., Any]:
+        source = graph.code
+        compiled = self._backend(graph, inputs)
+        if compiled is None or (graph is getattr(compiled, "__self__", compiled) and graph.code == source):
+            return graph.forward  # handed back untouched, so not counted
+
+        def counted(*args: Any) -> Any:
+            self.runs += 1
+            return compiled(*args)
+
+        return counted
+
+    def __call__(self, grid: torch.Tensor) -> torch.Tensor:
+        if self._bucketed:
+            versions.begin_graph_step()
+        return self._forward(grid)
+
+    def seal(self) -> None:
+        if self._bucketed and torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]:
+            raise RuntimeError("inductor skipped CUDA graphs for this model")
+        # Runs what has been compiled, and anything else eagerly.
+        self._forward = torch._dynamo.run(self._network)
+
+
+class CudaGraphs(Mode):
+    """One hand-captured graph per shape bucket. It generates no code, so it needs no Triton."""
+
+    def __init__(self, network: Forward, device: Device) -> None:
+        self._network = network
+        self._device = device
+        self._graphs: dict[torch.Size, Forward] = {}
+        self._sealed = False
+
+    def __call__(self, grid: torch.Tensor) -> torch.Tensor:
+        if grid.shape not in self._graphs:
+            if self._sealed:
+                return self._network(grid)
+            self._graphs[grid.shape] = self._device.capture(self._network, grid)
+        self.runs += 1
+        return self._graphs[grid.shape](grid)
+
+    def seal(self) -> None:
+        self._sealed = True
+
+
+def use_cache(folder: Path) -> None:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+    os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
+
+
+def _inductor_options() -> dict[str, Any]:
+    # Precompiled headers would be kept outside our cache, unchecked, and take longer to make than they save.
+    return versions.inductor_options(
+        freezing=True, cpp_cache_precompile_headers=False, aot_inductor__precompile_headers=False
+    )
+
+
+def _find_backend(name: str, model_folder: Path) -> Callable[..., Any]:
+    if name in modes.INDUCTOR_MODES:
+        from torch._inductor import list_mode_options
+        from torch._inductor.compile_fx import compile_fx
+
+        # Frozen graphs hold their weights, so torch would not cache them, and the engine would compile again.
+        options = _inductor_options() | {"freezing": False}
+        options |= list_mode_options("default" if name == "inductor" else name)
+        return lambda graph, inputs: compile_fx(graph, inputs, config_patches=options)
+    module, _, attribute = name.rpartition(":" if ":" in name else ".")
+    if not module:
+        return torch._dynamo.lookup_backend(name)
+    sys.path.append(str(model_folder))
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError) as error:
+        raise ImportError(f"cannot import the backend {name}: {error}") from None

@@ -1,0 +1,1 @@
+"""What TorchServe calls, and the launcher that runs TorchServe."""

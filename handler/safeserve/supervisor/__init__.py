@@ -1,0 +1,1 @@
+"""Starts engines, climbs the ladder, and keeps each request until it is answered."""

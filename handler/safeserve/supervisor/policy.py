@@ -1,0 +1,274 @@
+"""What to start, stop and send after each event. It has no processes, threads or clock of its own.
+
+Every event only updates the state; `_reconcile` then does whatever that state calls for. So a first start, a recovery
+and a fallback are the same thing: serve eagerly, then climb to the best mode that is left.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Protocol
+
+from safeserve.core.errors import Kind, RequestError
+from safeserve.core.log import log
+from safeserve.core.modes import EAGER
+from safeserve.core.protocol import Answers, Built, Cancel, Exited, Failure, Findings, Plan, Ready, Threads, Work
+from safeserve.core.requests import Job, Result
+from safeserve.core.settings import Settings
+from safeserve.diagnostics import catalogue
+from safeserve.supervisor.ladder import Ladder
+from safeserve.supervisor.ledger import Ledger, Outcome
+from safeserve.supervisor.processes import Usage
+
+_START_DELAYS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0)  # after each failed start in a row; one more is fatal
+_RECENT = 60.0
+_LONGEST_CLIMB_DELAY = 30.0
+
+
+class Engines(Protocol):
+    def start(self, number: int, plan: Plan) -> None: ...
+    def send(self, number: int, message: Any) -> None: ...
+    def stop(self, number: int, hung: bool = False) -> None: ...
+    def usage(self, number: int) -> Usage: ...
+
+
+class Role(Enum):
+    STARTING = auto()  # eager, and needed before anything can be answered
+    TRIAL = auto()  # building or probing a better mode
+    SERVING = auto()
+    RETIRING = auto()  # finishing its requests after a switch
+
+
+@dataclass
+class Engine:
+    number: int
+    plan: Plan
+    role: Role
+    progress_at: float
+    cpu_seconds: float = 0.0
+    threads: int | None = None
+
+
+@dataclass
+class _Suspicion:
+    """A mode failed on these requests. It is dropped if eager answers them all."""
+
+    mode: str
+    failure: Failure
+    requests: set[int]
+
+
+class Policy:
+    def __init__(
+        self,
+        settings: Settings,
+        engines: Engines,
+        answer: Callable[[int, Outcome], None],
+        now: float,
+        remember: bool = True,
+    ) -> None:
+        self._settings = settings
+        self._processes = engines
+        self._answer = answer
+        self._remember = remember
+        self._engines: dict[int, Engine] = {}
+        self._numbers = itertools.count(1)
+        self._suspicions: list[_Suspicion] = []
+        self._deaths: list[float] = []
+        self._failed_starts = 0
+        self._start_at = self._climb_at = self._began = now
+        self.ledger = Ledger(self._answered)
+        self.ladder: Ladder | None = None
+        self.findings: Findings | None = None
+        self.ready = False  # it has begun to take requests
+        self.fatal: Failure | None = None
+        self.restarts = 0
+        self._reconcile(now)
+
+    def engine(self, role: Role) -> Engine | None:
+        return next((engine for engine in self._engines.values() if engine.role is role), None)
+
+    @property
+    def settled(self) -> bool:
+        serving = self.engine(Role.SERVING)
+        return bool(serving and self.ladder and serving.plan.mode == self.ladder.best)
+
+    def submit(self, jobs: dict[int, Job], now: float) -> None:
+        for number, job in jobs.items():
+            self.ledger.add(number, job, now + self._settings.request_timeout, now)
+        self._reconcile(now)
+
+    def give_up(self, failure: Failure, now: float) -> None:
+        self.fatal = self.fatal or failure
+        self._reconcile(now)
+
+    def hear(self, number: int, message: Any, now: float) -> None:
+        engine = self._engines[number]
+        engine.progress_at = now
+        match message:
+            case Answers(outcomes):
+                for request, outcome in outcomes.items():
+                    self.ledger.close(request, outcome, now)
+            case Ready(findings, speedup):
+                self._promote(engine, findings, speedup)
+            case Built(cached) if self.ladder:
+                self.ladder.built(engine.plan.mode, cached)
+                self._stop(engine)
+            case Failure():
+                self._lose(engine, message, now)
+            case Exited(_, code):
+                self._lose(engine, catalogue.diagnose_exit(code), now, catalogue.killed_from_outside(code))
+        self._reconcile(now)
+
+    def tick(self, now: float) -> None:
+        for number, holder in self.ledger.overdue(now):
+            limit = self._settings.request_timeout
+            message = f"The request was not finished within {limit:g} s (request_timeout). Send fewer texts at a time."
+            self.ledger.close(number, RequestError(Kind.TIMEOUT, message), now)
+            if holder is not None:
+                self._processes.send(holder, Cancel(number))
+        for engine in list(self._engines.values()):
+            if engine.number in self._engines:
+                self._watch(engine, now)
+        if not self.ready and not self.fatal and now - self._began > self._settings.start_timeout:
+            self.fatal = Failure(f"the model did not load in {self._settings.start_timeout:g} s", "Raise start_timeout.")
+        self._reconcile(now)
+
+    def _watch(self, engine: Engine, now: float) -> None:
+        limit = self._settings.hang_timeout
+        if engine.role in (Role.SERVING, Role.RETIRING):
+            # A stuck kernel spins the CPU, so only a finished step counts as progress.
+            limit = max(limit, 5 * self.findings.slowest_step if self.findings else 0)
+            if not self.ledger.held_by(engine.number):
+                engine.progress_at = now
+        else:
+            # A low-priority compile may be starved for minutes, so its deadline is in CPU time.
+            cpu_seconds = self._processes.usage(engine.number).cpu_seconds
+            if abs(cpu_seconds - engine.cpu_seconds) > 0.015:
+                engine.cpu_seconds, engine.progress_at = cpu_seconds, now
+            if engine.role is Role.TRIAL and cpu_seconds > self._settings.compile_timeout:
+                cause = f"it timed out after {self._settings.compile_timeout:g} s of CPU time"
+                self._lose(engine, Failure(cause, "Raise compile_timeout, or leave this mode out."), now)
+                return
+        if now - engine.progress_at > limit:
+            failure = Failure(f"it hung, and timed out after {limit:.0f} s without progress", catalogue.HUNG)
+            self._lose(engine, failure, now, self._processes.usage(engine.number).stopped, hung=True)
+
+    def _promote(self, engine: Engine, findings: Findings, speedup: float | None) -> None:
+        if self.ladder is None:
+            self.findings = findings
+            for warning in findings.warnings:
+                log.warning("%s", warning)
+            self.ladder = Ladder(findings, self._settings.compile, self._remember)
+        if engine.role is Role.TRIAL:
+            self.ladder.passed(engine.plan.mode, speedup)
+        if serving := self.engine(Role.SERVING):
+            serving.role = Role.RETIRING
+        engine.role = Role.SERVING
+        self._failed_starts = 0
+        gain = f", {speedup:.2f} times as fast as eager" if speedup else ""
+        log.info("%s passed its probe on %s in %s%s", engine.plan.mode, findings.device, findings.precision, gain)
+
+    def _stop(self, engine: Engine, hung: bool = False) -> None:
+        del self._engines[engine.number]
+        self._processes.stop(engine.number, hung)
+
+    def _lose(self, engine: Engine, failure: Failure, now: float, outside: bool = False, hung: bool = False) -> None:
+        self._stop(engine, hung)
+        mode = engine.plan.mode
+        if engine.role is Role.TRIAL and self.ladder:
+            self.ladder.failed(engine.plan, failure, outside)
+        elif engine.role is Role.STARTING:
+            # A model that has never loaded will not load next time either, unless its process was killed.
+            if self._failed_starts >= len(_START_DELAYS) or not (self.findings or outside):
+                self.fatal = failure
+            else:
+                log.warning("an engine failed to start, and another is tried: %s", failure)
+                self._start_at = now + _START_DELAYS[self._failed_starts]
+                self._failed_starts += 1
+        else:
+            held = self.ledger.held_by(engine.number)
+            log.error("the %s engine was lost with %d open requests, which are replayed: %s", mode, len(held), failure)
+            if held and mode != EAGER and not outside:
+                self._suspicions.append(_Suspicion(mode, failure, set(held)))
+            self.ledger.take_back(engine.number, mode == EAGER, failure.cause, now)
+            self.restarts += 1
+            self._deaths = [*(then for then in self._deaths if now - then < _RECENT), now]
+            self._climb_at = now + min(2.0 ** min(len(self._deaths) - 1, 10), _LONGEST_CLIMB_DELAY)
+            # Replays have to meet an eager engine, so one that is about to take over has to wait.
+            if (trial := self.engine(Role.TRIAL)) and not trial.plan.build:
+                self._stop(trial)
+
+    def _answered(self, number: int, outcome: Outcome) -> None:
+        for suspicion in [each for each in self._suspicions if number in each.requests]:
+            suspicion.requests.remove(number)
+            excused = not isinstance(outcome, Result) and outcome.kind.status >= 500
+            if excused or not suspicion.requests:
+                self._suspicions.remove(suspicion)
+                if not excused and self.ladder:
+                    self.ladder.drop(suspicion.mode, suspicion.failure)
+        self._answer(number, outcome)
+
+    def _start(self, plan: Plan, role: Role, now: float) -> None:
+        engine = Engine(next(self._numbers), plan, role, now)
+        self._engines[engine.number] = engine
+        self._processes.start(engine.number, plan)
+
+    def _reconcile(self, now: float) -> None:
+        if self.fatal:
+            for engine in list(self._engines.values()):
+                self._stop(engine)
+            self.ledger.close_all(RequestError(Kind.UNAVAILABLE, f"The model cannot serve: {self.fatal}"), now)
+            return
+        for engine in list(self._engines.values()):
+            if engine.role is Role.RETIRING and not self.ledger.held_by(engine.number):
+                self._stop(engine)
+        climbing_alone = self._climb(now)
+        serving = self.engine(Role.SERVING)
+        if serving is None:
+            if not climbing_alone and not self.engine(Role.STARTING) and now >= self._start_at:
+                self._start(Plan(EAGER, self.findings), Role.STARTING, now)
+            return
+        self.ready |= self.settled or not self._settings.wait_for_compile or self._waited_enough(now)
+        self._leave_a_core(serving)
+        idle = not self.ledger.held_by(serving.number)
+        if jobs := self.ledger.assign(serving.number):
+            if idle:
+                serving.progress_at = now
+            self._processes.send(serving.number, Work(jobs))
+
+    def _waited_enough(self, now: float) -> bool:
+        return now - self._began > 0.75 * self._settings.start_timeout
+
+    def _climb(self, now: float) -> bool:
+        """Keeps one trial running while a better mode is left. Returns whether the trial needs the device to itself."""
+        ladder, serving, trial = self.ladder, self.engine(Role.SERVING), self.engine(Role.TRIAL)
+        if ladder is None or self.findings is None or self.settled:
+            return False
+        alone = not self.findings.room_for_two
+        if alone and (self.ready or self._waited_enough(now)):
+            if trial:
+                self._stop(trial)
+            if self.ready:
+                why, remedy = "and an engine was lost", "Restart the server to compile again."
+            else:
+                why, remedy = "and the time to start ran out", "Raise start_timeout, or run `safeserve check` first."
+            ladder.skip_the_rest(Failure(f"memory has no room for a second engine, {why}", remedy))
+        if ladder.best == EAGER:
+            return False
+        if alone and serving:
+            self._stop(serving)
+        if trial is None and (alone or (serving and now >= self._climb_at and not self.ledger.replaying)):
+            plan = ladder.plan()
+            log.info("%s %s", "preparing" if plan.build else "probing", plan.mode)
+            self._start(plan, Role.TRIAL, now)
+        return alone
+
+    def _leave_a_core(self, serving: Engine) -> None:
+        """Threads that share a core with a compiler spin waiting for each other."""
+        if self.findings is not None:
+            threads = max(1, self.findings.threads - bool(self.engine(Role.TRIAL)))
+            if threads != (serving.threads or self.findings.threads):
+                serving.threads = threads
+                self._processes.send(serving.number, Threads(threads))

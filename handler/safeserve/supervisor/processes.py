@@ -1,0 +1,184 @@
+"""Starts, watches and ends engine processes. It decides nothing."""
+
+import contextlib
+import os
+import select
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from safeserve.core.channel import Channel
+from safeserve.core.lifeline import Lifeline
+from safeserve.core.protocol import FORK_ORDER, Exited, Forked, Model, Plan, Start
+
+# Imports the worker's own copy of the package, wherever that is, and leaves neither it nor the cwd on the path.
+_BOOT = (
+    "import sys; sys.path.insert(0, {root!r}); import safeserve; "
+    "sys.path[:] = filter(None, sys.path[1:]); from safeserve.engine.spare import main; main()"
+)
+_DEFAULTS = {
+    "OPENBLAS_NUM_THREADS": "1",  # heads are small, and a second pool would spin against torch's
+    "TOKENIZERS_PARALLELISM": "false",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # an import that asks for CUDA must not initialise it
+    "TORCH_DISABLE_NATIVE_JIT": "1",  # recent torch sends even some eager operations through Triton
+}
+_EXIT_CODE_WAIT = 0.3
+_RESPAWN_WAIT = 5.0
+
+
+class Usage(NamedTuple):
+    cpu_seconds: float
+    stopped: bool  # by a signal or a debugger
+
+
+@dataclass
+class _Spare:
+    process: subprocess.Popen[bytes]
+    channel: Channel
+    lifeline: Lifeline
+
+
+@dataclass
+class _Engine:
+    channel: Channel
+    lifeline: Lifeline
+    pid: int | None = None
+    code: int | None = None
+    closed_at: float | None = None
+
+
+class Processes:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._spare: _Spare | None = None
+        self._spawned_at = 0.0
+        self._engines: dict[int, _Engine] = {}
+
+    def start(self, number: int, plan: Plan) -> None:
+        ours, theirs = socket.socketpair()
+        ours.setblocking(False)
+        engine = self._engines[number] = _Engine(Channel(ours), Lifeline())
+        # If the order cannot be placed, the engine's socket reads as closed, and that is reported as a death.
+        with theirs, contextlib.suppress(OSError):
+            if self._spare and self._spare.process.poll() is not None:
+                self._end_spare()
+            control = (self._spare or self._spawn()).channel.socket
+            socket.send_fds(control, [FORK_ORDER.pack(number)], [theirs.fileno(), engine.lifeline.end])
+        engine.channel.send(Start(self._model, plan))
+
+    def send(self, number: int, message: Any) -> None:
+        self._engines[number].channel.send(message)
+
+    def stop(self, number: int, hung: bool = False) -> None:
+        engine = self._engines.pop(number)
+        engine.channel.socket.close()
+        engine.lifeline.cut()
+        if hung and engine.pid is None:  # It was never forked, so the spare is what hangs.
+            self._end_spare()
+
+    def close(self) -> None:
+        for number in list(self._engines):
+            self.stop(number)
+        self._end_spare()
+
+    def pid(self, number: int) -> int | None:
+        return self._engines[number].pid
+
+    def usage(self, number: int) -> Usage:
+        """With its compilers. Until an engine is forked, the spare's imports are its progress."""
+        pid = self._engines[number].pid
+        total, stopped = 0.0, False
+        with contextlib.suppress(psutil.Error):
+            if pid is None:
+                return Usage(sum(psutil.Process(self._spare.process.pid).cpu_times()[:2]) if self._spare else 0, False)
+            process = psutil.Process(pid)
+            stopped = process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+            for member in [process, *process.children(recursive=True)]:
+                total += sum(member.cpu_times()[:4])
+        return Usage(total, stopped)
+
+    @property
+    def backlog(self) -> bool:
+        return any(engine.channel.backlog for engine in self._engines.values())
+
+    def poller(self) -> "select.poll":
+        """Ready when `events` has something to do."""
+        poller = select.poll()
+        channels = [engine.channel for engine in self._engines.values() if engine.closed_at is None]
+        for channel in channels + ([self._spare.channel] if self._spare else []):
+            poller.register(channel.socket, select.POLLIN | (select.POLLOUT if channel.backlog else 0))
+        return poller
+
+    def events(self) -> Iterator[tuple[int, Any]]:
+        """Each engine's messages, and last an Exited. Never waits."""
+        now = time.monotonic()
+        self._hear_spare(now)
+        for number, engine in list(self._engines.items()):
+            if number in self._engines and engine.closed_at is None:
+                engine.channel.flush()
+                try:
+                    messages = engine.channel.receive()
+                except EOFError:
+                    messages, engine.closed_at = [], now
+                for message in messages:
+                    if isinstance(message, Forked):
+                        engine.pid = message.pid
+                    elif number in self._engines:
+                        yield number, message
+                # A fork of the engine may hold its socket open, so the spare's word is enough once all is read.
+                if engine.code is not None and not messages:
+                    engine.closed_at = now
+            if number not in self._engines or engine.closed_at is None:
+                continue
+            if engine.code is not None or now - engine.closed_at > _EXIT_CODE_WAIT:
+                yield number, Exited(number, engine.code)
+
+    def _hear_spare(self, now: float) -> None:
+        if self._spare is None:
+            if self._engines and now - self._spawned_at > _RESPAWN_WAIT:
+                with contextlib.suppress(OSError):
+                    self._spawn()
+            return
+        try:
+            for exited in self._spare.channel.receive():
+                if exited.engine in self._engines:
+                    self._engines[exited.engine].code = exited.code
+        except EOFError:
+            code = self._end_spare()
+            for engine in self._engines.values():
+                if engine.pid is None:  # It died with the spare, perhaps of an import that crashed.
+                    engine.code = code
+
+    def _spawn(self) -> _Spare:
+        self._spawned_at = time.monotonic()
+        ours, theirs = socket.socketpair()
+        lifeline = Lifeline()
+        command = [sys.executable, "-c", _BOOT.format(root=str(Path(__file__).parents[2]))]
+        command += [str(theirs.fileno()), str(lifeline.end)]
+        with theirs:
+            process = subprocess.Popen(
+                command + ([str(self._model.folder)] if self._model.settings.preload else []),
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # standard output may be carrying a JSON report
+                pass_fds=(theirs.fileno(), lifeline.end),
+                env=_DEFAULTS | dict(os.environ),
+            )
+        self._spare = _Spare(process, Channel(ours), lifeline)
+        return self._spare
+
+    def _end_spare(self) -> int | None:
+        spare, self._spare = self._spare, None
+        if spare is None:
+            return None
+        spare.channel.socket.close()
+        spare.lifeline.cut()
+        spare.process.kill()
+        return spare.process.wait()

@@ -1,0 +1,115 @@
+"""Runs the policy against real processes, on a thread of its own, and lets any thread submit requests."""
+
+import dataclasses
+import itertools
+import select
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from safeserve import __version__
+from safeserve.core.errors import StartError
+from safeserve.core.protocol import Failure, Findings, Model
+from safeserve.core.requests import Job
+from safeserve.diagnostics.catalogue import describe
+from safeserve.supervisor.ledger import Outcome
+from safeserve.supervisor.policy import Policy, Role
+from safeserve.supervisor.processes import Processes
+
+_TICK = 0.25
+
+Status = dict[str, Any]
+
+
+class Supervisor:
+    def __init__(self, model: Model, observe: Callable[[Status], None] = lambda _: None, remember: bool = True) -> None:
+        """`observe` gets the status a few times a second. Without `remember`, cached failures are tried again."""
+        self._observe = observe
+        self._changed = threading.Condition()
+        self._numbers = itertools.count(1)
+        self._outcomes: dict[int, Outcome] = {}
+        self._closed = False
+        self._wake, self._waker = socket.socketpair()
+        self._processes = Processes(model)
+        self._policy = Policy(model.settings, self._processes, self._outcomes.__setitem__, time.monotonic(), remember)
+        self._thread = threading.Thread(target=self._run, name="safeserve-supervisor", daemon=True)
+        self._thread.start()
+
+    def wait_until_ready(self) -> Findings:
+        with self._changed:
+            self._changed.wait_for(lambda: self._policy.ready or self._policy.fatal)
+            if self._policy.fatal or self._policy.findings is None:
+                raise StartError(str(self._policy.fatal))
+            return self._policy.findings
+
+    def answer(self, jobs: list[Job]) -> list[Outcome]:
+        """Waits for all of them. Each has a deadline, so this returns."""
+        with self._changed:
+            numbered = {next(self._numbers): job for job in jobs}
+            self._policy.submit(numbered, time.monotonic())
+            if self._processes.backlog:
+                self._waker.send(b".")
+            self._changed.wait_for(lambda: all(number in self._outcomes for number in numbered))
+            return [self._outcomes.pop(number) for number in numbered]
+
+    def status(self) -> Status:
+        with self._changed:
+            policy = self._policy
+            findings, serving, trial = policy.findings, policy.engine(Role.SERVING), policy.engine(Role.TRIAL)
+            facts = ("task", "device", "precision", "layout", "threads", "max_tokens", "labels")
+            return {
+                "version": __version__,
+                **{name: getattr(findings, name, None) for name in facts},
+                "mode": serving.plan.mode if serving else None,
+                "ready": policy.ready and not policy.fatal,
+                "settled": policy.settled,
+                "trying": trial.plan.mode if trial else None,
+                "engine_pid": self._processes.pid(serving.number) if serving else None,
+                "restarts": policy.restarts,
+                "open_requests": len(policy.ledger),
+                "error": str(policy.fatal) if policy.fatal else None,
+                "warnings": findings.warnings if findings else [],
+                "attempts": [dataclasses.asdict(each) for each in policy.ladder.attempts] if policy.ladder else [],
+                "stack": findings.stack if findings else {},
+            }
+
+    def close(self) -> None:
+        self._closed = True
+        self._waker.send(b".")
+        self._thread.join()
+        self._wake.close()
+        self._waker.close()
+
+    def _run(self) -> None:
+        failure = Failure("the server is stopping")
+        try:
+            self._loop()
+        except Exception as error:  # With this thread gone nothing would be answered, so the worker must say so.
+            traceback.print_exc()
+            failure = Failure(f"the supervisor failed: {describe(error)}", "Please report this.")
+        with self._changed:
+            self._policy.give_up(failure, time.monotonic())
+            self._processes.close()
+            self._changed.notify_all()
+        if not self._closed:
+            self._observe(self.status())
+
+    def _loop(self) -> None:
+        tick_at = 0.0
+        while not self._closed and not self._policy.fatal:
+            with self._changed:
+                for number, message in self._processes.events():
+                    self._policy.hear(number, message, time.monotonic())
+                if ticked := time.monotonic() >= tick_at:
+                    self._policy.tick(time.monotonic())
+                    tick_at = time.monotonic() + _TICK
+                poller = self._processes.poller()
+                self._changed.notify_all()
+            if ticked and not self._policy.fatal:
+                self._observe(self.status())
+            poller.register(self._wake, select.POLLIN)
+            if self._wake.fileno() in dict(poller.poll(max(0.0, tick_at - time.monotonic()) * 1000)):
+                self._wake.recv(4096)

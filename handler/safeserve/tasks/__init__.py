@@ -1,0 +1,1 @@
+"""What each kind of model does before and after its forward pass."""
