@@ -1,7 +1,7 @@
 """Compiled artifacts and verdicts on disk: private, checksummed, and never worth failing for.
 
-    <root>/v1/<key>/verdicts.json      the precision chosen, and the modes that cannot work
-    <root>/v1/<key>/<mode>/            an artifact, valid only while its manifest.json matches its files
+<root>/v1/<key>/verdicts.json      the precision chosen, and the modes that cannot work
+<root>/v1/<key>/<mode>/            an artifact, valid only while its manifest.json matches its files
 """
 
 import contextlib

@@ -7,6 +7,7 @@ from typing import NamedTuple
 @dataclass(frozen=True)
 class Options:
     top_k: int | None = 1  # None: every label
+    best_only: bool = True  # one object per text, rather than a list of them
     ranked: bool = True  # best first, or in the model's label order
     function: str | None = None  # softmax, sigmoid or none; None: the model's own
     truncate: bool = True

@@ -60,11 +60,13 @@ def main() -> None:
 
 
 def _preload(folder: Path) -> None:
+    gc.disable()  # Imports make almost no garbage, and looking for it takes a fifth of their time.
     with contextlib.suppress(Exception):  # The engine meets the same error, and reports it.
         from safeserve.engine import loading, loop  # noqa: F401
 
         loading.import_for(inspect(folder))
     gc.freeze()  # Collections in an engine would write to these objects, and so copy the pages that it shares.
+    gc.enable()
 
 
 def _become_engine(connection: int, lifeline_end: int) -> NoReturn:
@@ -77,7 +79,9 @@ def _become_engine(connection: int, lifeline_end: int) -> NoReturn:
         while not messages:
             messages = channel.receive(wait=True)
         plan = messages[0].plan
-        _name_process("safeserve-build" if plan.build else "safeserve-" + ("eager" if plan.mode == modes.EAGER else "fast"))
+        _name_process(
+            "safeserve-build" if plan.build else "safeserve-" + ("eager" if plan.mode == modes.EAGER else "fast")
+        )
         try:
             from safeserve.engine import loop
         except Exception as error:

@@ -15,12 +15,12 @@ _KILLS_FORGIVEN = 2
 class Ladder:
     def __init__(self, findings: Findings, named: tuple[str, ...], remember: bool = True) -> None:
         self._findings = findings
-        self._modes = modes.ladder(findings.device, named)
+        self.modes = modes.ladder(findings.device, named)
         self._attempts: dict[str, Attempt] = {}
         self._folders = list(findings.cache_folders)
         self._built: dict[str, bool] = {}  # whether each mode's artifact was already in the cache
         self._rebuilt: set[str] = set()
-        self._kills = dict.fromkeys(self._modes, 0)
+        self._kills = dict.fromkeys(self.modes, 0)
         for obstacle in findings.obstacles:
             self._rule_out(obstacle)
         self._check_storage()
@@ -30,11 +30,11 @@ class Ladder:
     @property
     def best(self) -> str:
         """The highest mode that may still work."""
-        return next(mode for mode in self._modes if mode == EAGER or self._is_open(mode))
+        return next(mode for mode in self.modes if mode == EAGER or self._is_open(mode))
 
     @property
     def attempts(self) -> list[Attempt]:
-        tried = [self._attempts[mode] for mode in self._modes if mode in self._attempts]
+        tried = [self._attempts[mode] for mode in self.modes if mode in self._attempts]
         return [*tried, Attempt(EAGER, "passed", 1.0)] if self.best == EAGER else tried
 
     def plan(self) -> Plan:
@@ -98,12 +98,12 @@ class Ladder:
         log.warning("%s %s%s: %s", mode, outcome, " at an earlier start" * cached, failure)
 
     def _rule_out(self, failure: Failure, preamble: str = "") -> None:
-        for mode in self._modes:
+        for mode in self.modes:
             if self._is_open(mode) and failure.rules_out in modes.needs(mode, self._findings.device):
                 self._close(mode, "skipped", dataclasses.replace(failure, cause=preamble + failure.cause))
 
     def _check_storage(self) -> None:
-        for mode in self._modes:
+        for mode in self.modes:
             if not self._folders and modes.compiles(mode) and self._is_open(mode):
                 self._close(mode, "skipped", Failure("there is no usable folder to compile in", catalogue.MOVE_CACHE))
 
@@ -114,7 +114,7 @@ class Ladder:
             Verdicts(self._folders[0]).write(self._verdict_name(mode), verdict)
 
     def _recall(self, verdicts: dict[str, list[str]]) -> None:
-        for mode in self._modes:
+        for mode in self.modes:
             if self._is_open(mode) and (verdict := verdicts.get(self._verdict_name(mode))):
                 cause, remedy, need = verdict
                 failure = Failure(cause, f"{remedy} `safeserve check` tries it again.", Need(need) if need else None)

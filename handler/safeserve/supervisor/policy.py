@@ -132,7 +132,9 @@ class Policy:
             if engine.number in self._engines:
                 self._watch(engine, now)
         if not self.ready and not self.fatal and now - self._began > self._settings.start_timeout:
-            self.fatal = Failure(f"the model did not load in {self._settings.start_timeout:g} s", "Raise start_timeout.")
+            self.fatal = Failure(
+                f"the model did not load in {self._settings.start_timeout:g} s", "Raise start_timeout."
+            )
         self._reconcile(now)
 
     def _watch(self, engine: Engine, now: float) -> None:

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 from safeserve import __version__
-from safeserve.core.errors import StartError
+from safeserve.core.errors import RequestError, StartError
 from safeserve.core.protocol import Failure, Findings, Model
-from safeserve.core.requests import Job
+from safeserve.core.requests import Job, Options
 from safeserve.diagnostics.catalogue import describe
 from safeserve.supervisor.ledger import Outcome
 from safeserve.supervisor.policy import Policy, Role
@@ -39,11 +39,16 @@ class Supervisor:
         self._thread.start()
 
     def wait_until_ready(self) -> Findings:
+        """Returns once a request has been answered, or raises StartError."""
         with self._changed:
             self._changed.wait_for(lambda: self._policy.ready or self._policy.fatal)
             if self._policy.fatal or self._policy.findings is None:
                 raise StartError(str(self._policy.fatal))
-            return self._policy.findings
+            findings = self._policy.findings
+        [outcome] = self.answer([Job(["Is the model ready?"], [Options()])])
+        if isinstance(outcome, RequestError):
+            raise StartError(f"A trial request failed: {outcome.message}")
+        return findings
 
     def answer(self, jobs: list[Job]) -> list[Outcome]:
         """Waits for all of them. Each has a deadline, so this returns."""
@@ -72,6 +77,7 @@ class Supervisor:
                 "open_requests": len(policy.ledger),
                 "error": str(policy.fatal) if policy.fatal else None,
                 "warnings": findings.warnings if findings else [],
+                "ladder": policy.ladder.modes if policy.ladder else [],
                 "attempts": [dataclasses.asdict(each) for each in policy.ladder.attempts] if policy.ladder else [],
                 "stack": findings.stack if findings else {},
             }

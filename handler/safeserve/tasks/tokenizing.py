@@ -62,7 +62,9 @@ class Tokenizer:
     def _encode(self, texts: list[str], limit: int) -> list[Tokens]:
         encoded = self._tokenizer(texts, truncation=True, max_length=limit, return_attention_mask=False)
         types = encoded.get("token_type_ids") or [()] * len(texts)
-        return [Tokens(ids, kinds if any(kinds) else None) for ids, kinds in zip(encoded["input_ids"], types, strict=True)]
+        return [
+            Tokens(ids, kinds if any(kinds) else None) for ids, kinds in zip(encoded["input_ids"], types, strict=True)
+        ]
 
     def _checked(self, tokens: Tokens) -> Tokens | RequestError:
         if not tokens.ids:

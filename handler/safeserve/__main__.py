@@ -1,0 +1,3 @@
+from safeserve.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,51 @@
+"""Load a model and climb the ladder, with no server. Fills the cache."""
+
+import argparse
+import json
+import os
+import time
+
+from safeserve.cli import flags, report
+from safeserve.core.errors import StartError
+from safeserve.core.log import log
+from safeserve.core.protocol import Model
+from safeserve.core.settings import Settings, gather
+from safeserve.deploy.source import open_model
+from safeserve.supervisor.supervisor import Status, Supervisor
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
+    parser.add_argument("--json", action="store_true", help="print the status as JSON")
+    flags.add_settings(parser)
+
+
+def run(parsed: argparse.Namespace) -> int:
+    try:
+        status = _climb(parsed)
+    except StartError as error:
+        if parsed.json:
+            print(json.dumps({"ready": False, "settled": False, "mode": None, "attempts": [], "error": str(error)}))
+        raise
+    if parsed.json:
+        print(json.dumps(status, indent=2))
+    else:
+        report.print_stack(status["stack"])
+        report.print_ladder(status)
+    return 0
+
+
+def _climb(parsed: argparse.Namespace) -> Status:
+    with open_model(parsed.model) as source:
+        settings = Settings(**gather(source.folder, os.environ, flags.given(parsed)))
+        log.info("loading %s", parsed.model)
+        supervisor = Supervisor(Model(source.folder, settings), report.Progress(), remember=False)
+        try:
+            supervisor.wait_until_ready()
+            while not (status := supervisor.status())["settled"]:
+                if status["error"]:
+                    raise StartError(status["error"])
+                time.sleep(0.1)
+            return status
+        finally:
+            supervisor.close()

@@ -1,0 +1,164 @@
+"""Runs TorchServe in the foreground, so that an open port means a model that has answered and still can."""
+
+import http.client
+import json
+import os
+import re
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from safeserve.core import settings as settings_module
+from safeserve.core.cache import read_json
+from safeserve.core.errors import StartError
+from safeserve.core.log import log
+from safeserve.core.settings import Settings
+from safeserve.diagnostics import driver
+from safeserve.hosts.torchserve import Address, TorchServe, check_installed
+from safeserve.supervisor.supervisor import Status
+
+_DRAIN_SECONDS = 25.0  # SageMaker and Kubernetes follow SIGTERM with SIGKILL after 30
+_QUIET_SECONDS = 0.5
+_POLL = 0.1
+_MAX_REPLY_BYTES = 64 * 2**20
+
+
+class Launcher:
+    def __init__(self, model: Path, name: str, chosen: dict[str, Any], inference: Address, metrics: Address) -> None:
+        """`chosen` holds the settings that someone has set. Owning the host lets us give the others better defaults."""
+        check_installed()
+        for address in (inference, metrics):
+            if problem := address.why_unusable():
+                raise StartError(f"Cannot listen on {address.url}: {problem}. Choose another address or port.")
+        self._chosen = {"max_reply_bytes": _MAX_REPLY_BYTES} | chosen
+        if not chosen.get("workers"):
+            self._chosen["workers"] = 1 if chosen.get("device") == "cpu" else max(1, len(driver.gpus()))
+        self._settings = Settings(**self._chosen)
+        self._model, self._name, self._inference, self._metrics = model, name, inference, metrics
+        self._signals = 0
+        self._answered_at = 0.0
+        self._done = threading.Event()
+
+    def run(self, on_open: Callable[[], None], on_status: Callable[[Status], None]) -> None:
+        """Returns after a signal and a drain. Raises StartError when the model cannot serve, at the start or later."""
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._on_signal)
+        # The host's sockets live here, and their paths must be short and plain.
+        parent = tempfile.gettempdir() if re.fullmatch(r"[\w/.-]{1,48}", tempfile.gettempdir(), re.ASCII) else "/tmp"
+        with tempfile.TemporaryDirectory(prefix="safeserve-", dir=parent, ignore_cleanup_errors=True) as home:
+            self._status_dir = Path(self._settings.status_dir or Path(home, "status"))
+            self._began = time.time()
+            environ = _absolute_paths(os.environ | settings_module.to_environ(self._chosen))
+            environ["SAFESERVE_STATUS_DIR"] = str(self._status_dir)
+            ports = [self._inference, self._metrics]
+            host = TorchServe(Path(home), self._model, self._name, self._settings, environ, ports)
+            try:
+                if self._start(host, on_status):
+                    on_open()
+                    self._watch(host, on_status)
+                    self._drain()
+            finally:
+                self._done.set()
+                host.stop()
+
+    def _on_signal(self, *_: object) -> None:
+        self._signals += 1
+
+    def _workers(self, host: TorchServe) -> list[Status]:
+        """The status of each live worker. Raises if any has given up."""
+        statuses = []
+        for path in self._status_dir.glob("[0-9]*.json"):
+            status, written = read_json(path), path.stat().st_mtime
+            if written >= self._began and status.get("error"):
+                raise StartError(status["error"])
+            if status and written >= max(self._began, time.time() - 5):
+                statuses.append(status)
+        if not host.running:
+            raise StartError("TorchServe exited. Its own messages, if any, are above.")
+        return statuses
+
+    def _start(self, host: TorchServe, on_status: Callable[[Status], None]) -> bool:
+        seen_at = time.monotonic()
+        while not self._signals:
+            workers = self._workers(host)
+            if workers:
+                seen_at = time.monotonic()
+                on_status(workers[0])
+            elif time.monotonic() - seen_at > 6 * self._settings.hang_timeout:
+                raise StartError("TorchServe could not start its worker. Its own messages, if any, are above.")
+            if sum(status["ready"] for status in workers) >= self._settings.workers:
+                host.open_ports()
+                if self._ask_status(timeout=5):
+                    return True
+            time.sleep(_POLL)
+        return False
+
+    def _watch(self, host: TorchServe, on_status: Callable[[Status], None]) -> None:
+        """A status request queues like any other. So unless a worker is busy, one without a reply means a wedge."""
+        self._answered_at = busy_at = time.monotonic()
+        threading.Thread(target=self._keep_asking, daemon=True).start()
+        limit = max(30.0, 1.5 * self._settings.hang_timeout)
+        while not self._signals:
+            workers = self._workers(host)
+            if workers:
+                on_status(workers[0])
+            if any(status["busy"] for status in workers):
+                busy_at = time.monotonic()
+            if time.monotonic() - max(self._answered_at, busy_at) > limit:
+                raise StartError(
+                    f"TorchServe has answered nothing for {limit:g} s, and no worker is busy: it is stuck."
+                )
+            time.sleep(5 * _POLL)
+
+    def _keep_asking(self) -> None:
+        while not self._done.wait(3):
+            if self._ask_status(timeout=self._settings.request_timeout):
+                self._answered_at = time.monotonic()
+
+    def _drain(self) -> None:
+        """Serves on until a status request has passed through the queue twice with nothing in between."""
+        log.info("stopping once open requests are answered, in %g s at most", _DRAIN_SECONDS)
+        quiet = threading.Event()
+
+        def wait_for_quiet() -> None:
+            while not self._done.is_set():
+                before = self._ask_status(_DRAIN_SECONDS)
+                time.sleep(_QUIET_SECONDS)
+                after = self._ask_status(_DRAIN_SECONDS)
+                if before and after and before["requests"] == after["requests"] and not self._any_busy():
+                    quiet.set()
+
+        threading.Thread(target=wait_for_quiet, daemon=True).start()
+        deadline = time.monotonic() + _DRAIN_SECONDS - 1
+        while not quiet.wait(_POLL) and self._signals < 2:
+            if time.monotonic() > deadline:
+                log.warning("stopping with requests still arriving or open")
+                break
+
+    def _any_busy(self) -> bool:
+        """With several workers, a status request may pass through an idle one."""
+        fresh = (path for path in self._status_dir.glob("[0-9]*.json") if path.stat().st_mtime > time.time() - 5)
+        return self._settings.workers > 1 and any(read_json(path).get("busy") for path in fresh)
+
+    def _ask_status(self, timeout: float) -> Status | None:
+        connection = http.client.HTTPConnection(*self._inference.local, timeout=timeout)
+        try:
+            body, headers = '{"safeserve": "status"}', {"Content-Type": "application/json"}
+            connection.request("POST", f"/predictions/{self._name}", body, headers)
+            reply = connection.getresponse()
+            return json.load(reply) if reply.status == 200 else None
+        except (OSError, ValueError, http.client.HTTPException):
+            return None
+        finally:
+            connection.close()
+
+
+def _absolute_paths(environ: dict[str, str]) -> dict[str, str]:
+    """The host runs in another folder."""
+    paths = [str(Path(path).absolute()) for path in environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    return environ | ({"PYTHONPATH": os.pathsep.join(paths)} if paths else {})

@@ -1,0 +1,92 @@
+"""Content-Type and Accept, and bytes to text."""
+
+import codecs
+import json
+import re
+
+from safeserve.core.errors import Kind, RequestError
+from safeserve.wire.message import CSV, JSON, JSON_LINES, TEXT
+
+_ALIASES = {
+    JSON: ("text/json", "application/x-json"),
+    JSON_LINES: (
+        *("application/jsonl", "application/x-jsonl", "application/x-jsonlines", "application/json-lines"),
+        *("application/x-ndjson", "application/ndjson", "text/jsonl"),
+    ),
+    CSV: ("application/csv", "text/x-csv", "text/tab-separated-values", "application/vnd.ms-excel"),
+    TEXT: ("application/x-text", "text/markdown"),
+}
+_FORMATS = {name: known for known, aliases in _ALIASES.items() for name in (known, *aliases)}
+_UNTYPED = ("", "*/*", "application/octet-stream", "binary/octet-stream", "application/x-www-form-urlencoded")
+# Python's other codecs are not character sets, and some take quadratic time.
+_CHARSETS = re.compile(r"utf-(8|16|32)(-[bl]e)?|iso8859-\d+|cp\d+|mac-\w+|koi8-\w|shift_jis|euc_\w+|gb\w+|big5\w*")
+# As browsers read them, because that is what senders mean by them.
+_MEANT = {"ascii": "utf-8", "utf-8-sig": "utf-8", "iso8859-1": "cp1252"}
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def _split(header: str) -> tuple[str, dict[str, str]]:
+    name, *rest = header.lower().split(";")
+    pairs = (each.partition("=") for each in rest)
+    return name.strip(), {key.strip(): value.strip(" \t\"'") for key, _, value in pairs}
+
+
+def body_format(content_type: str) -> str | None:
+    """None where the sender did not say."""
+    name = _split(content_type)[0]
+    if name in _UNTYPED:
+        return None
+    if name in _FORMATS or name.endswith("+json"):
+        return _FORMATS.get(name, JSON)
+    message = f"Content-Type must be {JSON}, {JSON_LINES}, {CSV}, {TEXT} or multipart/form-data."
+    raise RequestError(Kind.UNSUPPORTED_TYPE, message, name)
+
+
+def reply_format(accept: str, default: str) -> str:
+    ranked = []
+    for place, offer in enumerate(accept.split(",")):
+        name, parameters = _split(offer)
+        weight = parameters.get("q", "1")
+        quality = float(weight) if re.fullmatch(r"[01]?\.\d+|[01]\.?", weight) else 1.0
+        found = {"": default, "*": default, "*/*": default, "application/*": default, "text/*": CSV}.get(name)
+        found = found or _FORMATS.get(name)
+        if quality > 0 and found and found != TEXT:
+            ranked.append((-quality, "*" in name or not name, place, found))
+    if not ranked:
+        raise RequestError(Kind.NOT_ACCEPTABLE, f"Accept must allow {JSON}, {JSON_LINES} or {CSV}.", accept)
+    return min(ranked)[-1]
+
+
+def to_text(body: bytes, content_type: str) -> str:
+    """A byte-order mark outranks the declared charset. Without either, UTF-16 and UTF-32 show by their zero bytes."""
+    declared = _split(content_type)[1].get("charset")
+    charset = json.detect_encoding(body)
+    if declared and not body.startswith(_MARKS):
+        try:
+            named = codecs.lookup(declared).name
+        except (LookupError, ValueError):
+            named = ""
+        named = _MEANT.get(named, named)
+        if not _CHARSETS.fullmatch(named):
+            raise RequestError(Kind.UNSUPPORTED_TYPE, "The charset is not known. Send UTF-8.", declared)
+        charset = charset if charset.startswith(named) else named
+    try:
+        text = body.decode(charset, "surrogatepass")
+    except UnicodeDecodeError as error:
+        message = (
+            f"The body is not valid {charset.upper()} at byte {error.start:,}. Send UTF-8, or name the charset in "
+            "Content-Type, as in '; charset=windows-1252'."
+        )
+        raise RequestError(Kind.INVALID_BODY, message) from None
+    if "\0" in text:
+        raise RequestError(Kind.INVALID_BODY, "The body holds zero bytes, so it is not text. Send uncompressed UTF-8.")
+    # Files that were joined keep a mark at the start of each.
+    return mend(text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n"))
+
+
+def mend(text: str) -> str:
+    """Half an emoji, left by a client that cut a UTF-16 string, becomes U+FFFD. Tokenizers raise on it."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
