@@ -110,7 +110,10 @@ def use_cache(folder: Path) -> None:
 def _inductor_options() -> dict[str, Any]:
     # Precompiled headers would be kept outside our cache, unchecked, and take longer to make than they save.
     return versions.inductor_options(
-        freezing=True, cpp_cache_precompile_headers=False, aot_inductor__precompile_headers=False
+        freezing=True,
+        cpp__enable_concat_linear=True,  # query, key and value as one product
+        cpp_cache_precompile_headers=False,
+        aot_inductor__precompile_headers=False,
     )
 
 

@@ -19,13 +19,15 @@ from safeserve.core.settings import Settings
 from safeserve.hosts import manifest
 
 INSTALL_JAVA = "sudo apt-get install -y default-jre-headless"
+# The JVM only moves bytes. These keep it small, and keep its compiler and collector off the model's cores.
+JVM_OPTIONS = "-XX:+UseSerialGC -XX:TieredStopAtLevel=1 -Xms32m -XX:+ExitOnOutOfMemoryError"
 
 _BOOT = (
     "import sys; sys.path.insert(0, {root!r}); from safeserve.core.lifeline import hold; hold({end}); "
     "sys.path[:] = filter(None, sys.path[1:]); from ts.model_server import start; start()"
 )
-# The worker's standard error comes through as it is. Logging each request would cost a third of the JVM's time.
-_LOG_CONFIG = """<Configuration status="off">
+# The worker's standard error comes through as it is. The host's own lines for each request are left out.
+LOG_CONFIG = """<Configuration status="off">
   <Appenders>
     <Console name="plain" target="SYSTEM_ERR"><PatternLayout pattern="%m%n" charset="UTF-8"/></Console>
     <Console name="host" target="SYSTEM_ERR"><PatternLayout pattern="torchserve: %m %ex{short.message}%n"/></Console>
@@ -109,10 +111,10 @@ class TorchServe:
             # Room above our own limit, because the host's refusal has an empty body and ours names the cause.
             "max_request_size": min(4 * settings.max_body_bytes + 2**20, 2**31 - 1),
             "max_response_size": settings.max_reply_bytes + 2**20,
-            "vmargs": "-XX:+UseSerialGC -XX:TieredStopAtLevel=1 -Xms32m -XX:+ExitOnOutOfMemoryError",
+            "vmargs": JVM_OPTIONS,
         }
         (home / "config.properties").write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
-        (home / "log4j2.xml").write_text(_LOG_CONFIG)
+        (home / "log4j2.xml").write_text(LOG_CONFIG)
         self._lifeline = Lifeline()
         boot = _BOOT.format(root=str(manifest.PACKAGE.parent), end=self._lifeline.end)
         arguments = "--start --foreground --ncs --ts-config config.properties --log-config log4j2.xml"

@@ -21,7 +21,8 @@ def block_mask(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if _TRANSFORMERS < (5, 0):
         return allowed.to(dtype)
     # Additive, because eager attention takes a boolean mask without complaint and gets it wrong.
-    return ((~allowed).to(dtype) * torch.finfo(dtype).min)[:, None]
+    # Every token may see itself, so -inf is safe, and a finite minimum sends exp down its slow underflow path.
+    return torch.where(allowed, 0.0, -torch.inf).to(dtype)[:, None]
 
 
 def inductor_options(**wanted: Any) -> dict[str, Any]:

@@ -1,0 +1,72 @@
+import functools
+import os
+import sys
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+ROOT = Path(__file__).parent.parent
+FAULTS = ROOT / "tests" / "faults"
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.register_profile("fuzz", deadline=None, database=None, max_examples=20_000)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_settings_and_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("SAFESERVE_")]:
+            patch.delenv(name)
+        patch.setenv("SAFESERVE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("SAFESERVE_THREADS", "1")
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A two-layer BERT classifier."""
+    import models
+
+    return models.save_classifier(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """The README's SetFit model, on all-MiniLM-L6-v2."""
+    sys.path.append(str(ROOT / "scripts"))
+    import train_demo
+
+    folder = tmp_path_factory.mktemp("models") / "demo"
+    train_demo.train(str(folder))
+    return folder
+
+
+@functools.cache
+def _reference(folder):
+    """Each label's score for a text, from the model's own library."""
+    if (folder / "model_head.pkl").exists():
+        from setfit import SetFitModel
+
+        model = SetFitModel.from_pretrained(str(folder))
+        return functools.cache(lambda text: dict(zip(model.labels, model.predict_proba(text).tolist(), strict=True)))
+    import transformers
+
+    pipeline = transformers.pipeline("text-classification", str(folder), top_k=None, truncation=True, device="cpu")
+    return functools.cache(lambda text: {each["label"]: each["score"] for each in pipeline([text])[0]})
+
+
+def assert_right(folder, text, answer, tolerance=0.02):
+    expected = _reference(folder)(text)
+    assert answer["score"] == pytest.approx(expected[answer["label"]], abs=tolerance)
+    assert answer["score"] >= max(expected.values()) - 2 * tolerance
+
+
+def assert_all_right(folder, calls, tolerance=0.02):
+    assert calls
+    for call in calls:
+        assert call.response.status == 200, call.response
+        [answer] = call.response.json()
+        assert_right(folder, call.text, answer, tolerance)

@@ -1,0 +1,147 @@
+"""A GPU made of the CPU, with a real one's bad habits.
+
+It stands where `safeserve.engine.device` calls torch.cuda. Faults are ordered by creating a file in FAULTS_DIR:
+
+    sticky    once: the next lookup spoils the device. The error comes late, and then from every call
+    glitch    once: the same late error, but the device recovers
+    oom       while it exists: a pass of more tokens than the file says runs out of memory
+    oom-once  once: the next pass runs out of memory
+    poison    while it exists: a pass that holds the token id in the file aborts the process
+    unusable  while it exists: the driver refuses to start
+    small     while it exists: there is no memory for a second engine
+"""
+
+import contextlib
+import os
+import resource
+import time
+import types
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+FAULTS = Path(os.environ.get("FAULTS_DIR", "/nonexistent"))
+state = types.SimpleNamespace(spoiled=False, pending=False, capturing=False)
+
+
+def _take(name):
+    try:
+        (FAULTS / name).unlink()
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def _number(name):
+    try:
+        return int((FAULTS / name).read_text())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _report_errors():
+    # The same words for both, so that only a test of the device can tell them apart.
+    if state.spoiled or state.pending:
+        state.pending = False
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasSgemm(handle)`")
+
+
+def _on_lookup(ids):
+    state.spoiled |= _take("sticky")
+    state.pending |= _take("glitch")
+    if (poison := _number("poison")) is not None and bool((ids == poison).any()):
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.abort()
+    if _take("oom-once") or ids.numel() > (_number("oom") or ids.numel()):
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+def inject_faults(_):
+    """Faults start in the lookup of words, and surface when a result is read. This part serves any handler."""
+    embedding, numpy = torch.nn.functional.embedding, torch.Tensor.numpy
+
+    def faulty_embedding(ids, weight, *args, **kwargs):
+        if len(weight) > 10_000 and not state.capturing and not torch.compiler.is_compiling():
+            _on_lookup(ids)
+            time.sleep(0.02)  # the kernel launches that a graph saves
+        return embedding(ids, weight, *args, **kwargs)
+
+    def reading(tensor, *args, **kwargs):
+        _report_errors()
+        return numpy(tensor, *args, **kwargs)
+
+    torch.nn.functional.embedding, torch.Tensor.numpy = faulty_embedding, reading
+
+
+class Graph(TorchDispatchMode):
+    """Records operations with the very tensors they touched. A replay writes into those, as a CUDA graph does."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def __torch_dispatch__(self, operation, _, args=(), kwargs=None):
+        if operation is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+        result = operation(*args, **(kwargs or {}))
+        self.steps.append((operation, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        for operation, args, kwargs, result in self.steps:
+            if operation is torch.ops.aten.embedding.default and len(args[0]) > 10_000:
+                _on_lookup(args[1])
+            if not operation.is_view:
+                fresh = operation(*args, **kwargs)
+                for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
+                    if isinstance(old, torch.Tensor) and old is not new:
+                        old.copy_(new)
+
+
+@contextlib.contextmanager
+def _capture(graph, pool=None):
+    state.capturing = True
+    try:
+        with graph:
+            yield
+    finally:
+        state.capturing = False
+
+
+def _is_available():
+    if (FAULTS / "unusable").exists():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040).")
+    return True
+
+
+class _Torch:
+    """torch as the device module sees it. The rest of the process keeps the real one."""
+
+    stream = types.SimpleNamespace(wait_stream=lambda _: None)
+    cuda = types.SimpleNamespace(
+        is_available=_is_available,
+        set_device=lambda _: None,
+        get_device_capability=lambda _: (7, 5),
+        get_device_name=lambda _: "Fake T4",
+        synchronize=_report_errors,
+        empty_cache=lambda: None,
+        mem_get_info=lambda: (1e6 if (FAULTS / "small").exists() else 16e9, 16e9),
+        Stream=lambda: _Torch.stream,
+        current_stream=lambda: _Torch.stream,
+        stream=lambda _: contextlib.nullcontext(),
+        graph_pool_handle=lambda: (0, 1),
+        CUDAGraph=Graph,
+        graph=_capture,
+    )
+
+    def device(self, *_):
+        return torch.device("cpu")
+
+    def __getattr__(self, name):
+        return getattr(torch, name)
+
+
+def install(device_module):
+    device_module.torch = _Torch()

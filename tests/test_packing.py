@@ -1,0 +1,32 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from safeserve.engine.packing import LAYOUTS, Packer
+
+
+@st.composite
+def cases(draw):
+    limit = draw(st.sampled_from([8, 48, 64, 100, 256, 512]))
+    packer = Packer(draw(st.sampled_from(LAYOUTS)), limit, draw(st.sampled_from([1, 300, 8192])), draw(st.booleans()))
+    return packer, draw(st.lists(st.integers(1, limit) | st.integers(1, min(limit, 20)), min_size=1, max_size=200))
+
+
+@given(cases())
+def test_every_text_gets_one_place_within_the_limits(case):
+    packer, lengths = case
+    placed = []
+    for rows, shape in packer.arrange(lengths):
+        assert len(rows) <= shape.rows <= packer.most_rows(shape.width)
+        assert shape.width <= packer.max_tokens
+        assert not packer.bucketed or shape in packer.buckets()
+        for row in rows:
+            assert sum(lengths[index] for index in row) <= shape.width
+            assert len(row) == 1 or packer.layout == "packed"
+            placed += row
+    assert sorted(placed) == list(range(len(lengths)))
+
+
+@given(st.lists(st.integers(3, 24), min_size=16, max_size=64))
+def test_short_texts_pack_with_little_padding(lengths):
+    cells = sum(shape.rows * shape.width for _, shape in Packer("packed", 256, 1024).arrange(lengths))
+    assert cells <= 1.35 * sum(lengths)

@@ -1,0 +1,293 @@
+"""The supervisor's policy, against engines that are only entries in a dict."""
+
+import dataclasses
+import itertools
+import signal
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from safeserve.core.errors import Kind, RequestError
+from safeserve.core.modes import Need
+from safeserve.core.protocol import Answers, Built, Cancel, Exited, Failure, Findings, Ready, Work
+from safeserve.core.requests import Job, Options, Result
+from safeserve.core.settings import Settings
+from safeserve.supervisor.policy import Policy, Role
+from safeserve.supervisor.processes import Usage
+
+
+class World:
+    def __init__(self, cache, device="cpu", room=True, obstacles=(), remember=True, **chosen):
+        folders = [cache / "first", cache / "second"]
+        self.findings = Findings(
+            "text-classification",
+            device,
+            "float32",
+            "packed",
+            ["a"],
+            64,
+            2,
+            {},
+            obstacles,
+            [],
+            folders,
+            room,
+            0,
+            (0, 0),
+        )
+        self.plans, self.held, self.cpu, self.serving = {}, {}, {}, set()
+        self.started, self.answers, self.jobs, self.now = [], [], {}, 0.0
+        self.policy = Policy(Settings(**chosen), self, lambda *answer: self.answers.append(answer), 0.0, remember)
+
+    def start(self, number, plan):
+        self.plans[number], self.held[number] = plan, {}
+        self.started.append(plan)
+
+    def send(self, number, message):
+        assert number in self.serving, "only an engine that has passed its probe gets work"
+        if isinstance(message, Work):
+            self.held[number] |= message.jobs
+        elif isinstance(message, Cancel):
+            self.held[number].pop(message.job)
+
+    def stop(self, number, hung=False):
+        del self.plans[number], self.held[number]
+
+    def usage(self, number):
+        return Usage(self.cpu.get(number, 0), False)
+
+    def number(self, role):
+        return self.policy.engine(role).number
+
+    def tell(self, number, message):
+        self.policy.hear(number, message, self.now)
+
+    def submit(self, *texts):
+        jobs = {len(self.jobs) + place: Job([text], [Options()]) for place, text in enumerate(texts)}
+        self.jobs |= jobs
+        self.policy.submit(jobs, self.now)
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.policy.tick(self.now)
+
+    def kill(self, number, by=signal.SIGKILL):
+        self.tell(number, Exited(number, -by))
+
+    def advance(self, number, most=None):
+        """The engine does its next piece of work."""
+        if self.plans[number].build:
+            self.tell(number, Built(cached=False))
+        elif number not in self.serving:
+            self.serving.add(number)
+            self.tell(number, Ready(self.findings, 2.0))
+        elif any(job.texts == ["poison"] for job in self.held[number].values()):
+            self.kill(number, signal.SIGSEGV)
+        else:
+            taken = list(self.held[number])[:most]
+            self.tell(number, Answers({each: Result(self.held[number].pop(each).texts, 1) for each in taken}))
+
+    def settle(self):
+        for _ in range(500):
+            if self.policy.fatal or (self.policy.settled and not self.policy.ledger):
+                return self
+            for number in list(self.plans):
+                if number in self.plans:
+                    self.advance(number)
+            self.wait(1)
+        raise AssertionError("it never settled")
+
+    @property
+    def mode(self):
+        return self.policy.engine(Role.SERVING).plan.mode
+
+    @property
+    def outcomes(self):
+        return {attempt.mode: attempt.outcome for attempt in self.policy.ladder.attempts}
+
+    def at_trial(self):
+        self.advance(self.number(Role.STARTING))
+        return self
+
+
+EVENTS = st.tuples(
+    st.sampled_from(["submit"] * 3 + ["advance"] * 6 + ["poison", "one", "kill", "crash", "fail", "wait", "hang"]),
+    st.integers(0, 3),
+)
+_folders = itertools.count()
+
+
+@settings(max_examples=400, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(EVENTS, min_size=10, max_size=80), st.booleans(), st.booleans())
+def test_any_order_of_events_answers_each_request_exactly_once(tmp_path, events, room, wait):
+    world = World(tmp_path / str(next(_folders)), room=room, wait_for_compile=wait).at_trial()
+    deaths_seen = dict.fromkeys(range(400), 0)
+    for event, pick in events:
+        numbers = list(world.plans)
+        number = numbers[pick % len(numbers)] if numbers else None
+        if event in ("kill", "crash", "fail", "hang"):
+            for request in itertools.chain(*(world.held.values() if event == "hang" else [world.held.get(number, ())])):
+                deaths_seen[request] += 1
+        if event == "submit":
+            world.submit(*(f"text {len(world.jobs) + place}" for place in range(pick + 1)))
+        elif event == "poison":
+            world.submit("poison")
+        elif event in ("wait", "hang") or number is None:
+            world.wait(25 if event == "hang" else 0)
+        elif event in ("advance", "one"):
+            world.advance(number, 1 if event == "one" else None)
+        elif event == "fail":
+            world.tell(number, Failure("it broke"))
+        else:
+            world.kill(number, signal.SIGKILL if event == "kill" else signal.SIGSEGV)
+        assert room or len(world.plans) <= 1
+    world.settle()
+    assert sorted(number for number, _ in world.answers) == sorted(world.jobs)
+    for number, outcome in world.answers:
+        if isinstance(outcome, Result):
+            assert outcome.predictions == world.jobs[number].texts != ["poison"]
+        elif world.jobs[number].texts != ["poison"] and not world.policy.fatal:
+            assert deaths_seen[number] >= 2, "only a request that was alone at two deaths may be blamed"
+    assert len(world.plans) == (0 if world.policy.fatal else 1)
+
+
+def test_the_request_that_kills_engines_is_found_and_then_refused_for_a_while(tmp_path):
+    world = World(tmp_path).settle()
+    world.submit("a", "poison", "b")
+    outcomes = dict(world.settle().answers)
+    assert [type(outcomes[number]) for number in range(3)] == [Result, RequestError, Result]
+    assert outcomes[1].kind is Kind.MODEL_FAILED
+    assert (world.mode, world.policy.restarts) == ("aot", 4)
+    world.submit("poison")
+    assert world.answers[-1] == (3, outcomes[1])
+    world.wait(601)
+    world.submit("poison")
+    assert len(world.policy.ledger) == 1
+
+
+def test_a_mode_that_fails_where_eager_succeeds_is_dropped(tmp_path):
+    world = World(tmp_path).settle()
+    world.submit("a")
+    world.kill(world.number(Role.SERVING), signal.SIGSEGV)
+    assert world.settle().outcomes == {"aot": "dropped", "default": "passed"}
+
+
+def test_a_kill_from_outside_is_not_the_modes_fault_but_slows_the_climb(tmp_path):
+    world, waits = World(tmp_path).settle(), []
+    for _ in range(4):
+        world.submit("a")
+        began = world.now
+        world.kill(world.number(Role.SERVING))
+        assert world.settle().mode == "aot"
+        waits.append(world.now - began)
+    assert waits == sorted(waits)
+    assert waits[-1] >= 8
+
+
+def test_a_switch_lets_the_old_engine_finish(tmp_path):
+    world = World(tmp_path).at_trial()
+    old = world.number(Role.SERVING)
+    world.advance(world.number(Role.TRIAL))
+    world.submit("a")
+    world.advance(world.number(Role.TRIAL))
+    assert (world.mode, world.number(Role.RETIRING)) == ("aot", old)
+    world.advance(old)
+    assert old not in world.plans
+    assert world.answers == [(0, Result(["a"], 1))]
+
+
+def test_a_failure_removes_every_mode_that_shares_its_cause_and_is_remembered(tmp_path):
+    world = World(tmp_path, device="cuda").at_trial()
+    world.tell(world.number(Role.TRIAL), Failure("kernel image is invalid", "Mend it.", Need.TRITON, lasting=True))
+    expected = {"reduce-overhead": "failed", "default": "skipped", "cuda-graphs": "passed"}
+    assert world.settle().outcomes == expected
+    again = World(tmp_path, device="cuda").settle()
+    assert (again.outcomes, [plan.mode for plan in again.started]) == (expected, ["eager", "cuda-graphs"])
+    assert World(tmp_path, device="cuda", remember=False).settle().mode == "reduce-overhead"
+    assert World(tmp_path, device="cuda").settle().mode == "reduce-overhead"
+
+
+def test_the_compile_deadline_is_in_cpu_time_and_is_not_remembered(tmp_path):
+    world = World(tmp_path, compile_timeout=100).at_trial()
+    builder = world.number(Role.TRIAL)
+    for seconds in range(1, 101):
+        world.cpu[builder] = seconds
+        world.wait(15)
+    assert builder in world.plans
+    world.cpu[builder] = 101
+    world.wait(1)
+    assert world.settle().outcomes == {"aot": "failed", "default": "passed"}
+    assert World(tmp_path).settle().mode == "aot"
+
+
+def test_a_killed_compiler_is_started_again_but_not_for_ever(tmp_path):
+    world = World(tmp_path).at_trial()
+    for _ in range(3):
+        assert world.policy.engine(Role.TRIAL).plan.mode == "aot"
+        world.kill(world.number(Role.TRIAL))
+    assert world.settle().mode == "default"
+
+
+def test_a_full_cache_moves_the_build_to_the_next_folder(tmp_path):
+    world = World(tmp_path).at_trial()
+    world.tell(world.number(Role.TRIAL), Failure("No space left on device", storage=True))
+    assert (world.settle().mode, world.started[-1].cache_folder.name) == ("aot", "second")
+
+
+def test_without_room_for_two_it_climbs_first_and_gives_up_in_time(tmp_path):
+    world = World(tmp_path, room=False, start_timeout=20).at_trial()
+    assert not world.policy.ready
+    assert world.policy.engine(Role.SERVING) is None
+    world.wait(16)
+    assert (world.settle().mode, world.policy.ready) == ("eager", True)
+    assert "start_timeout" in world.policy.ladder.attempts[0].remedy
+
+
+def test_wait_for_compile_holds_readiness_but_not_past_its_limit(tmp_path):
+    world = World(tmp_path, wait_for_compile=True, start_timeout=20).at_trial()
+    assert not world.policy.ready
+    world.wait(16)
+    assert (world.policy.ready, world.mode) == (True, "eager")
+    assert world.settle().mode == "aot"
+
+
+def test_a_model_that_cannot_load_is_fatal_at_once(tmp_path):
+    world = World(tmp_path)
+    world.tell(1, Failure("no weights"))
+    assert (world.policy.fatal.cause, world.plans) == ("no weights", {})
+
+
+def test_replacements_back_off_and_then_give_up(tmp_path):
+    world = World(tmp_path).settle()
+    world.submit("a")
+    world.kill(world.number(Role.SERVING))
+    starts = []
+    while not world.policy.fatal:
+        if world.plans:
+            starts.append(world.now)
+            world.tell(world.number(Role.STARTING), Failure("the GPU is gone"))
+        else:
+            world.wait(0.5)
+    assert [later - earlier for earlier, later in itertools.pairwise(starts)] == [0, 0.5, 1, 2, 4, 8]
+    [(_, error)] = world.answers
+    assert error.kind is Kind.UNAVAILABLE
+    assert "the GPU is gone" in error.message
+
+
+def test_a_late_request_gets_a_504_and_is_cancelled(tmp_path):
+    world = World(tmp_path, request_timeout=5).settle()
+    world.submit("a")
+    world.wait(6)
+    assert world.answers[0][1].kind is Kind.TIMEOUT
+    assert world.held == {world.number(Role.SERVING): {}}
+
+
+@pytest.mark.parametrize(("slowest_step", "restarts"), [(0.1, 1), (10, 0)])
+def test_silence_is_a_hang_unless_the_model_is_that_slow(tmp_path, slowest_step, restarts):
+    world = World(tmp_path)
+    world.findings = dataclasses.replace(world.findings, slowest_step=slowest_step)
+    world.settle().wait(1000)  # an idle engine owes nothing
+    world.submit("a")
+    world.wait(21)
+    assert world.policy.restarts == restarts

@@ -1,0 +1,74 @@
+"""The scheduler over a real model, with faults put into its forward pass."""
+
+import dataclasses
+
+import models
+import pytest
+import torch
+
+from safeserve.core.errors import Kind
+from safeserve.core.protocol import Model, Plan
+from safeserve.core.requests import Job, Options, Result
+from safeserve.core.settings import Settings
+from safeserve.engine import startup
+from safeserve.engine.scheduler import Scheduler
+
+
+@pytest.fixture(scope="module")
+def runner(tiny):
+    settings = Settings(precision="float32", threads=1, batch_tokens=256, cache_dir=f"{tiny}-cache")
+    return startup.start(Model(tiny, settings), Plan("eager"))[0]
+
+
+def job(*texts):
+    return Job(list(texts), [Options()] * len(texts))
+
+
+def finish(runner, jobs, eager=True):
+    """The outcomes, in the order that they came."""
+    scheduler, done = Scheduler(runner, eager, lambda: None), {}
+    scheduler.add(jobs)
+    while not scheduler.idle:
+        done |= scheduler.step()
+    return done
+
+
+def with_nan_on(runner, word):
+    token = models.tokenizer().convert_tokens_to_ids(word)
+    return dataclasses.replace(
+        runner, forward=lambda grid: runner.forward(grid) * (torch.nan if token in grid[0] else 1)
+    )
+
+
+def test_a_small_request_does_not_wait_for_a_large_one(runner):
+    assert list(finish(runner, {1: job(*models.texts(200)), 2: job("short")})) == [2, 1]
+
+
+def test_answers_keep_the_order_of_their_texts(runner):
+    texts = models.texts(300)
+    alone = finish(runner, {place: job(text) for place, text in enumerate(texts)})
+    for place, prediction in enumerate(finish(runner, {0: job(*texts)})[0].predictions):
+        assert prediction.scores[0][1] == pytest.approx(alone[place].predictions[0].scores[0][1], abs=1e-5)
+
+
+def test_running_out_of_memory_splits_the_step_and_blames_nobody(runner):
+    def cramped(grid):
+        if grid[0].numel() > 40:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+        return runner.forward(grid)
+
+    jobs = {place: job(text) for place, text in enumerate(models.texts(30))}
+    done = finish(dataclasses.replace(runner, forward=cramped), jobs, eager=False)
+    assert [type(outcome) for outcome in done.values()] == [Result] * 30
+
+
+def test_a_text_that_gives_nan_fails_only_its_own_request(runner):
+    done = finish(with_nan_on(runner, "zebra"), {1: job("fine"), 2: job("fine", "a zebra"), 3: job("also fine")})
+    assert (type(done[1]), type(done[3])) == (Result, Result)
+    assert (done[2].kind, done[2].index) == (Kind.MODEL_FAILED, 1)
+    assert "zebra" not in done[2].message
+
+
+def test_a_fast_mode_that_fails_ends_its_engine(runner):
+    with pytest.raises(FloatingPointError):
+        finish(with_nan_on(runner, "zebra"), {1: job("a zebra")}, eager=False)

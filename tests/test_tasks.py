@@ -1,0 +1,293 @@
+"""Each kind of model gives its own library's numbers, through the engine's real start and scheduler."""
+
+import json
+import shutil
+
+import joblib
+import models
+import numpy as np
+import pytest
+import torch
+import transformers
+from conftest import assert_right
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+from sentence_transformers.sentence_transformer.modules import Dense, Normalize
+from setfit import SetFitHead, SetFitModel
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression, RidgeClassifier
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.multioutput import ClassifierChain, MultiOutputClassifier
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC, LinearSVC
+
+from safeserve.core.errors import Kind, StartError
+from safeserve.core.protocol import Model, Plan
+from safeserve.core.requests import Job, Options
+from safeserve.core.settings import Settings
+from safeserve.deploy.source import open_model
+from safeserve.engine import probe, startup
+from safeserve.engine.device import Device
+from safeserve.engine.scheduler import Scheduler
+
+TEXTS = [*models.texts(24), "", "   ", "word " * 400, "Ünïcödé 😀 مرحبا"]
+EVERY = Options(top_k=None, ranked=False)
+
+
+class Engine:
+    def __init__(self, folder, **chosen):
+        settings = Settings(**{"precision": "float32", "threads": 1, "cache_dir": f"{folder}-cache"} | chosen)
+        self.runner, ready = startup.start(Model(folder, settings), Plan("eager"))
+        self.findings = ready.findings
+
+    def __call__(self, texts, options=EVERY):
+        scheduler = Scheduler(self.runner, eager=True, beat=lambda: None)
+        scheduler.add({1: Job(texts, [options] * len(texts))})
+        while not (done := scheduler.step()):
+            pass
+        return done[1]
+
+    def scores(self, texts):
+        return np.array([[score for _, score in each.scores] for each in self(texts).predictions])
+
+    def best(self, texts):
+        return [each.scores[0][0] for each in self(texts, Options()).predictions]
+
+
+@pytest.mark.parametrize(
+    ("head", "targets"),
+    [
+        (LogisticRegression(), "index"),
+        (LogisticRegression(), "binary"),
+        (LogisticRegression(), "gaps"),
+        (LogisticRegression(), "names"),
+        (OneVsRestClassifier(LogisticRegression()), "index"),
+        (RandomForestClassifier(10, random_state=0), "index"),
+        (KNeighborsClassifier(3), "names"),
+        (make_pipeline(StandardScaler(), LogisticRegression()), "index"),
+        (SetFitHead(32, 3, temperature=0.7, device="cpu"), None),
+    ],
+    ids=lambda value: type(value).__name__ if hasattr(value, "predict") else str(value),
+)
+def test_single_label_heads_match_setfit(tmp_path, head, targets):
+    reference = models.save_setfit(tmp_path / "m", head, targets)
+    engine = Engine(tmp_path / "m")
+    assert engine.findings.layout == "packed"
+    np.testing.assert_allclose(engine.scores(TEXTS), reference.predict_proba(TEXTS, as_numpy=True), atol=1e-4)
+    assert engine.best(TEXTS) == list(reference.predict(TEXTS))
+
+
+@pytest.mark.parametrize("head", [LinearSVC(), RidgeClassifier(), SVC(), SVC(decision_function_shape="ovo")], ids=repr)
+def test_a_head_without_probabilities_gives_its_own_label(tmp_path, head):
+    reference = models.save_setfit(tmp_path / "m", head)
+    engine = Engine(tmp_path / "m")
+    assert engine.best(TEXTS) == reference.predict(TEXTS)
+    np.testing.assert_allclose(engine.scores(TEXTS).sum(axis=1), 1, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        OneVsRestClassifier(LogisticRegression()),
+        MultiOutputClassifier(LogisticRegression()),
+        ClassifierChain(LogisticRegression()),
+        SetFitHead(32, 3, multitarget=True, device="cpu"),
+    ],
+    ids=lambda head: type(head).__name__,
+)
+def test_multi_label_heads_score_each_label(tmp_path, head):
+    reference = models.save_setfit(tmp_path / "m", head, "multi")
+    expected, engine = reference.predict_proba(TEXTS, as_numpy=True), Engine(tmp_path / "m")
+    assert engine.findings.labels == models.LABELS
+    np.testing.assert_allclose(engine.scores(TEXTS), expected[..., 1] if expected.ndim == 3 else expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *({"pooling": mode} for mode in ("cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")),
+        {"pooling": ("mean", "cls")},
+        {"stages": [Dense(32, 16), Normalize()]},
+        {"normalize_embeddings": True},
+        {"family": "mpnet"},
+        {"family": "roberta"},
+    ],
+    ids=lambda shape: str(next(iter(shape.items())))[:32],
+)
+def test_bodies_and_pooling_match_setfit(tmp_path, shape):
+    reference = models.save_setfit(tmp_path / "m", LogisticRegression(C=0.1), **shape)
+    engine = Engine(tmp_path / "m")
+    assert engine.findings.layout == "packed"
+    np.testing.assert_allclose(engine.scores(TEXTS), reference.predict_proba(TEXTS, as_numpy=True), atol=1e-4)
+
+
+def test_a_folder_in_setfit_1_0s_layout(tmp_path):
+    folder = tmp_path / "m"
+    models.save_setfit(folder, LogisticRegression(), pooling="cls")
+    kinds = [("", "Transformer"), ("1_Pooling", "Pooling"), ("2_Normalize", "Normalize")]  # the last has no folder
+    modules = [
+        {"idx": place, "name": str(place), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for place, (path, kind) in enumerate(kinds)
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 20, "do_lower_case": false}')
+    pooling = {"word_embedding_dimension": 32, "pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}
+    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
+    engine = Engine(folder)
+    assert engine.findings.max_tokens == 20
+    expected = SetFitModel.from_pretrained(str(folder)).predict_proba(TEXTS, as_numpy=True)
+    np.testing.assert_allclose(engine.scores(TEXTS), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "layout"),
+    [
+        ("bert", {}, "packed"),
+        ("bert", {"problem_type": "multi_label_classification"}, "packed"),
+        ("bert", {"id2label": {0: "score"}}, "packed"),
+        ("bert", {"id2label": {0: "score"}, "problem_type": "regression"}, "packed"),
+        ("distilbert", {}, "packed"),
+        ("roberta", {}, "packed"),
+        ("mpnet", {}, "packed"),
+        ("electra", {}, "packed"),
+        ("albert", {}, "padded"),
+        ("deberta-v2", {"pooler_hidden_size": 32}, "padded"),
+        ("gpt2", {"pad_token_id": 0}, "padded"),
+        ("gpt2", {}, "single"),
+    ],
+)
+def test_classifiers_match_the_pipeline(tmp_path, family, changes, layout):
+    folder = models.save_classifier(tmp_path / "m", family, limit=60, **changes)
+    engine = Engine(folder)
+    assert engine.findings.layout == layout
+    for text, prediction in zip(TEXTS, engine(TEXTS, Options()).predictions, strict=True):
+        assert_right(folder, text, dict(zip(("label", "score"), prediction.scores[0], strict=True)), 1e-4)
+
+
+def test_a_real_classifier_from_the_hub():
+    with open_model(models.SST2) as source:
+        engine = Engine(source.folder, cache_dir="/proc/none")
+        texts = ["A wonderful film.", "Dull, and far too long.", "It was all right " * 200]
+        predictions = engine(texts, Options()).predictions
+        assert [each.truncated for each in predictions] == [False, False, True]
+        for text, prediction in zip(texts, predictions, strict=True):
+            assert_right(source.folder, text, dict(zip(("label", "score"), prediction.scores[0], strict=True)), 1e-4)
+
+
+@pytest.fixture(scope="module")
+def roberta(tmp_path_factory):
+    """66 position rows, of which the first two are padding's, and a tokenizer that states no limit."""
+    folder = models.save_classifier(tmp_path_factory.mktemp("m") / "m", "roberta", max_position_embeddings=66)
+    models.edit_json(folder / "tokenizer_config.json", model_max_length=None)
+    return Engine(folder)
+
+
+@pytest.mark.parametrize("count", [63, 64, 65, 66, 972])
+def test_roberta_takes_two_fewer_than_its_positions(roberta, count):
+    result = roberta(["a " * (count - 2)])
+    assert (result.tokens, result.predictions[0].truncated) == (min(count, 64), count > 64)
+
+
+def test_a_long_text_is_refused_when_truncate_is_off(roberta):
+    error = roberta(["fine", "a " * 70], Options(truncate=False))
+    assert (error.kind, error.index) == (Kind.TEXT_TOO_LONG, 1)
+    assert "72 tokens" in error.message
+    assert "limit is 64" in error.message
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["a ", " ", "xq", "😀", "日", "un", "\n", "é "]), st.integers(0, 3000)), max_size=5
+    )
+)
+def test_reading_only_a_texts_start_gives_the_same_tokens(roberta, pieces):
+    text = "".join(piece * count for piece, count in pieces)
+    prepare = roberta.runner.task.prepare
+    [tokens], whole = prepare([text], Options()), prepare._tokenizer
+    assert tokens.ids == whole(text, truncation=True, max_length=64)["input_ids"]
+    assert tokens.truncated == (len(whole(text)["input_ids"]) > 64)
+
+
+def test_an_added_token_without_a_row_is_refused_before_the_forward_pass(tmp_path):
+    folder = models.save_classifier(tmp_path / "m")
+    words = models.tokenizer()
+    words.add_tokens(["zorblax"])
+    words.save_pretrained(folder)
+    engine = Engine(folder)
+    assert "1 added tokens have no embedding row" in engine.findings.warnings[0]
+    error = engine(["fine", "a zorblax"])
+    assert (error.kind, error.index) == (Kind.INVALID_INPUT, 1)
+    assert "30,522" in error.message
+
+
+def test_another_models_tokenizer_fails_the_start(tmp_path):
+    with pytest.raises(StartError, match=r"30,522 tokens.*21,128 rows"):
+        Engine(models.save_classifier(tmp_path / "m", vocab_size=21128))
+
+
+def test_random_weights_are_never_served(tiny, tmp_path):
+    weights = shutil.copytree(tiny, tmp_path / "m") / "model.safetensors"
+    kept = {name: value.clone() for name, value in load_file(weights).items() if "classifier" not in name}
+    save_file(kept, weights, {"format": "pt"})
+    with pytest.raises(StartError, match=r"classifier\.bias.*random"):
+        Engine(tmp_path / "m")
+
+
+def test_a_head_from_another_scikit_learn_is_tried_and_named(tmp_path):
+    models.save_setfit(tmp_path / "m", LogisticRegression())
+    path = tmp_path / "m/model_head.pkl"
+    head = joblib.load(path)
+
+    def save_as_older():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("sklearn.base.__version__", "1.2.2")
+            joblib.dump(head, path)
+
+    save_as_older()
+    assert "saved by scikit-learn 1.2.2, and this is" in Engine(tmp_path / "m").findings.warnings[0]
+    del head.classes_
+    save_as_older()
+    with pytest.raises(StartError, match=r"cannot predict.*scikit-learn 1\.2\.2, and this is"):
+        Engine(tmp_path / "m")
+
+
+@pytest.mark.parametrize(
+    ("head", "gain", "chosen"),
+    [
+        (LogisticRegression(), 2, "bfloat16"),
+        (LogisticRegression(), 1, "float32"),
+        (KNeighborsClassifier(), 2, "float32"),
+    ],
+)
+def test_auto_lowers_precision_only_where_it_pays_and_the_head_is_smooth(
+    demo, tmp_path, monkeypatch, head, gain, chosen
+):
+    folder = shutil.copytree(demo, tmp_path / "m")
+    reference = SetFitModel.from_pretrained(str(folder))
+    reference.model_head = head.fit(reference.encode(models.texts(20)), [0, 1] * 10)
+    joblib.dump(head, folder / "model_head.pkl")
+    monkeypatch.setattr(Device, "lower_precisions", lambda _: ["bfloat16"])
+    monkeypatch.setattr(probe, "speedup", lambda *_: gain)
+    engine = Engine(folder, precision="auto")
+    assert engine.findings.precision == chosen
+    assert engine.runner.task.model.dtype == getattr(torch, chosen)
+    tolerance = 0.02 if chosen == "bfloat16" else 1e-5  # a rejected cast must leave no rounding behind
+    np.testing.assert_allclose(engine.scores(TEXTS[:8]), reference.predict_proba(TEXTS[:8]), atol=tolerance)
+
+
+def test_auto_keeps_float32_where_rounding_would_change_the_scores(tmp_path, monkeypatch):
+    folder = models.save_classifier(tmp_path / "m", initializer_range=2.0)
+    monkeypatch.setattr(Device, "lower_precisions", lambda _: ["bfloat16"])
+    monkeypatch.setattr(probe, "speedup", lambda *_: 2)
+    assert Engine(folder, precision="auto").findings.precision == "float32"
+    assert "more than precision=auto would accept" in Engine(folder, precision="bfloat16").findings.warnings[0]
+
+
+def test_function_to_apply(tiny):
+    logits = transformers.pipeline("text-classification", str(tiny))("my card", function_to_apply="none")[0]
+    [(label, score)] = Engine(tiny)(["my card"], Options(function="none")).predictions[0].scores
+    assert (label, score) == (logits["label"], pytest.approx(logits["score"], abs=1e-4))

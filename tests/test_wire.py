@@ -1,0 +1,251 @@
+import csv
+import gzip
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from safeserve.core.errors import RequestError
+from safeserve.core.requests import Options, Prediction
+from safeserve.core.settings import Settings
+from safeserve.wire import encode
+from safeserve.wire.decode import decode
+from safeserve.wire.message import CSV, JSON, JSON_LINES, TEXT, Incoming, Part
+
+FORM = "application/x-www-form-urlencoded"
+
+
+def read(body, content_type=JSON, accept="", **limits):
+    parts = body if isinstance(body, dict) else {"body": Part(body if isinstance(body, bytes) else body.encode())}
+    return decode(Incoming(parts, {"content-type": content_type, "accept": accept}), Settings(**limits))
+
+
+def refusal(*args, **kwargs):
+    with pytest.raises(RequestError) as caught:
+        read(*args, **kwargs)
+    return caught.value
+
+
+def reply(body, content_type=JSON, accept="", limit=10**6, labels=("yes", "no")):
+    request = read(body, content_type, accept)
+    encode.check_reply_can_fit(request, labels, limit)
+    pairs = list(zip(labels, (0.75, 0.25), strict=True))
+    predictions = [Prediction(pairs[: each.top_k], text == "long") for text, each in zip(*request.job(), strict=True)]
+    return encode.encode(request, predictions, limit).body.decode()
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type", "texts"),
+    [
+        ('{"inputs": "é"}', "Application/JSON; Charset=UTF-8", ["é"]),
+        ('\ufeff{"inputs": ["a", "b"]}\r\n', JSON, ["a", "b"]),
+        ('{"inputs": "é"}'.encode("utf-16"), "application/json; charset=utf-8", ["é"]),
+        ('{"inputs": "é"}'.encode("utf-16-be"), "application/json; charset=utf-16", ["é"]),
+        ('{"inputs": "“é”"}'.encode("cp1252"), 'application/json; charset="ISO-8859-1"', ["“é”"]),
+        ('{"inputs": "half \\ud83d, whole \\ud83d\\ude00"}', JSON, ["half \ufffd, whole 😀"]),
+        ('{"inputs": "two\nlines"}', JSON, ["two\nlines"]),
+        ('["a", {"text": "b"}]', JSON, ["a", "b"]),
+        ('{"text": "a"}', "application/vnd.api+json", ["a"]),
+        ('{"inputs": []}', JSON, []),
+        ('{"inputs": ""}', JSON, [""]),
+        ('{"inputs":"good"}\n{"inputs":"bad"}\n', JSON, ["good", "bad"]),
+        ('{"inputs":"a"}\r\n\r\n"b"\r\n\ufeff{"inputs":["c\u2028d"]}', JSON_LINES, ["a", "b", "c\u2028d"]),
+        ('{"inputs": "a"}', "", ["a"]),
+        ('{"inputs": "a"}', TEXT, ["a"]),
+        ("[urgent] my card\r\nis lost\r\n", "", ["[urgent] my card\nis lost"]),
+        ('"Quoted", she said', TEXT, ['"Quoted", she said']),
+        ("good film", "text/csv; charset=utf-8", ["good film"]),
+        ('good\n\n"bad, very"\n""\n', CSV, ["good", "bad, very", ""]),
+        ("inputs\nI like it.\nthanks, at last,\n", CSV, ["I like it.", "thanks, at last,"]),
+        ('\ufeff"Inputs",,\r\n"a, b",,\r\n,,\r\n', CSV, ["a, b"]),
+        ('id;text\n1;a, b\n2;"c;\nd"\n', CSV, ["a, b", "c;\nd"]),
+        ("sep=;\nReport for May\n\nid; inputs\n1;a\nid; inputs\n2;\n", CSV, ["a", ""]),
+        ("text\tid\na\t1\n", "text/tab-separated-values", ["a"]),
+        ("call\ntext\n", CSV, ["call", "text"]),
+        ({"data": Part(b"a b")}, FORM, ["a b"]),
+        ({"file": Part(b'{"inputs": "a"}', "application/octet-stream")}, "multipart/form-data; boundary=x", ["a"]),
+        ({"body": Part(b"inputs\na\nb", CSV)}, "multipart/form-data; boundary=x", ["a", "b"]),
+        ({"data": Part(b"over gRPC")}, "", ["over gRPC"]),
+    ],
+)
+def test_bodies_as_people_send_them(body, content_type, texts):
+    assert read(body, content_type).job().texts == texts
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type", "status", "words"),
+    [
+        ("", JSON, 400, "empty"),
+        ('{"inputs": "blue shirt}', JSON, 400, "line 1, column 12"),
+        ("{'inputs': 'a'}", "", 400, "not valid JSON"),
+        ('{"inputs": "a"}\n{"inputs": "b', JSON_LINES, 400, "line 2"),
+        (b'{"inputs":"ma\xf1ana"}', JSON, 400, "UTF-8 at byte 13"),
+        ('{"inputs": null}', JSON, 400, "inputs must be a string or a list of strings. Got: null"),
+        ('{"inputs": 7}', JSON, 400, "Got: 7"),
+        ('{"inputs": NaN}', JSON, 400, "Got: NaN"),
+        ('{"inputs": [["a"]]}', JSON, 400, "inputs[0] must be a string. Got: a list"),
+        ('"a"\n\n{"inputs": ["a", null]}', JSON_LINES, 400, "line 3: inputs[1] must be a string"),
+        ('{"inputs": {"text": "a", "text_pair": "b"}}', JSON, 400, "pairs are not supported"),
+        ('{"input": "a"}', JSON, 400, 'no "inputs"'),
+        ('{"inputs": "a", "inputs": "b"}', JSON, 400, "twice"),
+        ('{"inputs": "a", "parameters": {"topk": 2}}', JSON, 400, 'Got: "topk"'),
+        ('{"inputs": "a", "temperature": 2}', JSON, 400, 'Got: "temperature"'),
+        ('{"inputs": "a", "top_k": 1, "parameters": {"top_k": 2}}', JSON, 400, "twice"),
+        ('{"inputs": "a", "parameters": {"top_k": true}}', JSON, 400, "top_k must be a whole number"),
+        ('{"inputs": "a", "truncate": false, "truncation": true}', JSON, 400, "disagree"),
+        ('{"safeserve": "stop"}', JSON, 400, "status"),
+        ("[" * 100_000, JSON, 400, "nested too deeply"),
+        ("9" * 5000, JSON, 400, "number that is too long"),
+        ("thanks for the reply, I finally got through", CSV, 400, "no header"),
+        ("id;body\n1;hello\n", CSV, 400, "separated by ';'"),
+        ("id,inputs\n1,a, b\n", CSV, 400, "Line 2 of the CSV has 3 cells"),
+        ("id,inputs\n1\n", CSV, 400, "nothing in the column"),
+        ('inputs\n"open\nnext\n', CSV, 400, "unmatched quote at line 2"),
+        ("My texts\ninputs\na\n", CSV, 400, "above the header"),
+        ({}, FORM, 400, "-H 'Content-Type: application/json'"),
+        ({'{"inputs": "a': Part(b'b"}')}, FORM, 400, "-H 'Content-Type: application/json'"),
+        ({"a": Part(b"x"), "b": Part(b"y")}, "multipart/form-data", 400, "2 fields"),
+        (gzip.compress(b"hello"), "", 400, "UTF-8"),
+        ("a", "application/x-npy", 415, "Content-Type must be"),
+        ("a", "text/plain; charset=punycode", 415, "charset"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_refusals_name_their_cause(body, content_type, status, words):
+    error = refusal(body, content_type)
+    assert error.kind.status == status
+    assert words in error.reply
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type", "limit"),
+    [
+        ('{"inputs": "0123456789"}', JSON, {"max_body_bytes": 23}),
+        ('{"inputs": "0123456789"}', JSON, {"max_text_chars": 9}),
+        ('{"inputs": ["a", "b", "c"]}', JSON, {"max_texts": 2}),
+        ('"a"\n"b"\n"c"', JSON_LINES, {"max_texts": 2}),
+        ("a\nb\nc", CSV, {"max_texts": 2}),
+    ],
+)
+def test_each_limit_holds_at_its_edge(body, content_type, limit):
+    [(name, value)] = limit.items()
+    error = refusal(body, content_type, **limit)
+    assert error.kind.status == 413
+    assert f"{value} ({name})" in error.message
+    assert read(body, content_type, **{name: value + 1}).records
+
+
+def test_parameters():
+    body = '{"inputs": "a", "parameters": {"return_all_scores": true, "truncation": "longest_first", "max_length": 9}}'
+    assert read(body, truncate=False).job().options == [Options(None, False, False, None, True, 9)]
+    assert read('{"inputs": "a"}', truncate=False).job().options == [Options(truncate=False)]
+    form = {"data": Part(b"a"), "parameters": Part(b'{"truncate": false}')}
+    assert read(form, "multipart/form-data").job().options == [Options(truncate=False)]
+
+
+YES, NO = '{"label":"yes","score":0.75}', '{"label":"no","score":0.25}'
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type", "accept", "expected"),
+    [
+        ('{"inputs": "a"}', JSON, "", f"[{YES}]"),
+        ('{"inputs": ["a", "b"]}', JSON, "*/*", f"[{YES},{YES}]"),
+        ('{"inputs": []}', JSON, "", "[]"),
+        ('{"inputs": "a", "top_k": null}', JSON, "", f"[{YES},{NO}]"),
+        ('{"inputs": ["a"], "top_k": 1}', JSON, "", f"[[{YES}]]"),
+        ('{"inputs": "a", "return_all_scores": true}', JSON, "", f"[[{YES},{NO}]]"),
+        ('{"inputs": "long"}', JSON, "", '[{"label":"yes","score":0.75,"truncated":true}]'),
+        ('{"inputs": "a"}', JSON_LINES, "", f"{YES}\n"),
+        ('"a"\n["b", "c"]\n{"inputs": "d", "top_k": 2}', JSON_LINES, "", f"{YES}\n[{YES},{YES}]\n[{YES},{NO}]\n"),
+        ('{"inputs": ["a", "b"]}', JSON, "application/JSONLines", f"{YES}\n{YES}\n"),
+        ("a\nb", CSV, "text/html, image/gif, *; q=.2, */*; q=.2", f"[{YES},{YES}]"),
+        ("a\nlong", CSV, "application/json;q=0.5, text/csv", "label,score,truncated\nyes,0.75,false\nyes,0.75,true\n"),
+        ('{"inputs": "a", "top_k": 2}', JSON, CSV, "label,score,label_2,score_2\nyes,0.75,no,0.25\n"),
+    ],
+)
+def test_reply_shapes(body, content_type, accept, expected):
+    assert reply(body, content_type, accept) == expected
+
+
+def test_what_cannot_be_answered_as_asked_is_refused():
+    assert refusal('"a"', JSON, "application/xml").kind.status == 406
+    assert "several lines" in refusal("a\nb", TEXT, JSON_LINES).message
+
+
+def test_a_label_stays_text_in_csv():
+    assert reply('{"inputs": "a", "top_k": 2}', JSON, CSV, labels=("=1+1", "-1")).endswith("'=1+1,0.75,-1,0.25\n")
+
+
+def test_a_reply_too_large_is_refused_before_the_model_runs_where_that_is_certain():
+    body = json.dumps(["a"] * 100)
+    with pytest.raises(RequestError, match="at least"):
+        reply(body, limit=2000)
+    with pytest.raises(RequestError, match="2,901 bytes"):
+        reply(body, limit=2900)
+    assert len(reply(body, limit=2901)) == 2901
+
+
+TEXTS = st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff\x1a")), min_size=1, max_size=5)
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+
+
+@given(TEXTS, ENCODINGS, st.booleans(), st.sampled_from(["\n", "\r\n", "\n\n"]))
+def test_json_lines_round_trip(texts, encoding, escaped, ending):
+    body = "".join(json.dumps({"inputs": text}, ensure_ascii=escaped) + ending for text in texts)
+    assert read(body.encode(encoding), JSON_LINES).job().texts == texts
+
+
+@given(TEXTS, ENCODINGS, st.sampled_from(",;\t|"), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]), st.booleans())
+def test_csv_round_trip(texts, encoding, delimiter, quoting, with_ids):
+    output = io.StringIO()
+    rows = [[*[place] * with_ids, text] for place, text in [("id", "inputs"), *enumerate(texts)]]
+    csv.writer(output, delimiter=delimiter, quoting=quoting).writerows(rows)
+    kept = [text for text in texts if with_ids or text.strip() or not text]  # a row of spaces is a blank line
+    assert read(output.getvalue().encode(encoding), CSV).job().texts == kept
+
+
+_KEYS = st.sampled_from("inputs text parameters options top_k truncate max_length function_to_apply safeserve".split())
+_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(_KEYS | st.just("return_all_scores"), inner, max_size=4)
+    ),
+    max_leaves=8,
+)
+_PIECES = st.sampled_from([*',;"\t|\n\r {}[]:\\\x1a\ufeff', "inputs", "text", "sep=", "a", '"inputs"', "\\ud83d", "1"])
+_BODIES = st.one_of(
+    st.binary(),
+    _VALUES.map(lambda value: json.dumps(value).encode()),
+    st.dictionaries(_KEYS, _VALUES, max_size=2).map(lambda rest: json.dumps({"inputs": "a"} | rest).encode()),
+    st.lists(_PIECES, max_size=25).map(lambda pieces: "".join(pieces).encode()),
+)
+_TYPES = st.sampled_from([JSON, JSON_LINES, CSV, CSV, TEXT, "", FORM, "multipart/form-data"])
+_CHARSETS = st.just("") | (st.sampled_from(["utf-16", "cp037", "hex", "gbk"]) | st.text()).map("; charset={}".format)
+
+
+@given(_BODIES, _TYPES, _CHARSETS, st.sampled_from(["", JSON, JSON_LINES, CSV]) | st.text(), st.none() | _BODIES)
+def test_any_body_gets_an_answer_or_a_4xx(body, content_type, charset, accept, parameters):
+    if content_type in (FORM, "multipart/form-data"):
+        body = {"data": Part(body), **({"parameters": Part(parameters)} if parameters else {})}
+    try:
+        if not read(body, content_type + charset, accept).wants_status:
+            reply(body, content_type + charset, accept)
+    except RequestError as error:
+        assert 400 <= json.loads(encode.error_reply(error).body)["code"] < 500
+
+
+@given(st.sampled_from([JSON, JSON_LINES, CSV, ""]), st.lists(_PIECES | st.just("SECRET"), max_size=12))
+def test_what_is_logged_never_quotes_the_body(content_type, pieces):
+    for body in (
+        "".join(pieces),
+        '{"SECRET": 1}',
+        '{"inputs": "a", "SECRET": 1}',
+        '{"inputs": "a", "top_k": "SECRET"}',
+    ):
+        try:
+            read(body, content_type)
+        except RequestError as error:
+            assert "SECRET" not in error.message
