@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,6 +58,14 @@ def wait_for(condition: Callable[[], Any], seconds: float, what: str) -> Any:
             raise TimeoutError(f"waited {seconds} s for {what}")
         time.sleep(0.05)
     return value
+
+
+def alive(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            found += [process] * (process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return found
 
 
 class Server:
@@ -156,7 +164,9 @@ def port_properties(port: int) -> str:
     )
 
 
-def plain_setfit(model: Path, home: Path, threads: int, batch: int, delay_ms: int) -> Server:
+def plain_setfit(
+    model: Path, home: Path, threads: int, batch: int, delay_ms: int, env: Mapping[str, str] = {}
+) -> Server:
     """The handler that people write, with the same JVM options and quiet logging that safeserve gives TorchServe."""
     archive, port = home / "store" / "plain", free_port()
     (archive / "MAR-INF").mkdir(parents=True)
@@ -171,7 +181,7 @@ def plain_setfit(model: Path, home: Path, threads: int, batch: int, delay_ms: in
     (home / "log4j2.xml").write_text(LOG_CONFIG)
     arguments = "--start --foreground --ncs --disable-token-auth --model-store store --models plain"
     command = [BIN / "torchserve", *arguments.split(), "--ts-config", "config.properties", "--log-config", "log4j2.xml"]
-    return Server(command, port, home, {"TMPDIR": str(home), "TEMP": str(home), "OPENBLAS_NUM_THREADS": "1"})
+    return Server(command, port, home, {"TMPDIR": str(home), "TEMP": str(home), "OPENBLAS_NUM_THREADS": "1", **env})
 
 
 class Call(NamedTuple):

@@ -62,7 +62,7 @@ def save_setfit(folder, head, targets="index", family="bert", pooling="mean", st
             "multi": np.random.default_rng(0).integers(0, 2, (60, 3)),
         }[targets]
         head.fit(model.encode(texts(60, seed=9)), y)
-    model.create_model_card = lambda *_, **__: None
+    model.generate_model_card = lambda: ""  # it asks the Hub about the base model
     model.save_pretrained(folder)
     return model
 

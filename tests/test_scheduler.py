@@ -2,10 +2,10 @@
 
 import dataclasses
 
-import models
 import pytest
 import torch
 
+import models
 from safeserve.core.errors import Kind
 from safeserve.core.protocol import Model, Plan
 from safeserve.core.requests import Job, Options, Result

@@ -4,12 +4,10 @@ import json
 import shutil
 
 import joblib
-import models
 import numpy as np
 import pytest
 import torch
 import transformers
-from conftest import assert_right
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -24,6 +22,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, LinearSVC
 
+import models
+from conftest import assert_right
 from safeserve.core.errors import Kind, StartError
 from safeserve.core.protocol import Model, Plan
 from safeserve.core.requests import Job, Options

@@ -207,7 +207,9 @@ def test_csv_round_trip(texts, encoding, delimiter, quoting, with_ids):
     assert read(output.getvalue().encode(encoding), CSV).job().texts == kept
 
 
-_KEYS = st.sampled_from("inputs text parameters options top_k truncate max_length function_to_apply safeserve".split())
+_KEYS = st.sampled_from(
+    ["inputs", "text", "parameters", "options", "top_k", "truncate", "max_length", "function_to_apply", "safeserve"]
+)
 _VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()),
     lambda inner: (

@@ -22,6 +22,7 @@ class Failure:
     lasting: bool = False  # it would happen again on this stack, so it may be cached
     storage: bool = False  # the cache folder is at fault, not the mode
     stale: bool = False  # the artifact is at fault, and should be built again
+    outside: bool = False  # someone killed or stopped the process, so its mode is not to blame
 
     def __str__(self) -> str:
         return f"{self.cause.rstrip('.')}. {self.remedy}" if self.remedy else self.cause

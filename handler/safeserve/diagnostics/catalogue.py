@@ -20,6 +20,7 @@ OTHER_PTXAS = (
     "or use a newer driver (on SageMaker, a newer InferenceAmiVersion)."
 )
 MORE_MEMORY = "Lower batch_tokens or precision, or use a machine with more memory."
+_IF_NOBODY_KILLED_IT = "If nobody killed it, memory ran out. " + MORE_MEMORY
 HUNG = "If it was only slow, raise hang_timeout."
 LEAVE_OUT = "Leave this mode out of the compile setting, or try another torch version."
 
@@ -30,6 +31,7 @@ class _Entry(NamedTuple):
     rules_out: Need | None = None
     lasting: bool = False  # only where everything that the failure depends on is in the cache key
     storage: bool = False
+    outside: bool = False
 
 
 _OUT_OF_MEMORY = r"out of memory|can't allocate memory|Cannot allocate memory|MemoryError|bad_alloc|_ALLOC_FAILED"
@@ -37,7 +39,8 @@ _OUT_OF_MEMORY = r"out of memory|can't allocate memory|Cannot allocate memory|Me
 # The first match wins, so causes come before the errors that follow from them.
 _ENTRIES = (
     _Entry(r"No space left|Read-only file system|quota exceeded|failed to map segment", MOVE_CACHE, storage=True),
-    _Entry(_OUT_OF_MEMORY + r"|Killed signal terminated program", MORE_MEMORY),
+    _Entry(_OUT_OF_MEMORY, MORE_MEMORY),
+    _Entry(r"(Killed|Terminated) signal terminated program", _IF_NOBODY_KILLED_IT, outside=True),
     _Entry(r"device kernel image is invalid", OTHER_PTXAS, Need.TRITON, lasting=True),
     _Entry(r"no kernel image is available", OTHER_TORCH_BUILD, lasting=True),
     _Entry(r"unsupported toolchain|driver on your system is too old|driver version is insufficient", NEWER_DRIVER),
@@ -75,21 +78,20 @@ def diagnose(text: str, remedy: str | None = None) -> Failure:
     for entry in _ENTRIES:
         for line in lines:
             if re.search(entry.pattern, line):
-                return Failure(line[:300], entry.remedy, entry.rules_out, entry.lasting, entry.storage)
+                traits = {"storage": entry.storage, "outside": entry.outside}
+                return Failure(line[:300], entry.remedy, entry.rules_out, entry.lasting, **traits)
     # torch's wrappers end their first line with a colon, and give the real error on the next.
     return Failure(" ".join(lines[: 2 if lines[0].endswith(":") else 1])[:300], remedy)
 
 
-def killed_from_outside(code: int | None) -> bool:
-    return code is None or -code in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-
-
 def diagnose_exit(code: int | None) -> Failure:
     """For a process that ended without a word. A negative code is a signal; None is unknown."""
-    if code is None or code >= 0:
-        return Failure("the process ended" + ("" if code is None else f" with exit code {code}"), "See the log above.")
+    if code is None:
+        return Failure("the process ended", "See the log above.", outside=True)
+    if code >= 0:
+        return Failure(f"the process ended with exit code {code}", "See the log above.")
     name = next((member.name for member in signal.Signals if member == -code), f"signal {-code}")
-    if killed_from_outside(code):
-        return Failure(f"the process was killed ({name})", "If nobody killed it, memory ran out. " + MORE_MEMORY)
+    if -code in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        return Failure(f"the process was killed ({name})", _IF_NOBODY_KILLED_IT, outside=True)
     cause = f"the process crashed with {name} ({signal.strsignal(-code)})"
     return Failure(cause, LEAVE_OUT, lasting=-code != signal.SIGBUS)  # SIGBUS: a mapped file was cut short

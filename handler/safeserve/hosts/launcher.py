@@ -34,7 +34,7 @@ class Launcher:
         for address in (inference, metrics):
             if problem := address.why_unusable():
                 raise StartError(f"Cannot listen on {address.url}: {problem}. Choose another address or port.")
-        self._chosen = {"max_reply_bytes": _MAX_REPLY_BYTES} | chosen
+        self._chosen: dict[str, Any] = {"max_reply_bytes": _MAX_REPLY_BYTES} | chosen
         if not chosen.get("workers"):
             self._chosen["workers"] = 1 if chosen.get("device") == "cpu" else max(1, len(driver.gpus()))
         self._settings = Settings(**self._chosen)

@@ -52,11 +52,11 @@ class Ladder:
         self._kills[mode] = 0
         self._remember(mode, None)
 
-    def failed(self, plan: Plan, failure: Failure, from_outside: bool = False) -> None:
+    def failed(self, plan: Plan, failure: Failure) -> None:
         """Where the mode may not be to blame, it stays on the ladder and is tried again."""
         mode = plan.mode
-        self._kills[mode] += from_outside
-        if from_outside and self._kills[mode] <= _KILLS_FORGIVEN:
+        self._kills[mode] += failure.outside
+        if failure.outside and self._kills[mode] <= _KILLS_FORGIVEN:
             log.warning("%s is tried again: %s", mode, failure)
         elif failure.storage and len(self._folders) > 1:
             self._folders.pop(0)

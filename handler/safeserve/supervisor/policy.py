@@ -118,7 +118,7 @@ class Policy:
             case Failure():
                 self._lose(engine, message, now)
             case Exited(_, code):
-                self._lose(engine, catalogue.diagnose_exit(code), now, catalogue.killed_from_outside(code))
+                self._lose(engine, catalogue.diagnose_exit(code), now)
         self._reconcile(now)
 
     def tick(self, now: float) -> None:
@@ -154,8 +154,9 @@ class Policy:
                 self._lose(engine, Failure(cause, "Raise compile_timeout, or leave this mode out."), now)
                 return
         if now - engine.progress_at > limit:
-            failure = Failure(f"it hung, and timed out after {limit:.0f} s without progress", catalogue.HUNG)
-            self._lose(engine, failure, now, self._processes.usage(engine.number).stopped, hung=True)
+            cause = f"it hung, and timed out after {limit:.0f} s without progress"
+            stopped = self._processes.usage(engine.number).stopped
+            self._lose(engine, Failure(cause, catalogue.HUNG, outside=stopped), now, hung=True)
 
     def _promote(self, engine: Engine, findings: Findings, speedup: float | None) -> None:
         if self.ladder is None:
@@ -176,14 +177,14 @@ class Policy:
         del self._engines[engine.number]
         self._processes.stop(engine.number, hung)
 
-    def _lose(self, engine: Engine, failure: Failure, now: float, outside: bool = False, hung: bool = False) -> None:
+    def _lose(self, engine: Engine, failure: Failure, now: float, hung: bool = False) -> None:
         self._stop(engine, hung)
         mode = engine.plan.mode
         if engine.role is Role.TRIAL and self.ladder:
-            self.ladder.failed(engine.plan, failure, outside)
+            self.ladder.failed(engine.plan, failure)
         elif engine.role is Role.STARTING:
             # A model that has never loaded will not load next time either, unless its process was killed.
-            if self._failed_starts >= len(_START_DELAYS) or not (self.findings or outside):
+            if self._failed_starts >= len(_START_DELAYS) or not (self.findings or failure.outside):
                 self.fatal = failure
             else:
                 log.warning("an engine failed to start, and another is tried: %s", failure)
@@ -192,7 +193,7 @@ class Policy:
         else:
             held = self.ledger.held_by(engine.number)
             log.error("the %s engine was lost with %d open requests, which are replayed: %s", mode, len(held), failure)
-            if held and mode != EAGER and not outside:
+            if held and mode != EAGER and not failure.outside:
                 self._suspicions.append(_Suspicion(mode, failure, set(held)))
             self.ledger.take_back(engine.number, mode == EAGER, failure.cause, now)
             self.restarts += 1

@@ -76,8 +76,8 @@ def _below_header(body: str, delimiter: str, header_line: int, names: list[str])
     column = names.index(heading)
     if len(names) == 1:
         delimiter = _separator_of_one_column(body, header_line)
-    for line, cells in _rows(body, delimiter):
-        cells = _trimmed(cells)
+    for line, row in _rows(body, delimiter):
+        cells = _trimmed(row)
         if line < header_line and (len(names) == 1 or len(cells) >= len(names)):
             message = (
                 f"Line {line} of the CSV stands above the header, and may be a title or a text. Remove or move it."
@@ -90,10 +90,10 @@ def _below_header(body: str, delimiter: str, header_line: int, names: list[str])
         elif len(cells) > len(names):
             message = f"Line {line} of the CSV has {len(cells)} cells, and the header has {len(names)}. Quote the text."
             raise RequestError(Kind.INVALID_BODY, message)
-        elif column >= len(cells):
+        elif column >= len(row):
             raise RequestError(Kind.INVALID_INPUT, f'Line {line} of the CSV has nothing in the column "{heading}".')
         else:
-            yield line, cells[column]
+            yield line, row[column]
 
 
 def _separator_of_one_column(body: str, header_line: int) -> str:

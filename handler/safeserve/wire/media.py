@@ -61,7 +61,7 @@ def reply_format(accept: str, default: str) -> str:
 def to_text(body: bytes, content_type: str) -> str:
     """A byte-order mark outranks the declared charset. Without either, UTF-16 and UTF-32 show by their zero bytes."""
     declared = _split(content_type)[1].get("charset")
-    charset = json.detect_encoding(body)
+    charset: str = json.detect_encoding(body)
     if declared and not body.startswith(_MARKS):
         try:
             named = codecs.lookup(declared).name

@@ -1,0 +1,219 @@
+"""Injects faults under load on TorchServe, and checks every reply against its own request.
+
+Faults of the device come from the tests' fake GPU, which runs on the CPU.
+"""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+import harness
+from harness import Server, wait_for
+
+FAKES = Path(__file__).parent.parent / "tests" / "faults"
+POISON = "volcano"  # a single token, which no other text may hold
+_PATIENCE = 45.0  # seconds without a right answer, after which a server counts as broken for good
+
+Judge = Callable[[harness.Call], bool]
+
+
+@dataclass
+class Damage:
+    faults: int = 0
+    requests: int = 0
+    lost: int = 0
+    wrong: int = 0
+    pause: float = 0.0
+    stuck: bool = False  # it needed a restart by hand
+
+    def __str__(self) -> str:
+        pause = "never recovered" if self.stuck else f"{self.pause:.1f} s"
+        return f"{self.faults} | {self.lost + self.wrong} of {self.requests:,} | {pause}"
+
+
+@dataclass
+class Target:
+    server: Server
+    plain: bool = False
+    faults: Path = Path()
+    poison_id: int = 0
+
+    def engine(self, other_than: int | None = None) -> psutil.Process:
+        """The process that holds the model."""
+        if self.plain:
+            return wait_for(
+                lambda: (p := self.server.find("model_service_worker")) and p.pid != other_than and p, 60, "it"
+            )
+        return psutil.Process(
+            wait_for(lambda: (p := self.server.status().get("engine_pid")) != other_than and p, 60, "it")
+        )
+
+    def process(self, name: str) -> psutil.Process:
+        return wait_for(lambda: self.server.find(name), 900, name)
+
+    def settle(self) -> None:
+        if self.plain:
+            wait_for(lambda: self.server.post({"inputs": "ready?"}).status == 200, 300, "the plain handler")
+        else:
+            self.server.wait(900, settled=True)
+
+    def once(self, fault: str) -> None:
+        (self.faults / fault).touch()
+        wait_for(lambda: not (self.faults / fault).exists(), 60, fault)
+
+
+def kill(target: Target) -> None:
+    target.engine().kill()
+
+
+def freeze(target: Target) -> None:
+    target.engine().send_signal(signal.SIGSTOP)
+
+
+def kill_twice(target: Target) -> None:
+    first = target.engine()
+    first.kill()
+    target.engine(other_than=first.pid).kill()
+
+
+def kill_during_the_switch(target: Target) -> None:
+    """The engine that serves, while its successor is being probed. A first kill brings that switch about."""
+    kill(target)
+    time.sleep(0.5)
+    target.process("safeserve-fast")
+    target.process("safeserve-eager").kill()
+
+
+def kill_the_builder(target: Target) -> None:
+    builder = target.process("safeserve-build")
+    time.sleep(3)
+    builder.kill()
+
+
+def kill_the_compiler(target: Target) -> None:
+    def compiling_the_model() -> psutil.Process | None:
+        with contextlib.suppress(psutil.Error):
+            compiler = target.server.find("cc1plus")
+            return compiler if compiler and any("kernel" in part for part in compiler.cmdline()) else None
+        return None
+
+    wait_for(compiling_the_model, 900, "the C++ compiler").kill()
+
+
+def sticky_error(target: Target) -> None:
+    target.once("sticky")
+
+
+def out_of_memory(target: Target) -> None:
+    target.once("oom-once")
+
+
+def poison_request(target: Target) -> None:
+    (target.faults / "poison").write_text(str(target.poison_id))
+    reply = target.server.post({"inputs": f"{POISON} {time.monotonic()}"})  # new each time, so not refused unseen
+    (target.faults / "poison").unlink()
+    if reply.status < 500:
+        raise AssertionError(f"the request that crashes the model got {reply}")
+
+
+def inflict(
+    target: Target, fault: Callable[[Target], None], clients: int, texts: Sequence[str], right: Judge
+) -> Damage:
+    with harness.load(target.server.port, clients, texts) as calls:
+        wait_for(lambda: len(calls) > clients, 120, "traffic")
+        fault(target)
+        struck = time.monotonic()
+        try:
+            wait_for(
+                lambda: sum(call.started > struck and call.response.status == 200 for call in calls) > 2 * clients,
+                _PATIENCE,
+                "recovery",
+            )
+            stuck = False
+        except TimeoutError:
+            stuck = True
+    answered = [call for call in calls if call.response.status == 200]
+    pause = max(later - then for then, later in itertools.pairwise(sorted(call.ended for call in answered)))
+    if stuck:
+        kill(target)
+    return Damage(1, len(calls), len(calls) - len(answered), sum(not right(call) for call in answered), pause, stuck)
+
+
+def _total(parts: list[Damage]) -> Damage:
+    sums = (sum(getattr(part, name) for part in parts) for name in ("faults", "requests", "lost", "wrong"))
+    return Damage(*sums, max(part.pause for part in parts), any(part.stuck for part in parts))
+
+
+def _judge(model: Path, texts: list[str]) -> tuple[Judge, int]:
+    """Whether a reply is setfit's for that very text; and the poison's token id."""
+    from setfit import SetFitModel
+
+    reference = SetFitModel.from_pretrained(str(model))
+    expected = dict(zip(texts, reference.predict_proba(texts, as_numpy=True), strict=True))
+
+    def right(call: harness.Call) -> bool:
+        [answer], scores = call.response.json(), expected[call.text]
+        score = scores[reference.labels.index(answer["label"])]
+        return abs(answer["score"] - score) <= 0.02 and score >= scores.max() - 0.04
+
+    return right, reference.model_body.tokenizer.convert_tokens_to_ids(POISON)
+
+
+@contextlib.contextmanager
+def _target(model: Path, plain: bool, fake_gpu: bool, poison_id: int) -> Iterator[Target]:
+    with tempfile.TemporaryDirectory() as scratch:
+        home = Path(scratch)
+        env = {"PYTHONPATH": str(FAKES.resolve()), "FAULTS_DIR": scratch} if fake_gpu else {}
+        flags = ["--compile=cuda-graphs,eager", "--precision=float32", "--batch-tokens=128"] * fake_gpu
+        if plain:
+            server = harness.plain_setfit(model, home, 1, 16, 5, env)
+        else:
+            server = harness.safeserve(model, home, "--threads=1", f"--cache-dir={home}/cache", *flags, env=env)
+        with server:
+            yield Target(server, plain, home, poison_id)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path, help="a SetFit folder")
+    parser.add_argument("--texts", type=Path, required=True, help="a CSV with a text column, or a text per line")
+    parser.add_argument("--clients", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=3, help="of each fault, for safeserve")
+    options = parser.parse_args()
+    model = options.model.resolve()
+    texts = [row["text"] for row in harness.read_rows(options.texts) if POISON not in row["text"].lower()][::8]
+    right, poison_id = _judge(model, texts)
+    strike = functools.partial(inflict, clients=options.clients, texts=texts, right=right)
+
+    results: dict[str, dict[bool, list[Damage]]] = {}
+    for plain, fake_gpu in itertools.product((False, True), repeat=2):
+        faults = [sticky_error, out_of_memory, poison_request] if fake_gpu else [kill, kill_twice, freeze]
+        while_compiling = []
+        if not plain and not fake_gpu:
+            faults, while_compiling = [*faults, kill_during_the_switch], [kill_the_builder, kill_the_compiler]
+        with _target(model, plain, fake_gpu, poison_id) as target:
+            for fault in while_compiling + faults * (1 if plain else options.rounds):
+                target.server.wait() if fault in while_compiling else target.settle()
+                results.setdefault(fault.__name__, {}).setdefault(plain, []).append(strike(target, fault))
+
+    print("| Fault | Times | safeserve: lost or wrong | Longest pause | Times | Plain: lost or wrong | Longest pause |")
+    print("|---" * 7 + "|")
+    for name, by_server in results.items():
+        theirs = _total(by_server[True]) if True in by_server else "| |"
+        print(f"| {name.replace('_', ' ')} | {_total(by_server[False])} | {theirs} |")
+    ours = _total([damage for by_server in results.values() for damage in by_server[False]])
+    if ours.lost or ours.wrong or ours.stuck:
+        raise SystemExit("safeserve lost a request, or answered one wrongly.")
+
+
+if __name__ == "__main__":
+    main()

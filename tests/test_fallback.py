@@ -1,0 +1,57 @@
+"""On real TorchServe: a compile that goes wrong in any way leaves right answers, and its cause in the status."""
+
+import pytest
+
+import harness
+import models
+from conftest import FAULTS, assert_all_right, assert_right
+
+CAUSES = {
+    "backends:invalid_image": "device kernel image is invalid",
+    "backends:segfault": "SIGSEGV",
+    "backends:hang": "it hung",
+    "backends:wrong": "wrong numbers",
+    "backends:wrong_at_batch_1": "wrong numbers for 1 text of",
+    "backends:slow": "slower than eager",
+    "backends:nothing": "compiling did nothing",
+    "backends:misspelt": "cannot import the backend",
+}
+
+
+@pytest.fixture(scope="module")
+def fallen(tiny, tmp_path_factory):
+    """One server falls through every bad backend and then through the stock modes, with no compiler, under load."""
+    flags = ["--compile", ",".join(CAUSES), "--hang-timeout=4"]
+    env = {"PYTHONPATH": str(FAULTS), "CXX": "/nonexistent"}
+    with harness.safeserve(tiny, tmp_path_factory.mktemp("fallen"), *flags, env=env) as server:
+        server.wait()
+        with harness.load(server.port, 1, models.texts(40)) as calls:
+            status = server.wait(settled=True)
+        harness.wait_for(lambda: "Cause and remedy" in server.log, 10, "the ladder's table")
+        yield status, calls, server.log
+
+
+def test_every_request_is_answered_by_eager_meanwhile(fallen, tiny):
+    status, calls, _ = fallen
+    assert (status["mode"], status["restarts"]) == ("eager", 0)
+    assert_all_right(tiny, calls)
+
+
+@pytest.mark.parametrize(("mode", "cause"), [*CAUSES.items(), ("aot", "C++ compiler"), ("default", "C++ compiler")])
+def test_the_cause_and_a_remedy_are_in_the_status_and_on_one_log_line(fallen, mode, cause):
+    status, _, log = fallen
+    [attempt] = [each for each in status["attempts"] if each["mode"] == mode]
+    assert attempt["outcome"] == ("failed" if mode in CAUSES else "skipped")
+    assert cause in attempt["cause"]
+    assert attempt["remedy"]
+    [line] = [line for line in log.splitlines() if f"warning: {mode} {attempt['outcome']}" in line]
+    assert attempt["cause"].rstrip(".") in line
+    assert attempt["remedy"] in line
+
+
+def test_a_compile_that_the_environment_has_switched_off_is_not_taken_for_one(tiny, tmp_path):
+    with harness.safeserve(tiny, tmp_path, "--compile=default,eager", env={"TORCHDYNAMO_DISABLE": "1"}) as server:
+        status = server.wait(settled=True)
+        assert status["mode"] == "eager"
+        assert "compiling did nothing" in status["attempts"][0]["cause"]
+        assert_right(tiny, "my card", server.post({"inputs": "my card"}).json()[0])

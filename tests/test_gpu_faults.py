@@ -1,0 +1,106 @@
+"""On real TorchServe, with the fake GPU: the CUDA ladder, and each way in which an engine is lost."""
+
+import pytest
+
+import drill
+import harness
+import models
+from conftest import FAULTS, assert_right
+
+TEXTS = models.texts(60)
+
+
+def on_fake_gpu(model, home, *flags):
+    env = {"PYTHONPATH": str(FAULTS), "FAULTS_DIR": str(home), "CC": "/nonexistent"}
+    flags = ["--precision=float32", "--batch-tokens=128", "--hang-timeout=4", *flags]
+    return harness.safeserve(model, home, *flags, env=env)
+
+
+@pytest.fixture(scope="module")
+def target(tiny, tmp_path_factory):
+    home = tmp_path_factory.mktemp("gpu")
+    with on_fake_gpu(tiny, home) as server:
+        server.wait(settled=True)
+        yield drill.Target(server, False, home, models.tokenizer().convert_tokens_to_ids(drill.POISON))
+
+
+def survives(target, model, fault):
+    """Returns how many engines the fault cost."""
+
+    def right(call):
+        assert_right(model, call.text, call.response.json()[0], 0.002)
+        return True
+
+    before = target.server.status()["restarts"]
+    damage = drill.inflict(target, fault, 8, TEXTS, right)
+    assert (damage.lost, damage.stuck) == (0, False)
+    return target.server.status()["restarts"] - before
+
+
+def test_without_triton_the_ladder_lands_on_hand_captured_graphs(target):
+    status = target.server.status()
+    assert (status["device"], status["mode"], status["stack"]["sm"]) == ("cuda", "cuda-graphs", 75)
+    outcomes = {each["mode"]: each["outcome"] for each in status["attempts"]}
+    assert outcomes == {"reduce-overhead": "skipped", "default": "skipped", "cuda-graphs": "passed"}
+
+
+def test_a_request_of_many_passes_survives_the_reuse_of_the_output_buffer(target, tiny):
+    for text, answer in zip(TEXTS, target.server.post({"inputs": TEXTS}).json(), strict=True):
+        assert_right(tiny, text, answer, 0.002)
+
+
+def test_out_of_memory_costs_no_engine(target, tiny):
+    assert survives(target, tiny, drill.out_of_memory) == 0
+
+
+def test_a_kill_during_the_switch_loses_nothing_and_the_mode_comes_back(target, tiny):
+    assert survives(target, tiny, drill.kill_during_the_switch) == 2
+    assert target.server.wait(settled=True)["mode"] == "cuda-graphs"
+
+
+def test_a_mode_that_spoils_the_device_is_dropped(target, tiny):
+    assert survives(target, tiny, drill.sticky_error) == 1
+    status = target.server.wait(settled=True)
+    assert (status["mode"], status["attempts"][2]["outcome"]) == ("eager", "dropped")
+    assert "CUBLAS_STATUS_EXECUTION_FAILED" in status["attempts"][2]["cause"]
+
+
+def test_the_same_message_costs_an_engine_only_when_the_device_stays_broken(target, tiny):
+    assert survives(target, tiny, lambda target: target.once("glitch")) == 0
+    assert survives(target, tiny, drill.sticky_error) == 1
+
+
+@pytest.mark.parametrize(("fault", "engines"), [(drill.kill, 1), (drill.kill_twice, 2), (drill.freeze, 1)])
+def test_a_lost_engine_loses_no_request(target, tiny, fault, engines):
+    assert survives(target, tiny, fault) == engines
+
+
+def test_the_spare_is_replaced_too(target, tiny):
+    def kill_both(target):
+        engine = target.engine()
+        target.process("safeserve-spare").kill()
+        engine.kill()
+
+    assert survives(target, tiny, kill_both) == 1
+
+
+def test_only_the_request_that_crashes_engines_fails(target, tiny):
+    assert survives(target, tiny, drill.poison_request) == 4
+
+
+def test_when_no_engine_can_start_any_more_the_server_exits_with_the_cause(target):
+    family = target.server.family()
+    (target.faults / "unusable").touch()
+    drill.kill(target)
+    reply = target.server.post({"inputs": "my card"})
+    assert (reply.status, reply.json()["type"]) == (503, "unavailable")
+    assert target.server.process.wait(60) == 1
+    assert "The GPU cannot be used" in target.server.log.splitlines()[-1]
+    harness.wait_for(lambda: not harness.alive(family), 10, "every process to end")
+
+
+def test_without_room_for_two_engines_the_first_answer_comes_from_the_best_mode(tiny, tmp_path):
+    (tmp_path / "small").touch()
+    with on_fake_gpu(tiny, tmp_path) as server:
+        status = server.wait()
+        assert (status["mode"], status["settled"]) == ("cuda-graphs", True)

@@ -1,0 +1,73 @@
+"""The launcher never looks healthy while broken, and leaves nothing behind."""
+
+import shutil
+
+import pytest
+
+import harness
+import models
+from conftest import FAULTS, assert_right
+
+
+def _truncate_weights(folder):
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[: weights.stat().st_size // 2])
+
+
+def _shrink_embedding(folder):
+    models.save_classifier(folder, vocab_size=21128)
+
+
+def _break_the_gpu(folder):
+    (folder / "unusable").touch()
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (_truncate_weights, "model.safetensors is truncated"),
+        (_shrink_embedding, "30,522 tokens, and the model's embedding has 21,128 rows"),
+        (_break_the_gpu, "The GPU cannot be used"),
+    ],
+)
+def test_a_model_that_cannot_serve_exits_with_the_cause_and_never_opens_the_port(tiny, tmp_path, damage, cause):
+    damage(folder := shutil.copytree(tiny, tmp_path / "model"))
+    pings, family = set(), set()
+    with harness.safeserve(folder, tmp_path, env={"PYTHONPATH": str(FAULTS), "FAULTS_DIR": str(folder)}) as server:
+
+        def exited():
+            pings.add(server.get("/ping").body.partition(b"(")[0])
+            family.update(server.family())
+            return server.process.poll() is not None
+
+        harness.wait_for(exited, 300, "the exit")
+        harness.wait_for(lambda: not harness.alive(family), 10, "every process to end")
+    assert (server.process.returncode, pings) == (1, {b"ConnectionRefusedError"})
+    assert cause in server.log.splitlines()[-1]
+    assert "Traceback" not in server.log
+
+
+def test_a_killed_worker_takes_its_engines_along_and_a_stuck_one_stops_the_server(tiny, tmp_path):
+    with harness.safeserve(tiny, tmp_path, "--compile=off") as server:
+        server.wait()
+        worker = server.find("model_service_worker")
+        children = worker.children(recursive=True)
+        server.find("safeserve-eager").suspend()  # so that it cannot leave by itself
+        worker.kill()
+        harness.wait_for(lambda: not harness.alive(children), 10, "the engine and the spare to end")
+        server.wait()
+        assert_right(tiny, "my card", server.post({"inputs": "my card"}).json()[0])
+
+        family = server.family()
+        server.find("model_service_worker").suspend()
+        assert server.process.wait(90) == 1
+        assert "stuck" in server.log.splitlines()[-1]
+        harness.wait_for(lambda: not harness.alive(family), 10, "every process to end")
+
+
+def test_a_killed_launcher_takes_everything_along(tiny, tmp_path):
+    with harness.safeserve(tiny, tmp_path, env={"TMPDIR": str(tmp_path)}) as server:
+        harness.wait_for(lambda: server.find("safeserve-spare"), 120, "the spare")
+        family = server.family()
+        server.process.kill()
+        harness.wait_for(lambda: not harness.alive(family), 10, "every process to end")

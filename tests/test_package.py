@@ -1,0 +1,109 @@
+"""The .mar on plain TorchServe, where safeserve is not installed; and safeserve installed away from its checkout."""
+
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import harness
+from conftest import ROOT, assert_right
+from safeserve.cli.main import main
+from safeserve.core.errors import StartError
+from safeserve.deploy.source import open_model
+from safeserve.hosts.torchserve import free_port
+
+
+def without_safeserve(folder):
+    """An environment with our dependencies. A folder that a .pth file names has its own .pth files ignored."""
+    venv.create(folder, symlinks=True)
+    [packages] = folder.glob("lib/*/site-packages")
+    (borrowed := folder / "borrowed").mkdir()
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if "safeserve" not in path.name:
+            (borrowed / path.name).symlink_to(path)
+    (packages / "borrowed.pth").write_text(str(borrowed))
+    python = folder / "bin" / "python"
+    assert subprocess.run([python, "-c", "import safeserve"], capture_output=True, cwd=folder).returncode == 1
+    return python
+
+
+@pytest.mark.parametrize("config", ["", (ROOT / "config.properties").read_text()], ids=["defaults", "ours"])
+def test_plain_torchserve_serves_the_archive(demo, tmp_path, config):
+    python, port = without_safeserve(tmp_path / "venv"), free_port()
+    assert main(["package", str(demo), "-o", str(tmp_path / "model_store/demo.mar"), "--compile=off"]) == 0
+    (tmp_path / "config.properties").write_text(config + harness.port_properties(port))
+    arguments = "--start --foreground --ncs" + ("" if config else " --model-store model_store --models demo.mar")
+    command = [python, harness.BIN / "torchserve", *arguments.split()]
+    with harness.Server(command, port, tmp_path, {"TMPDIR": str(tmp_path), "TEMP": str(tmp_path)}) as server:
+        assert harness.wait_for(lambda: server.get("/ping").status, 120, "the port") == 400  # token auth
+        key = {"Authorization": "Bearer " + json.loads((tmp_path / "key_file.json").read_text())["inference"]["key"]}
+        assert server.post(b'{"inputs": "ma\xf1ana"}', "/predictions/demo", key).status == 400
+        assert_right(demo, "my policy", server.post({"inputs": "my policy"}, "/predictions/demo", key).json()[0])
+        assert server.post({"safeserve": "status"}, "/predictions/demo", key).json()["ladder"] == ["eager"]
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_away_from_the_checkout_serves_a_folder(tiny, tmp_path, source):
+    python, port, clone = without_safeserve(tmp_path / "venv"), free_port(), tmp_path / "clone"
+    shutil.copytree(ROOT / "handler", clone / "handler", ignore=shutil.ignore_patterns("*.egg-info", "__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, clone)
+    if source == "git":
+        for step in ("init -q", "add .", "-c user.name=test -c user.email=test@example.com commit -qm test"):
+            subprocess.run(["git", *step.split()], cwd=clone, check=True)
+        requirement = f"git+{clone.as_uri()}"
+    else:
+        subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", clone], cwd=tmp_path, check=True)
+        [requirement] = tmp_path.glob("*.whl")
+    subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "-q", requirement], check=True)
+    shutil.rmtree(clone)
+    command = [python.with_name("safeserve"), "serve", tiny, "--port", port, "--compile=off"]
+    with harness.Server(command, port, tmp_path) as server:
+        server.wait()
+        assert_right(tiny, "my card", server.post({"inputs": "my card"}, "/predictions/tiny").json()[0])
+
+
+def test_an_archive_is_reproducible_and_keeps_its_settings_but_not_the_training_run(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "tiny")
+    (folder / "optimizer.pt").write_text("state")
+    for place in ("a", "b"):
+        assert main(["package", str(folder), "-o", str(tmp_path / place / "m.mar"), "--max-texts=9"]) == 0
+    assert (tmp_path / "a/m.mar").read_bytes() == (tmp_path / "b/m.mar").read_bytes()
+    with open_model(str(tmp_path / "a/m.mar")) as source:
+        assert json.loads((source.folder / "safeserve.json").read_text()) == {"version": 1, "max_texts": 9}
+        assert {path.name for path in source.folder.iterdir()} == {"safeserve.json", *(p.name for p in tiny.iterdir())}
+
+
+def test_a_tarred_folder_opens(tiny, tmp_path):
+    with tarfile.open(tmp_path / "my model.tar.gz", "w:gz") as archive:
+        archive.add(tiny, "./model")
+    with open_model(str(tmp_path / "my model.tar.gz")) as source:
+        assert source.name == "my_model"
+        assert (source.folder / "model.safetensors").read_bytes() == (tiny / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("../escaped", "", "leads outside it"),
+        ("MAR-INF/MANIFEST.json", '{"safeserve": {"format": 99}}', "Upgrade safeserve"),
+        ("notes.txt", "", "has no config.json"),
+    ],
+)
+def test_a_bad_archive_is_refused(tmp_path, name, content, cause):
+    with zipfile.ZipFile(tmp_path / "m.mar", "w") as archive:
+        archive.writestr(name, content)
+    with pytest.raises(StartError, match=cause), open_model(str(tmp_path / "m.mar")):
+        pass
+
+
+def test_a_hub_id_is_fetched():
+    with open_model("distilbert/distilbert-base-uncased-finetuned-sst-2-english") as source:
+        assert json.loads((source.folder / "config.json").read_text())["id2label"]["1"] == "POSITIVE"
