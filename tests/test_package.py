@@ -39,8 +39,8 @@ def test_plain_torchserve_serves_the_archive(demo, tmp_path, config):
     python, port = without_safeserve(tmp_path / "venv"), free_port()
     assert main(["package", str(demo), "-o", str(tmp_path / "model_store/demo.mar"), "--compile=off"]) == 0
     (tmp_path / "config.properties").write_text(config + harness.port_properties(port))
-    arguments = "--start --foreground --ncs" + ("" if config else " --model-store model_store --models demo.mar")
-    command = [python, harness.BIN / "torchserve", *arguments.split()]
+    arguments = "--ts-config config.properties" if config else "--model-store model_store --models demo.mar"
+    command = [python, harness.BIN / "torchserve", "--start", "--foreground", "--ncs", *arguments.split()]
     with harness.Server(command, port, tmp_path, {"TMPDIR": str(tmp_path), "TEMP": str(tmp_path)}) as server:
         assert harness.wait_for(lambda: server.get("/ping").status, 120, "the port") == 400  # token auth
         key = {"Authorization": "Bearer " + json.loads((tmp_path / "key_file.json").read_text())["inference"]["key"]}
