@@ -25,8 +25,8 @@ def run(parsed: argparse.Namespace) -> int:
     output: Path = parsed.output
     if output.suffix != ".mar":
         raise StartError(f"The output must end in .mar; got {output}.")
-    if not re.fullmatch(r"\d+(\.\d+)?", parsed.model_version):  # TorchServe compares versions as numbers
-        raise StartError(f"--model-version must be a number such as 2 or 1.1; got {parsed.model_version!r}.")
+    if not re.fullmatch(r"\w[\w.-]*", parsed.model_version, re.ASCII):  # It becomes part of a URL.
+        raise StartError(f"--model-version must be like 2, 1.1 or v3-rc; got {parsed.model_version!r}.")
     name = model_name(output.stem)
     with open_model(parsed.model) as source:
         log.info("packing %s", parsed.model)

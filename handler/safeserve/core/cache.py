@@ -43,8 +43,8 @@ def problem_with(root: Path) -> str | None:
             return "other users can write to it"
         if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
             return "it is mounted noexec"
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
-            trial.write(b"trial")
+        with tempfile.TemporaryFile(dir=folder) as trial:
+            trial.write(bytes(65536))
     except OSError as error:
         return (error.strerror or str(error)).lower()
     return None
