@@ -9,6 +9,7 @@ import transformers
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+DISTILGPT2, SMOLLM, T5 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
 LABELS = ["refund", "card", "other"]
 _WORDS = "card refund late policy where my why bank report lost fee transfer please good terrible today ? café 日本"
 
@@ -65,6 +66,65 @@ def save_setfit(folder, head, targets="index", family="bert", pooling="mean", st
     model.generate_model_card = lambda: ""  # it asks the Hub about the base model
     model.save_pretrained(folder)
     return model
+
+
+_FAMILIES = {
+    "gpt2": {},
+    "llama": {"intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2},
+    "mistral": {"intermediate_size": 64, "num_key_value_heads": 1, "sliding_window": 24},
+    "gemma2": {"intermediate_size": 64, "num_key_value_heads": 1, "head_dim": 16},
+    "gpt_neox": {"intermediate_size": 64},
+    "opt": {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.2},
+    "gptj": {"rotary_dim": 8},
+    "bloom": {},
+    "t5": {"d_ff": 64, "d_kv": 16, "num_decoder_layers": 2, "decoder_start_token_id": 0, "initializer_factor": 3.0},
+    "bart": {"decoder_layers": 2, "decoder_attention_heads": 2, "init_std": 0.2, "forced_bos_token_id": 5},
+}
+GENERATORS = list(_FAMILIES)
+
+
+def save_generator(folder, family, words=None, **changes):
+    """It has 64 positions, and distilgpt2's tokenizer unless given another."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 50257, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"n_positions" if family == "t5" else "max_position_embeddings": 64, "initializer_range": 0.2}
+    ids = {"bos_token_id": 50256, "eos_token_id": 50256}
+    described = transformers.AutoConfig.for_model(family, **sizes | ids | _FAMILIES[family] | changes)
+    auto = transformers.AutoModelForSeq2SeqLM if described.is_encoder_decoder else transformers.AutoModelForCausalLM
+    auto.from_config(described).save_pretrained(folder)
+    (words or transformers.AutoTokenizer.from_pretrained(DISTILGPT2)).save_pretrained(folder)
+    return folder
+
+
+class Reference:
+    """transformers' own generate(), in float32."""
+
+    def __init__(self, folder):
+        self.seq2seq = transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder
+        auto = transformers.AutoModelForSeq2SeqLM if self.seq2seq else transformers.AutoModelForCausalLM
+        self.model = auto.from_pretrained(folder, dtype=torch.float32)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self._outputs = {}
+
+    def generate(self, prompt, **parameters):
+        """The new ids, and each step's scores."""
+        if (key := repr((prompt, parameters))) not in self._outputs:
+            ids = torch.tensor([self.tokenizer(prompt).input_ids if isinstance(prompt, str) else prompt])
+            parameters |= {"return_dict_in_generate": True, "output_scores": True}
+            output = self.model.generate(ids, attention_mask=torch.ones_like(ids), **parameters)
+            new = output.sequences[0, 1 if self.seq2seq else ids.shape[1] :].tolist()
+            self._outputs[key] = new, [step[0].topk(2).values for step in output.scores]
+        return self._outputs[key]
+
+    def compare(self, prompt, ids, text, **parameters):
+        """Returns False if they part where the reference's two best logits tie within rounding."""
+        expected, best = self.generate(prompt, **parameters)
+        if ids == expected:
+            assert text == self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            return True
+        step = next(step for step, pair in enumerate(zip(ids, expected, strict=True)) if pair[0] != pair[1])
+        assert best[step][0] - best[step][1] < 1e-3, (prompt, ids, expected)
+        return False
 
 
 def edit_json(path, **changes):

@@ -77,8 +77,11 @@ def test_an_archive_is_reproducible_and_keeps_its_settings_but_not_the_training_
         assert main(["package", str(folder), "-o", str(tmp_path / place / "m.mar"), "--max-texts=9"]) == 0
     assert (tmp_path / "a/m.mar").read_bytes() == (tmp_path / "b/m.mar").read_bytes()
     with open_model(str(tmp_path / "a/m.mar")) as source:
-        assert json.loads((source.folder / "safeserve.json").read_text()) == {"version": 1, "max_texts": 9}
-        assert {path.name for path in source.folder.iterdir()} == {"safeserve.json", *(p.name for p in tiny.iterdir())}
+        assert json.loads((source.checkpoint.root / "safeserve.json").read_text()) == {"version": 1, "max_texts": 9}
+        assert {path.name for path in source.checkpoint.root.iterdir()} == {
+            "safeserve.json",
+            *(p.name for p in tiny.iterdir()),
+        }
 
 
 def test_a_tarred_folder_opens(tiny, tmp_path):
@@ -86,7 +89,7 @@ def test_a_tarred_folder_opens(tiny, tmp_path):
         archive.add(tiny, "./model")
     with open_model(str(tmp_path / "my model.tar.gz")) as source:
         assert source.name == "my_model"
-        assert (source.folder / "model.safetensors").read_bytes() == (tiny / "model.safetensors").read_bytes()
+        assert (source.checkpoint.root / "model.safetensors").read_bytes() == (tiny / "model.safetensors").read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -106,4 +109,4 @@ def test_a_bad_archive_is_refused(tmp_path, name, content, cause):
 
 def test_a_hub_id_is_fetched():
     with open_model("distilbert/distilbert-base-uncased-finetuned-sst-2-english") as source:
-        assert json.loads((source.folder / "config.json").read_text())["id2label"]["1"] == "POSITIVE"
+        assert json.loads((source.checkpoint.root / "config.json").read_text())["id2label"]["1"] == "POSITIVE"

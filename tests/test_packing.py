@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safeserve.engine.packing import LAYOUTS, Packer
+from safeserve.engine.encoder.packing import LAYOUTS, Packer
 
 
 @st.composite

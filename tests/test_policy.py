@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.modes import Need
-from safeserve.core.protocol import Answers, Built, Cancel, Exited, Failure, Findings, Ready, Work
+from safeserve.core.protocol import Answers, Built, Cancel, Exited, Failure, Findings, Ready, Traits, Work
 from safeserve.core.requests import Job, Options, Result
 from safeserve.core.settings import Settings
 from safeserve.supervisor.policy import Policy, Role
@@ -20,22 +20,8 @@ from safeserve.supervisor.processes import Usage
 class World:
     def __init__(self, cache, device="cpu", room=True, obstacles=(), remember=True, **chosen):
         folders = [cache / "first", cache / "second"]
-        self.findings = Findings(
-            "text-classification",
-            device,
-            "float32",
-            "packed",
-            ["a"],
-            64,
-            2,
-            {},
-            obstacles,
-            [],
-            folders,
-            room,
-            0,
-            (0, 0),
-        )
+        traits = Traits("text-classification", "float32", "packed", 64)
+        self.findings = Findings(traits, device, 2, {}, obstacles, [], folders, room)
         self.plans, self.held, self.cpu, self.serving = {}, {}, {}, set()
         self.started, self.answers, self.jobs, self.now = [], [], {}, 0.0
         self.policy = Policy(Settings(**chosen), self, lambda *answer: self.answers.append(answer), 0.0, remember)
@@ -286,7 +272,7 @@ def test_a_late_request_gets_a_504_and_is_cancelled(tmp_path):
 @pytest.mark.parametrize(("slowest_step", "restarts"), [(0.1, 1), (10, 0)])
 def test_silence_is_a_hang_unless_the_model_is_that_slow(tmp_path, slowest_step, restarts):
     world = World(tmp_path)
-    world.findings = dataclasses.replace(world.findings, slowest_step=slowest_step)
+    world.findings = dataclasses.replace(world.findings, traits=Traits("", "", "", 64, slowest_step=slowest_step))
     world.settle().wait(1000)  # an idle engine owes nothing
     world.submit("a")
     world.wait(21)

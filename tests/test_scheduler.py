@@ -6,18 +6,20 @@ import pytest
 import torch
 
 import models
+from safeserve.checkpoint.folder import inspect
 from safeserve.core.errors import Kind
-from safeserve.core.protocol import Model, Plan
 from safeserve.core.requests import Job, Options, Result
 from safeserve.core.settings import Settings
-from safeserve.engine import startup
-from safeserve.engine.scheduler import Scheduler
+from safeserve.engine.device import Device
+from safeserve.engine.encoder.scheduler import Scheduler
+from safeserve.engine.encoder.workload import Encoder
+from safeserve.engine.workload import Setup
 
 
 @pytest.fixture(scope="module")
 def runner(tiny):
     settings = Settings(precision="float32", threads=1, batch_tokens=256, cache_dir=f"{tiny}-cache")
-    return startup.start(Model(tiny, settings), Plan("eager"))[0]
+    return Encoder(Setup(inspect(tiny), Device(), settings)).eager
 
 
 def job(*texts):
@@ -29,7 +31,7 @@ def finish(runner, jobs, eager=True):
     scheduler, done = Scheduler(runner, eager, lambda: None), {}
     scheduler.add(jobs)
     while not scheduler.idle:
-        done |= scheduler.step()
+        done |= scheduler.step().outcomes
     return done
 
 

@@ -29,9 +29,8 @@ from safeserve.core.protocol import Model, Plan
 from safeserve.core.requests import Job, Options
 from safeserve.core.settings import Settings
 from safeserve.deploy.source import open_model
-from safeserve.engine import probe, startup
+from safeserve.engine import proof, startup
 from safeserve.engine.device import Device
-from safeserve.engine.scheduler import Scheduler
 
 TEXTS = [*models.texts(24), "", "   ", "word " * 400, "Ünïcödé 😀 مرحبا"]
 EVERY = Options(top_k=None, ranked=False)
@@ -40,13 +39,12 @@ EVERY = Options(top_k=None, ranked=False)
 class Engine:
     def __init__(self, folder, **chosen):
         settings = Settings(**{"precision": "float32", "threads": 1, "cache_dir": f"{folder}-cache"} | chosen)
-        self.runner, ready = startup.start(Model(folder, settings), Plan("eager"))
-        self.findings = ready.findings
+        self.scheduler, ready = startup.start(Model(folder, settings), Plan("eager"), lambda: None)
+        self.traits = ready.findings.traits
 
     def __call__(self, texts, options=EVERY):
-        scheduler = Scheduler(self.runner, eager=True, beat=lambda: None)
-        scheduler.add({1: Job(texts, [options] * len(texts))})
-        while not (done := scheduler.step()):
+        self.scheduler.add({1: Job(texts, [options] * len(texts))})
+        while not (done := self.scheduler.step().outcomes):
             pass
         return done[1]
 
@@ -75,7 +73,7 @@ class Engine:
 def test_single_label_heads_match_setfit(tmp_path, head, targets):
     reference = models.save_setfit(tmp_path / "m", head, targets)
     engine = Engine(tmp_path / "m")
-    assert engine.findings.layout == "packed"
+    assert engine.traits.layout == "packed"
     np.testing.assert_allclose(engine.scores(TEXTS), reference.predict_proba(TEXTS, as_numpy=True), atol=1e-4)
     assert engine.best(TEXTS) == list(reference.predict(TEXTS))
 
@@ -101,7 +99,7 @@ def test_a_head_without_probabilities_gives_its_own_label(tmp_path, head):
 def test_multi_label_heads_score_each_label(tmp_path, head):
     reference = models.save_setfit(tmp_path / "m", head, "multi")
     expected, engine = reference.predict_proba(TEXTS, as_numpy=True), Engine(tmp_path / "m")
-    assert engine.findings.labels == models.LABELS
+    assert engine.traits.labels == models.LABELS
     np.testing.assert_allclose(engine.scores(TEXTS), expected[..., 1] if expected.ndim == 3 else expected, atol=1e-4)
 
 
@@ -120,7 +118,7 @@ def test_multi_label_heads_score_each_label(tmp_path, head):
 def test_bodies_and_pooling_match_setfit(tmp_path, shape):
     reference = models.save_setfit(tmp_path / "m", LogisticRegression(C=0.1), **shape)
     engine = Engine(tmp_path / "m")
-    assert engine.findings.layout == "packed"
+    assert engine.traits.layout == "packed"
     np.testing.assert_allclose(engine.scores(TEXTS), reference.predict_proba(TEXTS, as_numpy=True), atol=1e-4)
 
 
@@ -137,7 +135,7 @@ def test_a_folder_in_setfit_1_0s_layout(tmp_path):
     pooling = {"word_embedding_dimension": 32, "pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}
     (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
     engine = Engine(folder)
-    assert engine.findings.max_tokens == 20
+    assert engine.traits.max_tokens == 20
     expected = SetFitModel.from_pretrained(str(folder)).predict_proba(TEXTS, as_numpy=True)
     np.testing.assert_allclose(engine.scores(TEXTS), expected, atol=1e-4)
 
@@ -162,19 +160,21 @@ def test_a_folder_in_setfit_1_0s_layout(tmp_path):
 def test_classifiers_match_the_pipeline(tmp_path, family, changes, layout):
     folder = models.save_classifier(tmp_path / "m", family, limit=60, **changes)
     engine = Engine(folder)
-    assert engine.findings.layout == layout
+    assert engine.traits.layout == layout
     for text, prediction in zip(TEXTS, engine(TEXTS, Options()).predictions, strict=True):
         assert_right(folder, text, dict(zip(("label", "score"), prediction.scores[0], strict=True)), 1e-4)
 
 
 def test_a_real_classifier_from_the_hub():
     with open_model(models.SST2) as source:
-        engine = Engine(source.folder, cache_dir="/proc/none")
+        engine = Engine(source.checkpoint.root, cache_dir="/proc/none")
         texts = ["A wonderful film.", "Dull, and far too long.", "It was all right " * 200]
         predictions = engine(texts, Options()).predictions
         assert [each.truncated for each in predictions] == [False, False, True]
         for text, prediction in zip(texts, predictions, strict=True):
-            assert_right(source.folder, text, dict(zip(("label", "score"), prediction.scores[0], strict=True)), 1e-4)
+            assert_right(
+                source.checkpoint.root, text, dict(zip(("label", "score"), prediction.scores[0], strict=True)), 1e-4
+            )
 
 
 @pytest.fixture(scope="module")
@@ -206,7 +206,7 @@ def test_a_long_text_is_refused_when_truncate_is_off(roberta):
 )
 def test_reading_only_a_texts_start_gives_the_same_tokens(roberta, pieces):
     text = "".join(piece * count for piece, count in pieces)
-    prepare = roberta.runner.task.prepare
+    prepare = roberta.scheduler._runner.task.prepare
     [tokens], whole = prepare([text], Options()), prepare._tokenizer
     assert tokens.ids == whole(text, truncation=True, max_length=64)["input_ids"]
     assert tokens.truncated == (len(whole(text)["input_ids"]) > 64)
@@ -218,7 +218,7 @@ def test_an_added_token_without_a_row_is_refused_before_the_forward_pass(tmp_pat
     words.add_tokens(["zorblax"])
     words.save_pretrained(folder)
     engine = Engine(folder)
-    assert "1 added tokens have no embedding row" in engine.findings.warnings[0]
+    assert "1 added tokens have no embedding row" in engine.traits.warnings[0]
     error = engine(["fine", "a zorblax"])
     assert (error.kind, error.index) == (Kind.INVALID_INPUT, 1)
     assert "30,522" in error.message
@@ -248,7 +248,7 @@ def test_a_head_from_another_scikit_learn_is_tried_and_named(tmp_path):
             joblib.dump(head, path)
 
     save_as_older()
-    assert "saved by scikit-learn 1.2.2, and this is" in Engine(tmp_path / "m").findings.warnings[0]
+    assert "saved by scikit-learn 1.2.2, and this is" in Engine(tmp_path / "m").traits.warnings[0]
     del head.classes_
     save_as_older()
     with pytest.raises(StartError, match=r"cannot predict.*scikit-learn 1\.2\.2, and this is"):
@@ -271,10 +271,10 @@ def test_auto_lowers_precision_only_where_it_pays_and_the_head_is_smooth(
     reference.model_head = head.fit(reference.encode(models.texts(20)), [0, 1] * 10)
     joblib.dump(head, folder / "model_head.pkl")
     monkeypatch.setattr(Device, "lower_precisions", lambda _: ["bfloat16"])
-    monkeypatch.setattr(probe, "speedup", lambda *_: gain)
+    monkeypatch.setattr(proof, "speedup", lambda *_: gain)
     engine = Engine(folder, precision="auto")
-    assert engine.findings.precision == chosen
-    assert engine.runner.task.model.dtype == getattr(torch, chosen)
+    assert engine.traits.precision == chosen
+    assert engine.scheduler._runner.task.model.dtype == getattr(torch, chosen)
     tolerance = 0.02 if chosen == "bfloat16" else 1e-5  # a rejected cast must leave no rounding behind
     np.testing.assert_allclose(engine.scores(TEXTS[:8]), reference.predict_proba(TEXTS[:8]), atol=tolerance)
 
@@ -282,9 +282,9 @@ def test_auto_lowers_precision_only_where_it_pays_and_the_head_is_smooth(
 def test_auto_keeps_float32_where_rounding_would_change_the_scores(tmp_path, monkeypatch):
     folder = models.save_classifier(tmp_path / "m", initializer_range=2.0)
     monkeypatch.setattr(Device, "lower_precisions", lambda _: ["bfloat16"])
-    monkeypatch.setattr(probe, "speedup", lambda *_: 2)
-    assert Engine(folder, precision="auto").findings.precision == "float32"
-    assert "more than precision=auto would accept" in Engine(folder, precision="bfloat16").findings.warnings[0]
+    monkeypatch.setattr(proof, "speedup", lambda *_: 2)
+    assert Engine(folder, precision="auto").traits.precision == "float32"
+    assert "more than precision=auto would accept" in Engine(folder, precision="bfloat16").traits.warnings[0]
 
 
 def test_function_to_apply(tiny):

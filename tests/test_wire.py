@@ -32,7 +32,9 @@ def reply(body, content_type=JSON, accept="", limit=10**6, labels=("yes", "no"))
     request = read(body, content_type, accept)
     encode.check_reply_can_fit(request, labels, limit)
     pairs = list(zip(labels, (0.75, 0.25), strict=True))
-    predictions = [Prediction(pairs[: each.top_k], text == "long") for text, each in zip(*request.job(), strict=True)]
+    predictions = [
+        Prediction(pairs[: each.top_k], text == "long") for text, each in zip(*request.job()[:2], strict=True)
+    ]
     return encode.encode(request, predictions, limit).body.decode()
 
 

@@ -127,7 +127,7 @@ class _Torch:
         get_device_name=lambda _: "Fake T4",
         synchronize=_report_errors,
         empty_cache=lambda: None,
-        mem_get_info=lambda: (1e6 if (FAULTS / "small").exists() else 16e9, 16e9),
+        mem_get_info=lambda _: (1e6 if (FAULTS / "small").exists() else 16e9, 16e9),
         Stream=lambda: _Torch.stream,
         current_stream=lambda: _Torch.stream,
         stream=lambda _: contextlib.nullcontext(),

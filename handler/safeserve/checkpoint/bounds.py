@@ -33,7 +33,8 @@ def work_out(config: dict[str, Any], rows: int, first_position: int, stated: int
 
 def check_vocabulary(rows: int, base_tokens: int, all_tokens: int) -> list[str]:
     """Refuses another model's tokenizer. Returns a warning if only added tokens lack rows."""
-    if base_tokens > rows:
+    # Embeddings are padded to a round size, but not by thousands of rows and a fifth of the whole.
+    if base_tokens > rows or all_tokens < min(0.8 * rows, rows - 2048):
         raise StartError(
             f"The tokenizer has {base_tokens:,} tokens, and the model's embedding has {rows:,} rows, so they do not "
             "belong together. Save the tokenizer that the model was trained with into its folder."

@@ -3,28 +3,53 @@
 import hashlib
 import json
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safeserve.checkpoint.example import as_settings, read_example
 from safeserve.core.errors import StartError
+from safeserve.core.settings import CAUSAL, CLASSIFICATION, SEQ2SEQ, gather
 
 SETFIT_HEAD = "model_head.pkl"
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "DecoderModel")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     root: Path
-    body: Path  # where config.json, the weights and the tokenizer are
+    body: Path  # where config.json and the weights are
+    tokenizer: Path | str  # a folder, or a Hub id
     config: dict[str, Any]
     weights: list[Path]
     setfit: bool
+    task: str
+
+    @property
+    def generates(self) -> bool:
+        return self.task != CLASSIFICATION
+
+    @property
+    def seq2seq(self) -> bool:
+        return self.task in SEQ2SEQ
+
+    def chosen(self, environ: Mapping[str, str], flags: Mapping[str, str] = {}) -> dict[str, Any]:
+        """The settings that someone has set."""
+        values = gather(self.root, environ, flags, as_settings(read_example(self.root)))
+        task = values.get("task", "auto")
+        if task not in ("auto", self.task) and not (self.seq2seq and task.startswith(SEQ2SEQ)):
+            raise StartError(f"The task is set to {task}, and {self.root} holds a model for {self.task}.")
+        if values.get("model_parallel") and not self.generates:
+            raise StartError("model_parallel is for generators. To use several GPUs for this model, set workers.")
+        return values
 
     def digest(self) -> str:
-        """Covers everything that a compiled artifact holds."""
+        """Covers everything that a compiled artifact depends on."""
         digest = hashlib.sha256()
-        for path in [self.body / "config.json", *self.weights]:
+        configs = [self.body / name for name in ("config.json", "tokenizer_config.json", "sentence_bert_config.json")]
+        for path in [*filter(Path.exists, configs), *self.weights]:
             with path.open("rb") as file:
                 while block := file.read(1 << 20):
                     digest.update(block)
@@ -67,18 +92,29 @@ def inspect(folder: Path) -> Checkpoint:
     config = read_config(body / "config.json")
     if setfit:
         _check_file(root / SETFIT_HEAD)
-    elif not any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or []):
-        found = ", ".join(config.get("architectures") or ["no architecture"])
-        raise StartError(
-            f"{root} is not a classifier: its config.json names {found}, and there is no {SETFIT_HEAD}. "
-            "safeserve serves SetFit models and transformers' sequence classifiers."
-        )
+    task = CLASSIFICATION if setfit else _task(root, config)
+    tokenizer: Path | str | None = body
     if not any(next(body.glob(pattern), None) for pattern in _TOKENIZER_FILES):
+        tokenizer = read_example(root).get("model_name")  # TorchServe's example packs none, and fetches this one.
+    if not tokenizer:
         raise StartError(f"{body} has no tokenizer. Save it there with tokenizer.save_pretrained(folder).")
     weights = _weight_files(body)
     for path in weights:
         _check_file(path)
-    return Checkpoint(root, body, config, weights, setfit)
+    return Checkpoint(root, body, tokenizer, config, weights, setfit, task)
+
+
+def _task(root: Path, config: dict[str, Any]) -> str:
+    names = config.get("architectures") or []
+    if any(name.endswith("ForSequenceClassification") for name in names):
+        return CLASSIFICATION
+    if any(name.endswith(_GENERATORS) for name in names):
+        return SEQ2SEQ[0] if config.get("is_encoder_decoder") else CAUSAL
+    found = ", ".join(names) or "no architecture"
+    raise StartError(
+        f"{root} is neither a classifier nor a generator: its config.json names {found}, and there is no "
+        f"{SETFIT_HEAD}. Save the model with its head, as a class like AutoModelForCausalLM loads it."
+    )
 
 
 def _weight_files(body: Path) -> list[Path]:

@@ -9,7 +9,7 @@ from safeserve.cli import flags, report
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
 from safeserve.core.protocol import Model
-from safeserve.core.settings import Settings, gather
+from safeserve.core.settings import Settings
 from safeserve.deploy.source import open_model
 from safeserve.supervisor.supervisor import Status, Supervisor
 
@@ -37,9 +37,9 @@ def run(parsed: argparse.Namespace) -> int:
 
 def _climb(parsed: argparse.Namespace) -> Status:
     with open_model(parsed.model) as source:
-        settings = Settings(**gather(source.folder, os.environ, flags.given(parsed)))
+        settings = Settings(**source.checkpoint.chosen(os.environ, flags.given(parsed)))
         log.info("loading %s", parsed.model)
-        supervisor = Supervisor(Model(source.folder, settings), report.Progress(), remember=False)
+        supervisor = Supervisor(Model(source.checkpoint.root, settings), report.Progress(), remember=False)
         try:
             supervisor.wait_until_ready()
             while not (status := supervisor.status())["settled"]:

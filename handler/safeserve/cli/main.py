@@ -10,7 +10,7 @@ from safeserve.core.log import log, log_to_stderr
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="safeserve", description="Serve a SetFit or transformers classifier.")
+    parser = argparse.ArgumentParser(prog="safeserve", description="Serve a SetFit or transformers text model.")
     parser.add_argument("--version", action="version", version=f"safeserve {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for command in (serve, check, package):

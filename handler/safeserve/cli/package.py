@@ -8,7 +8,6 @@ from pathlib import Path
 from safeserve.cli import flags
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
-from safeserve.core.settings import gather
 from safeserve.deploy.mar import write_mar
 from safeserve.deploy.source import open_model
 from safeserve.hosts.manifest import model_name
@@ -31,7 +30,8 @@ def run(parsed: argparse.Namespace) -> int:
     with open_model(parsed.model) as source:
         log.info("packing %s", parsed.model)
         # This shell's variables are not stored: they describe this machine, not the archive.
-        write_mar(source.folder, output, name, parsed.model_version, gather(source.folder, {}, flags.given(parsed)))
+        chosen = source.checkpoint.chosen({}, flags.given(parsed))
+        write_mar(source.checkpoint, output, name, parsed.model_version, chosen)
     command = ["torchserve", "--start", "--ncs", "--model-store", str(output.parent), "--models", output.name]
     print(f"Wrote {output} ({output.stat().st_size / 1e6:.0f} MB). To serve it at /predictions/{name}:")
     print(f"  {shlex.join(command)}")

@@ -47,9 +47,12 @@ def print_ladder(status: Status, to_stderr: bool = False) -> None:
         speedup = f"{attempt['speedup']:.2f}x" if attempt["speedup"] else ""
         table.add_row(mode, outcome, speedup, "\n".join(filter(None, (attempt["cause"], attempt["remedy"]))))
     console.print(table)
+    if budgets := status["budgets"]:
+        size = f"up to {budgets['max_total_tokens']:,} tokens"
+    else:
+        size = f"{len(status['labels'])} labels, up to {status['max_tokens']:,} tokens"
     summary = (
-        f"{status['task']}, {len(status['labels'])} labels, up to {status['max_tokens']} tokens: "
-        f"{status['mode']} on {status['device']}, {status['precision']}, {status['layout']}"
+        f"{status['task']}, {size}: {status['mode']} on {status['device']}, {status['precision']}, {status['layout']}"
     )
     console.print(summary, soft_wrap=True)
 

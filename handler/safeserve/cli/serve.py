@@ -6,7 +6,6 @@ import os
 from safeserve.cli import flags, report
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
-from safeserve.core.settings import gather
 from safeserve.deploy.source import open_model
 from safeserve.hosts.launcher import Launcher
 from safeserve.hosts.manifest import model_name
@@ -61,8 +60,8 @@ def run(parsed: argparse.Namespace) -> int:
 
     with open_model(parsed.model) as source:
         name = model_name(parsed.name or source.name)
-        chosen = gather(source.folder, os.environ, flags.given(parsed))
-        launcher = Launcher(source.folder, name, chosen, inference, metrics)
+        chosen = source.checkpoint.chosen(os.environ, flags.given(parsed))
+        launcher = Launcher(source.checkpoint.root, name, chosen, inference, metrics)
         log.info("loading %s", parsed.model)
         launcher.run(on_open, on_status)
     return 0

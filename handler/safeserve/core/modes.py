@@ -18,6 +18,7 @@ class Need(Enum):
     TRITON = "triton"
     GRAPH_CAPTURE = "graph-capture"
     AOT_API = "aot-api"
+    NETWORK = "network"  # the model, as one function of tensors
 
 
 def ladder(device: str, named: tuple[str, ...]) -> list[str]:
@@ -35,6 +36,10 @@ def compiles(mode: str) -> bool:
 
 
 def needs(mode: str, device: str) -> set[Need]:
+    return set() if mode == EAGER else {Need.NETWORK} | _from_the_machine(mode, device)
+
+
+def _from_the_machine(mode: str, device: str) -> set[Need]:
     kernels = {Need.TRITON, Need.PYTHON_HEADERS} if device == "cuda" else {Need.CXX}
     if mode == AOT:
         return kernels | {Need.CXX, Need.AOT_API}

@@ -1,13 +1,13 @@
 """What the supervisor, the spare and the engines say to each other."""
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from safeserve.core.errors import RequestError
 from safeserve.core.modes import Need
-from safeserve.core.requests import Job, Result
+from safeserve.core.requests import Job, Result, Token
 from safeserve.core.settings import Settings
 
 # To the spare: an engine's number, with its socket and its lifeline attached.
@@ -29,23 +29,42 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class Budgets:
+    max_input_tokens: int
+    max_total_tokens: int  # of the decoder: for a causal model, the prompt and the new tokens
+    max_batch_prefill_tokens: int
+    max_batch_total_tokens: int
+
+
+@dataclass(frozen=True)
+class Traits:
+    """How the model is run."""
+
+    task: str
+    precision: str
+    layout: str
+    max_tokens: int
+    labels: list[str] = field(default_factory=list)
+    budgets: Budgets | None = None  # a generator's
+    warnings: list[str] = field(default_factory=list)
+    obstacle: Failure | None = None
+    memory: int = 0  # bytes
+    slowest_step: float = 0.0
+    rounding: tuple[float, float] = (0.0, 0.0)  # how far eager's vectors and scores are from the reference
+
+
+@dataclass(frozen=True)
 class Findings:
     """What the first engine learned and decided. Every later engine follows it."""
 
-    task: str
+    traits: Traits
     device: str
-    precision: str
-    layout: str
-    labels: list[str]
-    max_tokens: int
     threads: int
     stack: dict[str, Any]
     obstacles: list[Failure]
     warnings: list[str]
     cache_folders: list[Path]  # for this model on this stack; each is the fallback for the one before
     room_for_two: bool
-    slowest_step: float
-    rounding: tuple[float, float]  # how far eager's vectors and scores are from the reference, at this precision
 
 
 @dataclass(frozen=True)
@@ -115,3 +134,4 @@ class Beat:
 @dataclass(frozen=True)
 class Answers:
     outcomes: dict[int, Result | RequestError]
+    tokens: dict[int, list[Token]] = field(default_factory=dict)

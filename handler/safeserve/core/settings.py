@@ -3,6 +3,7 @@
 import difflib
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
@@ -14,6 +15,15 @@ FILE_NAME = "safeserve.json"
 FILE_VERSION = 1
 PREFIX = "SAFESERVE_"
 HOST_MESSAGE_LIMIT = 6_553_500  # TorchServe's default max_request_size and max_response_size
+CLASSIFICATION, CAUSAL = "text-classification", "text-generation"
+SEQ2SEQ = ("text2text-generation", "summarization", "translation")
+_TGI_VARIABLES = {
+    "MAX_INPUT_LENGTH": "max_input_tokens",
+    "MAX_INPUT_TOKENS": "max_input_tokens",
+    "MAX_TOTAL_TOKENS": "max_total_tokens",
+    "MAX_BATCH_PREFILL_TOKENS": "max_batch_prefill_tokens",
+    "MAX_BATCH_TOTAL_TOKENS": "max_batch_total_tokens",
+}
 
 
 def _boolean(text: str) -> bool:
@@ -59,6 +69,21 @@ def _modes(text: str) -> tuple[str, ...]:
     return tuple(name for name in dict.fromkeys(names) if name != "auto")
 
 
+def _task(text: str) -> str:
+    name = {"sentiment-analysis": CLASSIFICATION}.get(text.lower(), text.lower().replace("_generation", "-generation"))
+    names = ("auto", CLASSIFICATION, CAUSAL, *SEQ2SEQ)
+    if name not in names and not re.fullmatch(r"translation_[a-z]+_to_[a-z]+", name):
+        raise ValueError(f"one of {', '.join(names)}, or like translation_en_to_de")
+    return name
+
+
+def _sizes(text: str) -> tuple[str, ...]:
+    entries = tuple(text.replace(" ", "").split(","))
+    if not all(re.fullmatch(r"(\d+|cpu)=\d+(\.\d+)?[KMG]i?B", entry) for entry in entries):
+        raise ValueError("like 0=10GiB,1=10GiB,cpu=30GiB")
+    return entries
+
+
 def _path(text: str) -> str:
     return str(Path(text).expanduser().absolute())
 
@@ -80,11 +105,8 @@ class Settings:
     workers: int = _setting(0, _count(0), "TorchServe workers; 0 means one per GPU, or one")
     batch_tokens: int = _setting(0, _count(0), "tokens per forward pass; 0 suits the device")
     cache_dir: str = _setting("", _path, "where compiled models are kept")
-    task: str = _setting(
-        "auto",
-        _choice("auto", "text-classification", **{"sentiment-analysis": "text-classification"}),
-        "auto or text-classification",
-    )
+    task: str = _setting("auto", _task, "auto, or a pipeline's name, such as summarization")
+    profile: str = _setting("pipeline", _choice("pipeline", "torchserve"), "whose replies and defaults to follow")
     truncate: bool = _setting(True, _boolean, "cut a long text to the model's limit, rather than refuse it")
     preload: bool = _setting(True, _boolean, "keep a spare process with the imports done")
     compile_timeout: float = _setting(900.0, _seconds, "CPU seconds allowed for compiling or probing a mode")
@@ -95,23 +117,35 @@ class Settings:
     max_reply_bytes: int = _setting(HOST_MESSAGE_LIMIT, _count(1), "largest reply body")
     max_texts: int = _setting(131_072, _count(1), "most texts in a request")
     max_text_chars: int = _setting(2_000_000, _count(1), "most characters in a text")
+    max_new_tokens: int = _setting(0, _count(0), "for a request that gives none; 0 follows the checkpoint")
+    max_input_tokens: int = _setting(0, _count(0), "longest prompt; 0 follows the model")
+    max_total_tokens: int = _setting(0, _count(0), "longest prompt plus new tokens; 0 follows the model")
+    max_batch_prefill_tokens: int = _setting(0, _count(0), "prompt tokens per step; 0 suits the device")
+    max_batch_total_tokens: int = _setting(0, _count(0), "tokens in the cache of all prompts; 0 suits the memory")
+    model_parallel: bool = _setting(False, _boolean, "spread a generator over the visible GPUs")
+    max_memory: tuple[str, ...] = _setting((), _sizes, "with model_parallel, each device's share, as 0=10GiB,cpu=30GiB")
     status_dir: str = _setting("", _path, "a folder where each worker keeps its status as PID.json")
 
 
 FIELDS: dict[str, Field[Any]] = {entry.name: entry for entry in fields(Settings)}
 
 
-def gather(folder: Path, environ: Mapping[str, str], flags: Mapping[str, str] | None = None) -> dict[str, Any]:
-    """The checked values that someone has set, by name."""
+def gather(
+    folder: Path, environ: Mapping[str, str], flags: Mapping[str, str] = {}, inherited: Mapping[str, Any] = {}
+) -> dict[str, Any]:
+    """The checked values that someone has set, by name. `inherited` are those that another server's files imply."""
+    from_tgi = {name: environ[key] for key, name in _TGI_VARIABLES.items() if key in environ}
     variables = {
         key.removeprefix(PREFIX).lower(): value
         for key, value in environ.items()
         if key.startswith(PREFIX) and not _set_by_kubernetes(key)
     }
     return {
+        **_checked(inherited, lambda name: f"The value for {name} in setup_config.json or model-config.yaml"),
         **_checked(_read_file(folder / FILE_NAME), lambda name: f'"{name}" in {folder / FILE_NAME}'),
+        **_checked(from_tgi, str.upper),
         **_checked(variables, lambda name: PREFIX + name.upper()),
-        **_checked(flags or {}, lambda name: "--" + name.replace("_", "-")),
+        **_checked(flags, lambda name: "--" + name.replace("_", "-")),
     }
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import settings
 from safeserve.core.errors import StartError
 from safeserve.hosts import manifest
@@ -19,9 +20,11 @@ _LEFT_OUT = (
 _COMMAND_LINE_ONLY = ("cli", "deploy", "__main__.py")
 
 
-def write_mar(folder: Path, output: Path, name: str, version: str, chosen: dict[str, Any]) -> None:
+def write_mar(checkpoint: Checkpoint, output: Path, name: str, version: str, chosen: dict[str, Any]) -> None:
     """The same inputs give the same bytes. `chosen` holds the settings to store."""
-    generated = manifest.host_files(name, version, settings.Settings(**chosen))
+    folder = checkpoint.root
+    # Continuous batching is wedged by one of TorchServe's management calls, so only a model that needs it gets it.
+    generated = manifest.host_files(name, version, settings.Settings(**chosen), continuous=checkpoint.generates)
     generated[f"{manifest.MODEL_FOLDER}/{settings.FILE_NAME}"] = settings.to_file(chosen)
     copied = {f"{manifest.MODEL_FOLDER}/{path.relative_to(folder)}": path for path in _model_files(folder)}
     for path in sorted(manifest.PACKAGE.rglob("*.py")):

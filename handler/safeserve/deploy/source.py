@@ -10,18 +10,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from safeserve.checkpoint.folder import inspect
+from safeserve.checkpoint.folder import Checkpoint, inspect
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
 from safeserve.hosts import manifest
 
 _ARCHIVE_SUFFIX = re.compile(r"\.(mar|zip|tar|tgz|tar\.gz)$")
-_HUB_FILES = ["*.json", "*.txt", "*.model", "*.codes", "*.safetensors", "model_head.pkl"]
+_HUB_FILES = ["*.json", "*.txt", "*.model", "*.codes", "*.spm", "*.jinja", "*.safetensors", "model_head.pkl"]
 _HUB_EXPORTS = ["onnx/*", "openvino/*", "coreml/*", "checkpoint-*"]
 
 
 class Source(NamedTuple):
-    folder: Path
+    checkpoint: Checkpoint
     name: str
 
 
@@ -42,7 +42,7 @@ def open_model(model: str) -> Iterator[Source]:
                 f"{model} does not exist. MODEL is a folder, a .mar or .tar.gz, or a Hub id like owner/name."
             )
         manifest.check_format(folder)
-        yield Source(inspect(folder).root.resolve(), manifest.model_name(name))
+        yield Source(inspect(folder.resolve()), manifest.model_name(name))
 
 
 def _is_hub_id(model: str) -> bool:

@@ -1,16 +1,18 @@
 """The device that an engine owns. Every call to torch.cuda is in this module."""
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from safeserve.core import machine
 from safeserve.core.errors import StartError
 from safeserve.diagnostics import driver
 
-Forward = Callable[[torch.Tensor], torch.Tensor]
+Forward = Callable[..., torch.Tensor]
 
 _PROCESS_BYTES = 800e6  # a second engine's context or compiler, apart from its weights
 
@@ -31,13 +33,23 @@ class Device:
         # Compiling holds about three copies: the weights, their frozen form, and the library being written.
         return machine.free_memory() > 3 * weights + _PROCESS_BYTES
 
+    def free_memory(self, every_gpu: bool = False) -> float:
+        return machine.free_memory()
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """NumPy's take memory only where they are written; torch writes them all."""
+        size = math.prod(shape) * torch.finfo(dtype).bits // 8
+        block = np.zeros(size + 64, dtype=np.uint8)
+        start = -block.ctypes.data % 64
+        return torch.from_numpy(block[start : start + size]).view(dtype).view(shape)
+
     def release_memory(self) -> None:
         """Gives back what a failed step left reserved."""
 
     def usable(self) -> bool:
         return True
 
-    def capture(self, forward: Forward, example: torch.Tensor) -> Forward:
+    def capture(self, forward: Forward, *examples: torch.Tensor) -> Forward:
         raise RuntimeError("graphs can be captured only on a GPU")
 
 
@@ -63,8 +75,16 @@ class Cuda(Device):
         return ["bfloat16", "float16"] if self._sm >= 80 else ["float16"] if self._sm >= 70 else []
 
     def has_room_for(self, weights: int) -> bool:
+        return self.free_memory() > 2 * weights + _PROCESS_BYTES and machine.free_memory() > weights
+
+    def free_memory(self, every_gpu: bool = False) -> float:
         self.release_memory()
-        return torch.cuda.mem_get_info()[0] > 2 * weights + _PROCESS_BYTES and machine.free_memory() > weights
+        return sum(
+            torch.cuda.mem_get_info(gpu)[0] for gpu in (range(torch.cuda.device_count()) if every_gpu else [None])
+        )
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.target)
 
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
@@ -83,22 +103,23 @@ class Cuda(Device):
                 continue
         return False
 
-    def capture(self, forward: Forward, example: torch.Tensor) -> Forward:
+    def capture(self, forward: Forward, *examples: torch.Tensor) -> Forward:
         """A CUDA graph of `forward` for this one shape. Its output is overwritten by the next replay of any graph."""
-        static_input = example.clone()
+        static_inputs = [example.clone() for example in examples]
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):  # Libraries set themselves up on first use, which a capture forbids.
             for _ in range(2):
-                forward(static_input)
+                forward(*static_inputs)
         torch.cuda.current_stream().wait_stream(side)
         self._pool = self._pool or torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._pool):
-            static_output = forward(static_input)
+            static_output = forward(*static_inputs)
 
-        def replay(grid: torch.Tensor) -> torch.Tensor:
-            static_input.copy_(grid)
+        def replay(*inputs: torch.Tensor) -> torch.Tensor:
+            for static, given in zip(static_inputs, inputs, strict=True):
+                static.copy_(given)
             graph.replay()
             return static_output
 

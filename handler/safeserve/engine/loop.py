@@ -1,5 +1,6 @@
 """An engine's life: one plan, one report, then steps until the supervisor hangs up."""
 
+import ctypes
 import faulthandler
 import gc
 from typing import Any
@@ -9,11 +10,11 @@ import torch
 from safeserve.core import modes
 from safeserve.core.channel import Channel
 from safeserve.core.errors import StartError
-from safeserve.core.protocol import Answers, Beat, Cancel, Failure, Start, Threads, Work
+from safeserve.core.protocol import Beat, Cancel, Failure, Start, Threads, Work
 from safeserve.diagnostics import catalogue
 from safeserve.engine import startup
-from safeserve.engine.probe import Rejected
-from safeserve.engine.scheduler import Scheduler
+from safeserve.engine.proof import Rejected
+from safeserve.engine.workload import Scheduler
 
 
 def run(channel: Channel, start: Start) -> None:
@@ -27,16 +28,23 @@ def run(channel: Channel, start: Start) -> None:
         if plan.build:
             channel.send(startup.build(start.model, plan, beat))
             return
-        runner, ready = startup.start(start.model, plan)
+        scheduler, ready = startup.start(start.model, plan, beat)
+        _give_back_memory()
         gc.freeze()  # A full collection would otherwise walk torch and transformers in the middle of a request.
         channel.send(ready)
-        _serve(channel, Scheduler(runner, plan.mode == modes.EAGER, beat))
+        _serve(channel, scheduler)
     except Rejected as rejection:
         channel.send(rejection.failure)
     except StartError as error:
         channel.send(Failure(str(error)))
     except Exception as error:
         channel.send(catalogue.diagnose(_with_causes(error), None if plan.mode == modes.EAGER else catalogue.LEAVE_OUT))
+
+
+def _give_back_memory() -> None:
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc
+        trim(0)
 
 
 def _with_causes(error: BaseException | None) -> str:
@@ -62,5 +70,4 @@ def _serve(channel: Channel, scheduler: Scheduler) -> None:
                 case Threads(count):
                     torch.set_num_threads(count)
         if not scheduler.idle:
-            done = scheduler.step()
-            channel.send(Answers(done) if done else Beat())
+            channel.send(scheduler.step())

@@ -12,7 +12,6 @@ import torch
 
 from safeserve.core import modes
 from safeserve.engine.device import Device, Forward
-from safeserve.engine.packing import Packer
 from safeserve.tasks import versions
 
 
@@ -21,7 +20,7 @@ class Mode:
 
     runs = 0
 
-    def __call__(self, grid: torch.Tensor) -> torch.Tensor:
+    def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
 
     def seal(self) -> None:
@@ -29,22 +28,19 @@ class Mode:
 
 
 class Aot(Mode):
-    def __init__(self, folder: Path, device: Device) -> None:
+    def __init__(self, folder: Path, device: Device, state: list[torch.Tensor]) -> None:
         self._run = versions.load_aot(folder, device.target)
+        self._state = state
 
-    def __call__(self, grid: torch.Tensor) -> torch.Tensor:
+    def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
         self.runs += 1
-        return self._run([grid])[0]
+        return self._run([*inputs, *self._state])[0]
 
     @staticmethod
-    def build(network: Forward, example: torch.Tensor, packer: Packer, folder: Path) -> None:
+    def build(export: Callable[[], Any], folder: Path) -> None:
         use_cache(folder / "scratch")
-        rows = torch.export.Dim("rows", min=1, max=max(2, packer.most_rows(2)))
-        width = torch.export.Dim("width", min=2, max=packer.max_tokens)
-        module: Any = network
         with torch.no_grad():
-            program = torch.export.export(module, (example,), dynamic_shapes=({1: rows, 2: width},), strict=False)
-            versions.build_aot(program, _inductor_options(), folder)
+            versions.build_aot(export(), _inductor_options(), folder)
         shutil.rmtree(folder / "scratch", ignore_errors=True)
 
 
@@ -69,10 +65,10 @@ class TorchCompile(Mode):
 
         return counted
 
-    def __call__(self, grid: torch.Tensor) -> torch.Tensor:
+    def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
         if self._bucketed:
             versions.begin_graph_step()
-        return self._forward(grid)
+        return self._forward(*inputs)
 
     def seal(self) -> None:
         if self._bucketed and torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]:
@@ -87,16 +83,17 @@ class CudaGraphs(Mode):
     def __init__(self, network: Forward, device: Device) -> None:
         self._network = network
         self._device = device
-        self._graphs: dict[torch.Size, Forward] = {}
+        self._graphs: dict[tuple[torch.Size, ...], Forward] = {}
         self._sealed = False
 
-    def __call__(self, grid: torch.Tensor) -> torch.Tensor:
-        if grid.shape not in self._graphs:
+    def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
+        shapes = tuple(each.shape for each in inputs)
+        if shapes not in self._graphs:
             if self._sealed:
-                return self._network(grid)
-            self._graphs[grid.shape] = self._device.capture(self._network, grid)
+                return self._network(*inputs)
+            self._graphs[shapes] = self._device.capture(self._network, *inputs)
         self.runs += 1
-        return self._graphs[grid.shape](grid)
+        return self._graphs[shapes](*inputs)
 
     def seal(self) -> None:
         self._sealed = True

@@ -36,7 +36,9 @@ class Launcher:
                 raise StartError(f"Cannot listen on {address.url}: {problem}. Choose another address or port.")
         self._chosen: dict[str, Any] = {"max_reply_bytes": _MAX_REPLY_BYTES} | chosen
         if not chosen.get("workers"):
-            self._chosen["workers"] = 1 if chosen.get("device") == "cpu" else max(1, len(driver.gpus()))
+            self._chosen["workers"] = (
+                1 if chosen.get("device") == "cpu" or chosen.get("model_parallel") else max(1, len(driver.gpus()))
+            )
         self._settings = Settings(**self._chosen)
         self._model, self._name, self._inference, self._metrics = model, name, inference, metrics
         self._signals = 0
@@ -121,7 +123,7 @@ class Launcher:
                 self._answered_at = time.monotonic()
 
     def _drain(self) -> None:
-        """Serves on until a status request has passed through the queue twice with nothing in between."""
+        """Serves on until a status request has been answered twice, with nothing in between and nothing open."""
         log.info("stopping once open requests are answered, in %g s at most", _DRAIN_SECONDS)
         quiet = threading.Event()
 
@@ -130,7 +132,8 @@ class Launcher:
                 before = self._ask_status(_DRAIN_SECONDS)
                 time.sleep(_QUIET_SECONDS)
                 after = self._ask_status(_DRAIN_SECONDS)
-                if before and after and before["requests"] == after["requests"] and not self._any_busy():
+                still = before and after and before["requests"] == after["requests"] and not after["open_requests"]
+                if still and not self._any_busy():
                     quiet.set()
 
         threading.Thread(target=wait_for_quiet, daemon=True).start()

@@ -23,7 +23,10 @@ def model_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]+", "_", name).lstrip("_.-") or "model"
 
 
-def host_files(name: str, version: str, settings: Settings) -> dict[str, str]:
+def host_files(name: str, version: str, settings: Settings, continuous: bool) -> dict[str, str]:
+    """With `continuous`, a request is answered as soon as it is done, rather than with the rest of its batch."""
+    # An idle worker holds the lock on TorchServe's queue, and one with open requests would wait for it.
+    continuous &= settings.workers <= 1
     manifest = {
         "runtime": "python",
         "model": {
@@ -38,7 +41,8 @@ def host_files(name: str, version: str, settings: Settings) -> dict[str, str]:
         # Left alone, TorchServe starts a worker per core, each with its own copy of the model.
         "minWorkers": settings.workers or 1,
         "maxWorkers": settings.workers or 1,
-        "batchSize": 32,
+        "batchSize": 128 if continuous else 32,
+        "continuousBatching": json.dumps(continuous),
         "maxBatchDelay": 1,  # 0 would be read as 100 ms
         "responseTimeout": math.ceil(settings.request_timeout + RESPONSE_MARGIN),
         "startupTimeout": math.ceil(settings.start_timeout / 0.9),

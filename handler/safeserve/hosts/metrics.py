@@ -15,6 +15,7 @@ from safeserve.core.errors import Kind
 from safeserve.core.requests import Result
 from safeserve.supervisor.supervisor import Status
 
+ABANDONED = "abandoned"  # the outcome of a stream whose caller left
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
@@ -33,10 +34,10 @@ class Metrics:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         # A series must exist before its first event, or a rate over it misses that event.
-        self._outcomes = Counter(dict.fromkeys(["ok", *(kind.label for kind in Kind)], 0))
+        self._outcomes = Counter(dict.fromkeys(["ok", ABANDONED, *(kind.label for kind in Kind)], 0))
         self._latencies = [0] * (len(_BUCKETS) + 1)
         self._seconds = 0.0
-        self._texts = self._tokens = self._truncated = 0
+        self._texts = self._tokens = self._generated = self._truncated = 0
         self._reported: dict[Series, float] = {}
 
     def count_request(self, outcome: str, started: float) -> None:
@@ -50,6 +51,7 @@ class Metrics:
         with self._lock:
             self._texts += len(result.predictions)
             self._tokens += result.tokens
+            self._generated += result.generated
             self._truncated += sum(prediction.truncated for prediction in result.predictions)
 
     def updates(self, status: Status) -> Iterator[Update]:
@@ -67,6 +69,7 @@ class Metrics:
         counters: dict[Series, float] = {
             Series("safeserve_texts_total"): self._texts,
             Series("safeserve_tokens_total"): self._tokens,
+            Series("safeserve_generated_tokens_total"): self._generated,
             Series("safeserve_truncations_total"): self._truncated,
             Series("safeserve_restarts_total"): status["restarts"],
             Series("safeserve_fallbacks_total"): sum(each["outcome"] != "passed" for each in status["attempts"]),

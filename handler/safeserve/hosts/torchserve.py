@@ -87,7 +87,8 @@ class TorchServe:
         self._gate = home / "gate.mar"
         os.mkfifo(self._gate)
         archive = home / "store" / "model"
-        for relative, text in manifest.host_files(name, "1", settings).items():
+        # The version makes /predictions/NAME/v1/chat/completions a route, which is where OpenAI's clients post.
+        for relative, text in manifest.host_files(name, "v1", settings, continuous=True).items():
             (archive / relative).parent.mkdir(parents=True, exist_ok=True)
             (archive / relative).write_text(text)
         (archive / manifest.MODEL_FOLDER).symlink_to(model)

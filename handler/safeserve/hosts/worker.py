@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 import re
 import time
@@ -14,12 +13,12 @@ from safeserve.core.cache import write_json
 from safeserve.core.errors import StartError
 from safeserve.core.log import log, log_to_stderr
 from safeserve.core.protocol import Model
-from safeserve.core.settings import Settings, gather
+from safeserve.core.settings import Settings
 from safeserve.hosts import manifest
+from safeserve.hosts.batches import Batches, is_torchserve
 from safeserve.hosts.metrics import Metrics
 from safeserve.hosts.service import Service
 from safeserve.supervisor.supervisor import Status, Supervisor
-from safeserve.wire.message import JSON, Incoming, Part
 
 _HOST_START_TIMEOUT = 120  # TorchServe's, for an archive that sets none
 
@@ -40,7 +39,8 @@ class Worker:
             model = _find_model(context)
             self._settings, self._status_dir = model.settings, model.settings.status_dir
             supervisor = Supervisor(model, self._observe)
-            self._service = Service(supervisor, model.settings, self._metrics)
+            continuous = bool(_host_config(context).get("continuousBatching"))
+            self._batches = Batches(Service(supervisor, model.settings, self._metrics), continuous)
         except StartError as error:
             if supervisor:
                 supervisor.close()
@@ -51,13 +51,10 @@ class Worker:
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
         self._busy_until = time.monotonic() + self._settings.request_timeout + manifest.RESPONSE_MARGIN
-        batch = [_incoming(fields, context.get_all_request_header(place)) for place, fields in enumerate(data)]
-        replies = self._service.handle(batch, [context.get_request_id(place) for place in range(len(data))])
-        for place, reply in enumerate(replies):
-            context.set_response_status(reply.status, "", place)  # Any other phrase can kill the worker.
-            context.set_response_content_type(place, reply.content_type)
-        self._busy_until = 0.0
-        return [reply.body for reply in replies]
+        try:
+            return self._batches.handle(data, context)
+        finally:
+            self._busy_until = 0.0
 
     def _observe(self, status: Status) -> None:
         """Called on the supervisor's thread."""
@@ -80,7 +77,7 @@ class Worker:
                 write_json(Path(self._status_dir, f"{os.getpid()}.json"), status)
 
     def _send_metrics(self, status: Status) -> None:
-        if not type(self._context).__module__.startswith("ts."):
+        if not is_torchserve(self._context):
             return
         from ts.metrics.dimension import Dimension
         from ts.metrics.metric_type_enum import MetricTypes
@@ -98,21 +95,13 @@ class Worker:
 def _find_model(context: Any) -> Model:
     model_dir = Path(context.system_properties["model_dir"]).resolve()
     manifest.check_format(model_dir)
-    folder = inspect(model_dir).root.resolve()
-    settings = Settings(**gather(folder, os.environ))
+    checkpoint = inspect(model_dir)
+    settings = Settings(**checkpoint.chosen(os.environ))
     # The host kills a worker that is still loading at its own limit, so ours has to come first.
-    host_limit = (getattr(context, "model_yaml_config", None) or {}).get("startupTimeout", _HOST_START_TIMEOUT)
+    host_limit = _host_config(context).get("startupTimeout", _HOST_START_TIMEOUT)
     settings = dataclasses.replace(settings, start_timeout=min(settings.start_timeout, 0.9 * host_limit))
-    return Model(folder, settings, context.system_properties.get("gpu_id") or 0)
+    return Model(checkpoint.root.resolve(), settings, context.system_properties.get("gpu_id") or 0)
 
 
-def _incoming(fields: dict[str, Any], raw_headers: dict[str, Any]) -> Incoming:
-    """The host keeps each field's content type among the headers, as a dict under the field's name."""
-    parts = {}
-    for name, value in fields.items():
-        about = raw_headers.get(name)
-        if isinstance(value, bytes | bytearray):
-            parts[name] = Part(bytes(value), about.get("content-type", "") if isinstance(about, dict) else "")
-        else:  # An envelope, or a handler that wraps ours, has already parsed it.
-            parts[name] = Part(json.dumps(value).encode(), JSON)
-    return Incoming(parts, {name.lower(): value for name, value in raw_headers.items() if isinstance(value, str)})
+def _host_config(context: Any) -> dict[str, Any]:
+    return getattr(context, "model_yaml_config", None) or {}

@@ -2,15 +2,16 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.requests import Job, Result
+from safeserve.core.requests import Job, Result, Token
 
 Outcome = Result | RequestError
 
 _ALONE_AFTER = 2  # deaths
 _CONVICTED_AFTER = 2  # deaths of an eager engine that held nothing else
+_PARDONS = 3
 _REFUSAL_SECONDS = 600
 _MOST_REFUSED = 1024
 
@@ -22,6 +23,8 @@ class _Entry:
     engine: int | None = None
     deaths: int = 0
     strikes: int = 0
+    pardons: int = 0
+    tokens: list[Token] = field(default_factory=list)
 
 
 class Ledger:
@@ -40,6 +43,19 @@ class Ledger:
     def held_by(self, engine: int) -> list[int]:
         return [number for number, entry in self._open.items() if entry.engine == engine]
 
+    def holder(self, number: int) -> int | None:
+        return self._open[number].engine if number in self._open else None
+
+    def tokens(self, number: int) -> list[Token]:
+        return self._open[number].tokens if number in self._open else []
+
+    def extend(self, number: int, tokens: list[Token]) -> None:
+        if entry := self._open.get(number):
+            entry.tokens += tokens
+            # A long stream may outlive several engines. If it goes on after a death, that death was not its doing.
+            if 0 < entry.deaths < _ALONE_AFTER and entry.pardons < _PARDONS:
+                entry.deaths, entry.pardons = 0, entry.pardons + 1
+
     def add(self, number: int, job: Job, deadline: float, now: float) -> None:
         self._refused = {digest: refusal for digest, refusal in self._refused.items() if refusal[0] > now}
         if self._refused and (refusal := self._refused.get(_digest(job))):
@@ -56,7 +72,7 @@ class Ledger:
             chosen = [] if self.held_by(engine) else [number for number in suspects if number in chosen][:1]
         for number in chosen:
             self._open[number].engine = engine
-        return {number: self._open[number].job for number in chosen}
+        return {number: self._open[number].job._replace(resume=tuple(self.tokens(number))) for number in chosen}
 
     def close(self, number: int, outcome: Outcome, now: float) -> None:
         """Does nothing for a request that has had its answer."""
@@ -71,9 +87,8 @@ class Ledger:
         for number in list(self._open):
             self.close(number, error, now)
 
-    def overdue(self, now: float) -> list[tuple[int, int | None]]:
-        """Each late request, with the engine that holds it."""
-        return [(number, entry.engine) for number, entry in self._open.items() if now >= entry.deadline]
+    def overdue(self, now: float) -> list[int]:
+        return [number for number, entry in self._open.items() if now >= entry.deadline]
 
     def take_back(self, engine: int, eager: bool, cause: str, now: float) -> None:
         """Readies a dead engine's requests for replay."""

@@ -99,6 +99,11 @@ class Policy:
             self.ledger.add(number, job, now + self._settings.request_timeout, now)
         self._reconcile(now)
 
+    def cancel(self, number: int, error: RequestError, now: float) -> None:
+        if (holder := self.ledger.holder(number)) is not None:
+            self._processes.send(holder, Cancel(number))
+        self.ledger.close(number, error, now)
+
     def give_up(self, failure: Failure, now: float) -> None:
         self.fatal = self.fatal or failure
         self._reconcile(now)
@@ -107,7 +112,9 @@ class Policy:
         engine = self._engines[number]
         engine.progress_at = now
         match message:
-            case Answers(outcomes):
+            case Answers(outcomes, tokens):
+                for request, fresh in tokens.items():
+                    self.ledger.extend(request, fresh)
                 for request, outcome in outcomes.items():
                     self.ledger.close(request, outcome, now)
             case Ready(findings, speedup):
@@ -122,12 +129,10 @@ class Policy:
         self._reconcile(now)
 
     def tick(self, now: float) -> None:
-        for number, holder in self.ledger.overdue(now):
+        for number in self.ledger.overdue(now):
             limit = self._settings.request_timeout
-            message = f"The request was not finished within {limit:g} s (request_timeout). Send fewer texts at a time."
-            self.ledger.close(number, RequestError(Kind.TIMEOUT, message), now)
-            if holder is not None:
-                self._processes.send(holder, Cancel(number))
+            message = f"The request was not finished within {limit:g} s (request_timeout). Ask for less at a time."
+            self.cancel(number, RequestError(Kind.TIMEOUT, message), now)
         for engine in list(self._engines.values()):
             if engine.number in self._engines:
                 self._watch(engine, now)
@@ -141,7 +146,7 @@ class Policy:
         limit = self._settings.hang_timeout
         if engine.role in (Role.SERVING, Role.RETIRING):
             # A stuck kernel spins the CPU, so only a finished step counts as progress.
-            limit = max(limit, 5 * self.findings.slowest_step if self.findings else 0)
+            limit = max(limit, 5 * self.findings.traits.slowest_step if self.findings else 0)
             if not self.ledger.held_by(engine.number):
                 engine.progress_at = now
         else:
@@ -171,7 +176,9 @@ class Policy:
         engine.role = Role.SERVING
         self._failed_starts = 0
         gain = f", {speedup:.2f} times as fast as eager" if speedup else ""
-        log.info("%s passed its probe on %s in %s%s", engine.plan.mode, findings.device, findings.precision, gain)
+        log.info(
+            "%s passed its probe on %s in %s%s", engine.plan.mode, findings.device, findings.traits.precision, gain
+        )
 
     def _stop(self, engine: Engine, hung: bool = False) -> None:
         del self._engines[engine.number]

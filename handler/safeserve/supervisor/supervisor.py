@@ -11,9 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 from safeserve import __version__
-from safeserve.core.errors import RequestError, StartError
-from safeserve.core.protocol import Failure, Findings, Model
-from safeserve.core.requests import Job, Options
+from safeserve.core.errors import Kind, RequestError, StartError
+from safeserve.core.protocol import Failure, Model, Traits
+from safeserve.core.requests import Decoding, Job, Options, Token
 from safeserve.diagnostics.catalogue import describe
 from safeserve.supervisor.ledger import Outcome
 from safeserve.supervisor.policy import Policy, Role
@@ -38,36 +38,63 @@ class Supervisor:
         self._thread = threading.Thread(target=self._run, name="safeserve-supervisor", daemon=True)
         self._thread.start()
 
-    def wait_until_ready(self) -> Findings:
+    def wait_until_ready(self) -> Traits:
         """Returns once a request has been answered, or raises StartError."""
         with self._changed:
             self._changed.wait_for(lambda: self._policy.ready or self._policy.fatal)
             if self._policy.fatal or self._policy.findings is None:
                 raise StartError(str(self._policy.fatal))
-            findings = self._policy.findings
-        [outcome] = self.answer([Job(["Is the model ready?"], [Options()])])
-        if isinstance(outcome, RequestError):
+            traits = self._policy.findings.traits
+        options = Decoding({"max_new_tokens": 2}) if traits.budgets else Options()
+        [number] = self.submit([Job(["Is the model ready?"], list(options.copies()))])
+        if isinstance(outcome := self.collect({number: None})[number], RequestError):
             raise StartError(f"A trial request failed: {outcome.message}")
-        return findings
+        return traits
 
-    def answer(self, jobs: list[Job]) -> list[Outcome]:
-        """Waits for all of them. Each has a deadline, so this returns."""
+    def submit(self, jobs: list[Job]) -> list[int]:
         with self._changed:
             numbered = {next(self._numbers): job for job in jobs}
             self._policy.submit(numbered, time.monotonic())
             if self._processes.backlog:
                 self._waker.send(b".")
-            self._changed.wait_for(lambda: all(number in self._outcomes for number in numbered))
-            return [self._outcomes.pop(number) for number in numbered]
+            return list(numbered)
+
+    def collect(self, wanted: dict[int, int | None], seconds: float | None = None) -> dict[int, Outcome | list[Token]]:
+        """Waits for news of any of these requests. Each has a deadline, so this returns.
+
+        A stream comes with the number of its tokens that have been seen. An outcome is handed over once.
+        """
+
+        def news() -> dict[int, Outcome | list[Token]]:
+            found: dict[int, Outcome | list[Token]] = {}
+            for number, seen in wanted.items():
+                if number in self._outcomes:
+                    found[number] = self._outcomes.pop(number)
+                elif seen is not None and (fresh := self._policy.ledger.tokens(number)[seen:]):
+                    found[number] = fresh
+            return found
+
+        with self._changed:
+            return self._changed.wait_for(news, seconds)
+
+    def cancel(self, number: int) -> None:
+        with self._changed:
+            self._policy.cancel(number, RequestError(Kind.UNAVAILABLE, "The caller has left."), time.monotonic())
+            self._outcomes.pop(number, None)
 
     def status(self) -> Status:
         with self._changed:
             policy = self._policy
             findings, serving, trial = policy.findings, policy.engine(Role.SERVING), policy.engine(Role.TRIAL)
-            facts = ("task", "device", "precision", "layout", "threads", "max_tokens", "labels")
+            traits = findings.traits if findings else None
             return {
                 "version": __version__,
-                **{name: getattr(findings, name, None) for name in facts},
+                **{
+                    name: getattr(traits, name, None)
+                    for name in ("task", "precision", "layout", "max_tokens", "labels")
+                },
+                **{name: getattr(findings, name, None) for name in ("device", "threads")},
+                "budgets": dataclasses.asdict(traits.budgets) if traits and traits.budgets else None,
                 "mode": serving.plan.mode if serving else None,
                 "ready": policy.ready and not policy.fatal,
                 "settled": policy.settled,

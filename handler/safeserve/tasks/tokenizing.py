@@ -19,16 +19,26 @@ class Tokens(NamedTuple):
 
 
 class Tokenizer:
-    def __init__(self, tokenizer: Any, bounds: Bounds, clean: Callable[[str], str] = str) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        bounds: Bounds,
+        clean: Callable[[str], str] = str,
+        special: bool = True,
+        if_empty: int | None = None,
+    ) -> None:
+        """`if_empty` is the token that stands for a text that gives none."""
         self._tokenizer = tokenizer
         self._clean = clean
+        self._special = special
+        self._if_empty = if_empty
         self.bounds = bounds
-        self.min_tokens: int = tokenizer.num_special_tokens_to_add() + 1
+        self.min_tokens: int = special * tokenizer.num_special_tokens_to_add() + 1
 
     def __call__(self, texts: list[str], options: Options) -> list[Tokens | RequestError]:
         limit = min(options.max_tokens or self.bounds.max_tokens, self.bounds.max_tokens)
         if limit < self.min_tokens:
-            message = f"max_length must be at least {self.min_tokens} for this model."
+            message = f"A text cannot be cut to fewer than {self.min_tokens} tokens. Raise max_length or truncate."
             return [RequestError(Kind.INVALID_PARAMETER, message, limit) for _ in texts]
         texts = [self._clean(text) for text in texts]
         characters = (limit + _MARGIN) * _CHARACTERS_PER_TOKEN
@@ -60,13 +70,17 @@ class Tokenizer:
         return text[-characters:] if self._tokenizer.truncation_side == "left" else text[:characters]
 
     def _encode(self, texts: list[str], limit: int) -> list[Tokens]:
-        encoded = self._tokenizer(texts, truncation=True, max_length=limit, return_attention_mask=False)
+        encoded = self._tokenizer(
+            texts, add_special_tokens=self._special, truncation=True, max_length=limit, return_attention_mask=False
+        )
         types = encoded.get("token_type_ids") or [()] * len(texts)
         return [
             Tokens(ids, kinds if any(kinds) else None) for ids, kinds in zip(encoded["input_ids"], types, strict=True)
         ]
 
     def _checked(self, tokens: Tokens) -> Tokens | RequestError:
+        if not tokens.ids and self._if_empty is not None:
+            return Tokens([self._if_empty], None)
         if not tokens.ids:
             message = "gives no tokens with this model's tokenizer. Send some text."
         elif max(tokens.ids) >= self.bounds.vocabulary:

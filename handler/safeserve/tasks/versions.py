@@ -13,7 +13,22 @@ from safeserve.diagnostics.stack import release
 
 _TRANSFORMERS = release(transformers.__version__)
 
-FLOAT32_WEIGHTS = {"dtype" if _TRANSFORMERS >= (4, 56) else "torch_dtype": torch.float32}
+
+def weights_in(precision: str) -> dict[str, Any]:
+    return {"dtype" if _TRANSFORMERS >= (4, 56) else "torch_dtype": getattr(torch, precision)}
+
+
+def bare_generation_config(decoder_start: int | None) -> Any:
+    """Plain greedy search that never stops by itself. On a GPU, a newer generate() would compile if allowed to."""
+    config = transformers.GenerationConfig(decoder_start_token_id=decoder_start, use_cache=True)
+    if hasattr(config, "disable_compile"):
+        config.disable_compile = True
+    return config
+
+
+def render_chat(tokenizer: Any, messages: list[dict[str, str]], unfinished: bool) -> str:
+    ending = "continue_final_message" if unfinished and _TRANSFORMERS >= (4, 45) else "add_generation_prompt"
+    return tokenizer.apply_chat_template(messages, tokenize=False, **{ending: True})
 
 
 def block_mask(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -3,14 +3,15 @@
 import itertools
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.requests import Options
-from safeserve.core.settings import Settings
+from safeserve.core.requests import Decoding, Options
+from safeserve.core.settings import CAUSAL, CLASSIFICATION, Settings
 from safeserve.wire import csv_body, json_body, media
-from safeserve.wire.message import CSV, JSON, JSON_LINES, TEXT, Incoming, Part, Record, Request
-from safeserve.wire.parameters import read_options
+from safeserve.wire.message import CSV, EVENTS, JSON, JSON_LINES, TEXT, Incoming, Part, Record, Request, Style
+
+T = TypeVar("T")
 
 # curl and browsers label JSON as plain text, or not at all, unless they are told otherwise.
 _LOOKS_LIKE_JSON = re.compile(r"""\s*(\{\s*["'}]|\[\s*["'{\]])""")
@@ -18,7 +19,7 @@ _FORM_FIELDS = ("data", "body", "inputs", "text")
 _CURL_ADVICE = "With curl -d, add -H 'Content-Type: application/json'."
 
 
-def decode(incoming: Incoming, settings: Settings) -> Request:
+def decode(incoming: Incoming, settings: Settings, task: str = CLASSIFICATION) -> Request:
     headers = incoming.headers
     if headers.get("describe") == "True":  # TorchServe's GET /models/NAME?customized=true
         return Request(wants_status=True)
@@ -27,37 +28,72 @@ def decode(incoming: Incoming, settings: Settings) -> Request:
         raise RequestError(Kind.TOO_LARGE, message)
     if (encoding := headers.get("content-encoding", "").lower()) not in ("", "identity", "utf-8", "utf8"):
         raise RequestError(Kind.UNSUPPORTED_TYPE, "Content-Encoding is not supported. Send it uncompressed.", encoding)
-    part, default = _choose_part(incoming, Options(truncate=settings.truncate))
+    part, default = _choose_part(incoming, _default_record(settings, task))
     declared = media.body_format(part.content_type)
     text = media.to_text(part.content, part.content_type)
     if not text.strip():
         raise RequestError(Kind.INVALID_BODY, 'The body is empty. Send {"inputs": "a text"}.')
-    reply_type = media.reply_format(headers.get("accept", ""), JSON_LINES if declared == JSON_LINES else JSON)
-    request = Request(reply_type=reply_type, by_line=declared in (JSON_LINES, CSV))
+    request = Request(by_line=declared in (JSON_LINES, CSV))
+    bare = False  # the body is in a form that TorchServe's example takes
+    several_lines = False
 
     records: Iterable[Record]
     if declared == CSV:
-        records = (Record([cell], default, line=line) for line, cell in csv_body.texts(text))
+        cells = _at_most(csv_body.texts(text), settings.max_texts)
+        records = (default._replace(texts=[cell], line=line) for line, cell in cells)
     elif declared in (JSON, JSON_LINES) or _LOOKS_LIKE_JSON.match(text):
-        values = json_body.values(text, settings.max_texts)
-        first = list(itertools.islice(values, 2))
-        if len(first) == 1 and _asks_for_status(first[0][1]):
+        values = _at_most(json_body.values(text, settings.max_texts), settings.max_texts)
+        if len(values) == 1 and _asks_for_status(values[0][1]):
             return Request(wants_status=True)
-        request.by_line |= len(first) > 1
+        request.by_line |= len(values) > 1
+        bare = len(values) == 1 and isinstance(values[0][1], dict) and "text" in values[0][1]
         records = (
             json_body.to_record(value, line if request.by_line else None, default, settings.max_texts)
-            for line, value in itertools.chain(first, values)
+            for line, value in values
         )
     else:
         text = text.rstrip("\x1a").strip()
-        if "\n" in text and reply_type != JSON:
-            message = (
-                f"{TEXT} is one text, and this has several lines. For a text per line, send {JSON_LINES} or {CSV}."
-            )
-            raise RequestError(Kind.INVALID_BODY, message)
-        records = [Record([text], default)]
+        records, bare, several_lines = [default._replace(texts=[text])], True, "\n" in text
     _collect(records, request, settings)
+
+    offered: tuple[str, ...] = (JSON_LINES if declared == JSON_LINES else JSON, JSON, JSON_LINES, CSV)
+    if task != CLASSIFICATION:
+        offered = _for_generation(request, incoming, offered, bare and settings.profile == "torchserve")
+    # OpenAI's client and SageMaker's say that they accept JSON even when they ask for a stream.
+    request.reply_type = EVENTS if EVENTS in offered else media.reply_format(headers.get("accept", ""), offered)
+    if several_lines and request.reply_type in (JSON_LINES, CSV):
+        message = f"{TEXT} is one text, and this has several lines. For a text per line, send {JSON_LINES} or {CSV}."
+        raise RequestError(Kind.INVALID_BODY, message)
     return request
+
+
+def _default_record(settings: Settings, task: str) -> Record:
+    if task == CLASSIFICATION:
+        return Record([], Options(truncate=settings.truncate))
+    key = {"summarization": "summary_text", "translation": "translation_text"}.get(task.partition("_")[0])
+    style = Style(key=key or "generated_text", nested=task == CAUSAL, with_prompt=task == CAUSAL)
+    return Record([], Decoding(truncate=settings.truncate), style=style)
+
+
+def _for_generation(request: Request, incoming: Incoming, offered: tuple[str, ...], bare: bool) -> tuple[str, ...]:
+    """The reply formats that suit this request."""
+    single = sum(record.answers for record in request.records) == 1
+    if not any(record.style.stream for record in request.records):
+        return offered if not single else (TEXT, *offered) if bare else (*offered, TEXT)
+    if not single:
+        raise RequestError(Kind.INVALID_PARAMETER, "A stream carries one text. Send one prompt, or leave stream out.")
+    if not incoming.can_stream:
+        raise RequestError(
+            Kind.INVALID_PARAMETER, "This host cannot stream. Leave stream out, or use TorchServe's HTTP."
+        )
+    return (EVENTS,)
+
+
+def _at_most(items: Iterable[T], most: int) -> list[T]:
+    """Counts before anything is checked, so that a refusal is quick."""
+    if len(taken := list(itertools.islice(items, most + 1))) > most:
+        raise json_body.too_many(most)
+    return taken
 
 
 def _asks_for_status(value: Any) -> bool:
@@ -71,7 +107,7 @@ def _asks_for_status(value: Any) -> bool:
 def _collect(records: Iterable[Record], request: Request, settings: Settings) -> None:
     count = 0
     for record in records:
-        if (count := count + (len(record.texts) or 1)) > settings.max_texts:
+        if (count := count + (record.answers or 1)) > settings.max_texts:
             raise json_body.too_many(settings.max_texts)
         for position, text in enumerate(record.texts):
             if len(text) > settings.max_text_chars:
@@ -80,7 +116,7 @@ def _collect(records: Iterable[Record], request: Request, settings: Settings) ->
         request.records.append(record)
 
 
-def _choose_part(incoming: Incoming, default: Options) -> tuple[Part, Options]:
+def _choose_part(incoming: Incoming, default: Record) -> tuple[Part, Record]:
     """The host has already split a form into fields. With no Content-Type, curl -d claims to be one."""
     parts = dict(incoming.parts)
     content_type = incoming.headers.get("content-type", "")
@@ -93,7 +129,7 @@ def _choose_part(incoming: Incoming, default: Options) -> tuple[Part, Options]:
         found = [value for _, value in json_body.values(media.to_text(*given), most=1)]
         if len(found) != 1 or not isinstance(found[0], dict):
             raise RequestError(Kind.INVALID_PARAMETER, 'The form field "parameters" must hold one JSON object.')
-        default = read_options(found[0], default)
+        default = json_body.with_parameters(found[0], default)
     if len(parts) != 1:
         message = f'The form has {len(parts)} fields. Send the texts in one field, and any options in "parameters".'
         raise RequestError(Kind.INVALID_BODY, message if parts else 'The body is empty. Send {"inputs": "a text"}.')

@@ -1,24 +1,22 @@
 """Results and errors to bytes, in the shapes of transformers' pipelines."""
 
-import csv
-import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.requests import Prediction
 from safeserve.wire.message import CSV, JSON, Record, Reply, Request
 
-_dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.]*$)")
 _LEAST_BYTES = {CSV: len(",0.0\n")}
 _LEAST_JSON_BYTES = len('{"label":"","score":0.0},')
 
 
 def json_reply(value: Any, status: int = 200) -> Reply:
-    return Reply(status, JSON, _dump(value).encode())
+    return Reply(status, JSON, dump(value).encode())
 
 
 def error_reply(error: RequestError) -> Reply:
@@ -43,17 +41,34 @@ def check_reply_can_fit(request: Request, labels: list[str], limit: int) -> None
 
 def encode(request: Request, predictions: list[Prediction], limit: int) -> Reply:
     if request.reply_type == CSV:
-        body = _csv(predictions).encode(errors="replace")
-    else:
-        body = "".join(_json(request, predictions)).encode()
-    if len(body) > limit:
+        return sized(to_csv(_rows(predictions)), CSV, limit)
+    return sized(to_json(_values(request, predictions), request.reply_type), request.reply_type, limit)
+
+
+def sized(text: str, content_type: str, limit: int) -> Reply:
+    if len(body := text.encode(errors="replace")) > limit:
         raise _too_large(f"{len(body):,}", limit)
-    return Reply(200, request.reply_type + "; charset=utf-8" * (request.reply_type == CSV), body)
+    return Reply(200, content_type + "; charset=utf-8" * content_type.startswith("text/"), body)
+
+
+def to_json(values: Any, content_type: str) -> str:
+    return dump(values) if content_type == JSON else "".join(dump(value) + "\n" for value in values)
+
+
+def to_csv(rows: Iterable[list[Any]]) -> str:
+    """A spreadsheet would run a text that starts like a formula, so such a text gets an apostrophe."""
+
+    def cell(value: Any) -> str:
+        text = "'" + value if isinstance(value, str) and _FORMULA.match(value) else str(value)
+        # The csv module would leave a carriage return bare, since it is not in the line ending.
+        return '"' + text.replace('"', '""') + '"' if re.search('[",\r\n]', text) else text
+
+    return "".join((",".join(map(cell, row)) or '""') + "\n" for row in rows)
 
 
 def _too_large(size: str, limit: int) -> RequestError:
     message = f"The reply would have {size} bytes; the limit is {limit:,} (max_reply_bytes). "
-    return RequestError(Kind.TOO_LARGE, message + "Send fewer texts, or lower top_k.")
+    return RequestError(Kind.TOO_LARGE, message + "Send fewer texts, or ask for less about each.")
 
 
 def _answer(record: Record, prediction: Prediction) -> Any:
@@ -62,7 +77,7 @@ def _answer(record: Record, prediction: Prediction) -> Any:
     return scores[0] if record.options.best_only else scores
 
 
-def _json(request: Request, predictions: list[Prediction]) -> Iterator[str]:
+def _values(request: Request, predictions: list[Prediction]) -> Any:
     remaining = iter(predictions)
     answers = [(record, [_answer(record, next(remaining)) for _ in record.texts]) for record in request.records]
     if request.by_line:
@@ -72,22 +87,15 @@ def _json(request: Request, predictions: list[Prediction]) -> Iterator[str]:
         # The pipeline does not nest a lone text's ranked scores.
         if request.reply_type == JSON and not record.is_list and not record.options.best_only and record.options.ranked:
             values = values[0]
-    if request.reply_type == JSON:
-        yield _dump(values)
-    else:
-        yield from (_dump(value) + "\n" for value in values)
+    return values
 
 
-def _csv(predictions: list[Prediction]) -> str:
+def _rows(predictions: list[Prediction]) -> Iterator[list[Any]]:
     """One row per text, so that the reply lines up with the request. Further labels go in further columns."""
     places = max((len(prediction.scores) for prediction in predictions), default=1)
     truncated = any(prediction.truncated for prediction in predictions)
-    output = io.StringIO()
-    writer = csv.writer(output, lineterminator="\n")
     more = (f"{name}_{place}" for place in range(2, places + 1) for name in ("label", "score"))
-    writer.writerow(["label", "score", *more, *["truncated"] * truncated])
+    yield ["label", "score", *more, *["truncated"] * truncated]
     for scores, cut in predictions:
-        # A spreadsheet would run a label that starts like a formula.
-        cells = [cell for label, score in scores for cell in ("'" * bool(_FORMULA.match(label)) + label, score)]
-        writer.writerow([*cells, *[""] * (2 * places - len(cells)), *[str(cut).lower()] * truncated])
-    return output.getvalue()
+        cells = [cell for pair in scores for cell in pair]
+        yield [*cells, *[""] * (2 * places - len(cells)), *[str(cut).lower()] * truncated]

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.requests import Options
+from safeserve.core.requests import Decoding
+from safeserve.wire import openai
+from safeserve.wire.decoding import read_decoding
 from safeserve.wire.media import mend
 from safeserve.wire.message import Record
 from safeserve.wire.parameters import read_options
@@ -47,13 +49,18 @@ def values(text: str, most: int) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
-def to_record(value: Any, line: int | None, default: Options, most: int) -> Record:
+def to_record(value: Any, line: int | None, default: Record, most: int) -> Record:
+    """`default` has the options and style that apply where the value gives none."""
     try:
-        inputs, given = _split(value)
-        options = read_options(given, default) if given else default
+        generating = isinstance(default.options, Decoding)
+        if generating and isinstance(value, dict) and value.keys() & openai.KEYS and "inputs" not in value:
+            inputs, given, default = openai.split(value, default)
+        else:
+            inputs, given = _split(value, generating)
+        default = with_parameters(given, default) if given else default
     except RequestError as error:
         raise RequestError(error.kind, f"line {line}: " * (line is not None) + error.message, error.got) from None
-    record = Record([], options, isinstance(inputs, list), line)
+    record = Record([], default.options, isinstance(inputs, list), line, default.style)
     if record.is_list and len(inputs) > most:
         raise too_many(most, len(inputs))
     for position, item in enumerate(inputs if record.is_list else [inputs]):
@@ -67,22 +74,31 @@ def to_record(value: Any, line: int | None, default: Options, most: int) -> Reco
     return record
 
 
+def with_parameters(given: dict[str, Any], default: Record) -> Record:
+    if isinstance(default.options, Decoding):
+        options, style = read_decoding(given, default.options, default.style)
+        return default._replace(options=options, style=style)
+    return default._replace(options=read_options(given, default.options))
+
+
 def too_many(most: int, count: int | None = None) -> RequestError:
     has = f"{count:,} texts" if count else "too many texts"
     return RequestError(Kind.TOO_LARGE, f"The request has {has}; the limit is {most:,} (max_texts). Split it.")
 
 
-def _split(value: Any) -> tuple[Any, dict[str, Any]]:
-    """The inputs, and the parameters, which may stand beside them or in an object of their own."""
+def _split(value: Any, generating: bool) -> tuple[Any, dict[str, Any]]:
+    """The inputs, and the parameters, which may stand beside them or in objects of their own."""
     if not isinstance(value, dict):
         return value, {}
     key = "inputs" if "inputs" in value else "text"
     if key not in value:
         found = (next(iter(value)),) if value else ()
         raise RequestError(Kind.INVALID_INPUT, f'The JSON object has no "inputs". {_EXAMPLE}', *found)
-    given = {name: each for name, each in value.items() if name not in (key, "parameters", "options")}
-    for section in ("parameters", "options"):
-        if (inner := value.get(section)) is None:
+    given = {name: each for name, each in value.items() if name != key}
+    if key == "text" and generating:  # With Captum on, TorchServe's example wants one beside every text.
+        given.pop("target", None)
+    for section in ("parameters", "options", *("generate_parameters", "generate_kwargs") * generating):
+        if (inner := given.pop(section, None)) is None:
             continue
         if not isinstance(inner, dict):
             raise RequestError(Kind.INVALID_PARAMETER, f"{section} must be a JSON object.", inner)

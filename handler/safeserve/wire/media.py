@@ -43,18 +43,22 @@ def body_format(content_type: str) -> str | None:
     raise RequestError(Kind.UNSUPPORTED_TYPE, message, name)
 
 
-def reply_format(accept: str, default: str) -> str:
+def reply_format(accept: str, offered: tuple[str, ...]) -> str:
+    """The first of `offered` is the default."""
+    default, any_text = offered[0], next((each for each in offered if each.startswith("text/")), None)
     ranked = []
     for place, offer in enumerate(accept.split(",")):
         name, parameters = _split(offer)
         weight = parameters.get("q", "1")
         quality = float(weight) if re.fullmatch(r"[01]?\.\d+|[01]\.?", weight) else 1.0
-        found = {"": default, "*": default, "*/*": default, "application/*": default, "text/*": CSV}.get(name)
-        found = found or _FORMATS.get(name)
-        if quality > 0 and found and found != TEXT:
+        found = {"": default, "*": default, "*/*": default, "application/*": default, "text/*": any_text}.get(name)
+        found = found or _FORMATS.get(name, name)
+        if quality > 0 and found in offered:
             ranked.append((-quality, "*" in name or not name, place, found))
     if not ranked:
-        raise RequestError(Kind.NOT_ACCEPTABLE, f"Accept must allow {JSON}, {JSON_LINES} or {CSV}.", accept)
+        raise RequestError(
+            Kind.NOT_ACCEPTABLE, f"Accept must allow one of {', '.join(dict.fromkeys(offered))}.", accept
+        )
     return min(ranked)[-1]
 
 

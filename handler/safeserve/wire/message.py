@@ -1,11 +1,12 @@
 """A request as a host hands it over, what it decodes to, and the reply."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from safeserve.core.requests import Job, Options
+from safeserve.core.requests import Job
 
 JSON, JSON_LINES, CSV, TEXT = "application/json", "application/jsonlines", "text/csv", "text/plain"
+EVENTS = "text/event-stream"
 
 
 class Part(NamedTuple):
@@ -16,24 +17,46 @@ class Part(NamedTuple):
 class Incoming(NamedTuple):
     parts: dict[str, Part]  # one named "body", or a form's fields
     headers: dict[str, str]  # by lower-case name
+    can_stream: bool = True
 
 
 class Reply(NamedTuple):
     status: int
     content_type: str
     body: bytes
+    more: bool = False  # a stream goes on
+    warning: str = ""  # for a header, where the body has no place for it
+
+
+@dataclass(frozen=True)
+class Style:
+    """How a generated text is to be presented."""
+
+    dialect: str = "inputs"  # or OpenAI's prompt or messages: the key that held the prompt
+    key: str = "generated_text"
+    nested: bool = False  # a list of prompts gets a list for each
+    with_prompt: bool = False
+    details: bool = False  # TGI's; or in one of OpenAI's streams, the usage
+    stream: bool = False
+    tidy: bool = False
+    model: str = "safeserve"
 
 
 class Record(NamedTuple):
     """One JSON value, or one row. Its answer is one line of a JSON Lines reply."""
 
     texts: list[str]
-    options: Options
+    options: Any  # Options or Decoding
     is_list: bool = False
     line: int | None = None
+    style: Style = Style()
 
     def name(self, position: int = 0) -> str:
-        return f"line {self.line}: " * (self.line is not None) + "inputs" + f"[{position}]" * self.is_list
+        return f"line {self.line}: " * (self.line is not None) + self.style.dialect + f"[{position}]" * self.is_list
+
+    @property
+    def answers(self) -> int:
+        return len(self.texts) * self.options.count
 
 
 @dataclass
@@ -44,13 +67,13 @@ class Request:
     wants_status: bool = False
 
     def job(self) -> Job:
-        texts = [text for record in self.records for text in record.texts]
-        return Job(texts, [record.options for record in self.records for _ in record.texts])
+        pairs = [(text, each) for record in self.records for text in record.texts for each in record.options.copies()]
+        return Job([text for text, _ in pairs], [options for _, options in pairs])
 
     def name(self, index: int) -> str:
         """What the caller would call the text at this index of the job."""
         for record in self.records:
-            if index < len(record.texts):
-                return record.name(index)
-            index -= len(record.texts)
+            if index < record.answers:
+                return record.name(index // record.options.count)
+            index -= record.answers
         return "inputs"

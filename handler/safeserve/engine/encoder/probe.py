@@ -1,9 +1,8 @@
-"""Proves a way of running the model: it runs, it matches the stock model, and it is faster."""
+"""Proves a way of running an encoder against the stock model, run on one unpadded text at a time."""
 
 import functools
 import itertools
 import math
-import random
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -13,21 +12,14 @@ import torch
 from numpy.typing import NDArray
 
 from safeserve.core.errors import RequestError, StartError
-from safeserve.core.protocol import Failure
 from safeserve.core.requests import Options
-from safeserve.diagnostics import catalogue
+from safeserve.engine import proof
 from safeserve.engine.device import Device
-from safeserve.engine.modes import Mode
-from safeserve.engine.packing import SINGLE, Arrangement
-from safeserve.engine.runner import Runner
+from safeserve.engine.encoder.packing import SINGLE, Arrangement
+from safeserve.engine.encoder.runner import Runner
 from safeserve.tasks.task import Task
 from safeserve.tasks.tokenizing import Tokens
 
-_WORDS = (
-    "how do I find the new policy for my card when a payment is late and why was this report not sent to our team "
-    "great terrible film service slow happy refund open document 42 please thanks yesterday ? , . café 東京"
-)
-_ROUNDS = 3  # inductor records a CUDA graph on a shape's second call, and replays it from the third
 _SHORT = (5, 9, 12, 13, 17, 24, 33)
 
 
@@ -41,12 +33,6 @@ ROUNDED = Error(0.045, 0.02)
 ANY = Error(math.inf, math.inf)
 
 
-class Rejected(Exception):
-    def __init__(self, failure: Failure) -> None:
-        super().__init__(str(failure))
-        self.failure = failure
-
-
 class Sample(NamedTuple):
     tokens: Tokens
     vector: NDArray[Any]
@@ -55,7 +41,7 @@ class Sample(NamedTuple):
 class Probe:
     """Made while the model is still in float32, because the references come from it."""
 
-    def __init__(self, task: Task, device: Device, lengths: list[int], rounds: int = _ROUNDS) -> None:
+    def __init__(self, task: Task, device: Device, lengths: list[int], rounds: int = proof.ROUNDS) -> None:
         self._task = task
         self._rounds = rounds
         self.slowest_step = 0.0
@@ -69,7 +55,7 @@ class Probe:
 
     def _sample(self, device: Device, length: int, seed: int) -> Sample:
         prepare = self._task.prepare
-        text = " ".join(random.Random(length * _ROUNDS + seed).choices(_WORDS.split(), k=length + 1))
+        text = proof.text(length + 1, length * proof.ROUNDS + seed)
         [tokens] = prepare([text], Options(max_tokens=max(length, prepare.min_tokens)))
         if isinstance(tokens, RequestError):
             raise StartError(f"The tokenizer does not fit the model: an ordinary text {tokens.message}")
@@ -118,19 +104,18 @@ class Probe:
                 samples = self._take(lengths, turn)
                 tokens = [sample.tokens for sample in samples]
                 where = f"{len(tokens)} text{'s' * (len(tokens) > 1)} of up to {max(len(t.ids) for t in tokens)} tokens"
-                runs, started = getattr(runner.forward, "runs", None), time.perf_counter()
-                vectors = runner.run(tokens, arrangement) if arrangement else runner(tokens)
+                work = (
+                    functools.partial(runner.run, tokens, arrangement)
+                    if arrangement
+                    else functools.partial(runner, tokens)
+                )
+                started = time.perf_counter()
+                vectors = proof.run_compiled(runner.forward, where, work)
                 self.slowest_step = max(self.slowest_step, time.perf_counter() - started)
-                if isinstance(runner.forward, Mode) and runner.forward.runs == runs:
-                    remedy = "Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE, or name a backend that compiles."
-                    raise Rejected(Failure(f"compiling did nothing: no compiled code ran for {where}", remedy))
                 error = self._compare(vectors, np.stack([sample.vector for sample in samples]))
                 if error.vectors > allowed.vectors or error.scores > allowed.scores:
-                    cause = (
-                        f"wrong numbers for {where}: the output differs from the stock model's by "
-                        f"{error.vectors:.2%}, and the scores by {error.scores:.2g}"
-                    )
-                    raise Rejected(Failure(cause, catalogue.LEAVE_OUT, lasting=True))
+                    how = f"the output differs from the stock model's by {error.vectors:.2%}"
+                    raise proof.wrong_numbers(where, f"{how}, and the scores by {error.scores:.2g}")
                 worst = Error(max(worst.vectors, error.vectors), max(worst.scores, error.scores))
         return worst
 
@@ -142,26 +127,7 @@ class Probe:
         got, wanted = self._task.score(vectors).values, self._task.score(expected).values
         return Error(distance, float((np.abs(got - wanted) / np.maximum(np.abs(wanted), 1)).max()))
 
-    def seconds(self, *runners: Runner) -> list[list[float]]:
-        """Each runner's time for a lone text and for a batch. They take turns, and the best run of each counts."""
+    def loads(self, runner: Runner) -> list[Callable[[], object]]:
         batch = self.typical()
-        loads = [batch[len(batch) // 2 :][:1], batch[: 2 if runners[0].packer.layout == SINGLE else None]]
-        best = [[math.inf] * len(loads) for _ in runners]
-        started = time.perf_counter()
-        for turn in range(15):
-            if turn >= _ROUNDS and time.perf_counter() - started > 3:
-                break
-            for column, load in enumerate(loads):
-                for times, runner in zip(best, runners, strict=True):
-                    times[column] = min(times[column], _time(functools.partial(runner, load)))
-        return best
-
-
-def speedup(before: list[float], after: list[float]) -> float:
-    return round(math.prod(old / new for old, new in zip(before, after, strict=True)) ** (1 / len(before)), 2)
-
-
-def _time(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
+        loads = [batch[len(batch) // 2 :][:1], batch[: 2 if runner.packer.layout == SINGLE else None]]
+        return [functools.partial(runner, load) for load in loads]

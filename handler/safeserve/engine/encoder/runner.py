@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from safeserve.engine.device import Device, Forward
-from safeserve.engine.packing import PACKED, Arrangement, Packer
+from safeserve.engine.encoder.packing import PACKED, Arrangement, Packer
 from safeserve.tasks.task import IDS, POSITIONS, SEGMENTS, TYPES, Batch, Task
 from safeserve.tasks.tokenizing import Tokens
 

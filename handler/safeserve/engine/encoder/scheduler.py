@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from safeserve.core.errors import Kind, RequestError
+from safeserve.core.protocol import Answers
 from safeserve.core.requests import Job, Options, Prediction, Result
 from safeserve.diagnostics import catalogue
-from safeserve.engine.runner import Runner
+from safeserve.engine.encoder.runner import Runner
 from safeserve.tasks.tokenizing import Tokens
 
 _TOKENIZE_TEXTS = 256  # at a time, between two beats
@@ -47,13 +48,12 @@ class Scheduler:
     def cancel(self, number: int) -> None:
         self._open.pop(number, None)
 
-    def step(self) -> dict[int, Result | RequestError]:
-        """Does a bounded amount of work, and returns what that finished. An exception ends the engine."""
+    def step(self) -> Answers:
         self._tokenize()
         if items := self._fill():
             self._run(items)
         done, self._done = self._done, {}
-        return done
+        return Answers(done)
 
     def _close(self, number: int, outcome: Result | RequestError) -> None:
         if self._open.pop(number, None):

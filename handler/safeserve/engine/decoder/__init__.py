@@ -1,0 +1,1 @@
+"""Models that generate, a token at a time."""

@@ -1,0 +1,134 @@
+"""Proves a way of stepping a generator against the stock model, which reads each whole sequence without a cache."""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from safeserve.core.errors import RequestError, StartError
+from safeserve.core.requests import Decoding
+from safeserve.engine import proof
+from safeserve.engine.decoder.runner import MOST_ROWS, Row, Runner
+from safeserve.engine.device import Device
+from safeserve.tasks.generation import Generation
+from safeserve.tasks.stepping import IDS, OWNERS, POSITIONS, SLOTS, SOURCE
+
+_EXACT, _ROUNDED = 0.002, 0.06  # relative distance between logits, in float32 and below it
+
+
+class Sample(NamedTuple):
+    source: list[int]
+    ids: list[int]
+    logits: torch.Tensor  # [steps, vocabulary]: after the prompt, and after each of the ids that follow it
+
+
+class Probe:
+    def __init__(self, task: Generation, device: Device, lengths: list[int]) -> None:
+        self._task = task
+        self._steps = min(proof.ROUNDS + 1, task.budgets.max_total_tokens)
+        self._samples = [self._sample(device, length) for length in lengths]
+        self.slowest_step = 0.0
+
+    def _sample(self, device: Device, length: int) -> Sample:
+        task = self._task
+        try:
+            prompt = task.prepare(
+                proof.text(length + self._steps, length), Decoding({"max_new_tokens": 1, "num_beams": 1})
+            )
+        except RequestError as error:
+            raise StartError(f"The tokenizer does not fit the model: an ordinary text {error.message}") from None
+        words = itertools.cycle(token % task.vocabulary for token in prompt.source or prompt.ids)
+        total = min(length + self._steps - 1, task.budgets.max_total_tokens)
+        ids = [*(prompt.ids if task.seq2seq else []), *itertools.islice(words, total)][:total]
+        inputs = {"input_ids": prompt.source, "decoder_input_ids": ids} if task.seq2seq else {"input_ids": ids}
+        with torch.no_grad():
+            tensors = {name: torch.tensor([row], device=device.target) for name, row in inputs.items()}
+            logits = task.model(**tensors, return_dict=True).logits[0, -self._steps :, : task.vocabulary]
+        if not logits.max(dim=1).values.isfinite().all():
+            raise StartError("The model's output is not finite for an ordinary text. Its weights probably hold NaN.")
+        return Sample(prompt.source, ids, logits.to("cpu", torch.float32, copy=True))
+
+    def check(self, runner: Runner) -> None:
+        """Real sequences: alone, then together, in slots that the others have left."""
+        together, room = [], self._task.budgets.max_batch_total_tokens
+        for sample in reversed(self._samples):
+            if (room := room - len(sample.source) - len(sample.ids)) >= 0:
+                together.append(sample)
+        self._follow(runner, self._samples[:1])
+        self._follow(runner, together)
+
+    def _follow(self, runner: Runner, samples: list[Sample]) -> None:
+        rows = [Row(sample.ids, sample.source) for sample in samples]
+        where = f"{len(rows)} sequence{'s' * (len(rows) > 1)} of up to {max(len(row.ids) for row in rows)} tokens"
+        try:
+            for row in rows:  # Prompts go in as they do in service, a budget at a time.
+                while count := min(row.unread - self._steps, self._task.budgets.max_batch_prefill_tokens):
+                    self._timed(functools.partial(runner, [(row, count)]))
+            for step in range(self._steps):
+                work = functools.partial(self._timed, functools.partial(runner, [(row, 1) for row in rows]))
+                logits = proof.run_compiled(runner.forward if step else None, where, work)
+                self._compare(logits, torch.stack([sample.logits[step] for sample in samples]), where)
+        finally:
+            for row in rows:
+                runner.pool.release(row.owner)
+
+    def check_shapes(self, runner: Runner, eager: Runner, thorough: bool) -> None:
+        """The smallest and largest steps, and each bucket, at the model's last position, against eager."""
+        for rows, span in self._shapes(runner, thorough):
+            where = f"{rows} sequence{'s' * (rows > 1)} in a cache of {span:,} tokens"
+            for turn in range(proof.ROUNDS if runner.bucketed else 1):
+                step = (*self.made_up_step(runner, rows, span, turn), span)
+                work = functools.partial(self._timed, functools.partial(runner.decode, *step))
+                logits = proof.run_compiled(runner.forward, where, work)
+                if runner is not eager:
+                    self._compare(logits, eager.decode(*step), where)
+
+    def _shapes(self, runner: Runner, thorough: bool) -> Iterator[tuple[int, int]]:
+        if runner.bucketed and thorough:
+            counts = [1 << power for power in range(MOST_ROWS.bit_length())]
+            yield from ((min(rows, span - 2), span) for rows in counts for span in runner.spans())
+        else:
+            yield from ((5, min(192, runner.pool.size)), (1, 64), (1, runner.pool.size))
+            if thorough:
+                yield from ((2, 64), (min(MOST_ROWS, runner.pool.size - 2), runner.pool.size))
+
+    def made_up_step(self, runner: Runner, rows: int, span: int, seed: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        """A step over whatever the pool happens to hold."""
+        rng, last = np.random.default_rng(seed), self._task.budgets.max_total_tokens - 1
+        table = runner.pool.table.copy()
+        table[OWNERS, 2:span] = np.arange(span - 2) % rows + 1
+        table[POSITIONS, 2:span] = rng.integers(0, last + 1, span - 2)
+        if self._task.seq2seq:
+            table[POSITIONS, 2 : span // 2] = SOURCE
+        grid = np.empty((4, rows), dtype=np.int64)
+        grid[IDS], grid[SLOTS] = rng.choice(self._samples[-1].ids, rows), np.arange(span - rows, span)
+        grid[POSITIONS], grid[OWNERS] = last, table[OWNERS, grid[SLOTS]]
+        table[POSITIONS, grid[SLOTS]] = last
+        return grid, table
+
+    def loads(self, runner: Runner) -> list[Callable[[], object]]:
+        shapes = ((1, 64), (8, min(512, runner.pool.size)))
+        return [functools.partial(runner.decode, *self.made_up_step(runner, *shape, 0), shape[1]) for shape in shapes]
+
+    def _timed(self, work: Callable[[], torch.Tensor]) -> torch.Tensor:
+        started = time.perf_counter()
+        logits = work()
+        self.slowest_step = max(self.slowest_step, time.perf_counter() - started)
+        return logits
+
+    def _compare(self, logits: torch.Tensor, expected: torch.Tensor, where: str) -> None:
+        """A constant added to a row changes nothing, though it does coarsen the row's rounding."""
+        logits, expected = logits.nan_to_num(neginf=0), expected.nan_to_num(neginf=0)
+        spread = expected.std(dim=1).clamp(min=1e-6)
+        error = (logits - expected).std(dim=1) / spread
+        dtype = self._task.model.dtype
+        allowed = (_EXACT if dtype == torch.float32 else _ROUNDED) + 2 * torch.finfo(dtype).eps * expected.mean(
+            1
+        ).abs() / spread
+        if (error > allowed).any():
+            raise proof.wrong_numbers(where, f"the logits differ from the stock model's by {error.max():.2%}")

@@ -1,0 +1,220 @@
+"""Lets prompts join and leave at every step, and admits each only when its whole cache is reserved."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from safeserve.core.errors import Kind, RequestError
+from safeserve.core.protocol import Answers
+from safeserve.core.requests import Completion, Job, Result
+from safeserve.diagnostics import catalogue
+from safeserve.engine.decoder.runner import MOST_ROWS, Row, Runner
+from safeserve.engine.decoder.stock import Stock
+from safeserve.engine.device import Device
+from safeserve.tasks.continuation import Continuation
+from safeserve.tasks.generation import Generation
+
+_PREPARE_SECONDS = 0.05  # of each step, so that a huge request does not stall the running ones
+_OVERTAKE_SECONDS = 10.0  # how long smaller prompts may pass one that is waiting for cache
+
+
+@dataclass
+class _Open:
+    job: Job
+    waiting: deque[tuple[int, Continuation]] = field(default_factory=deque)
+    prepared: int = 0
+    completions: dict[int, Completion] = field(default_factory=dict)
+    blocked_at: float | None = None
+
+
+@dataclass(eq=False)
+class _Running:
+    number: int
+    place: int
+    text: Continuation
+    lane: Row | Stock
+    reported: int  # tokens
+    retried: bool = False
+
+
+class Scheduler:
+    def __init__(
+        self, task: Generation, device: Device, runner: Runner | None, eager: bool, beat: Callable[[], None]
+    ) -> None:
+        """Without a runner, everything goes through generate()."""
+        self._task, self._device, self._runner, self._eager, self._beat = task, device, runner, eager, beat
+        self._open: dict[int, _Open] = {}
+        self._running: list[_Running] = []
+        self._answers = Answers({}, {})
+
+    @property
+    def idle(self) -> bool:
+        return not self._open
+
+    def add(self, jobs: dict[int, Job]) -> None:
+        self._open.update((number, _Open(job)) for number, job in jobs.items())
+
+    def cancel(self, number: int) -> None:
+        self._open.pop(number, None)
+        for running in [each for each in self._running if each.number == number]:
+            self._remove(running)
+
+    def step(self) -> Answers:
+        self._prepare()
+        self._admit()
+        if parts := self._fill():
+            self._run_pooled(parts)
+        # One of these to a step, since each costs as much as all the pooled ones together.
+        if stock := next((each for each in self._running if isinstance(each.lane, Stock)), None):
+            self._running.append(self._running.pop(self._running.index(stock)))
+            self._run_stock(stock)
+        self._report()
+        answers, self._answers = self._answers, Answers({}, {})
+        return answers
+
+    def _fail(self, number: int, error: RequestError) -> None:
+        self.cancel(number)
+        self._answers.outcomes[number] = error
+
+    def _prepare(self) -> None:
+        """A request is checked whole before any of it runs. The one with least left to check goes first."""
+        deadline = time.monotonic() + _PREPARE_SECONDS
+        for number, request in sorted(self._open.items(), key=lambda item: len(item[1].job.texts) - item[1].prepared):
+            job = request.job
+            while (place := request.prepared) < len(job.texts) and time.monotonic() < deadline:
+                try:
+                    prompt = self._task.prepare(job.texts[place], job.options[place])
+                    request.waiting.append((place, Continuation(self._task, prompt, place)))
+                except RequestError as error:
+                    self._fail(
+                        number,
+                        RequestError(error.kind, error.message, error.got, None if error.index is None else place),
+                    )
+                    break
+                except Exception as error:  # Its message may quote the text.
+                    message = f"could not be prepared ({type(error).__name__})."
+                    self._fail(number, RequestError(Kind.MODEL_FAILED, message, index=place))
+                    break
+                request.prepared += 1
+                if request.prepared == len(job.texts):
+                    texts = dict(request.waiting)
+                    for token in job.resume:
+                        texts[token.row].append(token.id, token.logprob)
+
+    def _admit(self) -> None:
+        """No request takes more than half of the rows or of the cache, so a small one always finds room beside it."""
+        capacity, now = self._task.budgets.max_batch_total_tokens, time.monotonic()
+        rows, reserved = Counter[int](), Counter[int]()
+        for each in self._running:
+            rows[each.number] += 1
+            reserved[each.number] += each.text.prompt.cache_tokens
+        for number, request in sorted(self._open.items(), key=lambda item: rows[item[0]]):
+            while request.waiting and request.prepared == len(request.job.texts):
+                place, text = request.waiting[0]
+                needed = text.prompt.cache_tokens
+                if rows[number] and (rows[number] >= MOST_ROWS // 2 or reserved[number] + needed > capacity // 2):
+                    break
+                if rows.total() >= MOST_ROWS or reserved.total() + needed > capacity:
+                    request.blocked_at = request.blocked_at or now
+                    if now - request.blocked_at > _OVERTAKE_SECONDS:
+                        return
+                    break
+                request.waiting.popleft()
+                request.blocked_at = None
+                rows[number] += 1
+                reserved[number] += needed
+                self._running.append(_Running(number, place, text, self._lane(text), len(text.tokens)))
+        self._report()  # A resumed text may be finished already.
+
+    def _lane(self, text: Continuation) -> Row | Stock:
+        prompt, window = text.prompt, self._task.window
+        if self._runner and prompt.beams == 1 and (window is None or len(prompt.ids) + prompt.budget <= window):
+            return Row(text.ids, prompt.source)
+        return Stock(self._task, text, self._device.target)
+
+    def _fill(self) -> list[tuple[_Running, Row, int]]:
+        """A token of each sequence under way, then prompts, shortest first, up to the step's budget."""
+        pooled = [(each, each.lane) for each in self._running if isinstance(each.lane, Row)]
+        parts = []
+        room = budget = self._task.budgets.max_batch_prefill_tokens
+        for running, row in sorted(pooled, key=lambda pair: pair[1].unread + len(pair[1].unread_source)):
+            if row.cached and row.unread == 1:
+                parts.append((running, row, 1))
+            elif room > len(row.unread_source) or room == budget:  # An encoder reads its source whole.
+                parts.append((running, row, count := max(1, min(row.unread, room - len(row.unread_source)))))
+                room -= count + len(row.unread_source)
+        return parts
+
+    def _run_pooled(self, parts: list[tuple[_Running, Row, int]]) -> None:
+        assert self._runner
+        try:
+            logits = self._runner([(row, count) for _, row, count in parts])
+        except Exception as error:
+            out_of_memory = catalogue.is_out_of_memory(error)
+            # A fast mode gets no second chance: eager will show whether the fault was the mode's or the text's.
+            if not self._device.usable() or not (out_of_memory or self._eager):
+                raise
+        else:
+            for (running, row, _), scores in zip(parts, logits, strict=True):
+                if not row.unread:
+                    running.text.choose(scores)
+            return
+        self._device.release_memory()
+        self._beat()
+        running, row, count = parts[0]
+        if out_of_memory and len(parts) > 1:
+            self._run_pooled(parts[: len(parts) // 2])
+            self._run_pooled(parts[len(parts) // 2 :])
+        elif out_of_memory and (count > 1 or not running.retried):
+            running.retried |= count == 1
+            self._run_pooled([(running, row, max(1, count // 2))])
+        elif out_of_memory:
+            raise MemoryError("there is no memory for a step of one token")
+        else:  # Through generate() each runs alone, so the next failure names its cause.
+            self._runner.pool.wipe()
+            suspects = [part[0] for part in parts]
+            for each in self._running:
+                if each in suspects:
+                    each.lane = Stock(self._task, each.text, self._device.target)
+                elif isinstance(each.lane, Row):
+                    each.lane.cached = 0
+
+    def _run_stock(self, running: _Running) -> None:
+        assert isinstance(running.lane, Stock)
+        try:
+            running.lane.step()
+            return
+        except Exception as error:
+            if not self._device.usable():
+                raise
+            cause = catalogue.diagnose(catalogue.describe(error)).cause
+        running.lane.close()
+        self._device.release_memory()
+        if running.retried:
+            message = f"made the model fail ({cause})."
+            self._fail(running.number, RequestError(Kind.MODEL_FAILED, message, index=running.place))
+        else:
+            running.retried, running.lane = True, Stock(self._task, running.text, self._device.target)
+
+    def _report(self) -> None:
+        for running in list(self._running):
+            number, text, request = running.number, running.text, self._open[running.number]
+            if fresh := text.tokens[running.reported :]:
+                self._answers.tokens.setdefault(number, []).extend(fresh)
+                running.reported = len(text.tokens)
+            if text.finish:
+                self._remove(running)
+                request.completions[running.place] = text.completion()
+                if len(request.completions) == len(request.job.texts):
+                    done = [request.completions[place] for place in range(len(request.job.texts))]
+                    read, written = sum(each.prompt_tokens for each in done), sum(len(each.tokens) for each in done)
+                    self._answers.outcomes[number] = Result(done, read, written)
+                    del self._open[number]
+
+    def _remove(self, running: _Running) -> None:
+        self._running.remove(running)
+        if isinstance(running.lane, Stock):
+            running.lane.close()
+        elif self._runner:
+            self._runner.pool.release(running.lane.owner)

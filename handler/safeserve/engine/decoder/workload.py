@@ -1,0 +1,183 @@
+"""A generator on its device, with its budgets and its pool."""
+
+import dataclasses
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from safeserve.checkpoint import budgets
+from safeserve.core.errors import StartError
+from safeserve.core.modes import Need
+from safeserve.core.protocol import Failure, Traits
+from safeserve.diagnostics import catalogue
+from safeserve.engine import proof
+from safeserve.engine.decoder.pool import Pool
+from safeserve.engine.decoder.probe import Probe
+from safeserve.engine.decoder.runner import Runner
+from safeserve.engine.decoder.scheduler import Scheduler
+from safeserve.engine.modes import Mode
+from safeserve.engine.workload import Setup, Workload
+from safeserve.tasks.generation import Generation
+from safeserve.tasks.stepping import Pooled, Stepper
+
+POOLED, GENERATE = "pooled", "generate"
+_LENGTHS = [1, 3, 9, 20]
+
+
+class Generator(Workload):
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        precision = setup.traits.precision if setup.traits else _precision(setup)
+        self.task = Generation(setup.checkpoint, setup.settings, precision, _placement(setup))
+        if not setup.settings.model_parallel:
+            self.task.model.to(setup.device.target)
+        self.eager: Runner | None = None
+        if setup.traits is None:
+            self.traits = self._decide(precision)
+        else:
+            self.traits = setup.traits
+            assert self.traits.budgets
+            self.task.budgets = self.traits.budgets
+            self._probe = Probe(self.task, setup.device, _LENGTHS if setup.trying else _LENGTHS[:2])
+            if self.traits.layout == POOLED:
+                self._make_runner(*self._make_stepper())
+
+    def prove(self, mode: Mode | None, thorough: bool = False) -> None:
+        if (runner := self._runner(mode)) and self.eager:
+            if mode:  # First, since compilers tune for the first shape that they see.
+                self._probe.check_shapes(runner, self.eager, thorough=False)
+            self._probe.check(runner)
+            if mode and thorough:
+                self._probe.check_shapes(runner, self.eager, thorough)
+
+    def loads(self, mode: Mode | None) -> list[Callable[[], object]]:
+        return self._probe.loads(runner) if (runner := self._runner(mode)) else []
+
+    def export(self) -> Any:
+        assert self.eager
+        grid, table = self._probe.made_up_step(self.eager, 8, 64, 0)
+        inputs = [torch.from_numpy(each.copy()).to(self._setup.device.target) for each in (grid, table[:, :64])]
+        free = torch.export.Dim.DYNAMIC
+        shapes = ({1: free}, {1: free}, [{0: free} for _ in self.state])
+        return torch.export.export(self.eager.stepper, (*inputs, self.state), dynamic_shapes=shapes, strict=False)
+
+    def scheduler(self, mode: Mode | None, beat: Callable[[], None]) -> Scheduler:
+        _beat_between_layers(self.task.model, beat)
+        return Scheduler(self.task, self._setup.device, self._runner(mode), mode is None, beat)
+
+    def _runner(self, mode: Mode | None) -> Runner | None:
+        if mode and self.eager:
+            return dataclasses.replace(self.eager, forward=mode, bucketed=self._setup.bucketed)
+        return self.eager
+
+    def _make_stepper(self) -> tuple[Stepper, list[torch.Size]]:
+        if self._setup.settings.model_parallel:
+            raise NotImplementedError("it is spread over devices (model_parallel)")
+        stepper = Stepper(self.task.model, self.task.first_position)
+        with torch.no_grad():
+            if not (shapes := stepper.slot_shapes(self._setup.device.target)):
+                raise NotImplementedError("it has no attention that can be replaced")
+        return stepper, shapes
+
+    def _make_runner(self, stepper: Stepper, shapes: list[torch.Size]) -> Runner:
+        pool = Pool(shapes, stepper.dtype, self.task.budgets.max_batch_total_tokens, self._setup.device)
+        self.network, self.state = Pooled(stepper, pool.tensors), pool.tensors
+        self.eager = Runner(self.task, self._setup.device, stepper, pool, self.network)
+        return self.eager
+
+    def _decide(self, precision: str) -> Traits:
+        task, device, reason = self.task, self._setup.device, None
+        try:
+            stepper, shapes = self._make_stepper()
+            numbers = sum(shape.numel() for shape in shapes)
+        except Exception as error:  # An architecture that cannot take our attention may say so in any way at all.
+            reason, config = _reason(error), task.model.config
+            numbers = 2 * getattr(config, "num_hidden_layers", 24) * getattr(config, "hidden_size", 2048)
+        token_bytes = numbers * torch.finfo(task.model.dtype).bits // 8
+        # A step of prompts holds up every running sequence, so it is smaller than an encoder's.
+        room, step = device.free_memory(self._setup.settings.model_parallel) / token_bytes, device.batch_tokens // 4
+        limits = task.budgets = budgets.work_out(task.source, task.target, self._setup.settings, room, step)
+        longest = min(limits.max_batch_prefill_tokens, step, task.window or step) - 4
+        self._probe = Probe(task, device, [length for length in _LENGTHS if length < longest] + [max(1, longest)])
+        if reason is None:
+            try:
+                runner = self._make_runner(stepper, shapes)
+                self._probe.check(runner)
+                self._probe.check_shapes(runner, runner, thorough=False)
+            except Exception as error:
+                if not device.usable():
+                    raise
+                reason, self.eager, self.state, self.network = _reason(error), None, [], task.model
+        weights = sum(tensor.numel() * tensor.element_size() for tensor in task.model.parameters())
+        cause = f"this model runs through generate(), which is not compiled, because {reason}"
+        return Traits(
+            task=task.name,
+            precision=precision,
+            layout=GENERATE if reason else POOLED,
+            max_tokens=limits.max_input_tokens,
+            warnings=task.warnings,
+            memory=weights + token_bytes * limits.max_batch_total_tokens // 2,
+            slowest_step=self._probe.slowest_step,
+            budgets=limits,
+            obstacle=Failure(cause, "Nothing needs mending.", Need.NETWORK) if reason else None,
+        )
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, NotImplementedError):
+        return str(error)
+    cause = (
+        error.failure.cause
+        if isinstance(error, proof.Rejected)
+        else catalogue.diagnose(catalogue.describe(error)).cause
+    )
+    return f"the shared cache failed its probe ({cause})"
+
+
+def _precision(setup: Setup) -> str:
+    """The checkpoint's own, since a lower one would change the text. If the device only emulates that, float32."""
+    if setup.settings.precision != "auto":
+        return setup.settings.precision
+    config = setup.checkpoint.config
+    saved = config.get("dtype") or config.get("torch_dtype")
+    if saved not in ("bfloat16", "float16"):
+        return "float32"
+    widened = 2 * sum(path.stat().st_size for path in setup.checkpoint.weights)
+    fits = 1.5 * widened < setup.device.free_memory(setup.settings.model_parallel)
+    return "float32" if fits and saved not in setup.device.lower_precisions() else saved
+
+
+def _placement(setup: Setup) -> dict[str, Any]:
+    settings = setup.settings
+    if not settings.model_parallel:
+        return {}
+    try:
+        import accelerate  # noqa: F401
+    except ImportError:
+        raise StartError("model_parallel needs accelerate. Run: pip install accelerate") from None
+    limits: dict[int | str, Any] = {
+        int(place) if place.isdecimal() else place: size
+        for place, _, size in (each.partition("=") for each in settings.max_memory)
+    }
+    if setup.device.name == "cpu":
+        limits = {"cpu": limits.get("cpu", int(setup.device.free_memory()))}
+    return {"device_map": "auto", "max_memory": limits or None, "offload_folder": tempfile.mkdtemp(prefix="safeserve-")}
+
+
+def _beat_between_layers(model: torch.nn.Module, beat: Callable[[], None]) -> None:
+    """generate() and an encoder read a whole prompt in one call, which can outlast the supervisor's patience."""
+    beaten_at = 0.0
+
+    def hook(*_: Any) -> None:
+        nonlocal beaten_at
+        if time.monotonic() - beaten_at > 1:
+            beaten_at = time.monotonic()
+            beat()
+
+    for layers in model.modules():
+        if isinstance(layers, torch.nn.ModuleList):
+            for layer in layers:
+                layer.register_forward_hook(hook)
