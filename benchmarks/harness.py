@@ -51,6 +51,16 @@ class Client:
         self._connection.close()
 
 
+def events(port: int, body: dict[str, Any], path: str = "/invocations") -> Iterator[Any]:
+    """Asks for a stream, and yields each event as it comes. Closing this closes the connection."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
+        connection.request("POST", path, json.dumps(body | {"stream": True}), {"Content-Type": "application/json"})
+        with connection.getresponse() as reply:
+            if reply.getheader("content-type") != "text/event-stream":
+                raise RuntimeError(f"not a stream: {reply.status} {reply.read()!r}")
+            yield from (json.loads(line.removeprefix(b"data:")) for line in reply if line.strip())
+
+
 def wait_for(condition: Callable[[], Any], seconds: float, what: str) -> Any:
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -152,7 +162,7 @@ class Server:
         return resident, proportional
 
 
-def safeserve(model: Path, home: Path, *flags: Any, env: Mapping[str, str] = {}) -> Server:
+def safeserve(model: Path | str, home: Path, *flags: Any, env: Mapping[str, str] = {}) -> Server:
     port = free_port()
     return Server([BIN / "safeserve", "serve", model, "--port", port, *flags], port, home, env)
 

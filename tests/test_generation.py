@@ -106,9 +106,7 @@ def test_the_checkpoints_generation_config_applies_unless_the_request_overrides_
     engine = Engine(folder)
     assert (len((ended := engine(PROMPTS[0])).tokens), ended.finish, ended.warnings) == (2, "eos_token", [])
     engine.assert_like_generate(PROMPTS[0], engine(PROMPTS[0], min_new_tokens=5), min_new_tokens=5)
-    engine.assert_like_generate(
-        PROMPTS[0], engine(PROMPTS[0], bad_words_ids=[[first]]), bad_words_ids=[[first]]
-    )
+    engine.assert_like_generate(PROMPTS[0], engine(PROMPTS[0], bad_words_ids=[[first]]), bad_words_ids=[[first]])
     assert "stops at 7 new tokens" in engine(PROMPTS[0], eos_token_id=[1]).warnings[0]
 
 
