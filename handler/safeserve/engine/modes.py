@@ -37,8 +37,9 @@ class Aot(Mode):
         return self._run([*inputs, *self._state])[0]
 
     @staticmethod
-    def build(export: Callable[[], Any], folder: Path) -> None:
+    def build(export: Callable[[], Any], prepack: bool, folder: Path) -> None:
         use_cache(folder / "scratch")
+        torch.backends.mkldnn.enabled &= prepack
         with torch.no_grad():
             versions.build_aot(export(), _inductor_options(), folder)
         shutil.rmtree(folder / "scratch", ignore_errors=True)

@@ -57,7 +57,7 @@ def build(model: Model, plan: Plan, beat: Callable[[], None]) -> Built:
             workload = loading.load(setup)
             torch.set_num_threads(findings.threads)
             if plan.mode == modes.AOT:
-                Aot.build(workload.export, artifact.path)
+                Aot.build(workload.export, workload.prepack, artifact.path)
             else:
                 workload.prove(_make_mode(plan, setup, workload), thorough=True)
     return Built(cached=False)

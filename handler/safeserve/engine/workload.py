@@ -42,6 +42,7 @@ class Workload(ABC):
     traits: Traits
     network: Forward  # the part that gets compiled
     state: list[torch.Tensor]  # what the exported network takes after its inputs, and writes to
+    prepack = True  # whether a compiler should lay the weights out for oneDNN
 
     @abstractmethod
     def prove(self, mode: Mode | None, thorough: bool = False) -> None:
