@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from safeserve.hosts.torchserve import JVM_OPTIONS, LOG_CONFIG, free_port
+from safeserve.hosts.address import free_port
+from safeserve.hosts.servers import JVM_OPTIONS, LOG_CONFIG
 
 BIN = Path(sys.executable).parent
 
@@ -202,7 +203,9 @@ class Call(NamedTuple):
 
 
 @contextlib.contextmanager
-def load(port: int, clients: int, texts: Sequence[str], most_seconds: float = 3600) -> Iterator[list[Call]]:
+def load(
+    port: int, clients: int, texts: Sequence[str], most_seconds: float = 3600, path: str = "/invocations"
+) -> Iterator[list[Call]]:
     """Closed-loop clients, one text a request, for as long as the block runs."""
     calls: list[Call] = []
     stop, deadline = threading.Event(), time.monotonic() + most_seconds
@@ -211,7 +214,7 @@ def load(port: int, clients: int, texts: Sequence[str], most_seconds: float = 36
         with contextlib.closing(Client(port)) as client:
             while not stop.is_set() and (started := time.monotonic()) < deadline:
                 text = texts[place % len(texts)]
-                response = client.post({"inputs": text})
+                response = client.post({"inputs": text}, path)
                 calls.append(Call(text, started, time.monotonic(), response))
                 place += clients
                 if response.status != 200:

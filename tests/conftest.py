@@ -9,6 +9,15 @@ import pytest
 ROOT = Path(__file__).parent.parent
 FAULTS = ROOT / "tests" / "faults"
 
+NO_AWS = {
+    "AWS_ACCESS_KEY_ID": "dummy",
+    "AWS_SECRET_ACCESS_KEY": "dummy",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+}
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.register_profile("fuzz", deadline=None, database=None, max_examples=20_000)
 hypothesis.settings.load_profile("seeded")
@@ -22,6 +31,10 @@ def _own_settings_and_cache(tmp_path_factory):
         patch.setenv("SAFESERVE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("SAFESERVE_THREADS", "1")
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        for name, value in NO_AWS.items():
+            patch.setenv(name, value)
         yield
 
 

@@ -13,19 +13,15 @@ import pytest
 from huggingface_hub.errors import ValidationError
 
 import harness
+import hosts
 import models
 from safeserve.cli.main import main
 from safeserve.deploy.source import open_model
+from safeserve.hosts.address import free_port
 from safeserve.hosts.manifest import PACKAGE
-from safeserve.hosts.torchserve import free_port
 
 PROMPTS = ["The capital of France is", "Once upon a time", "東京は日本の", "😀 😀 😀", *models.texts(8, longest=12)]
 CHAT = [{"role": "user", "content": "Name three colours."}]
-
-
-def downloaded(name):
-    with open_model(name) as source:
-        return source.checkpoint.root
 
 
 def ask(prompt, **parameters):
@@ -52,7 +48,7 @@ def check_prompts(server, reference, clients, streamed, path="/invocations", cou
 
 @pytest.fixture(scope="module")
 def gpt2():
-    return models.Reference(downloaded(models.DISTILGPT2))
+    return models.Reference(models.downloaded(models.DISTILGPT2))
 
 
 @pytest.fixture(scope="module")
@@ -158,7 +154,7 @@ def test_sigterm_lets_a_stream_finish(server):
 
 
 def test_chat_through_the_openai_and_hub_clients(tmp_path):
-    reference = models.Reference(downloaded(models.SMOLLM))
+    reference = models.Reference(models.downloaded(models.SMOLLM))
     prompt = reference.tokenizer.apply_chat_template(CHAT, tokenize=False, add_generation_prompt=True)
     expected = reference.tokenizer.decode(reference.generate(prompt, max_new_tokens=16)[0], skip_special_tokens=True)
     with harness.safeserve(models.SMOLLM, tmp_path, "--compile=off", "--precision=float32", "--name=m") as server:
@@ -179,22 +175,10 @@ def test_chat_through_the_openai_and_hub_clients(tmp_path):
         check_prompts(server, reference, 12, streamed=True, count=6)
 
 
-@contextlib.contextmanager
-def plain_torchserve(home, *arguments):
-    port, management = free_port(), free_port()
-    properties = harness.port_properties(port) + f"management_address=http://127.0.0.1:{management}\n"
-    (home / "config.properties").write_text(properties)
-    options = "--start --foreground --ncs --disable-token-auth --model-store store"
-    command = [harness.BIN / "torchserve", *options.split(), *arguments]
-    with harness.Server(command, port, home, {"TMPDIR": str(home), "TEMP": str(home)}) as server:
-        harness.wait_for(lambda: server.get("/ping").status, 120, "the port")
-        yield server, harness.Client(management, timeout=300)
-
-
-def test_a_packaged_t5_translates_on_plain_torchserve(tmp_path):
-    reference = models.Reference(downloaded(models.T5))
+def test_a_packaged_t5_translates_on_hosts.plain_torchserve(tmp_path):
+    reference = models.Reference(models.downloaded(models.T5))
     assert main(["package", models.T5, "-o", str(tmp_path / "store/t5.mar"), "--compile=off"]) == 0
-    with plain_torchserve(tmp_path, "--models", "t5.mar") as (server, _):
+    with hosts.plain_torchserve(tmp_path, "--models", "t5.mar") as (server, _):
         check_prompts(server, reference, 6, streamed=True)
         text = "translate English to German: " + "The shop by the river opens at nine, and it closes late. " * 5
         [whole], [capped] = (server.post({"inputs": text, **more}).json() for more in ({}, {"max_length": 30}))
@@ -208,7 +192,7 @@ def test_users_of_torchserves_example_change_only_the_handler(gpt2, tmp_path):
     """Their archive has no tokenizer, names it in its settings, and is registered with a batch size."""
     (archive := tmp_path / "store" / "gpt").mkdir(parents=True)
     for name in ("config.json", "model.safetensors"):
-        (archive / name).symlink_to(downloaded(models.DISTILGPT2) / name)
+        (archive / name).symlink_to(models.downloaded(models.DISTILGPT2) / name)
     shutil.copy(PACKAGE.parent / "inference.py", archive)
     described = {"modelName": "gpt", "modelVersion": "1", "handler": "inference.py", "configFile": "model-config.yaml"}
     (archive / "MAR-INF").mkdir()
@@ -219,7 +203,7 @@ def test_users_of_torchserves_example_change_only_the_handler(gpt2, tmp_path):
         "    mode: reduce-overhead\n"
     )
     (prompt := tmp_path / "input.txt").write_text(PROMPTS[0] + "\n")
-    with plain_torchserve(tmp_path, "--enable-model-api") as (server, management):
+    with hosts.plain_torchserve(tmp_path, "--enable-model-api") as (server, management):
         registered = management.send("POST", "/models?url=gpt&batch_size=4&max_batch_delay=200&initial_workers=1")
         assert registered.status == 200, server.log[-3000:]
         path = "/predictions/gpt"

@@ -17,7 +17,7 @@ from conftest import ROOT, assert_right
 from safeserve.cli.main import main
 from safeserve.core.errors import StartError
 from safeserve.deploy.source import open_model
-from safeserve.hosts.torchserve import free_port
+from safeserve.hosts.address import free_port
 
 
 def without_safeserve(folder):
@@ -70,15 +70,18 @@ def test_an_install_away_from_the_checkout_serves_a_folder(tiny, tmp_path, sourc
         assert_right(tiny, "my card", server.post({"inputs": "my card"}, "/predictions/tiny").json()[0])
 
 
-def test_an_archive_is_reproducible_and_keeps_its_settings_but_not_the_training_run(tiny, tmp_path):
+@pytest.mark.parametrize("name", ["m.mar", "model.tar.gz"])
+def test_an_archive_is_reproducible_and_keeps_its_settings_but_not_the_training_run(tiny, tmp_path, name):
     folder = shutil.copytree(tiny, tmp_path / "tiny")
     (folder / "optimizer.pt").write_text("state")
-    for place in ("a", "b"):
-        assert main(["package", str(folder), "-o", str(tmp_path / place / "m.mar"), "--max-texts=9"]) == 0
-    assert (tmp_path / "a/m.mar").read_bytes() == (tmp_path / "b/m.mar").read_bytes()
-    with open_model(str(tmp_path / "a/m.mar")) as source:
+    for place, source in (("a", folder), ("b", tmp_path / "a" / name)):  # The second is made from the first.
+        assert (
+            main(["package", str(source), "-o", str(tmp_path / place / name), *["--max-texts=9"] * (place == "a")]) == 0
+        )
+    assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
+    with open_model(str(tmp_path / "a" / name)) as source:
         assert json.loads((source.checkpoint.root / "safeserve.json").read_text()) == {"version": 1, "max_texts": 9}
-        assert {path.name for path in source.checkpoint.root.iterdir()} == {
+        assert {path.name for path in source.checkpoint.root.iterdir()} - {"code", "safeserve-archive.json"} == {
             "safeserve.json",
             *(p.name for p in tiny.iterdir()),
         }
@@ -97,6 +100,7 @@ def test_a_tarred_folder_opens(tiny, tmp_path):
     [
         ("../escaped", "", "leads outside it"),
         ("MAR-INF/MANIFEST.json", '{"safeserve": {"format": 99}}', "Upgrade safeserve"),
+        ("safeserve-archive.json", '{"safeserve": {"format": 99}}', "Upgrade safeserve"),
         ("notes.txt", "", "has no config.json"),
     ],
 )

@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from safeserve.checkpoint.archive import MANIFEST
 from safeserve.core.cache import read_json
 from safeserve.core.errors import StartError
 
 
 def read_example(folder: Path) -> dict[str, Any]:
     """The handler's keys, and `pt2`. The YAML file outranks the older JSON one."""
-    named = read_json(folder / "MAR-INF/MANIFEST.json").get("model", {}).get("configFile")
+    named = read_json(folder / MANIFEST).get("model", {}).get("configFile")
     older = _read(folder / "setup_config.json")
     newer = _read(folder / Path(named or "model-config.yaml").name)
     handler = newer.get("handler")

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safeserve.checkpoint.archive import check_format
 from safeserve.checkpoint.example import as_settings, read_example
 from safeserve.core.errors import StartError
 from safeserve.core.settings import CAUSAL, CLASSIFICATION, SEQ2SEQ, gather
 
 SETFIT_HEAD = "model_head.pkl"
+LINEAR_HEAD = "model_head.safetensors"  # what packaging makes of it
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "DecoderModel")
 
@@ -24,7 +26,7 @@ class Checkpoint:
     tokenizer: Path | str  # a folder, or a Hub id
     config: dict[str, Any]
     weights: list[Path]
-    setfit: bool
+    head: Path | None  # SetFit's
     task: str
 
     @property
@@ -81,18 +83,26 @@ def find_root(folder: Path) -> Path:
     raise StartError(f"{folder} has no config.json. Name the folder that save_pretrained wrote.")
 
 
+def has_model(folder: Path) -> bool:
+    return folder.is_dir() and any(map(_holds_model, [folder, *folder.iterdir()]))
+
+
 def _holds_model(folder: Path) -> bool:
     return (folder / "config.json").is_file() or (folder / "modules.json").is_file()
 
 
 def inspect(folder: Path) -> Checkpoint:
+    check_format(folder)
     root = find_root(folder)
-    setfit = (root / SETFIT_HEAD).exists() or (root / "config_setfit.json").exists()
-    body = root / read_config(root / "modules.json", [{"path": ""}])[0]["path"] if setfit else root
+    # A pickle beside the tensors comes from training again in an unpacked archive, so it is the newer.
+    head = next((root / name for name in (SETFIT_HEAD, LINEAR_HEAD) if (root / name).exists()), None)
+    if head is None and (root / "config_setfit.json").exists():
+        head = root / SETFIT_HEAD
+    body = root / read_config(root / "modules.json", [{"path": ""}])[0]["path"] if head else root
     config = read_config(body / "config.json")
-    if setfit:
-        _check_file(root / SETFIT_HEAD)
-    task = CLASSIFICATION if setfit else _task(root, config)
+    if head:
+        _check_file(head)
+    task = CLASSIFICATION if head else _task(root, config)
     tokenizer: Path | str | None = body
     if not any(next(body.glob(pattern), None) for pattern in _TOKENIZER_FILES):
         tokenizer = read_example(root).get("model_name")  # TorchServe's example packs none, and fetches this one.
@@ -101,7 +111,7 @@ def inspect(folder: Path) -> Checkpoint:
     weights = _weight_files(body)
     for path in weights:
         _check_file(path)
-    return Checkpoint(root, body, tokenizer, config, weights, setfit, task)
+    return Checkpoint(root, body, tokenizer, config, weights, head, task)
 
 
 def _task(root: Path, config: dict[str, Any]) -> str:

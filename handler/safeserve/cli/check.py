@@ -22,7 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(parsed: argparse.Namespace) -> int:
     try:
-        status = _climb(parsed)
+        with open_model(parsed.model) as source:
+            settings = Settings(**source.checkpoint.chosen(os.environ, flags.given(parsed)))
+            log.info("loading %s", parsed.model)
+            status = climb(Model(source.checkpoint.root, settings))
     except StartError as error:
         if parsed.json:
             print(json.dumps({"ready": False, "settled": False, "mode": None, "attempts": [], "error": str(error)}))
@@ -35,17 +38,14 @@ def run(parsed: argparse.Namespace) -> int:
     return 0
 
 
-def _climb(parsed: argparse.Namespace) -> Status:
-    with open_model(parsed.model) as source:
-        settings = Settings(**source.checkpoint.chosen(os.environ, flags.given(parsed)))
-        log.info("loading %s", parsed.model)
-        supervisor = Supervisor(Model(source.checkpoint.root, settings), report.Progress(), remember=False)
-        try:
-            supervisor.wait_until_ready()
-            while not (status := supervisor.status())["settled"]:
-                if status["error"]:
-                    raise StartError(status["error"])
-                time.sleep(0.1)
-            return status
-        finally:
-            supervisor.close()
+def climb(model: Model) -> Status:
+    supervisor = Supervisor(model, report.Progress(), remember=False)
+    try:
+        supervisor.wait_until_ready()
+        while not (status := supervisor.status())["settled"]:
+            if status["error"]:
+                raise StartError(status["error"])
+            time.sleep(0.1)
+        return status
+    finally:
+        supervisor.close()

@@ -1,4 +1,4 @@
-"""Serve a model on TorchServe, in the foreground."""
+"""Serve a model on TorchServe or MMS, in the foreground."""
 
 import argparse
 import os
@@ -7,12 +7,11 @@ from safeserve.cli import flags, report
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
 from safeserve.deploy.source import open_model
+from safeserve.hosts.address import LOOPBACK, Address, free_port
 from safeserve.hosts.launcher import Launcher
 from safeserve.hosts.manifest import model_name
-from safeserve.hosts.torchserve import Address, free_port
+from safeserve.hosts.servers import SERVERS
 from safeserve.supervisor.supervisor import Status
-
-_LOOPBACK = "127.0.0.1"
 
 
 def _port(text: str) -> int:
@@ -22,10 +21,10 @@ def _port(text: str) -> int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", nargs="?", default=".", help=f"{flags.MODEL_HELP} (default: .)")
-    parser.add_argument("--server", choices=["torchserve"], default="torchserve", help="the model server")
+    parser.add_argument("model", metavar="MODEL", nargs="?", help=f"{flags.MODEL_HELP} (default: $HF_MODEL_ID, or .)")
+    parser.add_argument("--server", choices=list(SERVERS), default="torchserve", help="default: torchserve")
     parser.add_argument("--port", type=_port, default=8080, metavar="N", help="default: 8080")
-    parser.add_argument("--bind", default=_LOOPBACK, metavar="ADDR", help=f"default: {_LOOPBACK}")
+    parser.add_argument("--bind", default=LOOPBACK, metavar="ADDR", help=f"default: {LOOPBACK}")
     parser.add_argument("--name", help="the NAME in /predictions/NAME (default: the model's folder or file)")
     parser.add_argument(
         "--metrics-port", type=_port, metavar="N", help="Prometheus, on ADDR (default: a free port on loopback)"
@@ -34,13 +33,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
+    model, on_mms = parsed.model or os.environ.get("HF_MODEL_ID") or ".", parsed.server == "mms"
+    if on_mms and parsed.metrics_port:
+        raise StartError("MMS has no Prometheus endpoint. Leave --metrics-port out, or use TorchServe.")
+    if on_mms and parsed.port > 32767:
+        raise StartError("MMS takes no port above 32767. Choose a lower one.")
     inference = Address(parsed.bind.strip("[]"), parsed.port)
     if parsed.metrics_port == parsed.port:
         raise StartError("--metrics-port must differ from --port.")
     if parsed.metrics_port:
         metrics = Address(inference.host, parsed.metrics_port)
     else:
-        metrics = Address(_LOOPBACK, free_port(parsed.port + 2))
+        metrics = Address(LOOPBACK, free_port(parsed.port + 2))
     progress = report.Progress()
     shown: list[object] = []
 
@@ -52,16 +56,16 @@ def run(parsed: argparse.Namespace) -> int:
             report.print_ladder(status, to_stderr=True)
 
     def on_open() -> None:
-        log.info("serving on %s, with metrics at %s/metrics", inference.url, metrics.url)
+        log.info("serving on %s%s", inference.url, "" if on_mms else f", with metrics at {metrics.url}/metrics")
         if not inference.host.startswith(("127.", "localhost", "::1")):
             log.warning("token auth is off, so anyone who can reach %s can use the model", inference.url)
         header, body = "'Content-Type: application/json'", """'{"inputs": "How to create policy?"}'"""
         print(f"\n  curl {inference.local.url}/predictions/{name} -H {header} -d {body}\n", flush=True)
 
-    with open_model(parsed.model) as source:
+    with open_model(model) as source:
         name = model_name(parsed.name or source.name)
         chosen = source.checkpoint.chosen(os.environ, flags.given(parsed))
-        launcher = Launcher(source.checkpoint.root, name, chosen, inference, metrics)
-        log.info("loading %s", parsed.model)
+        launcher = Launcher(SERVERS[parsed.server], source.checkpoint.root, name, chosen, inference, metrics)
+        log.info("loading %s", model)
         launcher.run(on_open, on_status)
     return 0

@@ -17,7 +17,10 @@ PREFIX = "SAFESERVE_"
 HOST_MESSAGE_LIMIT = 6_553_500  # TorchServe's default max_request_size and max_response_size
 CLASSIFICATION, CAUSAL = "text-classification", "text-generation"
 SEQ2SEQ = ("text2text-generation", "summarization", "translation")
-_TGI_VARIABLES = {
+# SageMaker's and TGI's. Ours outrank them.
+_OTHER_VARIABLES = {
+    "HF_TASK": "task",
+    "SAGEMAKER_MODEL_SERVER_WORKERS": "workers",
     "MAX_INPUT_LENGTH": "max_input_tokens",
     "MAX_INPUT_TOKENS": "max_input_tokens",
     "MAX_TOTAL_TOKENS": "max_total_tokens",
@@ -102,7 +105,7 @@ class Settings:
     precision: str = _setting("auto", _PRECISIONS, "auto, float32, bfloat16 or float16")
     device: str = _setting("auto", _choice("auto", "cpu", "cuda", gpu="cuda"), "auto, cpu or cuda")
     threads: int = _setting(0, _count(0), "threads per engine; 0 shares the CPU limit among the workers")
-    workers: int = _setting(0, _count(0), "TorchServe workers; 0 means one per GPU, or one")
+    workers: int = _setting(0, _count(0), "the host's workers; 0 means one per GPU, or one")
     batch_tokens: int = _setting(0, _count(0), "tokens per forward pass; 0 suits the device")
     cache_dir: str = _setting("", _path, "where compiled models are kept")
     task: str = _setting("auto", _task, "auto, or a pipeline's name, such as summarization")
@@ -115,7 +118,7 @@ class Settings:
     start_timeout: float = _setting(1200.0, _seconds, "seconds allowed for the start")
     max_body_bytes: int = _setting(HOST_MESSAGE_LIMIT, _count(1), "largest request body")
     max_reply_bytes: int = _setting(HOST_MESSAGE_LIMIT, _count(1), "largest reply body")
-    max_texts: int = _setting(131_072, _count(1), "most texts in a request")
+    max_texts: int = _setting(300_000, _count(1), "most texts in a request")
     max_text_chars: int = _setting(2_000_000, _count(1), "most characters in a text")
     max_new_tokens: int = _setting(0, _count(0), "for a request that gives none; 0 follows the checkpoint")
     max_input_tokens: int = _setting(0, _count(0), "longest prompt; 0 follows the model")
@@ -134,7 +137,13 @@ def gather(
     folder: Path, environ: Mapping[str, str], flags: Mapping[str, str] = {}, inherited: Mapping[str, Any] = {}
 ) -> dict[str, Any]:
     """The checked values that someone has set, by name. `inherited` are those that another server's files imply."""
-    from_tgi = {name: environ[key] for key, name in _TGI_VARIABLES.items() if key in environ}
+    others = {
+        name: value
+        for key, name in _OTHER_VARIABLES.items()
+        for value in _checked({name: environ.get(key)}, lambda _: key).values()  # noqa: B023
+    }
+    if (megabytes := environ.get("SAGEMAKER_MAX_PAYLOAD_IN_MB", "")).isdecimal():  # a batch transform's; 0: no limit
+        others["max_body_bytes"] = max(HOST_MESSAGE_LIMIT, min(int(megabytes) or 100, 100) * 2**20)
     variables = {
         key.removeprefix(PREFIX).lower(): value
         for key, value in environ.items()
@@ -143,7 +152,7 @@ def gather(
     return {
         **_checked(inherited, lambda name: f"The value for {name} in setup_config.json or model-config.yaml"),
         **_checked(_read_file(folder / FILE_NAME), lambda name: f'"{name}" in {folder / FILE_NAME}'),
-        **_checked(from_tgi, str.upper),
+        **others,
         **_checked(variables, lambda name: PREFIX + name.upper()),
         **_checked(flags, lambda name: "--" + name.replace("_", "-")),
     }

@@ -6,18 +6,17 @@ import shutil
 import tarfile
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from safeserve.checkpoint import hub
 from safeserve.checkpoint.folder import Checkpoint, inspect
 from safeserve.core.errors import StartError
-from safeserve.core.log import log
 from safeserve.hosts import manifest
 
 _ARCHIVE_SUFFIX = re.compile(r"\.(mar|zip|tar|tgz|tar\.gz)$")
-_HUB_FILES = ["*.json", "*.txt", "*.model", "*.codes", "*.spm", "*.jinja", "*.safetensors", "model_head.pkl"]
-_HUB_EXPORTS = ["onnx/*", "openvino/*", "coreml/*", "checkpoint-*"]
 
 
 class Source(NamedTuple):
@@ -36,12 +35,11 @@ def open_model(model: str) -> Iterator[Source]:
             name = _ARCHIVE_SUFFIX.sub("", path.name)
             _unpack(path, folder)
         elif _is_hub_id(model):
-            folder, name = _download(model), model.rpartition("/")[2]
+            folder, name = hub.download(model), model.rpartition("/")[2]
         else:
             raise StartError(
                 f"{model} does not exist. MODEL is a folder, a .mar or .tar.gz, or a Hub id like owner/name."
             )
-        manifest.check_format(folder)
         yield Source(inspect(folder.resolve()), manifest.model_name(name))
 
 
@@ -49,20 +47,6 @@ def _is_hub_id(model: str) -> bool:
     """A mistyped path should not be sent to the Hub."""
     shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and not _ARCHIVE_SUFFIX.search(model)
     return bool(shaped) and not Path(model).parent.is_dir()
-
-
-def _download(model: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    log.info("fetching %s from the Hugging Face Hub", model)
-    try:
-        folder = Path(snapshot_download(model, allow_patterns=_HUB_FILES, ignore_patterns=_HUB_EXPORTS))
-        if not any(folder.glob("*.safetensors")):
-            snapshot_download(model, allow_patterns=["*pytorch_model*.bin"], ignore_patterns=_HUB_EXPORTS)
-    except Exception as error:  # The client's errors differ from version to version.
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise StartError(f"{model} is not a folder here, and the Hub did not give it: {reason}") from None
-    return folder
 
 
 def _members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
@@ -87,5 +71,5 @@ def _unpack(archive: Path, folder: Path) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             with content, target.open("wb") as file:
                 shutil.copyfileobj(content, file)
-    except (zipfile.BadZipFile, tarfile.TarError, EOFError, OSError) as error:
+    except (zipfile.BadZipFile, zlib.error, tarfile.TarError, EOFError, OSError) as error:
         raise StartError(f"{archive} cannot be unpacked as a .mar or .tar.gz: {error}.") from None

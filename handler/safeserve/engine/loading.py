@@ -1,6 +1,6 @@
 """Which workload a checkpoint is."""
 
-from safeserve.checkpoint.folder import Checkpoint
+from safeserve.checkpoint.folder import SETFIT_HEAD, Checkpoint
 from safeserve.core import machine
 from safeserve.core.settings import Settings
 from safeserve.engine.decoder.workload import Generator
@@ -10,8 +10,8 @@ from safeserve.tasks import pretrained
 
 
 def import_for(checkpoint: Checkpoint) -> None:
-    if checkpoint.setfit:
-        import safeserve.tasks.setfit  # noqa: F401
+    if checkpoint.head and checkpoint.head.name == SETFIT_HEAD:
+        import safeserve.tasks.heads  # noqa: F401
     pretrained.import_classes(checkpoint)
 
 

@@ -39,7 +39,8 @@ class Aot(Mode):
     @staticmethod
     def build(export: Callable[[], Any], prepack: bool, folder: Path) -> None:
         use_cache(folder / "scratch")
-        torch.backends.mkldnn.enabled &= prepack
+        if not prepack:
+            torch._C._set_mkldnn_enabled(False)
         with torch.no_grad():
             versions.build_aot(export(), _inductor_options(), folder)
         shutil.rmtree(folder / "scratch", ignore_errors=True)

@@ -6,7 +6,7 @@ from typing import Any
 from safeserve.hosts.service import Service
 from safeserve.wire.message import JSON, Incoming, Part, Reply
 
-_POLL = 0.02  # seconds that a new request may wait in the host's queue
+_MMS_HEADER_BYTES = 256
 _RESENT_BYTES_PER_SECOND = 20e6
 
 
@@ -18,6 +18,8 @@ class Batches:
     def __init__(self, service: Service, continuous: bool) -> None:
         self._service = service
         self._continuous = continuous
+        # How long a new request may wait in the host's queue. An encoder's short requests end the wait themselves.
+        self._poll = 0.02 if service.generates else 0.2
         self._streams: set[str] = set()  # those whose first part has gone out
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
@@ -37,16 +39,24 @@ class Batches:
             self._answer_all(context, places, replies)
         bodies = [b""] * len(data)
         for request_id, reply in replies.items():
-            _describe(context, places[request_id], reply)
+            describe(context, places[request_id], reply)
             bodies[places[request_id]] = reply.body
         return bodies
+
+    def handle_one(self, body: bytes | None, context: Any, place: int) -> bytes:
+        """For a toolkit, which hands over one request at a time, and drops a form's fields."""
+        request_id = context.request_ids[place]
+        incoming = _incoming({} if body is None else {"body": body}, context, place)._replace(can_stream=False)
+        reply = (self._service.open({request_id: incoming}) or self._service.collect(None))[request_id]
+        describe(context, place, reply)
+        return reply.body
 
     def _answer_what_is_ready(
         self, data: list[dict[str, Any]], context: Any, places: dict[str, int], replies: dict[str, Reply]
     ) -> None:
         """TorchServe keeps a request that the reply leaves out, and sends it again, whole, with the next batch."""
         size = sum(len(value) for fields in data for value in fields.values() if isinstance(value, bytes | bytearray))
-        replies |= self._service.collect(0 if replies else _POLL + size / _RESENT_BYTES_PER_SECOND)
+        replies |= self._service.collect(0 if replies else self._poll + size / _RESENT_BYTES_PER_SECOND)
         context.stopping_criteria = {}
         for request_id, place in places.items():
             if (reply := replies.get(request_id)) is None:
@@ -65,7 +75,7 @@ class Batches:
                     from ts.handler_utils.utils import send_intermediate_predict_response as send
 
                     place = places[request_id]
-                    _describe(context, place, reply)
+                    describe(context, place, reply)
                     send({place: reply.body}, {place: request_id}, "", 200, context)
                     self._streams.add(request_id)
                     reply = reply._replace(body=b"")
@@ -73,11 +83,16 @@ class Batches:
                     replies[request_id] = reply
 
 
-def _describe(context: Any, place: int, reply: Reply) -> None:
+def describe(context: Any, place: int, reply: Reply) -> None:
     context.set_response_status(reply.status, "", place)  # Any other phrase can kill the worker.
-    context.set_response_content_type(place, reply.content_type)
-    if reply.warning:
-        context.set_response_header(place, "X-Safeserve-Warning", reply.warning)
+    context.set_response_header(place, "content-type", reply.content_type)
+    warning = reply.warning
+    if not is_torchserve(context):
+        # MMS sizes each read by the replies before it, and drops the worker if a read ends inside the headers.
+        size = _MMS_HEADER_BYTES - 2 * len(reply.content_type)
+        warning = (warning or "none")[:size].ljust(size)
+    if warning:
+        context.set_response_header(place, "X-Safeserve-Warning", warning)
 
 
 def _incoming(fields: dict[str, Any], context: Any, place: int) -> Incoming:

@@ -1,4 +1,4 @@
-"""Runs TorchServe in the foreground, so that an open port means a model that has answered and still can."""
+"""Runs a host in the foreground, so that an open port means a model that has answered and still can."""
 
 import http.client
 import json
@@ -18,7 +18,8 @@ from safeserve.core.errors import StartError
 from safeserve.core.log import log
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import driver
-from safeserve.hosts.torchserve import Address, TorchServe, check_installed
+from safeserve.hosts.address import Address
+from safeserve.hosts.servers import Server
 from safeserve.supervisor.supervisor import Status
 
 _DRAIN_SECONDS = 25.0  # SageMaker and Kubernetes follow SIGTERM with SIGKILL after 30
@@ -28,9 +29,12 @@ _MAX_REPLY_BYTES = 64 * 2**20
 
 
 class Launcher:
-    def __init__(self, model: Path, name: str, chosen: dict[str, Any], inference: Address, metrics: Address) -> None:
+    def __init__(
+        self, server: type[Server], model: Path, name: str, chosen: dict[str, Any], inference: Address, metrics: Address
+    ) -> None:
         """`chosen` holds the settings that someone has set. Owning the host lets us give the others better defaults."""
-        check_installed()
+        server.check_installed()
+        self._server = server
         for address in (inference, metrics):
             if problem := address.why_unusable():
                 raise StartError(f"Cannot listen on {address.url}: {problem}. Choose another address or port.")
@@ -58,7 +62,7 @@ class Launcher:
             environ = _absolute_paths(os.environ | settings_module.to_environ(self._chosen))
             environ["SAFESERVE_STATUS_DIR"] = str(self._status_dir)
             ports = [self._inference, self._metrics]
-            host = TorchServe(Path(home), self._model, self._name, self._settings, environ, ports)
+            host = self._server(Path(home), self._model, self._name, self._settings, environ, ports)
             try:
                 if self._start(host, on_status):
                     on_open()
@@ -71,7 +75,7 @@ class Launcher:
     def _on_signal(self, *_: object) -> None:
         self._signals += 1
 
-    def _workers(self, host: TorchServe) -> list[Status]:
+    def _workers(self, host: Server) -> list[Status]:
         """The status of each live worker. Raises if any has given up."""
         statuses = []
         for path in self._status_dir.glob("[0-9]*.json"):
@@ -81,10 +85,10 @@ class Launcher:
             if status and written >= max(self._began, time.time() - 5):
                 statuses.append(status)
         if not host.running:
-            raise StartError("TorchServe exited. Its own messages, if any, are above.")
+            raise StartError(f"{host.title} exited. Its own messages, if any, are above.")
         return statuses
 
-    def _start(self, host: TorchServe, on_status: Callable[[Status], None]) -> bool:
+    def _start(self, host: Server, on_status: Callable[[Status], None]) -> bool:
         seen_at = time.monotonic()
         while not self._signals:
             workers = self._workers(host)
@@ -92,7 +96,7 @@ class Launcher:
                 seen_at = time.monotonic()
                 on_status(workers[0])
             elif time.monotonic() - seen_at > 6 * self._settings.hang_timeout:
-                raise StartError("TorchServe could not start its worker. Its own messages, if any, are above.")
+                raise StartError(f"{host.title} could not start its worker. Its own messages, if any, are above.")
             if sum(status["ready"] for status in workers) >= self._settings.workers:
                 host.open_ports()
                 if self._ask_status(timeout=5):
@@ -100,7 +104,7 @@ class Launcher:
             time.sleep(_POLL)
         return False
 
-    def _watch(self, host: TorchServe, on_status: Callable[[Status], None]) -> None:
+    def _watch(self, host: Server, on_status: Callable[[Status], None]) -> None:
         """A status request queues like any other. So unless a worker is busy, one without a reply means a wedge."""
         self._answered_at = busy_at = time.monotonic()
         threading.Thread(target=self._keep_asking, daemon=True).start()
@@ -113,7 +117,7 @@ class Launcher:
                 busy_at = time.monotonic()
             if time.monotonic() - max(self._answered_at, busy_at) > limit:
                 raise StartError(
-                    f"TorchServe has answered nothing for {limit:g} s, and no worker is busy: it is stuck."
+                    f"{host.title} has answered nothing for {limit:g} s, and no worker is busy: it is stuck."
                 )
             time.sleep(5 * _POLL)
 

@@ -1,21 +1,16 @@
-"""The files that make a folder, or a zip of one, into a model that TorchServe loads with our handler."""
+"""The files that make a folder, or a zip of one, into a model that a host loads with our handler."""
 
 import json
 import math
 import re
 from pathlib import Path
 
-from safeserve import __version__
-from safeserve.core.cache import read_json
-from safeserve.core.errors import StartError
+from safeserve.checkpoint import archive
 from safeserve.core.settings import Settings
 
-FORMAT = 1
 MODEL_FOLDER = "model"
 PACKAGE = Path(__file__).parent.parent
 RESPONSE_MARGIN = 30  # seconds by which the host's time-out follows ours, so that the caller gets our 504
-
-MANIFEST = "MAR-INF/MANIFEST.json"
 
 
 def model_name(name: str) -> str:
@@ -35,7 +30,7 @@ def host_files(name: str, version: str, settings: Settings, continuous: bool) ->
             "handler": "safeserve.handler:handle",
             "configFile": "model-config.yaml",
         },
-        "safeserve": {"format": FORMAT, "version": __version__},
+        **archive.mark(),
     }
     config = {
         # Left alone, TorchServe starts a worker per core, each with its own copy of the model.
@@ -48,12 +43,6 @@ def host_files(name: str, version: str, settings: Settings, continuous: bool) ->
         "startupTimeout": math.ceil(settings.start_timeout / 0.9),
     }
     return {
-        MANIFEST: json.dumps(manifest, indent=2) + "\n",
+        archive.MANIFEST: json.dumps(manifest, indent=2) + "\n",
         "model-config.yaml": "".join(f"{key}: {value}\n" for key, value in config.items()),
     }
-
-
-def check_format(folder: Path) -> None:
-    found = read_json(folder / MANIFEST).get("safeserve", {}).get("format", FORMAT)
-    if found != FORMAT:
-        raise StartError(f"The archive has format {found}, and this safeserve reads {FORMAT}. Upgrade safeserve.")

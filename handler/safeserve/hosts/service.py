@@ -10,6 +10,7 @@ from safeserve.core.errors import Kind, RequestError
 from safeserve.core.log import log
 from safeserve.core.requests import Result, Token
 from safeserve.core.settings import Settings
+from safeserve.hosts.hooks import Hooks
 from safeserve.hosts.metrics import ABANDONED, Metrics
 from safeserve.supervisor.ledger import Outcome
 from safeserve.supervisor.supervisor import Supervisor
@@ -24,6 +25,7 @@ T = TypeVar("T")
 class _Call:
     request: Request
     number: int
+    accept: str
     started: float
     sent: int | None  # a stream's tokens so far
 
@@ -31,12 +33,14 @@ class _Call:
 class Service:
     """Requests are known by the host's ids. No method raises, since a host would fail a whole batch for it."""
 
-    def __init__(self, supervisor: Supervisor, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, supervisor: Supervisor, settings: Settings, metrics: Metrics, hooks: Hooks) -> None:
         """Returns once the model has answered, or raises StartError."""
         self._supervisor = supervisor
         self._settings = settings
         self._metrics = metrics
+        self._hooks = hooks
         self._traits = supervisor.wait_until_ready()
+        self.generates = self._traits.budgets is not None
         self._calls: dict[str, _Call] = {}
         self._requests = 0
 
@@ -63,7 +67,10 @@ class Service:
                 admitted[request_id] = request
         numbers = self._supervisor.submit([request.job() for request in admitted.values()]) if admitted else []
         for (request_id, request), number in zip(admitted.items(), numbers, strict=True):
-            self._calls[request_id] = _Call(request, number, started, 0 if request.reply_type == EVENTS else None)
+            accept = batch[request_id].headers.get("accept", "")
+            self._calls[request_id] = _Call(
+                request, number, accept, started, 0 if request.reply_type == EVENTS else None
+            )
         return replies
 
     def collect(self, seconds: float | None) -> dict[str, Reply]:
@@ -85,8 +92,8 @@ class Service:
         return replies
 
     def _admit(self, incoming: Incoming) -> Request:
-        request = decode(incoming, self._settings, self._traits.task)
-        if not self._traits.budgets:
+        request = decode(self._hooks.before(incoming), self._settings, self._traits.task)
+        if not self.generates:
             encode.check_reply_can_fit(request, self._traits.labels, self._settings.max_reply_bytes)
         return request
 
@@ -102,9 +109,11 @@ class Service:
         if call.sent is not None:
             [done] = news.predictions
             return generated.events(request.records[0], done.tokens[call.sent :], call.sent, done, request_id)
-        if self._traits.budgets:
-            return generated.reply(request, news.predictions, request_id, limit)
-        return encode.encode(request, news.predictions, limit)
+        if self.generates:
+            reply = generated.reply(request, news.predictions, request_id, limit)
+        else:
+            reply = encode.encode(request, news.predictions, limit)
+        return self._hooks.after(reply, call.accept, limit)
 
     def _failed(self, request_id: str, error: RequestError, started: float) -> RequestError:
         self._count(error.kind.label, started)

@@ -1,4 +1,4 @@
-"""The host adapter: translates between TorchServe's calls and the service."""
+"""The host adapter: finds the model, starts the service, and reports to the host."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from safeserve.checkpoint.folder import inspect
+from safeserve.checkpoint import hub
+from safeserve.checkpoint.folder import has_model, inspect
+from safeserve.core import machine
 from safeserve.core.cache import write_json
 from safeserve.core.errors import StartError
 from safeserve.core.log import log, log_to_stderr
@@ -16,6 +18,7 @@ from safeserve.core.protocol import Model
 from safeserve.core.settings import Settings
 from safeserve.hosts import manifest
 from safeserve.hosts.batches import Batches, is_torchserve
+from safeserve.hosts.hooks import Hooks, find_hooks
 from safeserve.hosts.metrics import Metrics
 from safeserve.hosts.service import Service
 from safeserve.supervisor.supervisor import Status, Supervisor
@@ -24,7 +27,7 @@ _HOST_START_TIMEOUT = 120  # TorchServe's, for an archive that sets none
 
 
 class Worker:
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Any, prefer_hub: bool = False) -> None:
         log_to_stderr()
         # We want the bytes: the host's own decoding loses charsets, and on MMS a bad body kills the worker.
         os.environ["TS_DECODE_INPUT_REQUEST"] = os.environ["MMS_DECODE_INPUT_REQUEST"] = "false"
@@ -36,11 +39,14 @@ class Worker:
         self._busy_until = 0.0
         supervisor = None
         try:
-            model = _find_model(context)
+            model = _find_model(context, prefer_hub)
+            # Our code may have come in SageMaker's code folder, and the model from elsewhere.
+            beside = manifest.PACKAGE.parent
+            hooks = Hooks(find_hooks(beside if beside.name == "code" else model.folder / "code"), context)
             self._settings, self._status_dir = model.settings, model.settings.status_dir
             supervisor = Supervisor(model, self._observe)
-            continuous = bool(_host_config(context).get("continuousBatching"))
-            self._batches = Batches(Service(supervisor, model.settings, self._metrics), continuous)
+            service = Service(supervisor, model.settings, self._metrics, hooks)
+            self._batches = Batches(service, bool(_host_config(context).get("continuousBatching")))
         except StartError as error:
             if supervisor:
                 supervisor.close()
@@ -55,6 +61,9 @@ class Worker:
             return self._batches.handle(data, context)
         finally:
             self._busy_until = 0.0
+
+    def handle_one(self, body: bytes | None, context: Any, place: int) -> bytes:
+        return self._batches.handle_one(body, context, place)
 
     def _observe(self, status: Status) -> None:
         """Called on the supervisor's thread."""
@@ -92,15 +101,17 @@ class Worker:
             self._context.metrics.add_metric(name, round(value, 3), "count", None, dimensions, kind)
 
 
-def _find_model(context: Any) -> Model:
-    model_dir = Path(context.system_properties["model_dir"]).resolve()
-    manifest.check_format(model_dir)
-    checkpoint = inspect(model_dir)
-    settings = Settings(**checkpoint.chosen(os.environ))
-    # The host kills a worker that is still loading at its own limit, so ours has to come first.
-    host_limit = _host_config(context).get("startupTimeout", _HOST_START_TIMEOUT)
-    settings = dataclasses.replace(settings, start_timeout=min(settings.start_timeout, 0.9 * host_limit))
-    return Model(checkpoint.root.resolve(), settings, context.system_properties.get("gpu_id") or 0)
+def _find_model(context: Any, prefer_hub: bool) -> Model:
+    model_dir, named = Path(context.system_properties["model_dir"]).resolve(), os.environ.get("HF_MODEL_ID")
+    checkpoint = inspect(hub.download(named) if named and (prefer_hub or not has_model(model_dir)) else model_dir)
+    settings, config = Settings(**checkpoint.chosen(os.environ)), _host_config(context)
+    gpu = context.system_properties.get("gpu_id")
+    if not settings.workers and gpu is None:  # Unless told otherwise, both hosts start a worker for each core.
+        settings = dataclasses.replace(settings, workers=config.get("minWorkers") or machine.cpu_limit())
+    if is_torchserve(context):  # It kills a worker that is still loading at its own limit, so ours has to come first.
+        limit = 0.9 * config.get("startupTimeout", _HOST_START_TIMEOUT)
+        settings = dataclasses.replace(settings, start_timeout=min(settings.start_timeout, limit))
+    return Model(checkpoint.root.resolve(), settings, gpu or 0)
 
 
 def _host_config(context: Any) -> dict[str, Any]:

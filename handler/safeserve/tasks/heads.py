@@ -1,5 +1,6 @@
-"""SetFit's heads: any scikit-learn estimator, or a torch module, from model_head.pkl."""
+"""SetFit's pickled heads: any scikit-learn estimator, or a torch module. A linear one becomes plain tensors."""
 
+import contextlib
 import sys
 import types
 import warnings
@@ -14,19 +15,19 @@ import sklearn
 import torch
 from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression
-from sklearn.multiclass import OneVsRestClassifier
-from sklearn.multioutput import MultiOutputClassifier
 
 from safeserve.core.errors import StartError
 from safeserve.diagnostics.catalogue import describe
+from safeserve.tasks.linear import LINKS, Linear
 from safeserve.tasks.task import Scores, sigmoid, softmax
+
+Scorer = Callable[[NDArray[Any]], Scores]
 
 
 @dataclass(frozen=True)
 class Head:
-    score: Callable[[NDArray[Any]], Scores]
+    score: Scorer
     classes: list[Any]  # what each column stands for: a label, or an index into the model's labels
-    smooth: bool
     warnings: list[str]
 
 
@@ -38,28 +39,38 @@ class SetFitHead(torch.nn.Module):
     multitarget: bool
 
     def predict_proba(self, embeddings: torch.Tensor) -> torch.Tensor:
-        logits = self.linear(embeddings) / (self.temperature + getattr(self, "eps", 1e-5))
+        logits = self.linear(embeddings) / _divisor(self)
         return logits.sigmoid() if self.multitarget else logits.softmax(dim=-1)
+
+
+def _divisor(head: Any) -> float:
+    return head.temperature + getattr(head, "eps", 1e-5)
 
 
 def load_head(path: Path, size: int) -> Head:
     """A trial prediction decides whether a head from another scikit-learn version can serve."""
-    notes: list[str] = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             estimator = _unpickle(path)
-            trial = np.random.default_rng(0).normal(size=(8, size)).astype(np.float32) / np.float32(size**0.5)
-            score, classes = _scorer(estimator, trial)
+            # Short vectors, as a body that normalises gives, and long ones.
+            trial = np.random.default_rng(0).normal(size=(32, size)) * np.resize([size**-0.5, 1], 32)[:, None]
+            trial = trial.astype(np.float32)
+            # Versions differ in how they read the same logistic regression, so the one that saved it has to count.
+            score: Scorer
+            if _version_skew(caught) and (logistic := _as_saved(estimator)):
+                score, classes = logistic, logistic.classes
+            else:
+                score, classes = _scorer(estimator, trial)
+                score = _as_linear(estimator, classes, score(trial), trial) or score
             if score(trial).values.shape != (len(trial), len(classes)):
                 raise ValueError("it does not give one score per class")
         except Exception as error:
             skew = _version_skew(caught)
             remedy = f"It {skew}; install that version." if skew else "Save the trained model again."
             raise StartError(f"{path} cannot predict ({describe(error).splitlines()[0]}). {remedy}") from None
-        if skew := _version_skew(caught):
-            notes.append(f"{path.name} {skew}. A trial prediction worked.")
-    return Head(score, classes, _is_smooth(estimator), notes)
+        skew = _version_skew(caught)
+    return Head(score, classes, [f"{path.name} {skew}. A trial prediction worked."] if skew else [])
 
 
 def _version_skew(caught: list[warnings.WarningMessage]) -> str | None:
@@ -84,17 +95,55 @@ def _unpickle(path: Path) -> Any:
         del sys.modules["setfit"], sys.modules["setfit.modeling"]
 
 
-def _is_smooth(estimator: Any) -> bool:
-    if isinstance(estimator, OneVsRestClassifier | MultiOutputClassifier):
-        return _is_smooth(estimator.estimator)
-    return isinstance(estimator, LogisticRegression | SetFitHead)
+def _linear(head: Any, link: str, classes: list[Any]) -> Linear:
+    """Raises AttributeError or ValueError for a head that has no such weights."""
+    if isinstance(head, torch.nn.Module):
+        module: Any = head
+        weight, bias = (each.detach().numpy() / _divisor(head) for each in (module.linear.weight, module.linear.bias))
+    else:
+        parts = getattr(head, "estimators_", [head])
+        weight = np.vstack([part.coef_ for part in parts])
+        bias = np.hstack([np.broadcast_to(part.intercept_, len(np.atleast_2d(part.coef_))) for part in parts])
+    rows = np.column_stack([weight, bias]).astype(np.float64)
+    if len(rows) == 1 and len(classes) == 2:  # one margin, for the second class
+        rows = np.vstack([-rows if getattr(head, "multi_class", "") == "multinomial" else 0 * rows, rows])
+    return Linear(rows[:, :-1], rows[:, -1], link, classes)
+
+
+def _as_linear(head: Any, classes: list[Any], expected: Scores, trial: NDArray[Any]) -> Linear | None:
+    """Only if it gives the original's own scores and choices."""
+    for link in LINKS:
+        with contextlib.suppress(AttributeError, ValueError, TypeError):
+            got = (linear := _linear(head, link, classes))(trial)
+            # Where scores round to a tie, the margins may choose better than the scores do.
+            same = (
+                expected.values[np.arange(len(trial)), got.best]
+                == expected.values[np.arange(len(trial)), expected.best]
+            )
+            if same.all() and np.allclose(got.values, expected.values, rtol=0, atol=1e-5):
+                return linear
+    return None
+
+
+def _as_saved(head: Any) -> Linear | None:
+    """A logistic regression, or one for each class or label, read from its attributes alone."""
+    kind, parts = type(head).__name__, getattr(head, "estimators_", [head])
+    if kind not in ("LogisticRegression", "OneVsRestClassifier", "MultiOutputClassifier"):
+        return None
+    if not all(type(part) is LogisticRegression for part in parts):
+        return None
+    if kind == "MultiOutputClassifier" or getattr(head, "multilabel_", False):
+        return _linear(head, "sigmoid", list(range(len(parts))))
+    classes, scheme = head.classes_.tolist(), getattr(head, "multi_class", "")
+    apart = kind != "LogisticRegression" or scheme == "ovr" or head.solver == "liblinear"
+    return _linear(head, "normalised-sigmoid" if apart and len(classes) > 2 else "softmax", classes)
 
 
 def _highest(values: NDArray[Any]) -> Scores:
     return Scores(values, values.argmax(axis=1))
 
 
-def _scorer(head: Any, trial: NDArray[Any]) -> tuple[Callable[[NDArray[Any]], Scores], list[Any]]:
+def _scorer(head: Any, trial: NDArray[Any]) -> tuple[Scorer, list[Any]]:
     if isinstance(head, torch.nn.Module):
         module: Any = head.float().eval().requires_grad_(False)
         columns = module.predict_proba(torch.from_numpy(trial)).shape[1]
@@ -105,15 +154,6 @@ def _scorer(head: Any, trial: NDArray[Any]) -> tuple[Callable[[NDArray[Any]], Sc
     if not hasattr(head, "classes_"):  # a regressor
         return lambda x: _highest(head.predict(x)[:, None]), [0]
     classes = np.asarray(head.classes_)
-    if type(head) is LogisticRegression:
-        # The usual head. scikit-learn's input checks cost far more than the product itself.
-        weights, bias = head.coef_.T.astype(np.float64), head.intercept_
-
-        def linear(x: NDArray[Any]) -> Scores:
-            return _highest(_from_margins(x @ weights + bias))
-
-        if np.allclose(linear(trial).values, head.predict_proba(trial), rtol=0, atol=1e-6):
-            return linear, classes.tolist()
 
     def general(x: NDArray[Any]) -> Scores:
         picked = head.predict(x)[:, None] == classes

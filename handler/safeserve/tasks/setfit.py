@@ -1,15 +1,17 @@
 """SetFit: a sentence embedding, then a head. It needs neither setfit nor sentence-transformers installed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 from numpy.typing import NDArray
 
-from safeserve.checkpoint.folder import SETFIT_HEAD, Checkpoint, read_config
+from safeserve.checkpoint.folder import LINEAR_HEAD, SETFIT_HEAD, Checkpoint, read_config
 from safeserve.checkpoint.sentence import read_sentence_model
 from safeserve.core.errors import StartError
-from safeserve.tasks import heads, pooling, pretrained
+from safeserve.tasks import pooling, pretrained
+from safeserve.tasks.linear import Linear, load_linear
 from safeserve.tasks.task import Batch, Network, Scores, Task
 from safeserve.tasks.tokenizing import Tokenizer
 
@@ -27,10 +29,18 @@ class SetFit(Task):
         if config.get("normalize_embeddings"):
             self._stages.append(torch.nn.functional.normalize)
         size = self._embed(torch.ones(1, self.model.config.hidden_size * len(self._sentence.pooling))).shape[1]
-        self._head = heads.load_head(checkpoint.root / SETFIT_HEAD, size)
-        self.labels = _name_classes(self._head.classes, config.get("labels"))
-        self.smooth = self._head.smooth
-        self.warnings += self._head.warnings
+        self.head: Callable[[NDArray[Any]], Scores]
+        if checkpoint.head and checkpoint.head.name == LINEAR_HEAD:
+            self.head = linear = load_linear(checkpoint.head, size)
+            classes = linear.classes
+        else:
+            from safeserve.tasks import heads  # only a pickle needs scikit-learn
+
+            pickled = heads.load_head(checkpoint.root / SETFIT_HEAD, size)
+            self.head, classes = pickled.score, pickled.classes
+            self.warnings += pickled.warnings
+        self.labels = _name_classes(classes, config.get("labels"))
+        self.smooth = isinstance(self.head, Linear)
 
     def _clean(self, text: str) -> str:
         text = self._sentence.prompt + text
@@ -55,7 +65,7 @@ class SetFit(Task):
         return self.vectors(self.model(**inputs, return_dict=True).last_hidden_state, whole, packed=False)
 
     def score(self, vectors: NDArray[Any], function: str | None = None) -> Scores:
-        return self._head.score(vectors)
+        return self.head(vectors)
 
 
 def _name_classes(classes: list[Any], labels: list[Any] | None) -> list[str]:

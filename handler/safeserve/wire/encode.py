@@ -46,9 +46,13 @@ def encode(request: Request, predictions: list[Prediction], limit: int) -> Reply
 
 
 def sized(text: str, content_type: str, limit: int) -> Reply:
-    if len(body := text.encode(errors="replace")) > limit:
-        raise _too_large(f"{len(body):,}", limit)
+    check_size(len(body := text.encode(errors="replace")), limit)
     return Reply(200, content_type + "; charset=utf-8" * content_type.startswith("text/"), body)
+
+
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise _too_large(f"{size:,}", limit)
 
 
 def to_json(values: Any, content_type: str) -> str:

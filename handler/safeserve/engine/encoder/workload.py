@@ -16,6 +16,7 @@ from safeserve.engine.encoder.scheduler import Scheduler
 from safeserve.engine.modes import Aot, Mode
 from safeserve.engine.workload import Setup, Workload
 from safeserve.tasks.classification import SequenceClassification
+from safeserve.tasks.setfit import SetFit
 from safeserve.tasks.task import Task
 
 _WORTH_ROUNDING = 1.1
@@ -61,13 +62,8 @@ class Encoder(Workload):
         return Scheduler(self._runner(mode), mode is None, beat)
 
     def _load(self) -> Task:
-        task: Task
-        if self._setup.checkpoint.setfit:
-            from safeserve.tasks.setfit import SetFit  # only SetFit needs scikit-learn
-
-            task = SetFit(self._setup.checkpoint)
-        else:
-            task = SequenceClassification(self._setup.checkpoint)
+        checkpoint = self._setup.checkpoint
+        task = SetFit(checkpoint) if checkpoint.head else SequenceClassification(checkpoint)
         task.model.to(self._setup.device.target)
         return task
 

@@ -1,0 +1,21 @@
+"""The mark that `safeserve package` leaves in an archive."""
+
+from pathlib import Path
+
+from safeserve import __version__
+from safeserve.core.cache import read_json
+from safeserve.core.errors import StartError
+
+FORMAT = 1
+MANIFEST = "MAR-INF/MANIFEST.json"  # in a .mar
+STAMP = "safeserve-archive.json"  # in a model.tar.gz, where a manifest would take the place of the toolkit's handler
+
+
+def mark() -> dict[str, object]:
+    return {"safeserve": {"format": FORMAT, "version": __version__}}
+
+
+def check_format(folder: Path) -> None:
+    for name in (MANIFEST, STAMP):
+        if (found := read_json(folder / name).get("safeserve", {}).get("format", FORMAT)) != FORMAT:
+            raise StartError(f"The archive has format {found}, and this safeserve reads {FORMAT}. Upgrade safeserve.")

@@ -1,0 +1,57 @@
+"""boto3, with its failures as one line each."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from safeserve.core.errors import StartError
+
+_ABSENT = re.compile(r"Could not find|does not exist|Not ?Found|NoSuchKey|No scalable target", re.IGNORECASE)
+
+
+class Location(NamedTuple):
+    bucket: str
+    key: str
+
+    @classmethod
+    def parse(cls, url: str) -> "Location":
+        if not (found := re.fullmatch(r"(?:s3://)?([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])(?:/(.*))?", url)):
+            raise StartError(f"{url!r} is not a place in S3. Write it as s3://BUCKET or s3://BUCKET/PREFIX.")
+        return cls(found[1], (found[2] or "").strip("/"))
+
+    def join(self, *parts: str) -> "Location":
+        return Location(self.bucket, "/".join(filter(None, [self.key, *parts])))
+
+    @property
+    def url(self) -> str:
+        return f"s3://{self.bucket}/{self.key}"
+
+    @property
+    def arguments(self) -> dict[str, str]:
+        return {"Bucket": self.bucket, "Key": self.key}
+
+
+@contextlib.contextmanager
+def session(region: str | None) -> Iterator[Any]:
+    try:
+        import boto3
+        from botocore.exceptions import BotoCoreError, ClientError
+    except ImportError:
+        raise StartError("This command needs boto3. In safeserve's checkout, run: pip install '.[aws]'") from None
+    try:
+        yield boto3.Session(region_name=region)
+    except (BotoCoreError, ClientError, boto3.exceptions.Boto3Error) as error:
+        raise StartError(f"AWS: {error}") from None
+
+
+def unless_absent(call: Callable[..., Any], **arguments: Any) -> Any:
+    """None if the thing does not exist. SageMaker says so with the same code that it gives any bad argument."""
+    from botocore.exceptions import ClientError
+
+    try:
+        return call(**arguments)
+    except ClientError as error:
+        if _ABSENT.search(str(error)):
+            return None
+        raise

@@ -1,0 +1,37 @@
+"""Where a server listens."""
+
+import random
+import socket
+from typing import NamedTuple
+
+LOOPBACK = "127.0.0.1"
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @property
+    def url(self) -> str:
+        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
+
+    @property
+    def local(self) -> "Address":
+        """Where this machine reaches it."""
+        return self._replace(host={"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host))
+
+    def why_unusable(self) -> str | None:
+        try:
+            family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+            with socket.socket(family) as trial:
+                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                trial.bind(self)  # never listens, so no client can take it for the server
+        except OSError as error:
+            return (error.strerror or str(error)).lower()
+        return None
+
+
+def free_port(preferred: int | None = None) -> int:
+    """Below the range that the kernel gives to clients, so that none takes it first. MMS refuses a higher one, too."""
+    candidates = [*([preferred] if preferred and preferred < 65536 else []), *random.sample(range(20000, 32000), 200)]
+    return next(port for port in candidates if not Address(LOOPBACK, port).why_unusable())

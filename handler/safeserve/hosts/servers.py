@@ -1,0 +1,153 @@
+"""One TorchServe or MMS, in a private folder, with its ports held shut until `open_ports`.
+
+Both open their ports once they have registered the models in load_models, without waiting for any worker. So we list a
+second model, whose manifest is a named pipe. Reading it holds the host there until our model has answered; the host
+then finds no model in it, and goes on.
+"""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, ClassVar
+
+from safeserve.checkpoint import archive
+from safeserve.core.errors import StartError
+from safeserve.core.lifeline import Lifeline
+from safeserve.core.settings import Settings
+from safeserve.hosts import manifest
+from safeserve.hosts.address import Address
+
+INSTALL_JAVA = "sudo apt-get install -y default-jre-headless"
+# The JVM only moves bytes. These keep it small, and keep its compiler and collector off the model's cores.
+JVM_OPTIONS = "-XX:+UseSerialGC -XX:TieredStopAtLevel=1 -Xms32m -XX:+ExitOnOutOfMemoryError"
+
+_BOOT = (
+    "import sys; sys.path.insert(0, {root!r}); from safeserve.core.lifeline import hold; hold({end}); "
+    "sys.path[:] = filter(None, sys.path[1:]); from {module}.model_server import start; start()"
+)
+# The worker's standard error comes through as it is. The host's own lines for each request are left out.
+LOG_CONFIG = """<Configuration status="off">
+  <Appenders>
+    <Console name="plain" target="SYSTEM_ERR">
+      <RegexFilter regex=".*IOStreams.*" onMatch="DENY" onMismatch="NEUTRAL"/>
+      <PatternLayout pattern="%m%n" charset="UTF-8"/>
+    </Console>
+    <Console name="host" target="SYSTEM_ERR"><PatternLayout pattern="host: %m %ex{short.message}%n"/></Console>
+  </Appenders>
+  <Loggers>
+    <Logger name="MODEL_LOG" level="warn" additivity="false"><AppenderRef ref="plain"/></Logger>
+    <Logger name="com.amazonaws.ml.mms.wlm.WorkerLifeCycle" level="warn" additivity="false">
+      <AppenderRef ref="plain"/>
+    </Logger>
+    <Root level="error"><AppenderRef ref="host"/></Root>
+  </Loggers>
+</Configuration>
+"""
+
+
+class Server:
+    title: ClassVar[str]
+    module: ClassVar[str]
+    package: ClassVar[str]
+    options: ClassVar[str]
+
+    def __init__(
+        self, home: Path, model: Path, name: str, settings: Settings, environ: dict[str, str], ports: list[Address]
+    ) -> None:
+        """`ports` are for inference and for metrics."""
+        folder, self._gate = home / "store" / "model", home / "store" / "gate" / archive.MANIFEST
+        self._gate.parent.mkdir(parents=True)
+        os.mkfifo(self._gate)
+        # The version makes /predictions/NAME/v1/chat/completions a route, which is where OpenAI's clients post.
+        for relative, text in manifest.host_files(name, "v1", settings, continuous=True).items():
+            (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+            (folder / relative).write_text(text)
+        (folder / manifest.MODEL_FOLDER).symlink_to(model)
+        (folder / "safeserve").symlink_to(manifest.PACKAGE)
+        properties = {
+            "inference_address": ports[0].url,
+            "management_address": f"unix:{home}/management.sock",
+            "model_store": folder.parent,
+            "load_models": f"{name}={folder.name},gate",
+            "job_queue_size": 1024,
+            # Room above our own limit, because the host's refusal has an empty body and ours names the cause.
+            "max_request_size": min(4 * settings.max_body_bytes + 2**20, 2**31 - 1),
+            "max_response_size": settings.max_reply_bytes + 2**20,
+            "vmargs": JVM_OPTIONS,
+        } | self._own_properties(settings, ports)
+        (home / "config.properties").write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
+        (home / "log4j2.xml").write_text(LOG_CONFIG)
+        self._lifeline = Lifeline()
+        boot = _BOOT.format(root=str(manifest.PACKAGE.parent), end=self._lifeline.end, module=self.module)
+        arguments = f"--start --foreground --log-config log4j2.xml {self.options} config.properties"
+        environ = {key: value for key, value in environ.items() if key not in ("TS_CONFIG_FILE", "MMS_CONFIG_FILE")}
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", boot, *arguments.split()],
+            cwd=home,
+            env=environ | {"TMPDIR": str(home), "TEMP": str(home)},  # where it keeps its pid file and sockets
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[self._lifeline.end],
+        )
+
+    def _own_properties(self, settings: Settings, ports: list[Address]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    @classmethod
+    def check_installed(cls) -> None:
+        if importlib.util.find_spec(cls.module) is None:
+            raise StartError(f"{cls.title} is not installed. Run: pip install {cls.package}")
+        home = os.environ.get("JAVA_HOME")
+        if not shutil.which(f"{home}/bin/java" if home else "java"):
+            where = f"JAVA_HOME is {home}, which has no bin/java" if home else "there is no java on PATH"
+            raise StartError(f"{cls.title} needs Java 17, and {where}. On Debian or Ubuntu, run: {INSTALL_JAVA}")
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
+
+    def open_ports(self) -> None:
+        with (
+            contextlib.suppress(OSError),  # The host is not at the gate yet, or is past it.
+            os.fdopen(os.open(self._gate, os.O_WRONLY | os.O_NONBLOCK), "wb") as gate,
+        ):
+            gate.write(b"[]")
+
+    def stop(self) -> None:
+        """Ends the JVM and its workers, and through their own lifelines the engines."""
+        self._lifeline.cut()
+        self._process.wait()
+
+
+class TorchServe(Server):
+    title, module, package, options = "TorchServe", "ts", "torchserve", "--ncs --ts-config"
+
+    def _own_properties(self, settings: Settings, ports: list[Address]) -> dict[str, Any]:
+        return {
+            "metrics_address": ports[1].url,
+            "grpc_inference_port": 0,
+            "grpc_management_port": 0,
+            "disable_token_authorization": "true",
+            "disable_system_metrics": "true",
+            "metrics_mode": "prometheus",
+            "model_metrics_auto_detect": "true",
+        }
+
+
+class Mms(Server):
+    title, module, package, options = "MMS", "mms", "multi-model-server", "--mms-config"
+
+    def _own_properties(self, settings: Settings, ports: list[Address]) -> dict[str, Any]:
+        longest = max(settings.request_timeout + manifest.RESPONSE_MARGIN, settings.start_timeout / 0.9)
+        return {
+            "default_workers_per_model": settings.workers,
+            "default_response_timeout_seconds": round(longest),  # It limits the start too.
+            "metric_time_interval": 86400,
+        }
+
+
+SERVERS: dict[str, type[Server]] = {"torchserve": TorchServe, "mms": Mms}

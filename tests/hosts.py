@@ -1,0 +1,108 @@
+"""Hosts started as their users start them, and what every one of them must answer."""
+
+import contextlib
+import json
+import os
+import tarfile
+
+import psutil
+
+import harness
+from conftest import ROOT, assert_right
+from safeserve.cli.main import main
+from safeserve.hosts.address import free_port
+
+HOOKS = """
+import json
+
+def model_fn(model_dir):
+    raise AssertionError("safeserve loads the model")
+
+def input_fn(body, content_type):
+    return {"inputs": json.loads(body)["question"]}
+
+def output_fn(prediction, accept, context):
+    return f"{prediction[0]['label']} as {accept}"
+"""
+
+
+def unpacked(model, home, *flags):
+    """As SageMaker leaves it in /opt/ml/model."""
+    assert main(["package", str(model), "-o", str(home / "model.tar.gz"), *flags]) == 0
+    with tarfile.open(home / "model.tar.gz") as archive:
+        archive.extractall(home / "model", filter="data")
+    return home / "model"
+
+
+@contextlib.contextmanager
+def toolkit(kind, home, python=harness.BIN / "python", **env):
+    port = free_port()
+    env = {
+        "SAGEMAKER_BASE_DIR": str(home),
+        "SAGEMAKER_BIND_TO_PORT": str(port),
+        "SAGEMAKER_MODEL_SERVER_WORKERS": "1",
+        "PROPERTIES": f"metrics_address=http://127.0.0.1:{free_port()}\ngrpc_inference_port=0\ngrpc_management_port=0\n",
+        "PATH": f"{python.parent}:{os.environ['PATH']}",
+        "TMPDIR": str(home),
+        "TEMP": str(home),
+    } | env
+    with harness.Server([python, ROOT / "tests/toolkit_host.py", kind], port, home, env) as server:
+        try:
+            harness.wait_for(lambda: server.get("/ping").status or server.process.poll(), 300, "the port")
+            yield server
+        finally:  # The toolkit's launcher is not the server's parent.
+            with contextlib.suppress(OSError, psutil.Error):
+                java = psutil.Process(int((home / ".model_server.pid").read_text()))
+                for process in [java, *java.children(recursive=True)]:
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
+
+
+@contextlib.contextmanager
+def plain_torchserve(home, *arguments):
+    """Yields the server, and a client for its management port."""
+    port, management = free_port(), free_port()
+    properties = harness.port_properties(port) + f"management_address=http://127.0.0.1:{management}\n"
+    (home / "config.properties").write_text(properties)
+    (home / "store").mkdir(exist_ok=True)
+    options = "--start --foreground --ncs --disable-token-auth --model-store store"
+    command = [harness.BIN / "torchserve", *options.split(), *arguments]
+    with harness.Server(command, port, home, {"TMPDIR": str(home), "TEMP": str(home)}) as server:
+        harness.wait_for(lambda: server.get("/ping").status, 120, "the port")
+        yield server, harness.Client(management, timeout=300)
+
+
+def assert_serves(server, model, text="How to create policy?"):
+    """The same answers and the same errors, on every host."""
+    before = server.wait()["engine_pid"]
+    for body, content_type in (
+        ({"inputs": [text]}, "application/json"),
+        (b"\xef\xbb\xbf" + json.dumps({"inputs": text}).encode(), "Application/JSON; charset=utf-8"),
+        (f"inputs\r\n{text}\r\n".encode("utf-16"), "text/csv"),
+    ):
+        [answer] = server.post(body, headers={"Content-Type": content_type}).json()
+        assert_right(model, text, answer)
+    lines = server.post(b'{"inputs": "a"}\n{"inputs": "\\ud83d"}\n', headers={"Content-Type": "application/jsonlines"})
+    assert (lines.status, lines.content_type, len(lines.body.splitlines())) == (200, "application/jsonlines", 2)
+    for body, headers, status, kind in (
+        (b'{"inputs": "blue shirt}', {}, 400, "invalid_body"),
+        (b'{"inputs": "ma\xf1ana"}', {}, 400, "invalid_body"),
+        (b"", {}, 400, "invalid_body"),
+        ({"inputs": [text, None]}, {"Accept": "text/csv"}, 400, "invalid_input"),
+        ({"inputs": text}, {"Accept": "image/png"}, 406, "not_acceptable"),
+        ({"inputs": "a" * 2_000_001}, {}, 413, "too_large"),
+        (b"a", {"Content-Type": "application/x-npy"}, 415, "unsupported_type"),
+    ):
+        reply = server.post(body, headers=headers)
+        assert (reply.status, reply.content_type, reply.json()["type"]) == (status, "application/json", kind)
+    status = server.status()
+    assert status["restarts"] == 0
+    assert status["engine_pid"] == before or status["mode"] != "eager"
+
+
+def assert_hooks_apply(server, label):
+    assert server.wait()["ready"]
+    reply = server.post({"question": "How to create policy?"}, headers={"Accept": "text/x-label"})
+    assert reply == (200, f"{label} as text/x-label".encode(), "text/x-label")
+    refused = server.post({"inputs": "a"})
+    assert (refused.status, refused.json()["error"]) == (400, """input_fn raised KeyError. Got: "'question'".""")

@@ -1,0 +1,140 @@
+"""SageMaker's Hugging Face 2.1.0 stack from its real pins: real MMS, the real toolkit, and no safeserve installed."""
+
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import transformers
+from setfit import SetFitHead
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.multiclass import OneVsRestClassifier
+
+import harness
+import hosts
+import models
+from conftest import ROOT
+
+pytestmark = pytest.mark.old_stack
+OLD = ROOT / ".venv-old/bin/python"
+TEXTS = models.texts(12)
+
+TRAIN = """
+import json, sys
+from setfit import SetFitModel
+folder, texts = sys.argv[1], json.loads(sys.argv[2])
+kinds = {
+    "logistic": {},
+    "liblinear": {"head_params": {"solver": "liblinear"}},
+    "multi-label": {"multi_target_strategy": "one-vs-rest"},
+    "torch": {"use_differentiable_head": True, "head_params": {"out_features": 3}},
+}
+found = {}
+for kind, options in kinds.items():
+    model = SetFitModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", labels=list("abc"), **options)
+    if kind != "torch":
+        targets = [[n % 2, n % 3 == 0, n > 5] if kind == "multi-label" else n % 3 for n in range(len(texts))]
+        model.model_head.set_params(**{"estimator__C" if kind == "multi-label" else "C": 100})
+        model.model_head.fit(model.encode(texts), targets)
+    model.generate_model_card = str
+    model.save_pretrained(f"{folder}/{kind}")
+    found[f"{folder}/{kind}"] = model.predict_proba(texts).tolist()
+print(json.dumps(found))
+"""
+PREDICT = """
+import json, pathlib, sys
+from safeserve.core.errors import StartError
+from safeserve.core.protocol import Model, Plan
+from safeserve.core.requests import Job, Options
+from safeserve.core.settings import Settings
+from safeserve.engine import startup
+texts, found = json.loads(sys.argv[1]), {}
+for folder in sys.argv[2:]:
+    try:
+        scheduler, _ = startup.start(Model(pathlib.Path(folder), Settings(precision="float32")), Plan("eager"), int)
+    except StartError as error:
+        found[folder] = str(error)
+        continue
+    scheduler.add({1: Job(texts, [Options(top_k=None, ranked=False)] * len(texts))})
+    found[folder] = [[score for _, score in each.scores] for each in scheduler.step().outcomes[1].predictions]
+print(json.dumps(found))
+"""
+
+
+def run(python, script, *arguments):
+    script = f"import sys; sys.path.append({str(ROOT / 'handler')!r})\n{script}"
+    return json.loads(subprocess.check_output([python, "-c", script, *map(str, arguments)]).splitlines()[-1])
+
+
+def stock_image(home, **env):
+    return hosts.toolkit("huggingface", home, OLD, **{"HF_HUB_OFFLINE": "1"} | env)
+
+
+@pytest.mark.parametrize("compiler", [True, False])
+def test_setfit_from_todays_libraries_is_compiled_or_says_why_not(demo, tmp_path, compiler):
+    hosts.unpacked(demo, tmp_path)
+    with stock_image(tmp_path, **{} if compiler else {"CXX": "/nonexistent"}) as server:
+        hosts.assert_serves(server, demo)
+        status = server.wait(1200, settled=True)
+        assert status["stack"]["torch"].startswith("2.1.0")
+        assert status["mode"] == ("default" if compiler else "eager"), status["attempts"]
+        assert compiler or "no working C++ compiler" in status["attempts"][1]["cause"]
+        hosts.assert_serves(server, demo)
+
+
+def test_a_users_own_hooks_keep_working(demo, tmp_path):
+    folder = shutil.copytree(demo, tmp_path / "theirs")
+    (folder / "code").mkdir()
+    (folder / "code/inference.py").write_text(hosts.HOOKS)
+    hosts.unpacked(folder, tmp_path, "--compile=off")
+    with stock_image(tmp_path) as server:
+        hosts.assert_hooks_apply(server, "POLICY")
+
+
+def test_a_model_that_cannot_load_answers_503_with_the_cause(tiny, tmp_path):
+    hosts.unpacked(tiny, tmp_path)
+    with stock_image(tmp_path, HF_TASK="text-generation") as server:
+        reply = server.post({"inputs": "a"})
+        assert (reply.status, "The task is set to text-generation" in reply.json()["error"]) == (503, True)
+
+
+def test_distilgpt2_saved_by_todays_transformers_generates(tmp_path):
+    reference = models.Reference(models.downloaded(models.DISTILGPT2))
+    for part in (reference.model, transformers.AutoTokenizer.from_pretrained(models.DISTILGPT2)):
+        part.save_pretrained(tmp_path / "saved")
+    hosts.unpacked(tmp_path / "saved", tmp_path)
+    with stock_image(tmp_path, HF_TASK="text-generation") as server:
+        assert server.wait()["layout"] == "generate"
+        for text, more in ((TEXTS[0], {}), ("The capital of France is", {}), ("Once upon", {"num_beams": 3})):
+            [answer] = server.post({"inputs": text, "parameters": {"max_new_tokens": 12, **more}}).json()
+            ids = reference.generate(text, max_new_tokens=12, **more)[0]
+            assert answer == {"generated_text": text + reference.tokenizer.decode(ids)}
+        assert server.post({"inputs": "a", "max_new_tokens": 3, "temperature": 0.7, "top_p": 0.9}).status == 200
+        assert server.post({"inputs": "a", "stream": True}).status == 400
+
+
+def test_folders_saved_by_setfit_1_0_serve_on_both_stacks(tmp_path):
+    expected = run(OLD, TRAIN, tmp_path, json.dumps(TEXTS))
+    for python in (OLD, harness.BIN / "python"):
+        for folder, scores in run(python, PREDICT, json.dumps(TEXTS), *expected).items():
+            np.testing.assert_allclose(scores, expected[folder], atol=1e-4, err_msg=folder)
+
+
+def test_folders_saved_today_serve_on_the_old_stack_packaged_or_not(tmp_path):
+    expected = {}
+    for name, head, targets in (
+        ("logistic", LogisticRegression(), "index"),
+        ("binary", LogisticRegression(), "binary"),
+        ("multi-label", OneVsRestClassifier(LogisticRegression()), "multi"),
+        ("torch", SetFitHead(32, 3, device="cpu"), None),
+    ):
+        scores = models.save_setfit(tmp_path / name, head, targets).predict_proba(TEXTS).tolist()
+        (home := tmp_path / f"{name}-packaged").mkdir()
+        expected |= {str(tmp_path / name): scores, str(hosts.unpacked(tmp_path / name, home)): scores}
+    models.save_setfit(forest := tmp_path / "forest", RandomForestClassifier(5))
+    found = run(OLD, PREDICT, json.dumps(TEXTS), forest, *expected)
+    assert "was saved by scikit-learn 1.9.1, and this is 1.2.2" in found.pop(str(forest))
+    for folder, scores in found.items():
+        np.testing.assert_allclose(scores, expected[folder], atol=1e-4, err_msg=folder)
