@@ -137,7 +137,7 @@ class Server:
         reply = self.post({"safeserve": "status"})
         return reply.json() if reply.status == 200 else {}
 
-    def wait(self, seconds: float = 600, **wanted: Any) -> dict[str, Any]:
+    def wait(self, seconds: float | None = None, **wanted: Any) -> dict[str, Any]:
         """Until the status has these values, or with none, until there is a status."""
 
         def matching() -> dict[str, Any] | None:
@@ -148,7 +148,7 @@ class Server:
             return None
 
         try:
-            return wait_for(matching, seconds, str(wanted))
+            return wait_for(matching, seconds or (600 if wanted else 150), str(wanted))
         except TimeoutError as error:
             raise TimeoutError(f"{error}:\n{self.log[-3000:]}") from None
 

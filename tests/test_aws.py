@@ -37,8 +37,8 @@ def _check_values(value, shape):
     elif shape.type_name == "string":
         assert not shape.enum or value in shape.enum
         assert len(value) <= shape.metadata.get("max", len(value))
-        pattern = shape.metadata.get("pattern", "")
-        assert r"\p{" in pattern or re.match(pattern, value), (shape.name, value)
+        pattern = shape.metadata.get("pattern", "")  # Python cannot read Java's Unicode classes.
+        assert re.search(r"\\[pu]", pattern) or re.match(pattern, value), (shape.name, value)
     elif shape.type_name == "integer":
         assert value <= shape.metadata.get("max", value)
 

@@ -16,8 +16,6 @@ import harness
 import hosts
 import models
 from safeserve.cli.main import main
-from safeserve.deploy.source import open_model
-from safeserve.hosts.address import free_port
 from safeserve.hosts.manifest import PACKAGE
 
 PROMPTS = ["The capital of France is", "Once upon a time", "東京は日本の", "😀 😀 😀", *models.texts(8, longest=12)]
@@ -175,7 +173,7 @@ def test_chat_through_the_openai_and_hub_clients(tmp_path):
         check_prompts(server, reference, 12, streamed=True, count=6)
 
 
-def test_a_packaged_t5_translates_on_hosts.plain_torchserve(tmp_path):
+def test_a_packaged_t5_translates_on_plain_torchserve(tmp_path):
     reference = models.Reference(models.downloaded(models.T5))
     assert main(["package", models.T5, "-o", str(tmp_path / "store/t5.mar"), "--compile=off"]) == 0
     with hosts.plain_torchserve(tmp_path, "--models", "t5.mar") as (server, _):

@@ -13,9 +13,8 @@ class _OneLine(logging.Formatter):
 
 
 def log_to_stderr() -> None:
-    if not log.handlers:
-        handler = logging.StreamHandler(sys.stderr)
-        handler.setFormatter(_OneLine())
-        log.addHandler(handler)
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_OneLine())
+    log.handlers = [handler]
     log.setLevel(logging.INFO)
     log.propagate = False

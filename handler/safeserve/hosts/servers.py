@@ -1,16 +1,18 @@
 """One TorchServe or MMS, in a private folder, with its ports held shut until `open_ports`.
 
 Both open their ports once they have registered the models in load_models, without waiting for any worker. So we list a
-second model, whose manifest is a named pipe. Reading it holds the host there until our model has answered; the host
-then finds no model in it, and goes on.
+second model, with a named pipe for its archive or its manifest. Reading it holds the host there until our model has
+answered; the host then finds no model in it, and goes on.
 """
 
 import contextlib
 import importlib.util
+import io
 import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -54,13 +56,14 @@ class Server:
     module: ClassVar[str]
     package: ClassVar[str]
     options: ClassVar[str]
+    gate: ClassVar[str]
 
     def __init__(
         self, home: Path, model: Path, name: str, settings: Settings, environ: dict[str, str], ports: list[Address]
     ) -> None:
         """`ports` are for inference and for metrics."""
-        folder, self._gate = home / "store" / "model", home / "store" / "gate" / archive.MANIFEST
-        self._gate.parent.mkdir(parents=True)
+        folder, self._gate = home / "store" / "model", home / self.gate
+        self._gate.parent.mkdir(parents=True, exist_ok=True)
         os.mkfifo(self._gate)
         # The version makes /predictions/NAME/v1/chat/completions a route, which is where OpenAI's clients post.
         for relative, text in manifest.host_files(name, "v1", settings, continuous=True).items():
@@ -72,7 +75,7 @@ class Server:
             "inference_address": ports[0].url,
             "management_address": f"unix:{home}/management.sock",
             "model_store": folder.parent,
-            "load_models": f"{name}={folder.name},gate",
+            "load_models": f"{name}={folder.name},{self._gate_url()}",
             "job_queue_size": 1024,
             # Room above our own limit, because the host's refusal has an empty body and ours names the cause.
             "max_request_size": min(4 * settings.max_body_bytes + 2**20, 2**31 - 1),
@@ -97,6 +100,12 @@ class Server:
     def _own_properties(self, settings: Settings, ports: list[Address]) -> dict[str, Any]:
         raise NotImplementedError
 
+    def _gate_url(self) -> str:
+        return "gate"
+
+    def _no_model(self) -> bytes:
+        return b"[]"
+
     @classmethod
     def check_installed(cls) -> None:
         if importlib.util.find_spec(cls.module) is None:
@@ -115,7 +124,7 @@ class Server:
             contextlib.suppress(OSError),  # The host is not at the gate yet, or is past it.
             os.fdopen(os.open(self._gate, os.O_WRONLY | os.O_NONBLOCK), "wb") as gate,
         ):
-            gate.write(b"[]")
+            gate.write(self._no_model())
 
     def stop(self) -> None:
         """Ends the JVM and its workers, and through their own lifelines the engines."""
@@ -125,9 +134,20 @@ class Server:
 
 class TorchServe(Server):
     title, module, package, options = "TorchServe", "ts", "torchserve", "--ncs --ts-config"
+    gate = "gate.mar"
+
+    def _gate_url(self) -> str:
+        return f"file://{self._gate}"
+
+    def _no_model(self) -> bytes:
+        refused = io.BytesIO()
+        with zipfile.ZipFile(refused, "w") as zipped:  # An empty file would be registered as a second model.
+            zipped.writestr(archive.MANIFEST, super()._no_model())
+        return refused.getvalue()
 
     def _own_properties(self, settings: Settings, ports: list[Address]) -> dict[str, Any]:
         return {
+            "allowed_urls": self._gate_url(),
             "metrics_address": ports[1].url,
             "grpc_inference_port": 0,
             "grpc_management_port": 0,
@@ -140,6 +160,7 @@ class TorchServe(Server):
 
 class Mms(Server):
     title, module, package, options = "MMS", "mms", "multi-model-server", "--mms-config"
+    gate = f"store/gate/{archive.MANIFEST}"
 
     def _own_properties(self, settings: Settings, ports: list[Address]) -> dict[str, Any]:
         longest = max(settings.request_timeout + manifest.RESPONSE_MARGIN, settings.start_timeout / 0.9)
