@@ -3,7 +3,6 @@
 #   docker build -t safeserve:cpu --build-arg DEVICE=cpu .
 ARG BASE=debian:12-slim
 FROM ${BASE}
-SHELL ["/bin/bash", "-o", "pipefail", "-c"]
 
 # Triton and inductor compile C and C++ against Python's headers at run time. Debian keeps only the newest version of
 # each package, so a pin would break the build with its next security update.
@@ -23,12 +22,12 @@ WORKDIR /tmp/source
 COPY requirements.txt .
 # Training and the AWS commands happen elsewhere, so their packages are left out.
 RUN case "$DEVICE" in \
-      cuda) index=() ;; \
-      cpu) index=(--extra-index-url "$CPU_WHEELS"); sed -i '/^triton/d' requirements.txt ;; \
+      cuda) ;; \
+      cpu) export PIP_EXTRA_INDEX_URL="$CPU_WHEELS"; sed -i '/^triton/d' requirements.txt ;; \
       *) echo "DEVICE must be cuda or cpu" >&2; exit 1 ;; \
     esac \
  && sed -i -E '/^(setfit|sentence-transformers|sagemaker-inference|boto3)==/d' requirements.txt \
- && pip install --no-cache-dir "${index[@]}" -r requirements.txt
+ && pip install --no-cache-dir -r requirements.txt
 COPY pyproject.toml README.md LICENSE ./
 COPY handler handler
 RUN pip install --no-cache-dir --no-deps . && rm -rf /tmp/source/*

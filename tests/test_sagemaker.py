@@ -153,9 +153,8 @@ def test_the_pytorch_toolkit_serves_the_tar_with_no_pickle_in_it(demo, tmp_path)
         assert [reply.status for reply in replies] == [200, 400] * 4
 
 
-@pytest.mark.skipif(not shutil.which("hadolint"), reason="hadolint is not installed")
 def test_hadolint_passes_the_dockerfile():
-    done = subprocess.run(["hadolint", ROOT / "Dockerfile"], capture_output=True, text=True)
+    done = subprocess.run([harness.BIN / "hadolint", ROOT / "Dockerfile"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")
 
 
