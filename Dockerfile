@@ -35,7 +35,7 @@ COPY scripts/container /usr/local/bin/container
 
 USER 1000
 WORKDIR /home/safeserve
-ENV HOME=/home/safeserve
+ENV HOME=/home/safeserve NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
 EXPOSE 8080
 # tini reaps the compilers that a stopped build leaves behind.

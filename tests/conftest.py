@@ -1,9 +1,9 @@
+import contextlib
 import functools
 import os
 import sys
 from pathlib import Path
 
-import hypothesis
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -18,19 +18,29 @@ NO_AWS = {
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
 }
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-hypothesis.settings.register_profile("fuzz", deadline=None, database=None, max_examples=20_000)
-hypothesis.settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # The GPU tests do without.
+    import hypothesis
+
+    hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    hypothesis.settings.register_profile("fuzz", deadline=None, database=None, max_examples=20_000)
+    hypothesis.settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The other files import packages that a GPU machine need not have."""
+    only_gpu = config.option.markexpr == "gpu"
+    return (only_gpu and collection_path.is_file() and collection_path.name != "test_devices.py") or None
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_settings_and_cache(tmp_path_factory):
+def _own_settings_and_cache(tmp_path_factory, pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("SAFESERVE_")]:
             patch.delenv(name)
         patch.setenv("SAFESERVE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("SAFESERVE_THREADS", "1")
-        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        if pytestconfig.option.markexpr != "gpu":
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             patch.delenv(name)
         for name, value in NO_AWS.items():

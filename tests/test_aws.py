@@ -160,6 +160,24 @@ def test_a_model_that_cannot_serve_and_a_dry_run_create_nothing(aws, tiny, tmp_p
     assert everything() == []
 
 
+def test_a_refused_step_of_teardown_does_not_leave_the_endpoint_running(aws, tiny, monkeypatch):
+    monkeypatch.setattr(check, "climb", lambda _: None)
+    assert deploy(tiny) == 0
+    aws["DescribeScalableTargets"] = refuse("AccessDeniedException")
+    assert main(["teardown", "intents"]) == 1
+    aws.clear()
+    assert everything() == []
+
+
+def test_a_rollback_spares_what_another_run_created_meanwhile(aws, tiny, monkeypatch):
+    monkeypatch.setattr(check, "climb", lambda _: None)
+    assert deploy(tiny) == 0
+    monkeypatch.setattr(endpoint, "check_unused", lambda *_: None)
+    aws["PutObject"] = refuse("AccessDenied")
+    assert deploy(tiny) == 1
+    assert len(everything()) == 4
+
+
 def test_teardown_leaves_what_it_did_not_create(aws):
     key = "safeserve-deployments/intents/model.tar.gz"
     boto3.client("s3").put_object(Bucket="models", Key=key, Body=b"theirs")

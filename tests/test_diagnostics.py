@@ -1,6 +1,7 @@
 """The stack report, and what its rules take off the ladder."""
 
 import dataclasses
+import importlib.util
 import json
 import os
 import subprocess
@@ -8,6 +9,10 @@ import sys
 
 import pytest
 
+import drivers
+import harness
+from conftest import ROOT
+from safeserve.cli.main import main
 from safeserve.core.modes import Need
 from safeserve.diagnostics import catalogue, rules, stack
 
@@ -25,37 +30,117 @@ IMAGE = stack.Stack(
     cxx="g++",
 )
 
-DRIVER = """
-#include <string.h>
-int nvmlInit_v2(void) { return 0; }
-int nvmlShutdown(void) { return 0; }
-int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return 0; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle) { *handle = index + 1; return 0; }
-int nvmlDeviceGetName(long handle, char *name, unsigned size) { strcpy(name, handle == 1 ? "T4" : "L4"); return 0; }
-int nvmlDeviceGetCudaComputeCapability(long handle, int *major, int *minor) {
-  *major = handle == 1 ? 7 : 8; *minor = handle == 1 ? 5 : 9; return 0;
-}
-int nvmlSystemGetDriverVersion(char *text, unsigned size) { strcpy(text, "470.57.02"); return 0; }
-int cuDriverGetVersion(int *version) { *version = 11040; return 0; }
-"""
-REPORT = """
-import dataclasses, json, pathlib
-from safeserve.diagnostics import driver, stack
-print(json.dumps(dataclasses.asdict(stack.read(driver.gpus()[0], (), pathlib.Path("cache"), None))))
-"""
+
+def doctor(capsys, *flags):
+    code = main(["doctor", "--json", *flags])
+    return code, json.loads(capsys.readouterr().out)
+
+
+def doctor_in(env, *flags):
+    done = subprocess.run(
+        [harness.BIN / "safeserve", "doctor", *flags], env=os.environ | env, capture_output=True, text=True
+    )
+    assert "Traceback" not in done.stderr
+    return done
 
 
 def test_the_report_reads_the_driver_and_finds_tritons_own_ptxas(tmp_path):
-    for name in ("libnvidia-ml.so.1", "libcuda.so.1"):
-        subprocess.run(
-            ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / name], input=DRIVER.encode(), check=True
-        )
-    env = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "1", "TRITON_PTXAS_PATH": "/missing"}
-    report = stack.Stack(**json.loads(subprocess.check_output([sys.executable, "-c", REPORT], env=env)))
-    assert (report.gpu, report.sm, report.driver, report.driver_cuda) == ("L4", 89, "470.57.02", "11.4")
+    env = drivers.fake_driver(tmp_path, sm=89, version="470.57.02", cuda=11040) | {"TRITON_PTXAS_PATH": "/missing"}
+    report = stack.Stack(**json.loads(doctor_in(env, "--no-run", "--json").stdout)["stack"])
+    assert (report.gpu, report.sm, report.driver, report.driver_cuda) == ("Fake", 89, "470.57.02", "11.4")
     if report.triton:  # requirements.txt has it on x86-64 only
         assert (report.triton, report.ptxas_version) == ("3.7.1", "12.8")
         assert any("kernel image is invalid" in each.cause for each in rules.obstacles(report, "cuda"))
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="requirements.txt has triton on x86-64 only")
+def test_the_repair_makes_real_triton_build_kernels_that_the_driver_takes(tmp_path):
+    repair = drivers.find_repair(sys.executable, drivers.fake_driver(tmp_path, sm=120, version="570.1", cuda=12080))
+    assert drivers.build_cubin(sys.executable, 120, tmp_path / "before", {}) == (120, "13.1")
+    sm, toolkit = drivers.build_cubin(sys.executable, 120, tmp_path / "after", repair)
+    assert (sm, toolkit[:3]) == (120, "12.")
+
+
+def test_a_repair_keeps_the_triton_modes_on_the_ladder():
+    broken = dataclasses.replace(IMAGE, driver_cuda="11.4", other_ptxas={"/new": "12.4", "/old": "11.8"})
+    assert (rules.repair(broken), rules.repair(IMAGE)) == ({"TRITON_PTXAS_PATH": "/old"}, {})
+    [note] = [each for each in rules.obstacles(broken, "cuda", repaired=True) if each.rules_out is not Need.AOT_API]
+    assert (note.rules_out, "TRITON_PTXAS_PATH=/old is tried" in note.remedy) == (None, True)
+
+
+def test_doctor_reports_what_a_tiny_kernel_did_and_not_only_what_the_rules_expect(tmp_path):
+    (tmp_path / "g++").write_text('#!/bin/sh\n[ "$1" = --version ] && echo g++ 12 && exit 0\necho broken >&2; exit 1\n')
+    (tmp_path / "g++").chmod(0o755)
+    env = {"CXX": str(tmp_path / "g++"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    for flags, expected in ((["--no-run"], [True, True, True]), ([], [False, False, True])):
+        found = json.loads(doctor_in(env, "--json", *flags).stdout)["modes"]
+        assert [(each["works"], each["ran"]) for each in found] == [(works, not flags) for works in expected]
+
+
+def test_doctor_works_when_torch_does_not_import(tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").write_text("raise ImportError('libcudnn.so.9: cannot open shared object file')")
+    done = doctor_in({"PYTHONPATH": str(tmp_path)})
+    assert (done.returncode, "libcudnn.so.9" in done.stdout) == (1, True)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="requirements.txt has triton on x86-64 only")
+def test_doctor_names_a_triton_that_is_not_torchs_pin(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path, "triton==3.1.0"], check=True
+    )
+    output = doctor_in({"PYTHONPATH": str(tmp_path)}, "--no-run").stdout
+    assert "triton is 3.1.0" in output
+    assert output.splitlines()[-1].strip() == "pip install 'triton==3.7.1'"
+
+
+def test_doctor_predicts_the_invalid_image_on_g4dn_and_not_on_g6(capsys):
+    image = "--image=huggingface-pytorch-inference:2.1.0-transformers4.37.0-gpu-py310-cu118-ubuntu20.04"
+    code, found = doctor(capsys, image, "--instance-type=ml.g4dn.xlarge")
+    assert (code, [each["works"] for each in found["modes"]]) == (0, [False, False, True, True])
+    assert "device kernel image is invalid" in found["modes"][0]["cause"]
+    assert found["paste"][0] == "export TRITON_PTXAS_PATH=/usr/local/cuda-11.8/bin/ptxas"
+    for cure in (
+        ["--instance-type=ml.g6.xlarge"],
+        ["--instance-type=ml.g4dn.xlarge", "--ami", found["paste"][1].split('"')[-2]],
+    ):
+        cured = doctor(capsys, image, *cure)[1]
+        assert all(each["works"] for each in cured["modes"])
+        assert "invalid" not in json.dumps(cured)
+
+
+@pytest.mark.parametrize(
+    ("described", "best"),
+    [
+        ("--torch 2.0.1 --driver 470 --sm 75", "cuda-graphs"),
+        ("--torch 2.1.0 --driver 470 --sm 75", None),
+        ("--torch 2.1.0 --driver 525 --sm 8.9", "reduce-overhead"),
+        ("--torch 2.1.0+cu118 --driver 535 --sm 37", "cuda-graphs"),
+        ("--torch 2.6.0 --driver 535.183.01 --sm sm_90", "reduce-overhead"),
+        ("--torch 2.6.0 --driver 535 --sm 86 --triton 3.3.1", "cuda-graphs"),
+        ("--torch 2.6.0 --driver 570 --sm 120", None),
+        ("--torch 2.7.1+cu128 --driver 570 --sm 120", "reduce-overhead"),
+        ("--torch 2.8.0 --driver 535 --sm 86 --triton 3.5.1", "cuda-graphs"),
+        ("--torch 2.8.0 --driver 535 --sm 70", "reduce-overhead"),
+        ("--torch 2.11.0+cu128 --driver 570 --sm 70", None),
+        ("--torch 2.13.0 --driver 550 --sm 90", None),
+        ("--torch 2.13.0+cu126 --driver 535 --sm 75", "reduce-overhead"),
+        ("--torch 2.13.0 --driver 580 --sm 100", "reduce-overhead"),
+        ("--torch 2.13.0+cpu --driver 580 --sm 86", None),
+    ],
+)
+def test_the_matrix(capsys, described, best):
+    code, found = doctor(capsys, *described.split())
+    assert (next((each["mode"] for each in found["modes"] if each["works"]), None), code) == (best, int(best is None))
+
+
+def test_a_stack_that_is_half_described_is_not_guessed_at(capsys):
+    assert main(["doctor", "--instance-type=ml.g6e.xlarge", "--torch=2.6.0"]) == 1
+    assert "Give --driver or --ami" in capsys.readouterr().err
+
+
+def test_the_compatibility_page_is_what_the_rules_give():
+    assert subprocess.run([sys.executable, ROOT / "scripts/compatibility.py", "--check"]).returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -101,7 +186,7 @@ def test_why_not_even_eager_runs(changes, cause):
     ],
 )
 def test_torchs_pin_is_read(requirement, pin):
-    assert stack.triton_pin(["filelock", requirement]) == pin
+    assert stack.triton_pin(["filelock", requirement], "1.0") == pin
 
 
 def test_the_cause_is_found_below_torchs_wrapper():

@@ -2,6 +2,8 @@
 
 import collections
 import functools
+import json
+import re
 
 import pytest
 import torch
@@ -16,7 +18,7 @@ from safeserve.core.protocol import Model, Plan
 from safeserve.core.requests import Decoding, Job
 from safeserve.core.settings import Settings
 from safeserve.engine import startup
-from safeserve.tasks.continuation import Detokenizer
+from safeserve.tasks.continuation import Continuation, Detokenizer
 
 PROMPTS = models.texts(10, longest=14)
 
@@ -295,6 +297,37 @@ def test_budgets_that_cannot_hold_fail_the_start(gpt2, chosen, cause):
 @pytest.mark.parametrize("long", [{}, {"num_beams": 2}])
 def test_a_short_request_passes_a_long_one_even_if_that_has_many_prompts(gpt2, long):
     assert list(gpt2.run([job(*PROMPTS * 2, max_new_tokens=30, **long), job("a", max_new_tokens=5)], 3)) == [1, 0]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bloom"])
+def test_a_short_request_never_waits_for_large_ones(engines, family):
+    engine = Engine(engines(family).folder, max_total_tokens=64, max_batch_total_tokens=4000)
+    done = engine.run([*(job(*["a"] * 40, max_new_tokens=4) for _ in range(2)), job("a", max_new_tokens=2)])
+    assert next(iter(done)) == 2
+    cramped = Engine(engines(family).folder, max_total_tokens=64, max_batch_total_tokens=128)
+    done = cramped.run([*(job("a", max_new_tokens=63) for _ in range(3)), job("a", max_new_tokens=5)])
+    assert list(done) == [3, 0, 1, 2]
+
+
+def test_a_forced_eos_at_the_end_of_the_budget_is_a_length(engines):
+    assert engines("bart")("a", max_new_tokens=4).finish == "length"
+
+
+def test_a_special_token_can_be_a_stop_string(gpt2):
+    prompt = gpt2.scheduler._task.prepare("a", Decoding({"eos_token_id": [0]}, stop=("<|endoftext|>",)))
+    (text := Continuation(gpt2.scheduler._task, prompt, 0)).append(50256, None)
+    assert text.finish == "stop_sequence"
+
+
+def test_a_chat_that_is_too_long_loses_its_oldest_talk_and_keeps_its_template(tmp_path):
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
+    words = transformers.AutoTokenizer.from_pretrained(models.DISTILGPT2, chat_template=template)
+    task = Engine(models.save_generator(tmp_path / "m", "gpt2", words)).scheduler._task
+    turns = [("system", "rules"), ("user", " old" * 9), ("assistant", " reply"), ("user", " a" * 200 + " end")]
+    messages = json.dumps([{"role": role, "content": content} for role, content in turns])
+    prompt = task.prepare(messages, Decoding({"max_new_tokens": 20}, chat=True))
+    assert (len(prompt.ids), prompt.truncated) == (44, True)
+    assert re.fullmatch("<system>rules<user>[ a]+end<assistant>", words.decode(prompt.ids))
 
 
 def test_nan_fails_only_its_own_request_and_leaves_nothing_in_the_cache(tmp_path):

@@ -12,6 +12,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
 
+import drivers
 import harness
 import hosts
 import models
@@ -28,7 +29,8 @@ folder, texts = sys.argv[1], json.loads(sys.argv[2])
 kinds = {
     "logistic": {},
     "liblinear": {"head_params": {"solver": "liblinear"}},
-    "multi-label": {"multi_target_strategy": "one-vs-rest"},
+    "cholesky": {"head_params": {"solver": "newton-cholesky"}},
+    "multi-label": {"head_params": {"multi_class": "multinomial"}, "multi_target_strategy": "one-vs-rest"},
     "torch": {"use_differentiable_head": True, "head_params": {"out_features": 3}},
 }
 found = {}
@@ -84,6 +86,39 @@ def test_setfit_from_todays_libraries_is_compiled_or_says_why_not(demo, tmp_path
         hosts.assert_serves(server, demo)
 
 
+GUARDED = """
+import dataclasses, json, sys
+import safeserve
+from setfit import SetFitModel
+model = SetFitModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+texts = json.loads(sys.argv[1])
+model.model_head.fit(model.encode(texts), [place % 2 for place in range(len(texts))])
+before = model.predict_proba(texts)
+report = safeserve.compile(model)
+after = [model.predict_proba([text])[0] for text in texts]
+print(json.dumps([dataclasses.asdict(report), max(float((a - b).abs().max()) for a, b in zip(after, before))]))
+"""
+
+
+@pytest.mark.parametrize("compiler", [True, False])
+def test_safeserve_compile_in_a_handler_of_ones_own(monkeypatch, compiler):
+    if not compiler:
+        monkeypatch.setenv("CXX", "/nonexistent")
+    report, error = run(OLD, GUARDED, json.dumps(TEXTS))
+    assert error < 1e-4
+    assert (report["mode"], report["compiled_calls"]) == (("default", len(TEXTS)) if compiler else ("eager", 0)), report
+
+
+def test_the_repair_makes_triton_2_1_build_kernels_for_cuda_11(tmp_path):
+    install = ["install", "-q", "--target", tmp_path / "nvcc", "nvidia-cuda-nvcc-cu11==11.8.89"]
+    subprocess.run([OLD, "-m", "pip", *install], check=True)
+    env = drivers.fake_driver(tmp_path, sm=75, version="470.57.02", cuda=11040) | {"PYTHONPATH": str(tmp_path / "nvcc")}
+    repair = drivers.find_repair(OLD, env)
+    assert list(repair) == ["TRITON_PTXAS_PATH"]
+    assert drivers.build_cubin(OLD, 75, tmp_path / "before", {}) == (75, "12.1")
+    assert drivers.build_cubin(OLD, 75, tmp_path / "after", repair) == (75, "11.8")
+
+
 def test_a_users_own_hooks_keep_working(demo, tmp_path):
     folder = shutil.copytree(demo, tmp_path / "theirs")
     (folder / "code").mkdir()
@@ -133,6 +168,12 @@ def test_folders_saved_today_serve_on_the_old_stack_packaged_or_not(tmp_path):
         scores = models.save_setfit(tmp_path / name, head, targets).predict_proba(TEXTS).tolist()
         (home := tmp_path / f"{name}-packaged").mkdir()
         expected |= {str(tmp_path / name): scores, str(hosts.unpacked(tmp_path / name, home)): scores}
+    for family, name in (("roberta", "FacebookAI/roberta-base"), ("xlm-roberta", "FacebookAI/xlm-roberta-base")):
+        words = transformers.AutoTokenizer.from_pretrained(name, model_max_length=48)
+        words.save_pretrained(folder := models.save_classifier(tmp_path / family, family, vocab_size=len(words)))
+        scored = transformers.pipeline("text-classification", str(folder), top_k=None, truncation=True)(TEXTS)
+        by_label = [{each["label"]: each["score"] for each in row} for row in scored]
+        expected[str(folder)] = [[row[label] for label in models.LABELS] for row in by_label]
     models.save_setfit(forest := tmp_path / "forest", RandomForestClassifier(5))
     found = run(OLD, PREDICT, json.dumps(TEXTS), forest, *expected)
     assert "was saved by scikit-learn 1.9.1, and this is 1.2.2" in found.pop(str(forest))

@@ -87,6 +87,29 @@ def test_an_archive_is_reproducible_and_keeps_its_settings_but_not_the_training_
         }
 
 
+def test_a_tar_with_a_changed_byte_is_refused(tiny, tmp_path):
+    path = tmp_path / "model.tar.gz"
+    assert main(["package", str(tiny), "-o", str(path)]) == 0
+    data = bytearray(path.read_bytes())
+    data[len(data) * 2 // 3] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(StartError, match="cannot be unpacked"), open_model(str(path)):
+        pass
+
+
+def test_code_beside_a_nested_model_is_kept_and_a_transform_fn_is_refused(tiny, tmp_path):
+    shutil.copytree(tiny, tmp_path / "in/model")
+    (code := tmp_path / "in/code").mkdir()
+    (code / "inference.py").write_text("from helpers import input_fn")
+    (code / "helpers.py").write_text("")
+    command = ["package", str(tmp_path / "in"), "-o", str(tmp_path / "model.tar.gz")]
+    assert main(command) == 0
+    with tarfile.open(tmp_path / "model.tar.gz") as archive:
+        assert {"code/hooks.py", "code/helpers.py", "config.json"} <= set(archive.getnames())
+    (code / "inference.py").write_text("def transform_fn(): pass")
+    assert main(command) == 1
+
+
 def test_a_tarred_folder_opens(tiny, tmp_path):
     with tarfile.open(tmp_path / "my model.tar.gz", "w:gz") as archive:
         archive.add(tiny, "./model")

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize
 from setfit import SetFitHead, SetFitModel
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import BaggingClassifier, RandomForestClassifier
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.multioutput import ClassifierChain, MultiOutputClassifier
@@ -65,6 +65,7 @@ class Engine:
         (OneVsRestClassifier(LogisticRegression()), "index"),
         (RandomForestClassifier(10, random_state=0), "index"),
         (KNeighborsClassifier(3), "names"),
+        (BaggingClassifier(LogisticRegression(), 4, random_state=0), "index"),
         (make_pipeline(StandardScaler(), LogisticRegression()), "index"),
         (SetFitHead(32, 3, temperature=0.7, device="cpu"), None),
     ],

@@ -4,7 +4,6 @@ import ctypes
 import os
 import resource
 import time
-from pathlib import Path
 
 import torch
 
@@ -21,7 +20,13 @@ def _before_each_call(act):
 
 
 def _invalid_image():
-    raise RuntimeError("Triton Error [CUDA]: device kernel image is invalid")
+    text = ctypes.c_char_p(b"device kernel image is invalid")
+    if torch.cuda.is_available():  # The real driver gets a file that is no kernel, and says so in its own words.
+        cuda = ctypes.CDLL("libcuda.so.1")
+        cuda.cuGetErrorString(
+            cuda.cuModuleLoadData(ctypes.byref(ctypes.c_void_p()), b"\x7fELF" + bytes(4096)), ctypes.byref(text)
+        )
+    raise RuntimeError(f"Triton Error [CUDA]: {text.value.decode()}")
 
 
 def _segfault():
@@ -60,13 +65,11 @@ def nothing(graph, _):
 
 
 def breaks_in_service(graph, _):
-    """Sound and quick, until the file that BREAK_WHEN names appears."""
-    trigger = Path(os.environ["BREAK_WHEN"])
+    """Sound, until the variable BROKEN is set."""
 
     def run(*args):
-        if trigger.exists():
+        if os.environ.get("BROKEN"):
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
-        with torch.no_grad():
-            return graph(*args)
+        return graph(*args)
 
     return run

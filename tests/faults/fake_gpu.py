@@ -9,6 +9,8 @@ It stands where `safeserve.engine.device` calls torch.cuda. Faults are ordered b
     poison    while it exists: a pass that holds the token id in the file aborts the process
     unusable  while it exists: the driver refuses to start
     small     while it exists: there is no memory for a second engine
+
+On a real GPU nothing is faked, and sticky and oom-once cause the real thing.
 """
 
 import contextlib
@@ -48,6 +50,13 @@ def _report_errors():
         raise RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasSgemm(handle)`")
 
 
+def _on_real_lookup(ids):
+    if _take("sticky"):
+        torch.zeros(1, device=ids.device)[ids.flatten()[:1] + 1]  # a device-side assert
+    if _take("oom-once"):
+        torch.empty(2**42, dtype=torch.uint8, device=ids.device)
+
+
 def _on_lookup(ids):
     state.spoiled |= _take("sticky")
     state.pending |= _take("glitch")
@@ -63,7 +72,9 @@ def inject_faults(_):
     embedding, numpy = torch.nn.functional.embedding, torch.Tensor.numpy
 
     def faulty_embedding(ids, weight, *args, **kwargs):
-        if len(weight) > 10_000 and not state.capturing and not torch.compiler.is_compiling():
+        if ids.is_cuda:
+            _on_real_lookup(ids)
+        elif len(weight) > 10_000 and not state.capturing and not torch.compiler.is_compiling():
             _on_lookup(ids)
             time.sleep(0.02)  # the kernel launches that a graph saves
         return embedding(ids, weight, *args, **kwargs)
@@ -144,4 +155,5 @@ class _Torch:
 
 
 def install(device_module):
-    device_module.torch = _Torch()
+    if not torch.cuda.is_available():
+        device_module.torch = _Torch()

@@ -41,13 +41,16 @@ def shortest_window(config: dict[str, Any]) -> int | None:
 
 def work_out(source: Positions | None, target: Positions, settings: Settings, room: float, step: int) -> Budgets:
     """`source` is the encoder's, if there is one. `room` is how many tokens' cache would fill the free memory."""
-    cache = settings.max_batch_total_tokens or max(2, int(min(_CACHE_SHARE * room, _DEFAULT_CACHE)))
+    cache = settings.max_batch_total_tokens or max(4, int(min(_CACHE_SHARE * room, _DEFAULT_CACHE)))
     if source:
         total = _chosen("max_total_tokens", settings.max_total_tokens, target, cache // 2)
         inputs = _chosen("max_input_tokens", settings.max_input_tokens, source, cache // 2)
     else:
         total = _chosen(
-            "max_total_tokens", settings.max_total_tokens, target, max(cache, settings.max_input_tokens + 1)
+            "max_total_tokens",
+            settings.max_total_tokens,
+            target,
+            max(cache if settings.max_batch_total_tokens else cache // 2, settings.max_input_tokens + 1),
         )
         inputs = settings.max_input_tokens or total - 1
     if total < 2 or (inputs >= total and not source):

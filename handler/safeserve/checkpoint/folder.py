@@ -28,6 +28,7 @@ class Checkpoint:
     weights: list[Path]
     head: Path | None  # SetFit's
     task: str
+    code: Path  # SageMaker's folder for a user's own code, which need not exist
 
     @property
     def generates(self) -> bool:
@@ -111,7 +112,9 @@ def inspect(folder: Path) -> Checkpoint:
     weights = _weight_files(body)
     for path in weights:
         _check_file(path)
-    return Checkpoint(root, body, tokenizer, config, weights, head, task)
+    return Checkpoint(
+        root, body, tokenizer, config, weights, head, task, (root if (root / "code").is_dir() else folder) / "code"
+    )
 
 
 def _task(root: Path, config: dict[str, Any]) -> str:

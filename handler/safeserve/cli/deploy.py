@@ -18,6 +18,7 @@ from safeserve.deploy import aws, endpoint, images
 from safeserve.deploy import loadtest as load
 from safeserve.deploy.archives import write_archive
 from safeserve.deploy.source import open_model
+from safeserve.hosts import hooks
 
 _FIRST_ANSWER_TRIES = 10  # A stock image is healthy before its model has loaded.
 
@@ -49,7 +50,11 @@ def run(parsed: argparse.Namespace) -> int:
     ):
         chosen = source.checkpoint.chosen({}, flags.given(parsed))
         plan = _plan(parsed, source.name, session.region_name, chosen)
-        archive = Path(home, "model.tar.gz")
+        archive, theirs = Path(home, "model.tar.gz"), hooks.find_hooks(source.checkpoint.code)
+        if theirs and "input_fn" in hooks.defined_in(theirs) and not parsed.body:
+            raise StartError(
+                f"{theirs} has an input_fn, so the load test needs a body that it takes. Give --body FILE."
+            )
         if parsed.dry_run:
             _print_plan(plan, parsed)
             return 0
@@ -60,7 +65,10 @@ def run(parsed: argparse.Namespace) -> int:
         check.climb(Model(source.checkpoint.root, here))
         log.info("packing it")
         write_archive(source.checkpoint, archive, plan.name, "1", chosen)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        endpoint.check_unused(session, plan.name, plan.root)  # Minutes may have passed.
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, signal.default_int_handler)
         try:
             endpoint.make(session, [plan.upload(archive), *plan.creations()])
             endpoint.wait_in_service(session, plan.name)
@@ -138,7 +146,7 @@ def _try_out(session: Any, name: str, parsed: argparse.Namespace, bodies: list[b
 def _undo(session: Any, plan: endpoint.Deployment, cause: BaseException) -> None:
     log.error("the deploy failed, so what it created is being removed: %s", str(cause) or "it was interrupted")
     try:
-        for removed in endpoint.tear_down(session, plan.name, plan.root):
+        for removed in endpoint.tear_down(session, plan.name, plan.root, plan.tags):
             log.info("removed %s", removed)
     except (Exception, KeyboardInterrupt) as error:
         again = f"safeserve teardown {plan.name} --bucket {plan.root.url} --region {session.region_name}"

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -9,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from safeserve.core.log import log
+from safeserve.diagnostics.doctor import Checkup
 from safeserve.supervisor.supervisor import Status
 
 _EVERY = 15.0
@@ -33,9 +35,30 @@ class Progress:
             log.info("still %s (%.0f s)", activity, now - self._since)
 
 
-def print_ladder(status: Status, to_stderr: bool = False) -> None:
+def _console(to_stderr: bool = False) -> Console:
     terminal = (sys.stderr if to_stderr else sys.stdout).isatty()
-    console = Console(stderr=to_stderr, width=None if terminal else 120, markup=False, highlight=False, emoji=False)
+    return Console(stderr=to_stderr, width=None if terminal else 120, markup=False, highlight=False, emoji=False)
+
+
+def print_checkup(checkup: Checkup, paste: list[str]) -> None:
+    table, reasons = Table(f"Mode on {checkup.device}", "Verdict", box=box.SIMPLE_HEAD), dict[str, list[str]]()
+    for each in checkup.verdicts:
+        words = ("works", "fails") if each.ran else ("should work", "cannot work")
+        verdict = words[not each.works] + f" with {each.repair}" * bool(each.repair)
+        table.add_row(each.mode, Text(verdict, "green" if each.works else "red"))
+        if each.failure:
+            reasons.setdefault(str(each.failure), []).append(each.mode)
+    _console().print(table)
+    for reason, names in reasons.items():
+        print(f"{', '.join(names)}: {reason}\n")
+    for warning in checkup.warnings:
+        print(f"Warning: {warning}\n")
+    if paste:
+        print("To paste:", *paste, sep="\n  ")
+
+
+def print_ladder(status: Status, to_stderr: bool = False) -> None:
+    console = _console(to_stderr)
     table = Table("Mode", "Outcome", "Speed-up", "Cause and remedy", box=box.SIMPLE_HEAD)
     table.columns[0].overflow = table.columns[3].overflow = "fold"
     attempts = {attempt["mode"]: attempt for attempt in status["attempts"]}
@@ -45,7 +68,9 @@ def print_ladder(status: Status, to_stderr: bool = False) -> None:
             continue
         outcome = Text(attempt["outcome"] + " (cached)" * attempt["cached"], "red" if attempt["cause"] else "green")
         speedup = f"{attempt['speedup']:.2f}x" if attempt["speedup"] else ""
-        table.add_row(mode, outcome, speedup, "\n".join(filter(None, (attempt["cause"], attempt["remedy"]))))
+        table.add_row(
+            mode, outcome, speedup, "\n".join(filter(None, (attempt["cause"], attempt["remedy"], attempt["repair"])))
+        )
     console.print(table)
     if budgets := status["budgets"]:
         size = f"up to {budgets['max_total_tokens']:,} tokens"
@@ -57,9 +82,11 @@ def print_ladder(status: Status, to_stderr: bool = False) -> None:
     console.print(summary, soft_wrap=True)
 
 
-def print_stack(stack: dict[str, object]) -> None:
+def print_stack(stack: dict[str, Any]) -> None:
     width = max(map(len, stack))
     for name, value in stack.items():
-        if value or name in ("gpu", "triton", "cc", "cxx", "python_headers"):
+        if isinstance(value, dict):
+            value = [f"{path} ({version})" for path, version in value.items()]
+        if name != "ptxas_variable" and (value or name in ("torch", "gpu", "triton", "cc", "cxx", "python_headers")):
             shown = " ".join(value) if isinstance(value, list | tuple) else "yes" if value is True else value or "none"
             print(f"  {name:{width}}  {shown}")

@@ -23,7 +23,9 @@ _MANIFEST = "manifest.json"
 _KEEP_SECONDS = 30 * 86400
 
 
-def default_root() -> Path:
+def chosen_root(cache_dir: str = "") -> Path:
+    if cache_dir := cache_dir or os.environ.get("SAFESERVE_CACHE_DIR", ""):
+        return Path(cache_dir).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "safeserve")  # noqa: PTH111
 
 

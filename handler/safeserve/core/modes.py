@@ -1,6 +1,6 @@
 """The ways to run a model, what each needs from the machine, and the record of trying one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 EAGER = "eager"
@@ -57,3 +57,14 @@ class Attempt:
     cause: str | None = None
     remedy: str | None = None
     cached: bool = False  # the artifact, or the failure, came from an earlier start
+    repair: str | None = None  # the variable that was set to make it pass
+
+
+@dataclass
+class Report:
+    """What `safeserve.compile` did. It stays up to date while the model serves."""
+
+    mode: str = EAGER
+    attempts: list[Attempt] = field(default_factory=list)
+    compiled_calls: int = 0
+    eager_calls: int = 0

@@ -23,6 +23,7 @@ class Failure:
     storage: bool = False  # the cache folder is at fault, not the mode
     stale: bool = False  # the artifact is at fault, and should be built again
     outside: bool = False  # someone killed or stopped the process, so its mode is not to blame
+    paste: tuple[str, ...] = ()  # the remedy as lines for a shell
 
     def __str__(self) -> str:
         return f"{self.cause.rstrip('.')}. {self.remedy}" if self.remedy else self.cause
@@ -65,6 +66,7 @@ class Findings:
     warnings: list[str]
     cache_folders: list[Path]  # for this model on this stack; each is the fallback for the one before
     room_for_two: bool
+    repair: dict[str, str] = field(default_factory=dict)  # variables for the engines that use Triton
 
 
 @dataclass(frozen=True)

@@ -71,8 +71,10 @@ def _own_code() -> Entries:
 
 
 def _model_entries(checkpoint: Checkpoint, scratch: Path) -> Entries:
-    root, code = checkpoint.root, checkpoint.root / "code"
+    root, code = checkpoint.root, checkpoint.code
     entries: Entries = {str(path.relative_to(root)): path for path in _model_files(root, code)}
+    if code.is_dir():
+        entries |= {str(path.relative_to(code.parent)): path for path in _model_files(code, code)}
     entries.pop(f"code/{hooks.TOOLKIT_FILE_NAME}", None)
     if theirs := hooks.find_hooks(code):
         log.info("the input_fn and output_fn of %s are kept, in code/%s", theirs, hooks.FILE_NAME)

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from safeserve.core.errors import StartError
 
-_ABSENT = re.compile(r"Could not find|does not exist|Not ?Found|NoSuchKey|No scalable target", re.IGNORECASE)
+_ABSENT = re.compile(
+    r"Could not find|does not exist|Not ?Found|NoSuchKey|No scal(able target|ing policy)", re.IGNORECASE
+)
 
 
 class Location(NamedTuple):

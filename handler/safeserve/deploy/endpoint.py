@@ -1,8 +1,10 @@
 """A SageMaker endpoint and all that belongs to it. Each part bears our tag, and only what bears it is ever removed."""
 
+import functools
+import secrets
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
@@ -11,7 +13,7 @@ from safeserve.core.errors import StartError
 from safeserve.core.log import log
 from safeserve.deploy.aws import Location, unless_absent
 
-_TAG = "safeserve-deployment"
+_TAG, _RUN_TAG = "safeserve-deployment", "safeserve-run"
 _VARIANT = "AllTraffic"
 _BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
 _POLL, _PATIENCE = 15.0, 3600.0
@@ -37,14 +39,19 @@ class Deployment:
     most_instances: int | None
     target: float | None  # invocations a minute for each instance
     environment: dict[str, str]
+    run: str = field(default_factory=lambda: secrets.token_hex(8))  # so that a rollback spares another run's parts
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return {_TAG: self.name, _RUN_TAG: self.run}
 
     def upload(self, archive: Path) -> Call:
-        extra = {"Tagging": urlencode({_TAG: self.name}), "ChecksumAlgorithm": "SHA256"}
+        extra = {"Tagging": urlencode(self.tags), "ChecksumAlgorithm": "SHA256"}
         place = archive_place(self.root, self.name)
         return Call("s3", "upload_file", {"Filename": str(archive), **place.arguments, "ExtraArgs": extra})
 
     def creations(self) -> list[Call]:
-        name, tags = self.name, {"Tags": [{"Key": _TAG, "Value": self.name}]}
+        name, tags = self.name, {"Tags": [{"Key": key, "Value": value} for key, value in self.tags.items()]}
         container = {
             "Image": self.image,
             "ModelDataUrl": archive_place(self.root, name).url,
@@ -92,7 +99,13 @@ def archive_place(root: Location, name: str) -> Location:
 def make(session: Any, calls: list[Call]) -> None:
     for service, operation, arguments in calls:
         log.info("%s", operation.replace("_", " "))
-        getattr(session.client(service), operation)(**arguments)
+        call = getattr(session.client(service), operation)
+        for _ in range(4 if service == "sagemaker" else 0):  # What was just created may not be visible yet.
+            if unless_absent(call, **arguments):
+                break
+            time.sleep(_POLL / 3)
+        else:
+            call(**arguments)
 
 
 def check_unused(session: Any, name: str, root: Location) -> None:
@@ -101,7 +114,8 @@ def check_unused(session: Any, name: str, root: Location) -> None:
     taken += [place.url] * bool(unless_absent(session.client("s3").head_object, **place.arguments))
     if taken:
         raise StartError(
-            f"{taken[0]} exists already. Choose another name, or run: safeserve teardown {name} --bucket {root.url}"
+            f"{taken[0]} exists already. Choose another name, or run: safeserve teardown {name} --bucket {root.url} "
+            f"--region {session.region_name}"
         )
 
 
@@ -114,42 +128,69 @@ def wait_in_service(session: Any, name: str) -> None:
         )
 
 
-def tear_down(session: Any, name: str, root: Location | None) -> Iterator[str]:
-    """Yields what it removes. It can be stopped anywhere, and run again."""
-    sagemaker, s3 = session.client("sagemaker"), session.client("s3")
-    ours = {}
+def tear_down(session: Any, name: str, root: Location | None, tags: dict[str, str] | None = None) -> Iterator[str]:
+    """Yields what it removes. It can be stopped anywhere and run again, and one refusal does not stop the rest."""
+    from botocore.exceptions import ClientError
+
+    sagemaker, wanted, ours = session.client("sagemaker"), tags or {_TAG: name}, {}
     for kind, title in _KINDS.items():
         if found := _describe(sagemaker, kind, name):
             pages = sagemaker.get_paginator("list_tags").paginate(ResourceArn=found[f"{title}Arn"])
-            if {"Key": _TAG, "Value": name} not in (tag for page in pages for tag in page["Tags"]):
-                log.warning("the %s %s was not created by safeserve, so it stays", kind.replace("_", " "), name)
-            else:
+            if _bears([tag for page in pages for tag in page["Tags"]], wanted):
                 ours[kind] = found
-    if "endpoint" in ours:
-        scaling, target = session.client("application-autoscaling"), _scalable(name)
-        listed = scaling.describe_scalable_targets(ServiceNamespace="sagemaker", ResourceIds=[target["ResourceId"]])
-        if listed["ScalableTargets"]:
-            unless_absent(scaling.delete_scaling_policy, PolicyName=name, **target)
-            scaling.deregister_scalable_target(**target)
-            yield "the autoscaling"
-        if _settled(sagemaker, name):  # SageMaker refuses to delete one that is still being created.
-            sagemaker.delete_endpoint(EndpointName=name)
-            _settled(sagemaker, name)
-        yield f"the endpoint {name}"
-    if "endpoint_config" in ours:
-        sagemaker.delete_endpoint_config(EndpointConfigName=name)
-        yield f"the endpoint config {name}"
+            else:
+                log.warning("the %s %s does not bear our tag, so it stays", kind.replace("_", " "), name)
     places = [Location.parse(ours["model"]["PrimaryContainer"]["ModelDataUrl"])] if "model" in ours else []
+    steps: dict[str, Callable[[], object]] = {}  # each returns whether it found anything
+    if "endpoint" in ours:
+        steps["the autoscaling"] = functools.partial(_remove_scaling, session, name)
+        steps[f"the endpoint {name}"] = functools.partial(_remove_endpoint, sagemaker, name)
+    if "endpoint_config" in ours:
+        steps[f"the endpoint config {name}"] = functools.partial(
+            sagemaker.delete_endpoint_config, EndpointConfigName=name
+        )
     for place in places + ([archive_place(root, name)] if root else []):
-        tagged = unless_absent(s3.get_object_tagging, **place.arguments)
-        if tagged and {"Key": _TAG, "Value": name} in tagged["TagSet"]:
-            # In a versioned bucket, only deleting the version frees the bytes.
-            version = tagged.get("VersionId") or "null"
-            s3.delete_object(**place.arguments, **({} if version == "null" else {"VersionId": version}))
-            yield place.url
+        steps[place.url] = functools.partial(_remove_archive, session.client("s3"), place, wanted)
     if "model" in ours:
-        sagemaker.delete_model(ModelName=name)
-        yield f"the model {name}"
+        steps[f"the model {name}"] = functools.partial(sagemaker.delete_model, ModelName=name)
+    refused = []
+    for what, step in steps.items():
+        try:
+            if step():
+                yield what
+        except ClientError as error:
+            refused.append(f"{what} ({error})")
+    if refused:
+        raise StartError(f"AWS refused to remove {'; '.join(refused)}.")
+
+
+def _bears(tags: list[dict[str, str]], wanted: dict[str, str]) -> bool:
+    return wanted.items() <= {tag["Key"]: tag["Value"] for tag in tags}.items()
+
+
+def _remove_scaling(session: Any, name: str) -> bool:
+    scaling, target = session.client("application-autoscaling"), _scalable(name)
+    listed = scaling.describe_scalable_targets(ServiceNamespace="sagemaker", ResourceIds=[target["ResourceId"]])
+    if listed["ScalableTargets"]:
+        unless_absent(scaling.delete_scaling_policy, PolicyName=name, **target)
+        scaling.deregister_scalable_target(**target)
+    return bool(listed["ScalableTargets"])
+
+
+def _remove_endpoint(sagemaker: Any, name: str) -> bool:
+    if _settled(sagemaker, name):  # SageMaker refuses to delete one that is still being created.
+        sagemaker.delete_endpoint(EndpointName=name)
+        _settled(sagemaker, name)
+    return True
+
+
+def _remove_archive(s3: Any, place: Location, wanted: dict[str, str]) -> bool:
+    tagged = unless_absent(s3.get_object_tagging, **place.arguments)
+    if not tagged or not _bears(tagged["TagSet"], wanted):
+        return False
+    version = tagged.get("VersionId") or "null"  # In a versioned bucket, only deleting the version frees the bytes.
+    s3.delete_object(**place.arguments, **({} if version == "null" else {"VersionId": version}))
+    return True
 
 
 def _scalable(name: str) -> dict[str, str]:

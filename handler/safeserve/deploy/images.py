@@ -3,18 +3,13 @@
 import re
 
 from safeserve.core.errors import StartError
-from safeserve.diagnostics.stack import release
+from safeserve.diagnostics import tables
+from safeserve.diagnostics.stack import cuda_of_tag, release
 
 _STOCK = "763104351884.dkr.ecr.{region}.amazonaws.com/huggingface-pytorch-inference:2.1.0-transformers4.37.0-{flavour}"
 # Other regions have their own accounts.
 _STOCK_REGIONS = re.compile(
     r"us-(east|west)-[12]|ca-central-1|sa-east-1|eu-(west-[123]|central-1|north-1)|ap-(south-1|southeast-[12]|northeast-[12])"
-)
-# By the newest CUDA that each is meant for. Within a major version, a driver also runs later minor ones.
-_AMIS = (
-    ((12, 3), "al2-ami-sagemaker-inference-gpu-2"),  # driver 535. The default of 470 rejects triton's CUDA 12 kernels.
-    ((12, 99), "al2-ami-sagemaker-inference-gpu-3-1"),  # 550
-    ((13, 99), "al2023-ami-sagemaker-inference-gpu-4-1"),  # 580
 )
 
 
@@ -34,11 +29,10 @@ def choose_ami(instance_type: str, image: str, cuda: str | None) -> str | None:
     if not has_gpu(instance_type):
         return None
     tag = image.rpartition(":")[2]
-    if tagged := re.search(r"\bcu(\d\d)(\d)\b", tag):
-        cuda = cuda or f"{tagged[1]}.{tagged[2]}"
+    cuda = cuda or cuda_of_tag(tag)
     if not release(cuda):
         found = "is for the CPU" if re.search(r"\bcpu\b", tag) else "does not name its CUDA version, as cu130 would"
         raise StartError(f"{instance_type} has a GPU, and the image's tag {found}. Change the image, or give --cuda.")
-    if not (ami := next((ami for newest, ami in _AMIS if release(cuda) <= newest), None)):
+    if not (ami := tables.ami_for(release(cuda))):
         raise StartError(f"safeserve knows no SageMaker driver for CUDA {cuda}. Name the host image with --ami.")
     return ami

@@ -44,9 +44,11 @@ def plan_release(path: Path, root: Location, name: str | None, version: str | No
     if not path.name.endswith(MAR):
         version = check_version(version or sha256[:12])
         return Release(root.join(name, version, "model.tar.gz"), version, sha256)
-    with zipfile.ZipFile(path) as zipped:
-        described = json.loads(zipped.read(archive.MANIFEST)) if archive.MANIFEST in zipped.namelist() else {}
-    own = described.get("model", {}).get("modelVersion")
+    try:
+        with zipfile.ZipFile(path) as zipped:
+            own = str(json.loads(zipped.read(archive.MANIFEST))["model"].get("modelVersion") or "")
+    except (zipfile.BadZipFile, KeyError, ValueError, TypeError, AttributeError):
+        raise StartError(f"{path} has no readable {archive.MANIFEST}. Make it with `safeserve package`.") from None
     if own and version not in (None, own):
         raise StartError(f"{path} holds version {own}, which is what TorchServe would use. Package it as {version}.")
     version = check_version(own or version or sha256[:12])

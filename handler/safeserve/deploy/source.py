@@ -60,6 +60,8 @@ def _members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
                 raise StartError(f"{archive} holds a link, {member.name}. Pack the files themselves, with tar -h.")
             if content := tarred.extractfile(member):
                 yield member.name, content
+        while tarred.fileobj.read(1 << 20):  # gzip's checksum comes last
+            pass
 
 
 def _unpack(archive: Path, folder: Path) -> None:

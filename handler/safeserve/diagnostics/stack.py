@@ -7,11 +7,12 @@ import platform
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from safeserve.diagnostics import driver
+from safeserve.diagnostics import driver, tables
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Stack:
     driver_cuda: str | None = None
     ptxas: str | None = None
     ptxas_version: str | None = None
+    ptxas_variable: str = "TRITON_PTXAS_PATH"  # what would make triton take another
+    other_ptxas: dict[str, str] = field(default_factory=dict)  # their versions, by path
     cc: str | None = None
     cxx: str | None = None
     python_headers: bool = True
@@ -41,9 +44,21 @@ def release(version: str | None) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", version or "")[:2])
 
 
+def cuda_of_tag(tag: str) -> str | None:
+    """ "11.8" for an image's or a wheel's cu118."""
+    return f"{found[1]}.{found[2]}" if (found := re.search(r"\bcu(\d\d)(\d)\b", tag)) else None
+
+
+def ptxas_variable(triton: tuple[int, ...], blackwell: bool) -> str:
+    if not blackwell:
+        return "TRITON_PTXAS_PATH"
+    return "TRITON_PTXAS_BLACKWELL_PATH" if triton >= (3, 6) else "TRITON_PTXAS-BLACKWELL_PATH"
+
+
 def read(gpu: driver.Gpu | None, torch_archs: tuple[str, ...], cache_dir: Path, cache_problem: str | None) -> Stack:
     torch, triton = _version("torch"), _version("triton") or _version("pytorch-triton")
-    ptxas = find_ptxas(release(torch), release(triton), gpu.sm if gpu else None)
+    variable, ptxas = find_ptxas(release(torch), release(triton), gpu.sm if gpu else None)
+    others = {str(path): _ptxas_version(path) for path in (_other_ptxas() if gpu else []) if path != ptxas}
     return Stack(
         python=platform.python_version(),
         torch=torch,
@@ -51,13 +66,15 @@ def read(gpu: driver.Gpu | None, torch_archs: tuple[str, ...], cache_dir: Path, 
         torch_archs=torch_archs,
         transformers=_version("transformers"),
         triton=triton,
-        triton_pin=triton_pin(importlib.metadata.requires("torch") or []) if torch else None,
+        triton_pin=triton_pin(importlib.metadata.requires("torch") or [], torch) if torch else None,
         gpu=gpu.name if gpu else None,
         sm=gpu.sm if gpu else None,
         driver=driver.version(),
         driver_cuda=driver.cuda_version(),
         ptxas=str(ptxas) if ptxas else None,
-        ptxas_version=_search(r"release (\d+\.\d+)", _banner(str(ptxas)) or "") if ptxas else None,
+        ptxas_version=_ptxas_version(ptxas) if ptxas else None,
+        ptxas_variable=variable,
+        other_ptxas={path: version for path, version in others.items() if version},
         cc=_compiler("CC", "gcc", "clang"),
         cxx=_compiler("CXX", "clang++" if platform.system() == "Darwin" else "g++"),
         python_headers=Path(sysconfig.get_path("include"), "Python.h").exists(),
@@ -66,26 +83,42 @@ def read(gpu: driver.Gpu | None, torch_archs: tuple[str, ...], cache_dir: Path, 
     )
 
 
-def triton_pin(torch_requires: list[str]) -> str | None:
-    """The specifier that torch asks for, such as "==3.7.1". A CPU build asks for none."""
-    return _search(r"(?m)^(?:pytorch-)?triton\s*\(?([=~]=[\w.+]+)", "\n".join(torch_requires))
+def triton_pin(torch_requires: list[str], torch: str) -> str | None:
+    """The specifier that torch asks for, such as "==3.7.1". A CPU build asks for none, yet imports any."""
+    asked = _search(r"(?m)^(?:pytorch-)?triton\s*\(?([=~]=[\w.+]+)", "\n".join(torch_requires))
+    if asked or not (row := tables.TORCH.get(release(torch))):
+        return asked
+    return f"=={row.triton}" if torch.partition("+")[0] == row.version else f"=={row.triton.rpartition('.')[0]}.*"
 
 
-def find_ptxas(torch: tuple[int, ...], triton: tuple[int, ...], sm: int | None) -> Path | None:
-    """The ptxas that triton would run under inductor. It never searches PATH, and skips an override that is missing."""
+def find_ptxas(torch: tuple[int, ...], triton: tuple[int, ...], sm: int | None) -> tuple[str, Path | None]:
+    """The variable that triton reads, and the ptxas it would run. It ignores PATH, and an override that is missing."""
     home, torch_home = _package_folder("triton"), _package_folder("torch")
     if home is None:
-        return None
+        return ptxas_variable(triton, False), None
     bundled = home / ("third_party/cuda/bin" if triton < (3, 0) else "backends/nvidia/bin")
-    if sm is not None and sm >= 100 and (bundled / "ptxas-blackwell").exists():
-        variable = "TRITON_PTXAS_BLACKWELL_PATH" if triton >= (3, 6) else "TRITON_PTXAS-BLACKWELL_PATH"
-        candidates = [os.environ.get(variable), bundled / "ptxas-blackwell"]
-    else:
-        adopted = None
-        if torch_home and torch >= (2, 2):
-            adopted = torch_home / ("_inductor/bin/ptxas" if (2, 4) <= torch <= (2, 8) else "bin/ptxas")
-        candidates = [os.environ.get("TRITON_PTXAS_PATH") or adopted, bundled / "ptxas"]
-    return next((Path(path) for path in candidates if path and Path(path).is_file()), None)
+    blackwell = sm is not None and sm >= 100 and (bundled / "ptxas-blackwell").exists()
+    adopted = None
+    if torch_home and torch >= (2, 2) and not blackwell:
+        adopted = torch_home / ("_inductor/bin/ptxas" if (2, 4) <= torch <= (2, 8) else "bin/ptxas")
+    variable = ptxas_variable(triton, blackwell)
+    candidates = [os.environ.get(variable) or adopted, bundled / ("ptxas-blackwell" if blackwell else "ptxas")]
+    return variable, next((Path(path) for path in candidates if path and Path(path).is_file()), None)
+
+
+def _other_ptxas() -> list[Path]:
+    """In CUDA toolkits, and in the wheels of NVIDIA, triton and torch."""
+    homes = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")]
+    found = [*(Path(home, "bin/ptxas") for home in homes if home), *sorted(Path("/usr/local").glob("cuda-*/bin/ptxas"))]
+    found += map(Path, filter(None, [shutil.which("ptxas")]))
+    for folder in map(Path, filter(None, sys.path)):
+        for where in ("nvidia/*/bin", "triton/*/*/bin", "torch/bin"):
+            found += sorted(folder.glob(f"{where}/ptxas*")) if folder.is_dir() else []
+    return list({path.resolve(): path for path in reversed(found) if path.is_file()}.values())[::-1]
+
+
+def _ptxas_version(path: Path) -> str | None:
+    return _search(r"release (\d+\.\d+)", _banner(str(path)) or "")
 
 
 def _search(pattern: str, text: str) -> str | None:
@@ -106,7 +139,9 @@ def _package_folder(name: str) -> Path | None:
 
 def _torch_cuda() -> str | None:
     home = _package_folder("torch")
-    return _search(r"(?m)^cuda\b.*= ['\"]([\d.]+)", (home / "version.py").read_text()) if home else None
+    if home is None or not (home / "version.py").is_file():
+        return None
+    return _search(r"(?m)^cuda\b.*= ['\"]([\d.]+)", (home / "version.py").read_text())
 
 
 def _banner(program: str) -> str | None:

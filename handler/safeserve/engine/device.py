@@ -46,6 +46,9 @@ class Device:
     def release_memory(self) -> None:
         """Gives back what a failed step left reserved."""
 
+    def enter_thread(self) -> None:
+        """A new thread calls this before it uses the device."""
+
     def usable(self) -> bool:
         return True
 
@@ -60,12 +63,16 @@ class Cuda(Device):
     def __init__(self, index: int) -> None:
         torch.cuda.set_device(index)
         self.target = self._locate(index)
-        major, minor = torch.cuda.get_device_capability(index)
-        self._sm = major * 10 + minor
-        self.gpu = driver.Gpu(torch.cuda.get_device_name(index), self._sm)
+        self.gpu = self.describe(index)
+        self._sm = self.gpu.sm
         self._canary = torch.zeros(1, device=self.target)
         self._pool: Any = None
         self._test()
+
+    @staticmethod
+    def describe(index: int) -> driver.Gpu:
+        major, minor = torch.cuda.get_device_capability(index)
+        return driver.Gpu(torch.cuda.get_device_name(index), major * 10 + minor)
 
     @staticmethod
     def _locate(index: int) -> torch.device:
@@ -88,6 +95,9 @@ class Cuda(Device):
 
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
+
+    def enter_thread(self) -> None:
+        torch.cuda.set_device(self.target.index)
 
     def _test(self) -> None:
         torch.cuda.synchronize()

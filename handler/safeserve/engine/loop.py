@@ -11,7 +11,7 @@ from safeserve.core import modes
 from safeserve.core.channel import Channel
 from safeserve.core.errors import StartError
 from safeserve.core.protocol import Beat, Cancel, Failure, Start, Threads, Work
-from safeserve.diagnostics import catalogue
+from safeserve.diagnostics import catalogue, remedies
 from safeserve.engine import startup
 from safeserve.engine.proof import Rejected
 from safeserve.engine.workload import Scheduler
@@ -38,21 +38,15 @@ def run(channel: Channel, start: Start) -> None:
     except StartError as error:
         channel.send(Failure(str(error)))
     except Exception as error:
-        channel.send(catalogue.diagnose(_with_causes(error), None if plan.mode == modes.EAGER else catalogue.LEAVE_OUT))
+        channel.send(
+            catalogue.diagnose(catalogue.with_causes(error), None if plan.mode == modes.EAGER else remedies.LEAVE_OUT)
+        )
 
 
 def _give_back_memory() -> None:
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc
         trim(0)
-
-
-def _with_causes(error: BaseException | None) -> str:
-    texts: list[str] = []
-    while error is not None and len(texts) < 8:
-        texts.append(catalogue.describe(error))
-        error = error.__cause__ or error.__context__
-    return "\n".join(texts)
 
 
 def _serve(channel: Channel, scheduler: Scheduler) -> None:

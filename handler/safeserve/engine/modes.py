@@ -52,7 +52,7 @@ class TorchCompile(Mode):
     def __init__(self, name: str, network: Forward, model_folder: Path, bucketed: bool) -> None:
         self._backend = _find_backend(name, model_folder)
         self._network = network
-        self._bucketed = bucketed
+        self.bucketed = bucketed
         self._forward = torch.compile(network, backend=self._counted, dynamic=True)
 
     def _counted(self, graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., Any]:
@@ -67,13 +67,13 @@ class TorchCompile(Mode):
 
         return counted
 
-    def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
-        if self._bucketed:
+    def __call__(self, *inputs: Any, **keywords: Any) -> Any:
+        if self.bucketed:
             versions.begin_graph_step()
-        return self._forward(*inputs)
+        return self._forward(*inputs, **keywords)
 
     def seal(self) -> None:
-        if self._bucketed and torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]:
+        if self.bucketed and torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]:
             raise RuntimeError("inductor skipped CUDA graphs for this model")
         # Runs what has been compiled, and anything else eagerly.
         self._forward = torch._dynamo.run(self._network)

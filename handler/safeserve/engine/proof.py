@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from safeserve.core.protocol import Failure
-from safeserve.diagnostics import catalogue
+from safeserve.diagnostics import remedies
 from safeserve.engine.modes import Mode
 
 ROUNDS = 3  # inductor records a CUDA graph on a shape's second call, and replays it from the third
+_WORTH_SWITCHING = 1.03
 _WORDS = (
     "how do I find the new policy for my card when a payment is late and why was this report not sent to our team "
     "great terrible film service slow happy refund open document 42 please thanks yesterday ? , . café 東京"
@@ -26,7 +27,7 @@ class Rejected(Exception):
 
 
 def wrong_numbers(where: str, how: str) -> Rejected:
-    return Rejected(Failure(f"wrong numbers for {where}: {how}", catalogue.LEAVE_OUT, lasting=True))
+    return Rejected(Failure(f"wrong numbers for {where}: {how}", remedies.LEAVE_OUT, lasting=True))
 
 
 def text(words: int, seed: int) -> str:
@@ -56,6 +57,14 @@ def race(*rivals: Sequence[Callable[[], object]]) -> list[list[float]]:
                 loads[column]()
                 times[column] = min(times[column], time.perf_counter() - started)
     return best
+
+
+def require_faster(eager: Sequence[Callable[[], object]], fast: Sequence[Callable[[], object]]) -> float:
+    if (gain := speedup(*race(eager, fast))) < _WORTH_SWITCHING:
+        verdict = "slower than" if gain < 1 else "no faster than"
+        remedy = "Nothing needs mending. To skip this attempt, leave the mode out of the compile setting."
+        raise Rejected(Failure(f"{verdict} eager: it ran at {gain:.2f} times eager's speed", remedy))
+    return gain
 
 
 def speedup(before: list[float], after: list[float]) -> float:

@@ -15,8 +15,6 @@ from safeserve.engine.modes import Aot, CudaGraphs, Mode, TorchCompile, use_cach
 from safeserve.engine.survey import survey
 from safeserve.engine.workload import Scheduler, Setup, Workload
 
-_WORTH_SWITCHING = 1.03
-
 
 def start(model: Model, plan: Plan, beat: Callable[[], None]) -> tuple[Scheduler, Ready]:
     torch.set_num_threads(loading.thread_count(model.settings))
@@ -33,11 +31,7 @@ def start(model: Model, plan: Plan, beat: Callable[[], None]) -> tuple[Scheduler
     workload.prove(mode, thorough=True)
     mode.seal()
     workload.prove(mode)
-    speedup = proof.speedup(*proof.race(workload.loads(None), workload.loads(mode))) if plan.timed else None
-    if speedup is not None and speedup < _WORTH_SWITCHING:
-        verdict = "slower than" if speedup < 1 else "no faster than"
-        remedy = "Nothing needs mending. To skip this attempt, leave the mode out of the compile setting."
-        raise proof.Rejected(Failure(f"{verdict} eager: it ran at {speedup:.2f} times eager's speed", remedy))
+    speedup = proof.require_faster(workload.loads(None), workload.loads(mode)) if plan.timed else None
     return workload.scheduler(mode, beat), Ready(plan.findings, speedup)
 
 
@@ -70,6 +64,7 @@ def _artifact(plan: Plan) -> tuple[Findings, Artifact]:
 
 
 def _setup(model: Model, mode: str, findings: Findings) -> Setup:
+    os.environ.update(findings.repair)
     return Setup(
         folder.inspect(model.folder),
         open_device(findings.device, model.gpu, lambda: None),

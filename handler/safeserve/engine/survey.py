@@ -16,7 +16,7 @@ from safeserve.engine.workload import Setup, Workload
 
 def survey(model: Model, checkpoint: Checkpoint) -> tuple[Workload, Findings]:
     settings = model.settings
-    root = Path(settings.cache_dir) if settings.cache_dir else cache.default_root()
+    root = cache.chosen_root(settings.cache_dir)
 
     def read_stack(gpu: driver.Gpu | None) -> stack.Stack:
         gpu = gpu or next(iter(driver.gpus()[model.gpu :]), None)
@@ -32,7 +32,8 @@ def survey(model: Model, checkpoint: Checkpoint) -> tuple[Workload, Findings]:
 
     workload = loading.load(Setup(checkpoint, device, settings, None, cache.Verdicts(folders[0]) if folders else None))
     traits = workload.traits
-    obstacles = [*filter(None, [traits.obstacle]), *rules.obstacles(report, device.name)]
+    repair = rules.repair(report) if device.name == "cuda" else {}
+    obstacles = [*filter(None, [traits.obstacle]), *rules.obstacles(report, device.name, repaired=bool(repair))]
     return workload, Findings(
         traits=traits,
         device=device.name,
@@ -42,6 +43,7 @@ def survey(model: Model, checkpoint: Checkpoint) -> tuple[Workload, Findings]:
         warnings=traits.warnings + [str(each) for each in obstacles if not each.rules_out],
         cache_folders=folders,
         room_for_two=device.has_room_for(traits.memory),
+        repair=repair,
     )
 
 

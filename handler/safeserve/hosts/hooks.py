@@ -1,5 +1,6 @@
 """A user's own input_fn and output_fn, as SageMaker's toolkits define them, around our prediction."""
 
+import ast
 import importlib.util
 import inspect
 import json
@@ -21,23 +22,37 @@ _STATUS = re.compile(rb'\s*\{\s*"safeserve"\s*:\s*"status"\s*\}\s*')
 
 
 def find_hooks(code: Path) -> Path | None:
-    """In a model's code folder: hooks.py, or else an inference.py that is not ours."""
-    if (code / FILE_NAME).is_file():
-        return code / FILE_NAME
-    theirs = code / TOOLKIT_FILE_NAME
-    return theirs if theirs.is_file() and b"safeserve.hosts.toolkit" not in theirs.read_bytes() else None
+    """In a model's code folder: hooks.py, or else an inference.py. It is only parsed, since it may import anything."""
+    for path in (code / FILE_NAME, code / TOOLKIT_FILE_NAME):
+        if not path.is_file() or b"safeserve.hosts.toolkit" in path.read_bytes():
+            continue
+        names = defined_in(path)
+        if "transform_fn" in names:
+            raise StartError(
+                f"{path} defines transform_fn, which leaves no place for ours. Use input_fn and output_fn."
+            )
+        for name in sorted(names & {"model_fn", "predict_fn"}):
+            log.warning("%s in %s is not used: safeserve loads and runs the model itself", name, path)
+        if names & {"input_fn", "output_fn", "*"}:
+            return path
+    return None
+
+
+def defined_in(path: Path) -> set[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+    except (SyntaxError, ValueError) as error:
+        raise StartError(f"{path} is not valid Python: {error}.") from None
+    return (
+        {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        | {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+        | {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    )
 
 
 class Hooks:
     def __init__(self, path: Path | None, context: Any) -> None:
         module = _import(path) if path else None
-        if path and hasattr(module, "transform_fn"):
-            raise StartError(
-                f"{path} defines transform_fn, which leaves no place for ours. Use input_fn and output_fn."
-            )
-        for name in ("model_fn", "predict_fn"):
-            if hasattr(module, name):
-                log.warning("%s in %s is not used: safeserve loads and runs the model itself", name, path)
         self._input, self._output = (_bound(getattr(module, name, None), context) for name in ("input_fn", "output_fn"))
 
     def before(self, incoming: Incoming) -> Incoming:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import settings as settings_module
 from safeserve.core.cache import read_json
 from safeserve.core.errors import StartError
@@ -30,7 +31,13 @@ _MAX_REPLY_BYTES = 64 * 2**20
 
 class Launcher:
     def __init__(
-        self, server: type[Server], model: Path, name: str, chosen: dict[str, Any], inference: Address, metrics: Address
+        self,
+        server: type[Server],
+        model: Checkpoint,
+        name: str,
+        chosen: dict[str, Any],
+        inference: Address,
+        metrics: Address,
     ) -> None:
         """`chosen` holds the settings that someone has set. Owning the host lets us give the others better defaults."""
         server.check_installed()

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from safeserve.checkpoint import archive
+from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core.errors import StartError
 from safeserve.core.lifeline import Lifeline
 from safeserve.core.settings import Settings
@@ -59,7 +60,13 @@ class Server:
     gate: ClassVar[str]
 
     def __init__(
-        self, home: Path, model: Path, name: str, settings: Settings, environ: dict[str, str], ports: list[Address]
+        self,
+        home: Path,
+        model: Checkpoint,
+        name: str,
+        settings: Settings,
+        environ: dict[str, str],
+        ports: list[Address],
     ) -> None:
         """`ports` are for inference and for metrics."""
         folder, self._gate = home / "store" / "model", home / self.gate
@@ -69,7 +76,9 @@ class Server:
         for relative, text in manifest.host_files(name, "v1", settings, continuous=True).items():
             (folder / relative).parent.mkdir(parents=True, exist_ok=True)
             (folder / relative).write_text(text)
-        (folder / manifest.MODEL_FOLDER).symlink_to(model)
+        (folder / manifest.MODEL_FOLDER).symlink_to(model.root)
+        if model.code.is_dir():
+            (folder / "code").symlink_to(model.code)
         (folder / "safeserve").symlink_to(manifest.PACKAGE)
         properties = {
             "inference_address": ports[0].url,

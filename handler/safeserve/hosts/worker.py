@@ -39,10 +39,10 @@ class Worker:
         self._busy_until = 0.0
         supervisor = None
         try:
-            model = _find_model(context, prefer_hub)
+            model, code = _find_model(context, prefer_hub)
             # Our code may have come in SageMaker's code folder, and the model from elsewhere.
             beside = manifest.PACKAGE.parent
-            hooks = Hooks(find_hooks(beside if beside.name == "code" else model.folder / "code"), context)
+            hooks = Hooks(find_hooks(beside if beside.name == "code" else code), context)
             self._settings, self._status_dir = model.settings, model.settings.status_dir
             supervisor = Supervisor(model, self._observe)
             service = Service(supervisor, model.settings, self._metrics, hooks)
@@ -101,7 +101,7 @@ class Worker:
             self._context.metrics.add_metric(name, round(value, 3), "count", None, dimensions, kind)
 
 
-def _find_model(context: Any, prefer_hub: bool) -> Model:
+def _find_model(context: Any, prefer_hub: bool) -> tuple[Model, Path]:
     model_dir, named = Path(context.system_properties["model_dir"]).resolve(), os.environ.get("HF_MODEL_ID")
     checkpoint = inspect(hub.download(named) if named and (prefer_hub or not has_model(model_dir)) else model_dir)
     settings, config = Settings(**checkpoint.chosen(os.environ)), _host_config(context)
@@ -111,7 +111,7 @@ def _find_model(context: Any, prefer_hub: bool) -> Model:
     if is_torchserve(context):  # It kills a worker that is still loading at its own limit, so ours has to come first.
         limit = 0.9 * config.get("startupTimeout", _HOST_START_TIMEOUT)
         settings = dataclasses.replace(settings, start_timeout=min(settings.start_timeout, limit))
-    return Model(checkpoint.root.resolve(), settings, gpu or 0)
+    return Model(checkpoint.root.resolve(), settings, gpu or 0), checkpoint.code
 
 
 def _host_config(context: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from safeserve.core.cache import Artifact, Verdicts
 from safeserve.core.log import log
 from safeserve.core.modes import EAGER, Attempt, Need
 from safeserve.core.protocol import Failure, Findings, Plan
-from safeserve.diagnostics import catalogue
+from safeserve.diagnostics import remedies, rules
 
 _KILLS_FORGIVEN = 2
 
@@ -48,7 +48,12 @@ class Ladder:
         self._built[mode] = cached
 
     def passed(self, mode: str, speedup: float | None) -> None:
-        self._attempts.setdefault(mode, Attempt(mode, "passed", speedup, cached=self._built.get(mode, False)))
+        repair = (
+            rules.as_text(self._findings.repair) if Need.TRITON in modes.needs(mode, self._findings.device) else None
+        )
+        self._attempts.setdefault(
+            mode, Attempt(mode, "passed", speedup, cached=self._built.get(mode, False), repair=repair)
+        )
         self._kills[mode] = 0
         self._remember(mode, None)
 
@@ -75,7 +80,7 @@ class Ladder:
     def drop(self, mode: str, failure: Failure) -> None:
         if self._is_open(mode):
             cause = f"it failed in service on requests that eager then answered: {failure.cause}"
-            self._close(mode, "dropped", Failure(cause, catalogue.LEAVE_OUT))
+            self._close(mode, "dropped", Failure(cause, remedies.LEAVE_OUT))
 
     def skip_the_rest(self, failure: Failure) -> None:
         while self.best != EAGER:
@@ -105,7 +110,7 @@ class Ladder:
     def _check_storage(self) -> None:
         for mode in self.modes:
             if not self._folders and modes.compiles(mode) and self._is_open(mode):
-                self._close(mode, "skipped", Failure("there is no usable folder to compile in", catalogue.MOVE_CACHE))
+                self._close(mode, "skipped", Failure("there is no usable folder to compile in", remedies.MOVE_CACHE))
 
     def _remember(self, mode: str, failure: Failure | None) -> None:
         # Someone else's backend can change without changing the cache key.

@@ -16,7 +16,7 @@ from safeserve.core.modes import EAGER
 from safeserve.core.protocol import Answers, Built, Cancel, Exited, Failure, Findings, Plan, Ready, Threads, Work
 from safeserve.core.requests import Job, Result
 from safeserve.core.settings import Settings
-from safeserve.diagnostics import catalogue
+from safeserve.diagnostics import catalogue, remedies
 from safeserve.supervisor.ladder import Ladder
 from safeserve.supervisor.ledger import Ledger, Outcome
 from safeserve.supervisor.processes import Usage
@@ -161,7 +161,7 @@ class Policy:
         if now - engine.progress_at > limit:
             cause = f"it hung, and timed out after {limit:.0f} s without progress"
             stopped = self._processes.usage(engine.number).stopped
-            self._lose(engine, Failure(cause, catalogue.HUNG, outside=stopped), now, hung=True)
+            self._lose(engine, Failure(cause, remedies.HUNG, outside=stopped), now, hung=True)
 
     def _promote(self, engine: Engine, findings: Findings, speedup: float | None) -> None:
         if self.ladder is None:

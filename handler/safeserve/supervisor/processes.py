@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-
 from safeserve.core.channel import Channel
 from safeserve.core.lifeline import Lifeline
 from safeserve.core.protocol import FORK_ORDER, Exited, Forked, Model, Plan, Start
@@ -94,16 +92,15 @@ class Processes:
 
     def usage(self, number: int) -> Usage:
         """With its compilers. Until an engine is forked, the spare's imports are its progress."""
-        pid = self._engines[number].pid
-        total, stopped = 0.0, False
-        with contextlib.suppress(psutil.Error):
-            if pid is None:
-                return Usage(sum(psutil.Process(self._spare.process.pid).cpu_times()[:2]) if self._spare else 0, False)
-            process = psutil.Process(pid)
-            stopped = process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-            for member in [process, *process.children(recursive=True)]:
-                total += sum(member.cpu_times()[:4])
-        return Usage(total, stopped)
+        leader = self._engines[number].pid or (self._spare and self._spare.process.pid)
+        total, stopped = 0, False
+        for path in (each / "stat" for each in Path("/proc").iterdir() if each.name.isdecimal()):
+            with contextlib.suppress(OSError, ValueError):
+                state, _, group, *rest = path.read_bytes().rpartition(b")")[2].split()
+                if int(group) == leader:
+                    total += sum(map(int, rest[8:12]))  # its own time, and that of the children that it has waited for
+                    stopped |= state in b"Tt" and int(path.parent.name) == leader
+        return Usage(total / os.sysconf("SC_CLK_TCK"), stopped)
 
     @property
     def backlog(self) -> bool:

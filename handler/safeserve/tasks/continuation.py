@@ -40,8 +40,8 @@ class Continuation:
         seed = f"{options.seed}:{options.rank}"
         self.sampler = Sampler(prompt.config, prompt.source, len(prompt.ids), prompt.budget, seed)
         self._row = row
-        self._special_ids = task.special_ids
-        self._pieces = Detokenizer(task.decode, [] if task.seq2seq or options.chat else prompt.ids)
+        self._specials = task.specials
+        self._pieces = Detokenizer(task.decode, prompt.ids if prompt.continued else [])
         self._text = ""
         self._given = 0
 
@@ -51,16 +51,19 @@ class Continuation:
 
     def append(self, token: int, logprob: float | None) -> None:
         self.ids.append(token)
-        if token in self.prompt.config.get("eos_token_id", ()):
+        config, spent = self.prompt.config, len(self.tokens) + 1 >= self.prompt.budget
+        if token in config.get("eos_token_id", ()) and not (spent and "forced_eos_token_id" in config):
             self.finish = "eos_token"
-        elif len(self.tokens) + 1 >= self.prompt.budget:
+        elif self._specials.get(token) in self.prompt.options.stop:  # It never shows in the text.
+            self.finish = "stop_sequence"
+        elif spent:
             self.finish = "length"
         searched = len(self._text)
         self._text += self._pieces.add(token, last=self.finish is not None)
         end = self._end(searched)
         text, self._given = self._text[self._given : end], end
         # Clients drop a special token, so one that brings text that was held back does not count as one.
-        self.tokens.append(Token(self._row, token, text, logprob, token in self._special_ids and not text))
+        self.tokens.append(Token(self._row, token, text, logprob, token in self._specials and not text))
 
     def _end(self, searched: int) -> int:
         """How much of the text may be given out."""

@@ -1,5 +1,7 @@
 """Causal and sequence-to-sequence models: a prompt becomes tokens and a budget that fit the model's tables."""
 
+import bisect
+import dataclasses
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +32,7 @@ class Prompt:
     truncated: bool
     warnings: list[str]
     own_budget: bool  # the caller chose it, or has been told that it was lowered
+    continued: bool  # the new text joins the prompt's, so its first space counts
 
     @property
     def beams(self) -> int:
@@ -59,7 +62,10 @@ class Generation:
         self.target = budgets.positions(config, "decoder", self.first_position)
         self.source = budgets.positions(config, "encoder", pretrained.first_position(reader)) if self.seq2seq else None
         self.window = budgets.shortest_window(config)
-        self.special_ids = frozenset(self.tokenizer.all_special_ids)
+        self.specials = dict(zip(self.tokenizer.all_special_ids, self.tokenizer.all_special_tokens, strict=True))
+        self.specials |= {
+            id_: each.content for id_, each in self.tokenizer.added_tokens_decoder.items() if each.special
+        }
         self.name = settings.task if settings.task != "auto" else checkpoint.task
 
         stated = self.model.generation_config.to_diff_dict()
@@ -100,17 +106,20 @@ class Generation:
                 raise RequestError(Kind.INVALID_PARAMETER, message, index=0)
 
         budget = min(wanted, limits.max_total_tokens - len(ids))
-        own = "max_new_tokens" in asked or "max_length" in asked
+        own = "max_new_tokens" in asked or "max_length" in asked or budget < wanted
         warnings = []
         if tokens.truncated:
             end = "last" if self.tokenizer.truncation_side == "left" else "first"
             warnings.append(f"The prompt was cut to its {end} {len(tokens.ids):,} tokens.")
-        if own and budget < wanted:
+        if budget < wanted:
             warnings.append(
                 f"max_new_tokens was clamped from {wanted:,} to {budget:,}: {len(ids):,} of the "
                 f"{limits.max_total_tokens:,} tokens (max_total_tokens) were already taken."
             )
-        prompt = Prompt(source, ids, budget, config, options, tokens.truncated, warnings, own)
+        if not options.stop and (stops := config.get("stop_strings")):
+            options = dataclasses.replace(options, stop=(stops,) if isinstance(stops, str) else tuple(stops))
+        continued = not self.seq2seq and (not options.chat or json.loads(text)[-1]["role"] == "assistant")
+        prompt = Prompt(source, ids, budget, config, options, tokens.truncated, warnings, own, continued)
         if prompt.cache_tokens > limits.max_batch_total_tokens:
             message = (
                 f"needs a cache of {prompt.cache_tokens:,} tokens for {prompt.beams} beams, and the limit is "
@@ -127,11 +136,24 @@ class Generation:
         start = self._defaults.get("bos_token_id")
         limits = bounds.Bounds(self._readable, 0, 0, most, 0)
         tokenize = Tokenizer(self.tokenizer, limits, special=special, if_empty=None if self.seq2seq else start)
-        text = self._render(json.loads(text)) if options.chat else self._prefix + text
-        [tokens] = tokenize([text], Options(truncate=options.truncate))
-        if isinstance(tokens, RequestError):
-            raise tokens
-        return tokens
+
+        def read(whole: str) -> Tokens:
+            [tokens] = tokenize([whole], Options(truncate=options.truncate))
+            if isinstance(tokens, RequestError):
+                raise tokens
+            return tokens
+
+        if not options.chat:
+            return read(self._prefix + text)
+        messages = json.loads(text)
+        if not (tokens := read(self._render(messages))).truncated:
+            return tokens
+        # Cutting tokens would take the system prompt and the template's marks. So the oldest talk goes instead.
+        talk = sum(len(each["content"]) for each in messages if each["role"] != "system")
+        cut = bisect.bisect(
+            range(talk), False, key=lambda size: not read(self._render(_without(messages, size))).truncated
+        )
+        return read(self._render(_without(messages, cut)))._replace(truncated=True)
 
     def _render(self, messages: list[dict[str, str]]) -> str:
         if not getattr(self.tokenizer, "chat_template", None):
@@ -144,6 +166,19 @@ class Generation:
             raise RequestError(
                 Kind.INVALID_INPUT, "The model's chat template refuses these messages.", str(error)
             ) from None
+
+
+def _without(messages: list[dict[str, str]], characters: int) -> list[dict[str, str]]:
+    """Without the first so many characters of the talk, which still starts with the user."""
+    kept: list[dict[str, str]] = []
+    for message in messages:
+        content, role = message["content"], message["role"]
+        if role != "system":
+            content, characters = content[characters:], max(0, characters - len(content))
+        begun = any(each["role"] != "system" for each in kept[-1:])
+        if role == "system" or begun or (content and role == "user") or message is messages[-1]:
+            kept.append({"role": role, "content": content})
+    return kept
 
 
 def _rows(part: Any, model: Any) -> int:

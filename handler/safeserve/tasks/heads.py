@@ -102,12 +102,21 @@ def _linear(head: Any, link: str, classes: list[Any]) -> Linear:
         weight, bias = (each.detach().numpy() / _divisor(head) for each in (module.linear.weight, module.linear.bias))
     else:
         parts = getattr(head, "estimators_", [head])
-        weight = np.vstack([part.coef_ for part in parts])
-        bias = np.hstack([np.broadcast_to(part.intercept_, len(np.atleast_2d(part.coef_))) for part in parts])
+        weight = np.vstack([part.coef_ * _gain(part) for part in parts])
+        bias = np.hstack(
+            [np.broadcast_to(part.intercept_ * _gain(part), len(np.atleast_2d(part.coef_))) for part in parts]
+        )
     rows = np.column_stack([weight, bias]).astype(np.float64)
     if len(rows) == 1 and len(classes) == 2:  # one margin, for the second class
-        rows = np.vstack([-rows if getattr(head, "multi_class", "") == "multinomial" else 0 * rows, rows])
+        rows = np.vstack([0 * rows, rows])
+    if len(rows) != len(classes):
+        raise ValueError("it has no one margin for each class")
     return Linear(rows[:, :-1], rows[:, -1], link, classes)
+
+
+def _gain(part: Any) -> int:
+    """A multinomial regression of two classes gives the first class the second's margin, negated."""
+    return 2 if getattr(part, "multi_class", "") == "multinomial" and len(part.coef_) == 1 else 1
 
 
 def _as_linear(head: Any, classes: list[Any], expected: Scores, trial: NDArray[Any]) -> Linear | None:
@@ -136,6 +145,7 @@ def _as_saved(head: Any) -> Linear | None:
         return _linear(head, "sigmoid", list(range(len(parts))))
     classes, scheme = head.classes_.tolist(), getattr(head, "multi_class", "")
     apart = kind != "LogisticRegression" or scheme == "ovr" or head.solver == "liblinear"
+    apart = apart or (scheme == "auto" and head.solver == "newton-cholesky")  # "auto" was the default until 1.5
     return _linear(head, "normalised-sigmoid" if apart and len(classes) > 2 else "softmax", classes)
 
 

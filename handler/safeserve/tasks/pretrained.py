@@ -20,7 +20,7 @@ def import_classes(checkpoint: Checkpoint) -> None:
         config = transformers.AutoConfig.from_pretrained(checkpoint.body, **_LOCAL)
         transformers.MODEL_MAPPING[type(config)]
         transformers.AutoModel, transformers.AutoModelForSequenceClassification  # noqa: B018
-        transformers.AutoTokenizer.from_pretrained(checkpoint.body, **_LOCAL)
+        versions.load_tokenizer(checkpoint.body, **_LOCAL)
 
 
 def load(
@@ -30,7 +30,11 @@ def load(
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model, report = auto_class.from_pretrained(
-        checkpoint.body, output_loading_info=True, **_LOCAL, **versions.weights_in(precision), **placement
+        checkpoint.body,
+        output_loading_info=True,
+        **_LOCAL,
+        **versions.loading_options(checkpoint.config, precision),
+        **placement,
     )
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
         raise StartError(
@@ -42,7 +46,7 @@ def load(
 
 def _load_tokenizer(checkpoint: Checkpoint) -> Any:
     try:
-        return transformers.AutoTokenizer.from_pretrained(checkpoint.tokenizer, **_LOCAL)
+        return versions.load_tokenizer(checkpoint.tokenizer, **_LOCAL)
     except OSError:
         if checkpoint.tokenizer == checkpoint.body:
             raise

@@ -1,21 +1,72 @@
 """Every difference between the torch and transformers versions that we run on."""
 
+import tempfile
 import warnings
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import torch
 import transformers
 
+from safeserve.core.cache import read_json, write_json
+from safeserve.core.errors import StartError
 from safeserve.diagnostics.stack import release
 
 _TRANSFORMERS = release(transformers.__version__)
 
 
-def weights_in(precision: str) -> dict[str, Any]:
-    return {"dtype" if _TRANSFORMERS >= (4, 56) else "torch_dtype": getattr(torch, precision)}
+def loading_options(config: dict[str, Any], precision: str) -> dict[str, Any]:
+    options = {"dtype" if _TRANSFORMERS >= (4, 56) else "torch_dtype": getattr(torch, precision)}
+    if _TRANSFORMERS < (5, 0) and (rope := dict(config.get("rope_parameters") or {})):
+        # Version 4 does not know this key, and would serve with its default positions instead.
+        theta, scaled = rope.pop("rope_theta", None), rope.get("rope_type") != "default"
+        if theta is None or rope.get("partial_rotary_factor", 1) != 1 or (scaled and _TRANSFORMERS < (4, 45)):
+            raise StartError(
+                f"config.json has rope_parameters that transformers {transformers.__version__} cannot follow. Upgrade "
+                "it."
+            )
+        options |= {"rope_theta": theta} | ({"rope_scaling": rope} if scaled else {})
+    return options
+
+
+def load_tokenizer(source: Path | str, **options: Any) -> Any:
+    """What version 5 saved is put into the older form for version 4, in a copy."""
+    folder = Path(source)
+    config = read_json(folder / "tokenizer_config.json") if _TRANSFORMERS < (5, 0) else {}
+    if not (folder / "tokenizer.json").is_file() or not (config and "added_tokens_decoder" not in config):
+        return transformers.AutoTokenizer.from_pretrained(source, **options)
+    described = read_json(folder / "tokenizer.json")
+    if release(tokenizers.__version__) < (0, 20):
+        _for_old_tokenizers(described)
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if (template := folder / "chat_template.jinja").is_file():
+        config["chat_template"] = template.read_text(encoding="utf-8")
+    with tempfile.TemporaryDirectory() as copy:
+        for path in folder.iterdir():
+            Path(copy, path.name).symlink_to(path.resolve())
+        write_json(Path(copy, "tokenizer.json"), described)
+        write_json(Path(copy, "tokenizer_config.json"), config)
+        return transformers.AutoTokenizer.from_pretrained(copy, **options)
+
+
+def _for_old_tokenizers(part: Any) -> None:
+    if isinstance(part, dict):
+        if part.get("type") == "Metaspace":
+            part.setdefault("add_prefix_space", part.get("prepend_scheme") != "never")
+        if part.get("type") == "BPE":
+            part["merges"] = [each if isinstance(each, str) else " ".join(each) for each in part["merges"]]
+        for name, inner in part.items():
+            if name not in ("vocab", "merges"):
+                _for_old_tokenizers(inner)
+    elif isinstance(part, list):
+        for inner in part:
+            _for_old_tokenizers(inner)
 
 
 def bare_generation_config(decoder_start: int | None) -> Any:

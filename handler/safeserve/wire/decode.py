@@ -77,7 +77,7 @@ def _default_record(settings: Settings, task: str) -> Record:
 
 def _for_generation(request: Request, incoming: Incoming, offered: tuple[str, ...], bare: bool) -> tuple[str, ...]:
     """The reply formats that suit this request."""
-    single = sum(record.answers for record in request.records) == 1
+    single = [record.answers for record in request.records] == [1]
     if not any(record.style.stream for record in request.records):
         return offered if not single else (TEXT, *offered) if bare else (*offered, TEXT)
     if not single:

@@ -16,7 +16,8 @@ from safeserve.tasks.continuation import Continuation
 from safeserve.tasks.generation import Generation
 
 _PREPARE_SECONDS = 0.05  # of each step, so that a huge request does not stall the running ones
-_OVERTAKE_SECONDS = 10.0  # how long smaller prompts may pass one that is waiting for cache
+_OVERTAKE_SECONDS = 10.0  # how long others may pass a prompt that is waiting for room
+_KEPT_SHARE = 8  # an eighth
 
 
 @dataclass
@@ -35,7 +36,12 @@ class _Running:
     text: Continuation
     lane: Row | Stock
     reported: int  # tokens
+    small: bool
     retried: bool = False
+
+
+def _reserved(running: list[_Running]) -> int:
+    return sum(each.text.prompt.cache_tokens for each in running)
 
 
 class Scheduler:
@@ -67,7 +73,7 @@ class Scheduler:
             self._run_pooled(parts)
         # One of these to a step, since each costs as much as all the pooled ones together.
         if stock := next((each for each in self._running if isinstance(each.lane, Stock)), None):
-            self._running.append(self._running.pop(self._running.index(stock)))
+            self._running.sort(key=lambda each: (each.number == stock.number, each is stock))  # Requests take turns.
             self._run_stock(stock)
         self._report()
         answers, self._answers = self._answers, Answers({}, {})
@@ -103,35 +109,48 @@ class Scheduler:
                         texts[token.row].append(token.id, token.logprob)
 
     def _admit(self) -> None:
-        """No request takes more than half of the rows or of the cache, so a small one always finds room beside it."""
+        """No request takes more than half of the rows or of the cache, unless with its first prompt."""
         capacity, now = self._task.budgets.max_batch_total_tokens, time.monotonic()
-        rows, reserved = Counter[int](), Counter[int]()
-        for each in self._running:
-            rows[each.number] += 1
-            reserved[each.number] += each.text.prompt.cache_tokens
+        blocked = [(each.blocked_at, number) for number, each in self._open.items() if each.blocked_at]
+        starving = min(blocked)[1] if blocked and now - min(blocked)[0] > _OVERTAKE_SECONDS else None
+        owed = self._open[starving].waiting[0][1].prompt.cache_tokens if starving is not None else 0
+        rows = Counter(each.number for each in self._running)
         for number, request in sorted(self._open.items(), key=lambda item: rows[item[0]]):
             while request.waiting and request.prepared == len(request.job.texts):
                 place, text = request.waiting[0]
-                needed = text.prompt.cache_tokens
-                if rows[number] and (rows[number] >= MOST_ROWS // 2 or reserved[number] + needed > capacity // 2):
+                needed, own = text.prompt.cache_tokens, [each for each in self._running if each.number == number]
+                if own and (len(own) >= MOST_ROWS // 2 or _reserved(own) + needed > capacity // 2):
                     break
-                if rows.total() >= MOST_ROWS or reserved.total() + needed > capacity:
+                small = not own and needed <= capacity // _KEPT_SHARE
+                if not self._has_room(needed, small, 0 if number == starving else owed):
                     request.blocked_at = request.blocked_at or now
-                    if now - request.blocked_at > _OVERTAKE_SECONDS:
-                        return
                     break
                 request.waiting.popleft()
                 request.blocked_at = None
-                rows[number] += 1
-                reserved[number] += needed
-                self._running.append(_Running(number, place, text, self._lane(text), len(text.tokens)))
+                self._running.append(_Running(number, place, text, self._lane(text), len(text.tokens), small))
         self._report()  # A resumed text may be finished already.
+
+    def _has_room(self, needed: int, small: bool, owed: int) -> bool:
+        """A share of the rows and the cache is kept for small requests. `owed` is what a starving one waits for."""
+        capacity, alike = (
+            self._task.budgets.max_batch_total_tokens,
+            [each for each in self._running if each.small == small],
+        )
+        kept = capacity // _KEPT_SHARE
+        if len(self._running) >= MOST_ROWS or _reserved(self._running) + needed > capacity:
+            return False
+        if small:
+            return not owed or (
+                len(alike) < MOST_ROWS // _KEPT_SHARE and _reserved(alike) + needed <= min(kept, capacity - owed)
+            )
+        fits = len(alike) < MOST_ROWS - MOST_ROWS // _KEPT_SHARE and _reserved(alike) + needed <= capacity - kept
+        return not owed and (fits or not alike)
 
     def _lane(self, text: Continuation) -> Row | Stock:
         prompt, window = text.prompt, self._task.window
         if self._runner and prompt.beams == 1 and (window is None or len(prompt.ids) + prompt.budget <= window):
             return Row(text.ids, prompt.source)
-        return Stock(self._task, text, self._device.target)
+        return Stock(self._task, text, self._device)
 
     def _fill(self) -> list[tuple[_Running, Row, int]]:
         """A token of each sequence under way, then prompts, shortest first, up to the step's budget."""
@@ -176,7 +195,7 @@ class Scheduler:
             suspects = [part[0] for part in parts]
             for each in self._running:
                 if each in suspects:
-                    each.lane = Stock(self._task, each.text, self._device.target)
+                    each.lane = Stock(self._task, each.text, self._device)
                 elif isinstance(each.lane, Row):
                     each.lane.cached = 0
 
@@ -195,7 +214,7 @@ class Scheduler:
             message = f"made the model fail ({cause})."
             self._fail(running.number, RequestError(Kind.MODEL_FAILED, message, index=running.place))
         else:
-            running.retried, running.lane = True, Stock(self._task, running.text, self._device.target)
+            running.retried, running.lane = True, Stock(self._task, running.text, self._device)
 
     def _report(self) -> None:
         for running in list(self._running):

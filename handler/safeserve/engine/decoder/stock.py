@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import transformers
 
+from safeserve.engine.device import Device
 from safeserve.tasks.continuation import Continuation
 from safeserve.tasks.generation import Generation
 
@@ -21,7 +22,7 @@ class _Stopped(BaseException):
 
 
 class Stock:
-    def __init__(self, task: Generation, text: Continuation, device: torch.device) -> None:
+    def __init__(self, task: Generation, text: Continuation, device: Device) -> None:
         self._task, self._text, self._device = task, text, device
         self._orders: SimpleQueue[bool] = SimpleQueue()
         self._reports: SimpleQueue[Exception | None] = SimpleQueue()
@@ -43,6 +44,7 @@ class Stock:
     def _run(self) -> None:
         text = self._text
         try:
+            self._device.enter_thread()
             outputs = self._task.model.generate(**self._arguments())
             # Only beam search gets here: its text is not known before its end.
             for token in outputs[min(text.prompt.options.rank, len(outputs) - 1), len(text.ids) :].tolist():
@@ -57,7 +59,7 @@ class Stock:
 
     def _arguments(self) -> dict[str, Any]:
         prompt, config = self._text.prompt, self._text.prompt.config
-        ids = torch.tensor([prompt.source or self._text.ids], device=self._device)
+        ids = torch.tensor([prompt.source or self._text.ids], device=self._device.target)
         arguments = {
             "input_ids": ids,
             "attention_mask": torch.ones_like(ids),
@@ -66,7 +68,7 @@ class Stock:
             "pad_token_id": config.get("pad_token_id", 0),
         }
         if prompt.source:
-            arguments["decoder_input_ids"] = torch.tensor([self._text.ids], device=self._device)
+            arguments["decoder_input_ids"] = torch.tensor([self._text.ids], device=self._device.target)
         if prompt.beams > 1:
             names = ("num_beams", "eos_token_id", "length_penalty", "early_stopping", "renormalize_logits")
             arguments |= {name: config[name] for name in names if name in config}

@@ -1,9 +1,11 @@
 """A generator on its device, with its budgets and its pool."""
 
 import dataclasses
+import os
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -164,7 +166,12 @@ def _placement(setup: Setup) -> dict[str, Any]:
     }
     if setup.device.name == "cpu":
         limits = {"cpu": limits.get("cpu", int(setup.device.free_memory()))}
-    return {"device_map": "auto", "max_memory": limits or None, "offload_folder": tempfile.mkdtemp(prefix="safeserve-")}
+    # Named after the spare, so that an engine writes over what the one before it left.
+    offload = Path(tempfile.gettempdir(), f"safeserve-offload-{os.getppid()}")
+    offload.mkdir(mode=0o700, exist_ok=True)
+    if offload.is_symlink() or offload.stat().st_uid != os.getuid():
+        raise StartError(f"{offload} belongs to someone else. Set TMPDIR to a private folder.")
+    return {"device_map": "auto", "max_memory": limits or None, "offload_folder": str(offload)}
 
 
 def _beat_between_layers(model: torch.nn.Module, beat: Callable[[], None]) -> None:

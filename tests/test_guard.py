@@ -1,0 +1,62 @@
+"""`safeserve.compile`, in the process that calls it."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from setfit import SetFitModel
+
+import models
+import safeserve
+from conftest import FAULTS
+from safeserve.engine import proof
+
+TEXTS = [*models.texts(9), "", "word " * 400]
+
+
+@pytest.mark.parametrize("compiler", [False, True])
+def test_setfit_gives_the_same_answers_and_its_compiled_code_really_runs(demo, monkeypatch, compiler):
+    if not compiler:
+        monkeypatch.setenv("CXX", "/nonexistent")
+    monkeypatch.setattr(proof, "_WORTH_SWITCHING", 0)  # Speed is for the benchmarks.
+    model = SetFitModel.from_pretrained(str(demo))
+    expected, report = model.predict_proba(TEXTS), safeserve.compile(model)
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    np.testing.assert_allclose(model.predict_proba(TEXTS), expected, atol=1e-4)
+    np.testing.assert_allclose([model.predict_proba(text) for text in TEXTS], expected, atol=1e-4)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
+    calls = 1 + len(TEXTS)
+    assert (report.mode, report.compiled_calls, report.eager_calls) == (
+        ("default", calls, 0) if compiler else ("eager", 0, calls)
+    )
+    assert compiler or "C++ compiler" in report.attempts[0].cause
+
+
+def test_bad_backends_are_passed_over_and_a_later_failure_falls_to_eager(tiny, monkeypatch):
+    monkeypatch.syspath_prepend(FAULTS)
+    monkeypatch.setattr(proof, "_WORTH_SWITCHING", 0)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tiny)
+    inputs = dict(transformers.AutoTokenizer.from_pretrained(tiny)(TEXTS[:3], padding=True, return_tensors="pt"))
+    expected = model.base_model(**inputs).last_hidden_state
+    causes = {"segfault": "SIGSEGV", "wrong_at_batch_1": "wrong numbers"}
+    names = [f"backends:{name}" for name in (*causes, "breaks_in_service")]
+    report = safeserve.compile(
+        model.base_model, [inputs, {name: each[:1] for name, each in inputs.items()}], [*names, "eager"]
+    )
+    assert all(cause in attempt.cause for cause, attempt in zip(causes.values(), report.attempts, strict=False))
+    with torch.inference_mode():
+        torch.testing.assert_close(model.base_model(**inputs).last_hidden_state, expected)
+    with pytest.raises((IndexError, RuntimeError)):  # The caller's fault does not cost the mode.
+        model.base_model(**inputs | {"input_ids": inputs["input_ids"] + 10**6})
+    assert (report.mode, report.compiled_calls) == (names[-1], 1)
+    monkeypatch.setenv("BROKEN", "1")
+    torch.testing.assert_close(model.base_model(**inputs).last_hidden_state, expected)
+    assert (report.mode, report.attempts[-1].outcome) == ("eager", "dropped")
+
+
+def test_a_module_whose_inputs_cannot_be_guessed_stays_eager_and_says_what_to_pass():
+    report = safeserve.compile(module := torch.nn.Conv1d(1, 1, 1))
+    assert (report.mode, "example_inputs" in report.attempts[0].remedy) == ("eager", True)
+    assert module(torch.ones(1, 1, 2)).shape == (1, 1, 2)
+    with pytest.raises(TypeError, match="takes a torch module"):
+        safeserve.compile("a path")
