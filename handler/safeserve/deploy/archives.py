@@ -43,6 +43,7 @@ def write_archive(checkpoint: Checkpoint, output: Path, name: str, version: str,
     draft = output.with_name(f".{output.name}.{os.getpid()}")
     with tempfile.TemporaryDirectory() as scratch:
         model = _model_entries(checkpoint, Path(scratch)) | {settings.FILE_NAME: settings.to_file(chosen)}
+        model = dict(sorted(model.items()))
         if output.name.endswith(MAR):
             # One of TorchServe's management calls wedges continuous batching, so only a model that needs it gets it.
             entries: Entries = {**manifest.host_files(name, version, settings.Settings(**chosen), checkpoint.generates)}
@@ -89,7 +90,7 @@ def _model_entries(checkpoint: Checkpoint, scratch: Path) -> Entries:
             entries[LINEAR_HEAD] = scratch / LINEAR_HEAD
         else:
             log.warning("the head is not linear, so it stays a pickle: serve it with the scikit-learn that trained it")
-    return dict(sorted(entries.items()))
+    return entries
 
 
 def _model_files(folder: Path, code: Path) -> Iterator[Path]:

@@ -88,7 +88,7 @@ def _both_ends(matches: Iterator[re.Match[str]]) -> list[re.Match[str]]:
 
 def _hit(text: str, start: int, end: int, sign: str, line: int) -> Hit | None:
     begins = text.rfind("\n", 0, start) + 1
-    prefix = text[begins : min(begins + 400, end)]
+    prefix = text[begins : begins + 400].partition("\n")[0]
     before = _BREAK.split(text[max(begins, start - 500) : start])[-1]
     after = _BREAK.split(text[end : end + 300].partition("\n")[0])[0]
     if _QUOTED.search(before):
