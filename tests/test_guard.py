@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from setfit import SetFitModel
+from sklearn.linear_model import LogisticRegression
 
 import models
 import safeserve
@@ -15,11 +16,12 @@ TEXTS = [*models.texts(9), "", "word " * 400]
 
 
 @pytest.mark.parametrize("compiler", [False, True])
-def test_setfit_gives_the_same_answers_and_its_compiled_code_really_runs(demo, monkeypatch, compiler):
+def test_setfit_gives_the_same_answers_and_its_compiled_code_really_runs(tmp_path, monkeypatch, compiler):
     if not compiler:
         monkeypatch.setenv("CXX", "/nonexistent")
     monkeypatch.setattr(proof, "_WORTH_SWITCHING", 0)  # Speed is for the benchmarks.
-    model = SetFitModel.from_pretrained(str(demo))
+    models.save_setfit(tmp_path / "m", LogisticRegression())
+    model = SetFitModel.from_pretrained(str(tmp_path / "m"))
     expected, report = model.predict_proba(TEXTS), safeserve.compile(model)
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     np.testing.assert_allclose(model.predict_proba(TEXTS), expected, atol=1e-4)
