@@ -1,0 +1,101 @@
+"""Generation's bodies and replies, without a model."""
+
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from safeserve.core.errors import RequestError
+from safeserve.core.requests import Completion, Token
+from safeserve.core.settings import Settings
+from safeserve.wire import decoding, generated
+from safeserve.wire.decode import decode
+from safeserve.wire.message import CSV, EVENTS, JSON, JSON_LINES, TEXT, Incoming, Part
+
+CAUSAL, SEQ2SEQ = "text-generation", "text2text-generation"
+
+
+def reply(body, task=CAUSAL, accept="", content_type=JSON, **chosen):
+    """Every prompt is continued with an exclamation mark."""
+    body = body if isinstance(body, str) else json.dumps(body)
+    incoming = Incoming({"body": Part(body.encode())}, {"content-type": content_type, "accept": accept})
+    request = decode(incoming, Settings(**chosen), task)
+    done = [Completion([Token(0, 5, "!", -0.5, False)], "length", 1, False, [], None) for _ in request.job().texts]
+    if request.reply_type == EVENTS:
+        return generated.events(request.records[0], done[0].tokens, 0, done[0], "id").body.decode()
+    return generated.reply(request, done, "id", 10**6).body.decode()
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "expected"),
+    [
+        ({"inputs": "a"}, {}, '[{"generated_text":"a!"}]'),
+        ({"inputs": ["a", "b"]}, {}, '[[{"generated_text":"a!"}],[{"generated_text":"b!"}]]'),
+        ({"inputs": ["a", "b"]}, {"task": SEQ2SEQ}, '[{"generated_text":"!"},{"generated_text":"!"}]'),
+        (
+            {"inputs": "a", "parameters": {"generate_parameters": {"top_k": 1}}},
+            {"task": "summarization"},
+            '[{"summary_text":"!"}]',
+        ),
+        ({"inputs": "a", "n": 2, "return_full_text": False}, {}, '[{"generated_text":"!"},{"generated_text":"!"}]'),
+        (
+            '{"inputs": "a"}\n{"inputs": "b"}',
+            {"content_type": JSON_LINES},
+            '{"generated_text":"a!"}\n{"generated_text":"b!"}\n',
+        ),
+        ({"inputs": ["=1+1", "a\rb"]}, {"accept": CSV}, 'generated_text\n\'=1+1!\n"a\rb!"\n'),
+        ("a\n", {"content_type": ""}, '[{"generated_text":"a!"}]'),
+        ("a\n", {"content_type": "", "profile": "torchserve"}, "a!"),
+        ({"text": "a", "target": 1}, {"profile": "torchserve"}, "a!"),
+        ({"inputs": "a"}, {"accept": TEXT}, "a!"),
+    ],
+)
+def test_reply_shapes(body, options, expected):
+    assert reply(body, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"inputs": ["a", "b"], "stream": True}, "A stream carries one text"),
+        ({"inputs": "a", "parameters": {"watermark": True}}, "watermark is not supported"),
+        ({"inputs": "a", "parameters": {"temperature": -1}}, "temperature must be a number from 0"),
+        ({"prompt": "a", "max_tokens": 1, "max_new_tokens": 2}, "are one parameter"),
+        ({"messages": [{"role": "tool", "content": "a"}]}, r"messages\[0\].role"),
+        ({"prompt": [1, 2]}, r"prompt\[0\] must be a string"),
+    ],
+)
+def test_refusals_name_their_cause(body, cause):
+    with pytest.raises(RequestError) as caught:
+        reply(body)
+    assert re.search(cause, caught.value.message)
+
+
+_NAMES = [*decoding._CONFIG, *decoding._OTHERS, *decoding._ALIASES, *decoding._IDLE]
+_KEYS = st.sampled_from([*_NAMES, "parameters", "model", "stream_options", "include_usage", "role", "content", "text"])
+_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.integers(0, 3) | st.floats() | st.text(max_size=3) | st.just("user"),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(_KEYS, inner, max_size=3),
+    max_leaves=5,
+)
+_PROMPTS = st.just("a") | st.just([]) | st.just([{"role": "user", "content": "a"}]) | _VALUES
+_BODIES = st.builds(
+    lambda key, prompt, rest: json.dumps({key: prompt} | rest),
+    st.sampled_from(["inputs", "prompt", "messages", "text"]),
+    _PROMPTS,
+    st.dictionaries(_KEYS, _VALUES, max_size=2),
+)
+
+
+@given(
+    st.lists(_BODIES, min_size=1, max_size=2),
+    st.sampled_from([CAUSAL, SEQ2SEQ]),
+    st.sampled_from(["", JSON_LINES, CSV, TEXT]),
+)
+def test_any_body_gets_an_answer_or_a_4xx(lines, task, accept):
+    try:
+        reply("\n".join(lines), task, accept)
+    except RequestError as error:
+        assert 400 <= json.loads(generated.error_event(error).body.removeprefix(b"data:"))["code"] < 500
