@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 import harness
+import models
 from safeserve.core import cache
 
 
@@ -63,7 +64,8 @@ def test_with_nowhere_to_write_it_serves_eagerly(tiny, tmp_path):
     assert (attempt["outcome"], attempt["cause"]) == ("skipped", "there is no usable folder to compile in")
 
 
-def test_torch_compile_is_cached_too(tiny, tmp_path):
+def test_torch_compile_is_cached_too(tmp_path):
+    tiny = models.save_classifier(tmp_path / "m", num_hidden_layers=1)
     cold = first_attempt(check(tiny, tmp_path, "--compile=default,eager"))
     libraries = {path: path.stat().st_mtime for path in tmp_path.rglob("*.so")}
     warm = first_attempt(check(tiny, tmp_path, "--compile=default,eager"))

@@ -111,7 +111,7 @@ def test_odd_requests_get_answers(server):
     assert [text[:5] for text in texts(["", "Hello", "\ud83d cut"])] == [" The", "Hello", "\ufffd cut"]
     [clamped] = server.post(ask(" a" * 1020, max_new_tokens=128)).json()
     assert (clamped["details"]["generated_tokens"], "clamped from 128 to 4" in clamped["warnings"][0]) == (4, True)
-    [cut] = server.post(ask("word " * 200_000, max_new_tokens=2)).json()
+    [cut] = server.post(ask("word " * 200_000, max_new_tokens=2, min_new_tokens=2)).json()
     assert (cut["details"]["generated_tokens"], cut["truncated"]) == (2, True)
 
 

@@ -16,7 +16,7 @@ class Rank(IntEnum):
     CAUSE = 0
     UNEXPLAINED = 1  # an exception that we do not know
     SYMPTOM = 2  # it follows from something else
-    SILENT = 3  # nothing raised, and the answers are wrong or slow
+    SILENT = 3  # nothing crashed, and requests are refused, or their answers are wrong or slow
     HARMLESS = 4
 
 

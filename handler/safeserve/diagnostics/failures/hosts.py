@@ -33,12 +33,14 @@ ENTRIES = (
         ("Token Authorization failed", "Token authorization failed"),
         "TorchServe's token auth is on, and the request had no valid key. Keys last an hour.",
         "Send the key from key_file.json as a bearer token, or start with --disable-token-auth.",
+        Rank.SILENT,
     ),
     Entry(
         "model-api-off",
         ('"POST /models*" 405',),
         "TorchServe's API for registering models is off.",
         "Start it with --enable-model-api.",
+        Rank.SILENT,
     ),
     Entry(
         "snapshot",
@@ -64,6 +66,7 @@ ENTRIES = (
         ('HTTP/1.1" 413', "Request Entity Too Large"),
         "A request was larger than a limit.",
         "Split it, or raise max_request_size.",
+        Rank.SILENT,
     ),
     Entry(
         "bad-body-kills-worker",
@@ -131,6 +134,7 @@ ENTRIES = (
         ("`inputs` tokens + `max_new_tokens` must be", "`inputs` must have less than"),
         "A request was past TGI's token budget.",
         "Send fewer tokens, or raise --max-total-tokens.",
+        Rank.SILENT,
     ),
     Entry(
         "load-failure-hidden",
