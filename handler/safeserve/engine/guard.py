@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only
 
 from safeserve.core import modes
 from safeserve.core.log import log
@@ -128,7 +128,7 @@ def _references(subject: Subject) -> tuple[list[list[torch.Tensor]], Failure | N
 
 
 def _tensors(output: Any) -> list[torch.Tensor]:
-    return [each.detach().cpu() for each in tree_leaves(output) if isinstance(each, torch.Tensor)]
+    return [each.detach().cpu() for each in tree_flatten(output)[0] if isinstance(each, torch.Tensor)]
 
 
 def _probe(guarded: _Guard, subject: Subject, expected: list[list[torch.Tensor]], name: str, bucketed: bool) -> float:
