@@ -139,6 +139,10 @@ def test_each_limit_holds_at_its_edge(body, content_type, limit):
     assert read(body, content_type, **{name: value + 1}).records
 
 
+def test_a_body_of_only_an_end_of_file_mark_is_empty():
+    assert "empty" in refusal(b"\x1a\n").message
+
+
 def test_parameters():
     body = '{"inputs": "a", "parameters": {"return_all_scores": true, "truncation": "longest_first", "max_length": 9}}'
     assert read(body, truncate=False).job().options == [Options(None, False, False, None, True, 9)]

@@ -31,7 +31,7 @@ def decode(incoming: Incoming, settings: Settings, task: str = CLASSIFICATION) -
     part, default = _choose_part(incoming, _default_record(settings, task))
     declared = media.body_format(part.content_type)
     text = media.to_text(part.content, part.content_type)
-    if not text.strip():
+    if not text.replace("\x1a", "").strip():  # DOS ends a file with 0x1A
         raise RequestError(Kind.INVALID_BODY, 'The body is empty. Send {"inputs": "a text"}.')
     request = Request(by_line=declared in (JSON_LINES, CSV))
     bare = False  # the body is in a form that TorchServe's example takes
