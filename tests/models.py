@@ -36,10 +36,10 @@ def config(family="bert", **changes):
     return transformers.AutoConfig.for_model(family, **sizes | changes)
 
 
-def save_classifier(folder, family="bert", limit=64, **changes):
+def save_classifier(folder, family="bert", limit=64, head="SequenceClassification", **changes):
     torch.manual_seed(0)
     changes.setdefault("id2label", dict(enumerate(LABELS)))
-    model = transformers.AutoModelForSequenceClassification.from_config(config(family, **changes))
+    model = getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel").from_config(config(family, **changes))
     model.save_pretrained(folder)
     words = tokenizer(limit)
     words.model_input_names = ["input_ids", "attention_mask"]
@@ -137,3 +137,16 @@ def edit_json(path, **changes):
     """A change to None removes the key."""
     edited = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: value for key, value in edited.items() if changes.get(key, 0) is not None}))
+
+
+def save_entailment(folder):
+    """A BART like bart-large-mnli, with its tokenizer."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 50265, "d_model": 32, "max_position_embeddings": 64, "init_std": 0.2}
+    sizes |= {f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads")}
+    labels = ["contradiction", "neutral", "entailment"]
+    names = {"id2label": dict(enumerate(labels)), "label2id": {label: row for row, label in enumerate(labels)}}
+    described = transformers.BartConfig(encoder_ffn_dim=64, decoder_ffn_dim=64, **sizes, **names)
+    transformers.BartForSequenceClassification(described).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained("FacebookAI/roberta-base", model_max_length=64).save_pretrained(folder)
+    return folder

@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safeserve.engine.encoder.packing import LAYOUTS, Packer
+from safeserve.engine.encoder.packing import Packer
+from safeserve.tasks.task import LAYOUTS
 
 
 @st.composite

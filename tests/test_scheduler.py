@@ -19,7 +19,7 @@ from safeserve.engine.workload import Setup
 @pytest.fixture(scope="module")
 def runner(tiny):
     settings = Settings(precision="float32", threads=1, batch_tokens=256, cache_dir=f"{tiny}-cache")
-    return Encoder(Setup(inspect(tiny), Device(), settings)).eager
+    return Encoder(Setup(inspect(tiny).under(settings), Device(), settings)).eager
 
 
 def job(*texts):

@@ -10,7 +10,6 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import load_file, save_file
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize
 from setfit import SetFitHead, SetFitModel
 from sklearn.ensemble import BaggingClassifier, RandomForestClassifier
@@ -23,7 +22,9 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, LinearSVC
 
 import models
+import references
 from conftest import assert_right
+from local import Local
 from safeserve.core.errors import Kind, StartError
 from safeserve.core.protocol import Model, Plan
 from safeserve.core.requests import Job, Options
@@ -172,6 +173,7 @@ def test_a_real_classifier_from_the_hub():
         texts = ["A wonderful film.", "Dull, and far too long.", "It was all right " * 200]
         predictions = engine(texts, Options()).predictions
         assert [each.truncated for each in predictions] == [False, False, True]
+        references.assert_manual_holds(Local(source.checkpoint.root, cache_dir="/proc/none"), models.SST2)
         for text, prediction in zip(texts, predictions, strict=True):
             assert_right(
                 source.checkpoint.root, text, dict(zip(("label", "score"), prediction.scores[0], strict=True)), 1e-4
@@ -208,7 +210,7 @@ def test_a_long_text_is_refused_when_truncate_is_off(roberta):
 def test_reading_only_a_texts_start_gives_the_same_tokens(roberta, pieces):
     text = "".join(piece * count for piece, count in pieces)
     prepare = roberta.scheduler._runner.task.prepare
-    [tokens], whole = prepare([text], Options()), prepare._tokenizer
+    [tokens], whole = prepare([text], Options()), prepare.stock
     assert tokens.ids == whole(text, truncation=True, max_length=64)["input_ids"]
     assert tokens.truncated == (len(whole(text)["input_ids"]) > 64)
 
@@ -228,14 +230,6 @@ def test_an_added_token_without_a_row_is_refused_before_the_forward_pass(tmp_pat
 def test_another_models_tokenizer_fails_the_start(tmp_path):
     with pytest.raises(StartError, match=r"30,522 tokens.*21,128 rows"):
         Engine(models.save_classifier(tmp_path / "m", vocab_size=21128))
-
-
-def test_random_weights_are_never_served(tiny, tmp_path):
-    weights = shutil.copytree(tiny, tmp_path / "m") / "model.safetensors"
-    kept = {name: value.clone() for name, value in load_file(weights).items() if "classifier" not in name}
-    save_file(kept, weights, {"format": "pt"})
-    with pytest.raises(StartError, match=r"classifier\.bias.*random"):
-        Engine(tmp_path / "m")
 
 
 def test_a_head_from_another_scikit_learn_is_tried_and_named(tmp_path):

@@ -89,7 +89,7 @@ def test_bodies_as_people_send_them(body, content_type, texts):
         ('{"inputs": NaN}', JSON, 400, "Got: NaN"),
         ('{"inputs": [["a"]]}', JSON, 400, "inputs[0] must be a string. Got: a list"),
         ('"a"\n\n{"inputs": ["a", null]}', JSON_LINES, 400, "line 3: inputs[1] must be a string"),
-        ('{"inputs": {"text": "a", "text_pair": "b"}}', JSON, 400, "pairs are not supported"),
+        ('{"inputs": {"text": "a", "text_pair": 1}}', JSON, 400, "must be a string"),
         ('{"input": "a"}', JSON, 400, 'no "inputs"'),
         ('{"inputs": "a", "inputs": "b"}', JSON, 400, "twice"),
         ('{"inputs": "a", "parameters": {"topk": 2}}', JSON, 400, 'Got: "topk"'),
@@ -145,7 +145,7 @@ def test_a_body_of_only_an_end_of_file_mark_is_empty():
 
 def test_parameters():
     body = '{"inputs": "a", "parameters": {"return_all_scores": true, "truncation": "longest_first", "max_length": 9}}'
-    assert read(body, truncate=False).job().options == [Options(None, False, False, None, True, 9)]
+    assert read(body, truncate=False).job().options == [Options(None, False, False, truncate=True, max_tokens=9)]
     assert read('{"inputs": "a"}', truncate=False).job().options == [Options(truncate=False)]
     form = {"data": Part(b"a"), "parameters": Part(b'{"truncate": false}')}
     assert read(form, "multipart/form-data").job().options == [Options(truncate=False)]

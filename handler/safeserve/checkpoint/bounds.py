@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from safeserve.core.errors import StartError
-
 _WITHOUT_POSITION_TABLE = 512  # such models take any length, so memory sets the limit
 
 
@@ -29,19 +27,3 @@ def work_out(config: dict[str, Any], rows: int, first_position: int, stated: int
         max_tokens=min(limits, default=_WITHOUT_POSITION_TABLE),
         pad_id=pad_ids[0] if pad_ids else 0,
     )
-
-
-def check_vocabulary(rows: int, base_tokens: int, all_tokens: int) -> list[str]:
-    """Refuses another model's tokenizer. Returns a warning if only added tokens lack rows."""
-    # Embeddings are padded to a round size, but not by thousands of rows and a fifth of the whole.
-    if base_tokens > rows or all_tokens < min(0.8 * rows, rows - 2048):
-        raise StartError(
-            f"The tokenizer has {base_tokens:,} tokens, and the model's embedding has {rows:,} rows, so they do not "
-            "belong together. Save the tokenizer that the model was trained with into its folder."
-        )
-    if all_tokens > rows:
-        return [
-            f"{all_tokens - rows} added tokens have no embedding row, so a text that holds one is refused. "
-            "Call model.resize_token_embeddings(len(tokenizer)) before training."
-        ]
-    return []

@@ -7,6 +7,8 @@ from safeserve.checkpoint.archive import MANIFEST
 from safeserve.core.cache import read_json
 from safeserve.core.errors import StartError
 
+_MODES = ("sequence_classification", "token_classification", "question_answering", "text_generation")
+
 
 def read_example(folder: Path) -> dict[str, Any]:
     """The handler's keys, and `pt2`. The YAML file outranks the older JSON one."""
@@ -19,12 +21,10 @@ def read_example(folder: Path) -> dict[str, Any]:
 
 def as_settings(example: dict[str, Any]) -> dict[str, Any]:
     values = {"compile": _compile_mode(example["pt2"])}
+    if example.get("mode") in _MODES:
+        values["profile"] = "torchserve"
     if example.get("mode") == "text_generation":
-        values |= {
-            "profile": "torchserve",
-            "max_new_tokens": example.get("max_length"),
-            "model_parallel": example.get("model_parallel"),
-        }
+        values |= {"max_new_tokens": example.get("max_length"), "model_parallel": example.get("model_parallel")}
     return values
 
 

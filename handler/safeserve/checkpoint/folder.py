@@ -1,162 +1,213 @@
 """Recognises a model folder, and refuses a broken one before anything heavy is imported."""
 
+import dataclasses
 import hashlib
-import json
-import struct
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safeserve.checkpoint.adapter import Adapter, read_adapter
 from safeserve.checkpoint.archive import check_format
 from safeserve.checkpoint.example import as_settings, read_example
+from safeserve.checkpoint.files import AGAIN, check_present, read_config, read_shapes
+from safeserve.checkpoint.labels import find_labels
+from safeserve.checkpoint.locate import ADAPTER_CONFIG, find_root
+from safeserve.checkpoint.sentence import SentenceModel, read_modules, read_sentence_model
+from safeserve.checkpoint.vocabulary import check_tokenizer, tokenizer_files
+from safeserve.checkpoint.weights import Weights, check_against, find_files, read_weights
+from safeserve.core import tasks
 from safeserve.core.errors import StartError
-from safeserve.core.settings import CAUSAL, CLASSIFICATION, SEQ2SEQ, gather
+from safeserve.core.settings import Settings, gather
 
 SETFIT_HEAD = "model_head.pkl"
 LINEAR_HEAD = "model_head.safetensors"  # what packaging makes of it
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
-_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "DecoderModel")
+# By the end of the name of the model's class. The first that fits counts.
+_TASKS = {
+    "ForSequenceClassification": tasks.CLASSIFICATION,
+    "ForTokenClassification": tasks.TAGGING,
+    "ForQuestionAnswering|ForQuestionAnsweringSimple": tasks.ANSWERING,
+    "ForMaskedLM|XLMWithLMHeadModel|FlaubertWithLMHeadModel": tasks.FILLING,
+    "ForCausalLM|LMHeadModel|ForConditionalGeneration|MTModel|DecoderModel": tasks.CAUSAL,
+    "Model|ForPreTraining": tasks.EMBEDDING,
+}
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     root: Path
-    body: Path  # where config.json and the weights are
+    body: Path  # where config.json and the weights are; for an adapter, its base's folder
     tokenizer: Path | str  # a folder, or a Hub id
     config: dict[str, Any]
-    weights: list[Path]
+    weights: Weights
+    adapter: Adapter | None
+    sentence: SentenceModel | None
     head: Path | None  # SetFit's
-    task: str
+    task: str  # the kind of model to load
     code: Path  # SageMaker's folder for a user's own code, which need not exist
+    example: dict[str, Any]
+    notes: list[str]  # what is mended, and what may be wrong
+    labels: list[str] | None = None
+    trusted: bool = False  # its own code may run
 
     @property
     def generates(self) -> bool:
-        return self.task != CLASSIFICATION
+        return tasks.generates(self.task)
 
     @property
     def seq2seq(self) -> bool:
-        return self.task in SEQ2SEQ
+        return self.task in tasks.SEQ2SEQ
 
     def chosen(self, environ: Mapping[str, str], flags: Mapping[str, str] = {}) -> dict[str, Any]:
-        """The settings that someone has set."""
-        values = gather(self.root, environ, flags, as_settings(read_example(self.root)))
-        task = values.get("task", "auto")
-        if task not in ("auto", self.task) and not (self.seq2seq and task.startswith(SEQ2SEQ)):
-            raise StartError(f"The task is set to {task}, and {self.root} holds a model for {self.task}.")
-        if values.get("model_parallel") and not self.generates:
-            raise StartError("model_parallel is for generators. To use several GPUs for this model, set workers.")
+        """The settings that someone has set, once they are known to suit the model."""
+        values = gather(self.root, environ, flags, as_settings(self.example))
+        served = self.under(Settings(**values))
+        if isinstance(self.tokenizer, Path):  # Here, so that an engine's start does not pay for it again.
+            check_tokenizer(
+                self.tokenizer, served.config.get("vocab_size") if served.weights.embedding_rows() else None
+            )
         return values
+
+    def under(self, settings: Settings) -> "Checkpoint":
+        """As these settings have it served. Any encoder can give embeddings, whatever head it has."""
+        task = self.task if settings.task == "auto" else tasks.kind(settings.task)
+        unnamed = not self.config.get("architectures") and not self.sentence
+        if (
+            unnamed
+            and settings.task == "auto"
+            and (self.weights.head_rows() or "qa_outputs.weight" in self.weights.shapes)
+        ):
+            raise StartError(
+                f"{self.body / 'config.json'} names no architecture, and the weights have a head. Set task."
+            )
+        pretrained = task == tasks.FILLING and any(name.endswith("PreTraining") for name in _classes(self.config))
+        if task != self.task and not (unnamed or pretrained) and (task != tasks.EMBEDDING or self.seq2seq):
+            raise StartError(f"The task is set to {settings.task}, and {self.root} holds a model for {self.task}.")
+        if settings.model_parallel and not tasks.generates(task):
+            raise StartError("model_parallel is for generators. To use several GPUs for this model, set workers.")
+        head = self.head if task == tasks.CLASSIFICATION else None
+        served = dataclasses.replace(self, task=task, head=head, trusted=settings.trust_remote_code)
+        if head:
+            _check_setfit_head(head)
+        elif task in (tasks.CLASSIFICATION, tasks.TAGGING, tasks.ANSWERING):
+            return dataclasses.replace(served, labels=served._check_head())
+        return served
+
+    def _check_head(self) -> list[str] | None:
+        parts = [*([self.adapter.weights] if self.adapter else []), self.weights]
+        if not self.trusted and not any(part.has_head() for part in parts):
+            raise StartError(
+                f"{parts[0].files[0]} has no head for {self.task}, so its labels would be random. Save the trained "
+                "model itself, not its base. To serve embeddings instead, set task to feature-extraction."
+            )
+        if self.task == tasks.ANSWERING:
+            return None
+        rows = next(filter(None, (part.head_rows() for part in parts)), None)
+        return find_labels(self.root, self.config, rows, prefer_map="mode" in self.example)
 
     def digest(self) -> str:
         """Covers everything that a compiled artifact depends on."""
-        digest = hashlib.sha256()
-        configs = [self.body / name for name in ("config.json", "tokenizer_config.json", "sentence_bert_config.json")]
-        for path in [*filter(Path.exists, configs), *self.weights]:
+        digest = hashlib.sha256(repr((self.task, self.trusted, self.config, self.labels)).encode())
+        paths = [*self.weights.files, *(self.body.glob("*.py") if self.trusted else ())]
+        if isinstance(self.tokenizer, Path):
+            paths += [self.tokenizer / "tokenizer_config.json"]
+        if self.adapter:
+            paths += [self.adapter.folder / ADAPTER_CONFIG, *self.adapter.weights.files]
+        digest.update(repr(self.sentence and self.sentence.max_tokens).encode())
+        for path in filter(Path.exists, paths):
             with path.open("rb") as file:
                 while block := file.read(1 << 20):
                     digest.update(block)
         return digest.hexdigest()
 
 
-def read_config(path: Path, default: Any = None) -> Any:
-    if default is not None and not path.exists():
-        return default
-    try:
-        return json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise StartError(f"{path} is missing. Copy the whole folder that save_pretrained wrote.") from None
-    except (OSError, ValueError) as error:
-        raise StartError(f"{path} cannot be read as JSON: {error}. Copy or save the model again.") from None
-
-
-def find_root(folder: Path) -> Path:
-    """The folder itself, or the one folder inside it that holds a model, as in a .mar or a tarred directory."""
-    if not folder.is_dir():
-        raise StartError(f"{folder} is not a folder.")
-    if _holds_model(folder):
-        return folder
-    nested = [child for child in sorted(folder.iterdir()) if _holds_model(child)]
-    if len(nested) == 1:
-        return nested[0]
-    if nested:
-        raise StartError(f"{folder} holds several models: {', '.join(path.name for path in nested)}. Name one of them.")
-    raise StartError(f"{folder} has no config.json. Name the folder that save_pretrained wrote.")
-
-
-def has_model(folder: Path) -> bool:
-    return folder.is_dir() and any(map(_holds_model, [folder, *folder.iterdir()]))
-
-
-def _holds_model(folder: Path) -> bool:
-    return (folder / "config.json").is_file() or (folder / "modules.json").is_file()
-
-
 def inspect(folder: Path) -> Checkpoint:
     check_format(folder)
     root = find_root(folder)
-    # A pickle beside the tensors comes from training again in an unpacked archive, so it is the newer.
-    head = next((root / name for name in (SETFIT_HEAD, LINEAR_HEAD) if (root / name).exists()), None)
-    if head is None and (root / "config_setfit.json").exists():
-        head = root / SETFIT_HEAD
-    body = root / read_config(root / "modules.json", [{"path": ""}])[0]["path"] if head else root
+    modules = read_modules(root)
+    own = modules[0][1] if modules else root
+    files = find_files(own)
+    whole = read_weights(own, files) if files or not (own / ADAPTER_CONFIG).exists() else None
+    adapter = read_adapter(own, whole)
+    body = adapter.base if adapter else own
+    weights = whole or read_weights(body, find_files(body))
     config = read_config(body / "config.json")
-    if head:
-        _check_file(head)
-    task = CLASSIFICATION if head else _task(root, config)
-    tokenizer: Path | str | None = body
-    if not any(next(body.glob(pattern), None) for pattern in _TOKENIZER_FILES):
-        tokenizer = read_example(root).get("model_name")  # TorchServe's example packs none, and fetches this one.
+    if not config.get("auto_map"):
+        check_against(weights, config)
+    notes = list(weights.mends)
+    if adapter:
+        config = _adapted(config, adapter)
+        notes.append(f"The adapter in {own} is merged into the weights of {body}.")
+    elif (own / ADAPTER_CONFIG).exists():
+        notes.append(
+            f"{own} holds an adapter beside full weights, which are served as they are. If the adapter is not merged "
+            f'into them, set base_model_name_or_path in {ADAPTER_CONFIG} to ".".'
+        )
+
+    example, head = read_example(root), _find_setfit_head(root)
+    task = tasks.CLASSIFICATION if head else _task(config)
+    if adapter and not modules and task == tasks.EMBEDDING:
+        modules = read_modules(body)
+    sentence = None
+    if not modules and (root / "1_Pooling").is_dir():
+        check_present(root / "modules.json")
+    if head or any(kind == "Pooling" for kind, _ in modules) or (len(modules) > 1 and task == tasks.EMBEDDING):
+        sentence = read_sentence_model(root if (root / "modules.json").exists() or head else body)
+        task = tasks.CLASSIFICATION if head else tasks.EMBEDDING
+    if task is None:
+        raise StartError(
+            f"{body / 'config.json'} names {', '.join(_classes(config))}, which is for none of the tasks that "
+            "safeserve "
+            f"serves: {', '.join(tasks.NAMES)}."
+        )
+    # TorchServe's example packs no tokenizer, and fetches that of model_name.
+    tokenizer = next(filter(tokenizer_files, (own, root, body)), None) or example.get("model_name")
+    if not tokenizer and adapter:
+        tokenizer = next(filter(tokenizer_files, own.parents[:2]), None) or adapter.config["base_model_name_or_path"]
     if not tokenizer:
-        raise StartError(f"{body} has no tokenizer. Save it there with tokenizer.save_pretrained(folder).")
-    weights = _weight_files(body)
-    for path in weights:
-        _check_file(path)
-    return Checkpoint(
-        root, body, tokenizer, config, weights, head, task, (root if (root / "code").is_dir() else folder) / "code"
-    )
+        raise StartError(f"{own} has no tokenizer. Save it there with tokenizer.save_pretrained(folder).")
+    code = (root if (root / "code").is_dir() else folder) / "code"
+    return Checkpoint(root, body, tokenizer, config, weights, adapter, sentence, head, task, code, example, notes)
 
 
-def _task(root: Path, config: dict[str, Any]) -> str:
-    names = config.get("architectures") or []
-    if any(name.endswith("ForSequenceClassification") for name in names):
-        return CLASSIFICATION
-    if any(name.endswith(_GENERATORS) for name in names):
-        return SEQ2SEQ[0] if config.get("is_encoder_decoder") else CAUSAL
-    found = ", ".join(names) or "no architecture"
-    raise StartError(
-        f"{root} is neither a classifier nor a generator: its config.json names {found}, and there is no "
-        f"{SETFIT_HEAD}. Save the model with its head, as a class like AutoModelForCausalLM loads it."
-    )
+def _classes(config: dict[str, Any]) -> list[str]:
+    names = config.get("architectures") or ["Model"]
+    return list(map(str, names)) if isinstance(names, list) else [str(names)]
 
 
-def _weight_files(body: Path) -> list[Path]:
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if (body / name).exists():
-            return [body / name]
-        if (index := body / f"{name}.index.json").exists():
-            return [body / shard for shard in sorted(set(read_config(index)["weight_map"].values()))]
-    raise StartError(f"{body} has no model.safetensors or pytorch_model.bin. Copy or save the model again.")
+def _task(config: dict[str, Any]) -> str | None:
+    names = _classes(config)
+    task = next((task for ends, task in _TASKS.items() if any(re.search(f"({ends})$", name) for name in names)), None)
+    return tasks.SEQ2SEQ[0] if task == tasks.CAUSAL and config.get("is_encoder_decoder") else task
 
 
-def _check_file(path: Path) -> None:
-    try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            start = file.read(64)
-            if start.startswith(b"version https://git-lfs"):
-                raise StartError(f"{path} is a git-lfs pointer, not the file. Run: git lfs pull")
-            expected = 1
-            if path.suffix == ".safetensors":
-                expected = 8 + struct.unpack_from("<Q", start.ljust(8, b"\0"))[0]
-                if expected <= size:
-                    file.seek(8)
-                    tensors = json.loads(file.read(expected - 8))
-                    tensors.pop("__metadata__", None)
-                    expected += max((entry["data_offsets"][1] for entry in tensors.values()), default=0)
-    except OSError as error:
-        raise StartError(f"{path} cannot be read: {error.strerror}. Copy or save the model again.") from None
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise StartError(f"{path} is not a safetensors file. Copy or save the model again.") from None
-    if size < expected:
-        raise StartError(f"{path} is truncated: it has {size:,} of {expected:,} bytes. Copy or save the model again.")
+def _adapted(config: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
+    """The base's config, with the class, the labels and the vocabulary that the training gave it."""
+    own = read_config(adapter.folder / "config.json", {})
+    config = config | {key: own[key] for key in ("id2label", "problem_type", "pad_token_id") if key in own}
+    if adapter.architecture:
+        config["architectures"] = [adapter.architecture]
+    if rows := adapter.weights.embedding_rows():
+        config["vocab_size"] = rows
+    if "id2label" not in own and adapter.weights.head_rows() not in (None, len(config.get("id2label") or ())):
+        config.pop("id2label", None)
+    return config
+
+
+def _find_setfit_head(root: Path) -> Path | None:
+    """A pickle beside the tensors comes from training again in an unpacked archive, so it is the newer."""
+    if found := next((root / name for name in (SETFIT_HEAD, LINEAR_HEAD) if (root / name).exists()), None):
+        return found
+    card = root / "README.md"  # Before 1.0, setfit wrote no config of its own.
+    tagged = card.is_file() and re.search(rb"^(- |library_name: )setfit\s*$", card.read_bytes()[:4096], re.MULTILINE)
+    return root / SETFIT_HEAD if (root / "config_setfit.json").exists() or (tagged and read_modules(root)) else None
+
+
+def _check_setfit_head(path: Path) -> None:
+    if not path.exists():
+        raise StartError(
+            f"{path} cannot be read: it is missing, and setfit would make an untrained one. {AGAIN} To serve only "
+            "the embeddings, set task to feature-extraction."
+        )
+    read_shapes(path) if path.name == LINEAR_HEAD else check_present(path)

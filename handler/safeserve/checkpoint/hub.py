@@ -1,31 +1,52 @@
-"""Fetches a model from the Hugging Face Hub: its weights and settings, and none of its code."""
+"""Fetches a model from the Hugging Face Hub: its weights and settings, and its code only when that is asked for."""
 
+import contextlib
 import os
+import re
 from pathlib import Path
 
+from safeserve.checkpoint.weights import find_files
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
 
 _FILES = ["*.json", "*.txt", "*.model", "*.codes", "*.spm", "*.jinja", "*.safetensors", "model_head.pkl"]
-_EXPORTS = ["onnx/*", "openvino/*", "coreml/*", "checkpoint-*"]
+_PICKLES = ["*pytorch_model*.bin", "adapter_model.bin"]
+_LEFT_OUT = ["onnx/*", "openvino/*", "coreml/*", "checkpoint-*", "*/*.py"]
 
 
-def download(model: str) -> Path:
+def is_id(name: str) -> bool:
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name))
+
+
+def download(model: str, with_code: bool = False) -> Path:
     """The SageMaker toolkit's variables for the token and the revision are honoured."""
     from huggingface_hub import snapshot_download
 
     log.info("fetching %s from the Hugging Face Hub", model)
     revision = os.environ.get("HF_MODEL_REVISION") if model == os.environ.get("HF_MODEL_ID") else None
     options = {
-        "ignore_patterns": _EXPORTS,
+        "ignore_patterns": _LEFT_OUT,
         "revision": revision or None,
         "token": os.environ.get("HF_API_TOKEN") or None,
     }
     try:
-        folder = Path(snapshot_download(model, allow_patterns=_FILES, **options))
+        folder = Path(snapshot_download(model, allow_patterns=_FILES + ["*.py"] * with_code, **options))
         if not any(folder.glob("*.safetensors")):
-            snapshot_download(model, allow_patterns=["*pytorch_model*.bin"], **options)
+            snapshot_download(model, allow_patterns=_PICKLES, **options)
+        elif dense := [each.name for each in folder.glob("*_Dense") if not find_files(each)]:
+            snapshot_download(model, allow_patterns=[f"{name}/*.bin" for name in dense], **options)
     except Exception as error:  # The client's errors differ from version to version.
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise StartError(f"{model} is not a folder here, and the Hub did not give it: {reason}") from None
     return folder
+
+
+def cached_or_fetched(model: str) -> Path:
+    """Every engine asks for an adapter's base, and only the first should wait for the network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if isinstance(config := try_to_load_from_cache(model, "config.json"), str):
+        with contextlib.suppress(StartError):
+            if (files := find_files(Path(config).parent)) and all(map(Path.exists, files)):
+                return Path(config).parent
+    return download(model)

@@ -1,9 +1,10 @@
-"""The sentence-transformers side of a SetFit folder, in the old layout and the new."""
+"""A sentence-transformers folder's modules and prompts, in the old layout and the new."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from safeserve.checkpoint.folder import Checkpoint, read_config
+from safeserve.checkpoint.files import AGAIN, read_config
+from safeserve.checkpoint.weights import find_files, read_weights
 from safeserve.core.errors import StartError
 
 # Old folders give a flag per mode; several modes are concatenated in this order.
@@ -19,17 +20,30 @@ _POOLING_FLAGS = {
 
 @dataclass(frozen=True)
 class SentenceModel:
+    folder: Path
     pooling: list[str]
     stages: list[tuple[str, Path]]  # what follows the pooling: Dense or Normalize, and its folder
     max_tokens: int | None
-    prompt: str
+    prompts: dict[str, str]
+    prompt: str  # the default
+    pools_prompt: bool
     lower_case: bool
     strip: bool
+    dimensions: int | None  # the embedding is cut to so many
 
 
-def read_sentence_model(checkpoint: Checkpoint) -> SentenceModel:
-    root = checkpoint.root
-    modules = [(entry["type"].rpartition(".")[2], root / entry["path"]) for entry in read_config(root / "modules.json")]
+def read_modules(root: Path) -> list[tuple[str, Path]]:
+    """Each module's kind and folder."""
+    try:
+        entries = read_config(root / "modules.json", [], list)
+        return [(entry["type"].rpartition(".")[2], root / entry["path"]) for entry in entries]
+    except (KeyError, TypeError, AttributeError):
+        raise StartError(f"{root / 'modules.json'} must give each module's type and path. {AGAIN}") from None
+
+
+def read_sentence_model(root: Path) -> SentenceModel:
+    read_config(root / "modules.json", kind=list)
+    modules = read_modules(root)
     kinds = [kind for kind, _ in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= {"Dense", "Normalize"}:
         raise StartError(
@@ -41,11 +55,22 @@ def read_sentence_model(checkpoint: Checkpoint) -> SentenceModel:
     modes = [modes] if isinstance(modes, str) else modes
     if not modes or not set(modes) <= set(_POOLING_FLAGS):
         raise StartError(f"{modules[1][1] / 'config.json'} must name a pooling among {', '.join(_POOLING_FLAGS)}.")
+    for folder in (folder for kind, folder in modules if kind == "Dense"):
+        read_config(folder / "config.json")
+        read_weights(folder, find_files(folder))
     shared = read_config(root / "config_sentence_transformers.json", {})
-    prompt = (shared.get("prompts") or {}).get(shared.get("default_prompt_name")) or ""
-    if prompt and not pooling.get("include_prompt", True):
-        raise StartError(f"{root} has a default prompt that its pooling leaves out, which safeserve does not support.")
-    body = read_config(checkpoint.body / "sentence_bert_config.json", {})
-    # The versions that wrote max_seq_length also stripped each text, so that is how such a model was trained.
-    old = "max_seq_length" in body
-    return SentenceModel(modes, modules[2:], body.get("max_seq_length"), prompt, bool(body.get("do_lower_case")), old)
+    prompts = {name: text or "" for name, text in (shared.get("prompts") or {}).items()}
+    body = read_config(modules[0][1] / "sentence_bert_config.json", {})
+    return SentenceModel(
+        folder=root,
+        pooling=modes,
+        stages=modules[2:],
+        max_tokens=body.get("max_seq_length"),
+        prompts=prompts,
+        prompt=prompts.get(shared.get("default_prompt_name"), ""),
+        pools_prompt=pooling.get("include_prompt", True),
+        lower_case=bool(body.get("do_lower_case")),
+        # The versions that wrote max_seq_length also stripped each text, so that is how such a model was trained.
+        strip="max_seq_length" in body,
+        dimensions=shared.get("truncate_dim"),
+    )

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(parsed: argparse.Namespace) -> int:
     try:
-        with open_model(parsed.model) as source:
+        with open_model(parsed.model, flags.given(parsed)) as source:
             settings = Settings(**source.checkpoint.chosen(os.environ, flags.given(parsed)))
             log.info("loading %s", parsed.model)
             status = climb(Model(source.checkpoint.root, settings))

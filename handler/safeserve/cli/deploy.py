@@ -42,13 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
-    bodies = loadtest.read_bodies(parsed)
     with (
-        open_model(parsed.model) as source,
+        open_model(parsed.model, flags.given(parsed)) as source,
         aws.session(parsed.region) as session,
         tempfile.TemporaryDirectory() as home,
     ):
         chosen = source.checkpoint.chosen({}, flags.given(parsed))
+        bodies = loadtest.read_bodies(parsed, chosen.get("task", source.checkpoint.task))
         plan = _plan(parsed, source.name, session.region_name, chosen)
         archive, theirs = Path(home, "model.tar.gz"), hooks.find_hooks(source.checkpoint.code)
         if theirs and "input_fn" in hooks.defined_in(theirs) and not parsed.body:
@@ -108,7 +108,8 @@ def _plan(parsed: argparse.Namespace, name: str, region: str | None, chosen: dic
         parsed.instance_count,
         parsed.max_instances,
         parsed.target_invocations,
-        {"SAGEMAKER_MODEL_SERVER_WORKERS": str(workers)} if workers else {},
+        ({"SAGEMAKER_MODEL_SERVER_WORKERS": str(workers)} if workers else {})
+        | ({"SAFESERVE_TRUST_REMOTE_CODE": "true"} if chosen.get("trust_remote_code") else {}),
     )
 
 

@@ -2,9 +2,12 @@
 
 import argparse
 import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from safeserve.cli import flags
+from safeserve.core import tasks
 from safeserve.core.errors import RequestError, StartError
 from safeserve.core.settings import Settings
 from safeserve.deploy import aws, loadtest
@@ -73,8 +76,8 @@ def judge(report: loadtest.Report, parsed: argparse.Namespace, as_json: bool = F
         raise StartError(f"The load test failed: {'; '.join(breaches)}.")
 
 
-def read_bodies(parsed: argparse.Namespace) -> tuple[list[bytes], str]:
-    texts = _TEXTS
+def read_bodies(parsed: argparse.Namespace, task: str = tasks.CLASSIFICATION) -> tuple[list[bytes], str]:
+    texts: Sequence[Any] = _TEXTS
     if path := parsed.body or parsed.texts:
         content_type = _BY_SUFFIX.get(path.suffix.lower())
         try:
@@ -92,4 +95,4 @@ def read_bodies(parsed: argparse.Namespace) -> tuple[list[bytes], str]:
             raise StartError(f"{path}: {error.reply}") from None
         if not texts:
             raise StartError(f"{path} holds no texts.")
-    return [json.dumps({"inputs": text}).encode() for text in texts], JSON
+    return [json.dumps(tasks.sample_body(task, text)).encode() for text in texts], JSON

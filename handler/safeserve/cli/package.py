@@ -26,7 +26,7 @@ def run(parsed: argparse.Namespace) -> int:
         raise StartError(f"The output must end in {MAR} or {TAR}; got {output}.")
     check_version(parsed.model_version)
     name = model_name(output.stem)
-    with open_model(parsed.model) as source:
+    with open_model(parsed.model, flags.given(parsed)) as source:
         log.info("packing %s", parsed.model)
         # This shell's variables are not stored: they describe this machine, not the archive.
         chosen = source.checkpoint.chosen({}, flags.given(parsed))

@@ -75,7 +75,9 @@ def print_ladder(status: Status, to_stderr: bool = False) -> None:
     if budgets := status["budgets"]:
         size = f"up to {budgets['max_total_tokens']:,} tokens"
     else:
-        size = f"{len(status['labels'])} labels, up to {status['max_tokens']:,} tokens"
+        counts = {"labels": len(status["labels"]), "dimensions": status["dimensions"]}
+        size = "".join(f"{count} {name}, " for name, count in counts.items() if count)
+        size += f"up to {status['max_tokens']:,} tokens"
     summary = (
         f"{status['task']}, {size}: {status['mode']} on {status['device']}, {status['precision']}, {status['layout']}"
     )

@@ -1,9 +1,11 @@
 """Serve a model on TorchServe or MMS, in the foreground."""
 
 import argparse
+import json
 import os
 
 from safeserve.cli import flags, report
+from safeserve.core import tasks
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
 from safeserve.deploy.source import open_model
@@ -59,10 +61,11 @@ def run(parsed: argparse.Namespace) -> int:
         log.info("serving on %s%s", inference.url, "" if on_mms else f", with metrics at {metrics.url}/metrics")
         if not inference.host.startswith(("127.", "localhost", "::1")):
             log.warning("token auth is off, so anyone who can reach %s can use the model", inference.url)
-        header, body = "'Content-Type: application/json'", """'{"inputs": "How to create policy?"}'"""
+        sample = tasks.sample_body(chosen.get("task", source.checkpoint.task), "How to create policy?")
+        header, body = "'Content-Type: application/json'", f"'{json.dumps(sample)}'"
         print(f"\n  curl {inference.local.url}/predictions/{name} -H {header} -d {body}\n", flush=True)
 
-    with open_model(model) as source:
+    with open_model(model, flags.given(parsed)) as source:
         name = model_name(parsed.name or source.name)
         chosen = source.checkpoint.chosen(os.environ, flags.given(parsed))
         launcher = Launcher(SERVERS[parsed.server], source.checkpoint, name, chosen, inference, metrics)

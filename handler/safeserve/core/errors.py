@@ -14,6 +14,7 @@ class Kind(Enum):
     INVALID_INPUT = ("invalid_input", 400, "validation")
     INVALID_PARAMETER = ("invalid_parameter", 400, "validation")
     TEXT_TOO_LONG = ("text_too_long", 400, "validation")
+    NOT_SUPPORTED = ("not_supported", 400, "validation")
     NOT_ACCEPTABLE = ("not_acceptable", 406, "validation")
     TOO_LARGE = ("too_large", 413, "validation")
     UNSUPPORTED_TYPE = ("unsupported_type", 415, "validation")

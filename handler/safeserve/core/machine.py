@@ -1,5 +1,6 @@
 """The CPUs and memory that this process may really use, container limits included."""
 
+import functools
 import math
 import os
 import platform
@@ -48,6 +49,7 @@ def free_memory(cgroup: Path = _CGROUP) -> float:
     return free
 
 
+@functools.cache
 def cpu_flags() -> list[str]:
     info = _fields(Path("/proc/cpuinfo"))
     return [platform.machine(), *sorted((info.get("flags") or info.get("Features") or "").split())]

@@ -38,6 +38,17 @@ class Budgets:
 
 
 @dataclass(frozen=True)
+class PrecisionTrial:
+    precision: str
+    outcome: str  # passed or failed
+    error: float | None = None  # the output's largest distance from the stock model's, relative to its size
+    score_error: float | None = None
+    speedup: float | None = None  # in eager mode
+    cause: str | None = None
+    cached: bool = False  # it failed at an earlier start
+
+
+@dataclass(frozen=True)
 class Traits:
     """How the model is run."""
 
@@ -46,6 +57,12 @@ class Traits:
     layout: str
     max_tokens: int
     labels: list[str] = field(default_factory=list)
+    also: list[str] = field(default_factory=list)  # the other tasks that it answers
+    dimensions: int = 0  # of an embedding
+    trial: Job | None = None  # a request that it can answer
+    precisions: list[PrecisionTrial] = field(default_factory=list)
+    loaded_as: str = "float32"  # before an integer precision is applied
+    kernel: bytes = field(default=b"", repr=False)  # engine/products/kernel.c, built
     budgets: Budgets | None = None  # a generator's
     warnings: list[str] = field(default_factory=list)
     obstacle: Failure | None = None
@@ -83,6 +100,8 @@ class Plan:
     cache_folder: Path | None = None
     build: bool = False  # fill the cache and exit, rather than serve
     timed: bool = False  # the mode has yet to prove that it is faster
+    remember: bool = True  # for the first engine: what failed at an earlier start is not tried again
+    spoiled: dict[str, Failure] = field(default_factory=dict)  # and the precisions whose trial has ended an engine
 
 
 @dataclass(frozen=True)
@@ -126,6 +145,11 @@ class Ready:
 @dataclass(frozen=True)
 class Built:
     cached: bool
+
+
+@dataclass(frozen=True)
+class Trying:
+    precision: str | None  # None: the trial is over
 
 
 @dataclass(frozen=True)

@@ -6,21 +6,76 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+Text = str | tuple[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What to do with a long text. Every encoder's options have these."""
+
+    truncate: bool = True
+    max_tokens: int | None = None
+    side: str | None = None  # left or right: the end to cut; None: the tokenizer's
+    strategy: str = "longest_first"  # which of a pair to cut
+    count: ClassVar[int] = 1
+
+    def copies(self) -> list[Any]:
+        return [self]
+
 
 @dataclass(frozen=True)
-class Options:
+class Options(Limits):
     """How to classify a text."""
 
     top_k: int | None = 1  # None: every label
     best_only: bool = True  # one object per text, rather than a list of them
     ranked: bool = True  # best first, or in the model's label order
     function: str | None = None  # softmax, sigmoid or none; None: the model's own
-    truncate: bool = True
-    max_tokens: int | None = None
-    count: ClassVar[int] = 1
 
-    def copies(self) -> list["Options"]:
-        return [self]
+
+@dataclass(frozen=True)
+class Ranking(Limits):
+    raw_scores: bool | None = None  # None: as sentence-transformers' CrossEncoder would give them
+
+
+@dataclass(frozen=True)
+class Entailment(Limits):
+    candidate_labels: tuple[str, ...] = ()
+    hypothesis_template: str = "This example is {}."
+    multi_label: bool = False
+
+
+@dataclass(frozen=True)
+class Embedding(Limits):
+    pooled: bool = False  # even where the model has no pooling of its own
+    normalize: bool = False
+    dimensions: int | None = None
+    prompt_name: str | None = None
+    prompt: str | None = None
+
+
+@dataclass(frozen=True)
+class Tagging(Limits):
+    aggregation_strategy: str = "none"
+    ignore_labels: tuple[str, ...] = ("O",)
+    stride: int | None = None
+    bare: bool = False  # a label for every token of the first window, as TorchServe's example gives
+
+
+@dataclass(frozen=True)
+class Answering(Limits):
+    top_k: int = 1
+    doc_stride: int | None = None
+    max_answer_len: int = 15
+    max_question_len: int | None = None
+    handle_impossible_answer: bool = False
+    align_to_words: bool = True
+
+
+@dataclass(frozen=True)
+class Filling(Limits):
+    top_k: int = 5
+    targets: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -44,6 +99,15 @@ class Decoding:
         return [dataclasses.replace(self, seed=seed, rank=rank) for rank in range(self.count)]
 
 
+def cost(text: Text, options: Limits | Decoding) -> int:
+    """About how many characters the model is given for this input."""
+    size = len(text) if isinstance(text, str) else len(text[0]) + len(text[1])
+    if isinstance(options, Entailment):
+        labels = options.candidate_labels
+        return len(labels) * (size + len(options.hypothesis_template)) + sum(map(len, labels))
+    return size + len(options.prompt or "") if isinstance(options, Embedding) else size
+
+
 class Token(NamedTuple):
     row: int  # which of the job's texts it continues
     id: int
@@ -53,14 +117,20 @@ class Token(NamedTuple):
 
 
 class Job(NamedTuple):
-    texts: list[str]
-    options: list[Any]  # Options or Decoding, one per text, since each line of JSON Lines may bring its own
+    texts: Sequence[Any]  # each a Text
+    options: list[Any]  # Limits or Decoding, one per text, since each line of JSON Lines may bring its own
     resume: Sequence[Token] = ()  # what an engine that was lost had already generated
 
 
 class Prediction(NamedTuple):
     scores: list[tuple[str, float]]
     truncated: bool
+
+
+class Answer(NamedTuple):
+    value: Any  # an array, or what JSON can hold
+    truncated: bool
+    tokens: int
 
 
 class Completion(NamedTuple):
@@ -77,6 +147,6 @@ class Completion(NamedTuple):
 
 
 class Result(NamedTuple):
-    predictions: list[Any]  # a Prediction or a Completion for each text
+    predictions: list[Any]  # a Prediction, an Answer or a Completion for each text
     tokens: int  # read
     generated: int = 0

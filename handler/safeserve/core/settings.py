@@ -3,23 +3,25 @@
 import difflib
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from safeserve.core import tasks
 from safeserve.core.errors import StartError
 
 FILE_NAME = "safeserve.json"
 FILE_VERSION = 1
 PREFIX = "SAFESERVE_"
 HOST_MESSAGE_LIMIT = 6_553_500  # TorchServe's default max_request_size and max_response_size
-CLASSIFICATION, CAUSAL = "text-classification", "text-generation"
-SEQ2SEQ = ("text2text-generation", "summarization", "translation")
+PROFILES = ("pipeline", "hub", "tei", "torchserve")
 # SageMaker's and TGI's. Ours outrank them.
 _OTHER_VARIABLES = {
     "HF_TASK": "task",
+    "HF_TRUST_REMOTE_CODE": "trust_remote_code",
     "SAGEMAKER_MODEL_SERVER_WORKERS": "workers",
     "MAX_INPUT_LENGTH": "max_input_tokens",
     "MAX_INPUT_TOKENS": "max_input_tokens",
@@ -73,10 +75,11 @@ def _modes(text: str) -> tuple[str, ...]:
 
 
 def _task(text: str) -> str:
-    name = {"sentiment-analysis": CLASSIFICATION}.get(text.lower(), text.lower().replace("_generation", "-generation"))
-    names = ("auto", CLASSIFICATION, CAUSAL, *SEQ2SEQ)
-    if name not in names and not re.fullmatch(r"translation_[a-z]+_to_[a-z]+", name):
-        raise ValueError(f"one of {', '.join(names)}, or like translation_en_to_de")
+    if re.fullmatch(r"translation_[a-z]+_to_[a-z]+", text.lower()):
+        return text.lower()
+    name = text.lower().replace("_", "-")
+    if (name := tasks.ALIASES.get(name, name)) not in ("auto", *tasks.NAMES):
+        raise ValueError(f"one of auto, {', '.join(tasks.NAMES)}, or like translation_en_to_de")
     return name
 
 
@@ -95,21 +98,24 @@ def _setting(default: Any, parse: Callable[[str], Any], text: str) -> Any:
     return field(default=default, metadata={"parse": parse, "help": text})
 
 
-_PRECISIONS = _choice("auto", "float32", "bfloat16", "float16", fp32="float32", bf16="bfloat16", fp16="float16")
+_PRECISIONS = _choice(
+    "auto", "float32", "bfloat16", "float16", "int16", "int8", fp32="float32", bf16="bfloat16", fp16="float16"
+)
 
 
 @dataclass(frozen=True)
 class Settings:
     compile: tuple[str, ...] = _setting((), _modes, "auto, off, or modes to try first; 'eager' ends the list")
     wait_for_compile: bool = _setting(False, _boolean, "climb the ladder before serving")
-    precision: str = _setting("auto", _PRECISIONS, "auto, float32, bfloat16 or float16")
+    precision: str = _setting("auto", _PRECISIONS, "auto, float32, bfloat16, float16, int16 or int8")
     device: str = _setting("auto", _choice("auto", "cpu", "cuda", gpu="cuda"), "auto, cpu or cuda")
     threads: int = _setting(0, _count(0), "threads per engine; 0 shares the CPU limit among the workers")
     workers: int = _setting(0, _count(0), "the host's workers; 0 means one per GPU, or one")
     batch_tokens: int = _setting(0, _count(0), "tokens per forward pass; 0 suits the device")
     cache_dir: str = _setting("", _path, "where compiled models are kept")
     task: str = _setting("auto", _task, "auto, or a pipeline's name, such as summarization")
-    profile: str = _setting("pipeline", _choice("pipeline", "torchserve"), "whose replies and defaults to follow")
+    profile: str = _setting("auto", _choice("auto", *PROFILES), "whose replies to give: " + ", ".join(PROFILES))
+    trust_remote_code: bool = _setting(False, _boolean, "run the Python that comes with the model")
     truncate: bool = _setting(True, _boolean, "cut a long text to the model's limit, rather than refuse it")
     preload: bool = _setting(True, _boolean, "keep a spare process with the imports done")
     compile_timeout: float = _setting(900.0, _seconds, "CPU seconds allowed for compiling or probing a mode")
@@ -120,6 +126,7 @@ class Settings:
     max_reply_bytes: int = _setting(HOST_MESSAGE_LIMIT, _count(1), "largest reply body")
     max_texts: int = _setting(300_000, _count(1), "most texts in a request")
     max_text_chars: int = _setting(2_000_000, _count(1), "most characters in a text")
+    max_windows: int = _setting(256, _count(1), "most forward passes for a text: its windows, or its candidate labels")
     max_new_tokens: int = _setting(0, _count(0), "for a request that gives none; 0 follows the checkpoint")
     max_input_tokens: int = _setting(0, _count(0), "longest prompt; 0 follows the model")
     max_total_tokens: int = _setting(0, _count(0), "longest prompt plus new tokens; 0 follows the model")
@@ -156,6 +163,11 @@ def gather(
         **_checked(variables, lambda name: PREFIX + name.upper()),
         **_checked(flags, lambda name: "--" + name.replace("_", "-")),
     }
+
+
+def trusts_code(environ: Mapping[str, str], flags: Mapping[str, str] = {}) -> bool:
+    """Known before the model is fetched, since its own files have no say in it."""
+    return bool(gather(Path(os.devnull), environ, flags).get("trust_remote_code"))
 
 
 def to_environ(values: Mapping[str, Any]) -> dict[str, str]:
@@ -204,4 +216,6 @@ def _read_file(path: Path) -> dict[str, Any]:
     version = values.pop("version", FILE_VERSION)
     if str(version) != str(FILE_VERSION):
         raise StartError(f"{path} has version {version!r}, and this safeserve reads {FILE_VERSION}. Upgrade safeserve.")
+    if "trust_remote_code" in values:
+        raise StartError(f"{path} cannot vouch for its own model's code. Set {PREFIX}TRUST_REMOTE_CODE on the server.")
     return values

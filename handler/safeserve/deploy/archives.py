@@ -40,6 +40,9 @@ Entries = dict[str, Path | str]  # by name in the archive: a file, or the text i
 
 def write_archive(checkpoint: Checkpoint, output: Path, name: str, version: str, chosen: dict[str, Any]) -> None:
     """`chosen` holds the settings to store."""
+    chosen = dict(chosen)
+    if chosen.pop("trust_remote_code", False):
+        log.warning("an archive cannot vouch for its own code: set SAFESERVE_TRUST_REMOTE_CODE on the server")
     draft = output.with_name(f".{output.name}.{os.getpid()}")
     with tempfile.TemporaryDirectory() as scratch:
         model = _model_entries(checkpoint, Path(scratch)) | {settings.FILE_NAME: settings.to_file(chosen)}
@@ -67,7 +70,8 @@ def _under(folder: str, entries: Entries) -> Entries:
 
 
 def _own_code() -> Entries:
-    paths = {path.relative_to(manifest.PACKAGE): path for path in sorted(manifest.PACKAGE.rglob("*.py"))}
+    paths = {path.relative_to(manifest.PACKAGE): path for path in sorted(manifest.PACKAGE.rglob("*"))}
+    paths = {name: path for name, path in paths.items() if name.suffix in (".py", ".c")}
     return {f"safeserve/{name}": path for name, path in paths.items() if name.parts[0] not in _COMMAND_LINE_ONLY}
 
 
@@ -80,16 +84,23 @@ def _model_entries(checkpoint: Checkpoint, scratch: Path) -> Entries:
     if theirs := hooks.find_hooks(code):
         log.info("the input_fn and output_fn of %s are kept, in code/%s", theirs, hooks.FILE_NAME)
         entries[f"code/{hooks.FILE_NAME}"] = theirs
-    if SETFIT_HEAD in entries:
-        command = [sys.executable, "-m", "safeserve.tasks.export_head", str(root), str(scratch / LINEAR_HEAD)]
+    if checkpoint.adapter:  # Merged, the archive needs neither the base nor peft.
+        log.info("merging the adapter into %s", checkpoint.body)
+        stale = {*checkpoint.adapter.weights.files, *checkpoint.weights.files}
+        names = ("adapter_config.json", "adapter_model.*", "*.index.json")
+        entries = {
+            name: path for name, path in entries.items() if path not in stale and not any(map(Path(name).match, names))
+        }
+    if SETFIT_HEAD in entries or checkpoint.adapter:
+        command = [sys.executable, "-m", "safeserve.tasks.export", str(root), str(scratch)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
-            raise StartError((done.stderr.strip().splitlines() or [f"{root / SETFIT_HEAD} crashed on loading."])[-1])
-        if (scratch / LINEAR_HEAD).exists():
-            del entries[SETFIT_HEAD]
-            entries[LINEAR_HEAD] = scratch / LINEAR_HEAD
-        else:
-            log.warning("the head is not linear, so it stays a pickle: serve it with the scikit-learn that trained it")
+            raise StartError((done.stderr.strip().splitlines() or [f"{root} crashed on loading."])[-1])
+        entries |= {str(path.relative_to(scratch)): path for path in scratch.rglob("*") if path.is_file()}
+    if SETFIT_HEAD in entries and (scratch / LINEAR_HEAD).exists():
+        del entries[SETFIT_HEAD]
+    elif SETFIT_HEAD in entries:
+        log.warning("the head is not linear, so it stays a pickle: serve it with the scikit-learn that trained it")
     return entries
 
 

@@ -1,19 +1,21 @@
 """MODEL on the command line, be it a folder, an archive or a Hub id, as a folder on disk."""
 
 import contextlib
+import os
 import re
 import shutil
 import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from safeserve.checkpoint import hub
 from safeserve.checkpoint.folder import Checkpoint, inspect
 from safeserve.core.errors import StartError
+from safeserve.core.settings import trusts_code
 from safeserve.hosts import manifest
 
 _ARCHIVE_SUFFIX = re.compile(r"\.(mar|zip|tar|tgz|tar\.gz)$")
@@ -25,7 +27,7 @@ class Source(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_model(model: str) -> Iterator[Source]:
+def open_model(model: str, flags: Mapping[str, str] = {}) -> Iterator[Source]:
     path = Path(model).expanduser()
     with contextlib.ExitStack() as stack:
         if path.is_dir():
@@ -35,7 +37,7 @@ def open_model(model: str) -> Iterator[Source]:
             name = _ARCHIVE_SUFFIX.sub("", path.name)
             _unpack(path, folder)
         elif _is_hub_id(model):
-            folder, name = hub.download(model), model.rpartition("/")[2]
+            folder, name = hub.download(model, trusts_code(os.environ, flags)), model.rpartition("/")[2]
         else:
             raise StartError(
                 f"{model} does not exist. MODEL is a folder, a .mar or .tar.gz, or a Hub id like owner/name."

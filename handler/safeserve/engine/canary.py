@@ -39,7 +39,7 @@ def _compiled(mode: str, network: Any, example: Any, device: Any, scratch: Path)
     if mode == modes.CUDA_GRAPHS:
         return CudaGraphs(network, device)
     if mode == modes.AOT:
-        Aot.build(lambda: torch.export.export(network, (example,)), True, scratch)
+        Aot.build(lambda: torch.export.export(network, (example,)), scratch)
         return Aot(scratch, device, [])
     return TorchCompile(mode, network, Path.cwd(), modes.Need.GRAPH_CAPTURE in modes.needs(mode, device.name))
 

@@ -29,6 +29,15 @@ class Device:
         """Those that the hardware runs natively, best first. Emulated ones are slower than float32."""
         return ["bfloat16"] if {"avx512_bf16", "amx_bf16", "bf16"} & set(machine.cpu_flags()) else []
 
+    @property
+    def runs_kernel(self) -> bool:
+        """Whether products/kernel.c can run here."""
+        return self.name == "cpu" and {"avx2", "fma"} <= set(machine.cpu_flags())
+
+    @property
+    def has_wider_products(self) -> bool:
+        return "avx512f" in machine.cpu_flags()
+
     def has_room_for(self, weights: int) -> bool:
         # Compiling holds about three copies: the weights, their frozen form, and the library being written.
         return machine.free_memory() > 3 * weights + _PROCESS_BYTES

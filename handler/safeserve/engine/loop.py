@@ -10,7 +10,7 @@ import torch
 from safeserve.core import modes
 from safeserve.core.channel import Channel
 from safeserve.core.errors import StartError
-from safeserve.core.protocol import Beat, Cancel, Failure, Start, Threads, Work
+from safeserve.core.protocol import Beat, Cancel, Failure, Start, Threads, Trying, Work
 from safeserve.diagnostics import catalogue, remedies
 from safeserve.engine import startup
 from safeserve.engine.proof import Rejected
@@ -28,7 +28,7 @@ def run(channel: Channel, start: Start) -> None:
         if plan.build:
             channel.send(startup.build(start.model, plan, beat))
             return
-        scheduler, ready = startup.start(start.model, plan, beat)
+        scheduler, ready = startup.start(start.model, plan, beat, lambda name: channel.send(Trying(name)))
         _give_back_memory()
         gc.freeze()  # A full collection would otherwise walk torch and transformers in the middle of a request.
         channel.send(ready)

@@ -12,6 +12,7 @@ import torch
 
 from safeserve.core import modes
 from safeserve.engine.device import Device, Forward
+from safeserve.engine.products import panels
 from safeserve.tasks import versions
 
 
@@ -37,12 +38,11 @@ class Aot(Mode):
         return self._run([*inputs, *self._state])[0]
 
     @staticmethod
-    def build(export: Callable[[], Any], prepack: bool, folder: Path) -> None:
+    def build(export: Callable[[], Any], folder: Path) -> None:
         use_cache(folder / "scratch")
-        if not prepack:
-            torch._C._set_mkldnn_enabled(False)
         with torch.no_grad():
-            versions.build_aot(export(), _inductor_options(), folder)
+            shims = versions.inductor_options(aot_inductor__custom_ops_to_c_shims=panels.SHIMS)
+            versions.build_aot(export(), _inductor_options() | shims, folder)
         shutil.rmtree(folder / "scratch", ignore_errors=True)
 
 

@@ -16,10 +16,12 @@ from safeserve.engine.survey import survey
 from safeserve.engine.workload import Scheduler, Setup, Workload
 
 
-def start(model: Model, plan: Plan, beat: Callable[[], None]) -> tuple[Scheduler, Ready]:
+def start(
+    model: Model, plan: Plan, beat: Callable[[], None], announce: Callable[[str | None], None] = lambda _: None
+) -> tuple[Scheduler, Ready]:
     torch.set_num_threads(loading.thread_count(model.settings))
     if plan.findings is None:
-        workload, findings = survey(model, folder.inspect(model.folder))
+        workload, findings = survey(model, _checkpoint(model), plan, announce)
         return workload.scheduler(None, beat), Ready(findings)
     setup = _setup(model, plan.mode, plan.findings)
     workload = loading.load(setup)
@@ -51,7 +53,7 @@ def build(model: Model, plan: Plan, beat: Callable[[], None]) -> Built:
             workload = loading.load(setup)
             torch.set_num_threads(findings.threads)
             if plan.mode == modes.AOT:
-                Aot.build(workload.export, workload.prepack, artifact.path)
+                Aot.build(workload.export, artifact.path)
             else:
                 workload.prove(_make_mode(plan, setup, workload), thorough=True)
     return Built(cached=False)
@@ -63,10 +65,14 @@ def _artifact(plan: Plan) -> tuple[Findings, Artifact]:
     return plan.findings, Artifact(plan.cache_folder, plan.mode, plan.findings.traits.precision)
 
 
+def _checkpoint(model: Model) -> folder.Checkpoint:
+    return folder.inspect(model.folder).under(model.settings)
+
+
 def _setup(model: Model, mode: str, findings: Findings) -> Setup:
     os.environ.update(findings.repair)
     return Setup(
-        folder.inspect(model.folder),
+        _checkpoint(model),
         open_device(findings.device, model.gpu, lambda: None),
         model.settings,
         findings.traits,
@@ -82,6 +88,8 @@ def _make_mode(plan: Plan, setup: Setup, workload: Workload) -> Mode:
     if not plan.build and not artifact.intact():
         raise proof.Rejected(Failure("the compiled files are damaged", "Check the cache's disk.", stale=True))
     if plan.mode == modes.AOT:
+        if workload.traits.kernel:
+            workload.load_kernel()
         return Aot(artifact.path, setup.device, workload.state)
     use_cache(artifact.path)
     return TorchCompile(plan.mode, workload.network, setup.checkpoint.root, setup.bucketed)

@@ -2,19 +2,22 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from safeserve import __version__
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import cache, machine
-from safeserve.core.protocol import Findings, Model
+from safeserve.core.protocol import Findings, Model, Plan
 from safeserve.diagnostics import driver, rules, stack
 from safeserve.engine import loading
 from safeserve.engine.device import built_archs, open_device
 from safeserve.engine.workload import Setup, Workload
 
 
-def survey(model: Model, checkpoint: Checkpoint) -> tuple[Workload, Findings]:
+def survey(
+    model: Model, checkpoint: Checkpoint, plan: Plan, announce: Callable[[str | None], None]
+) -> tuple[Workload, Findings]:
     settings = model.settings
     root = cache.chosen_root(settings.cache_dir)
 
@@ -30,7 +33,9 @@ def survey(model: Model, checkpoint: Checkpoint) -> tuple[Workload, Findings]:
     key = cache.key(_code_digest(), checkpoint.digest(), software, hardware, settings.batch_tokens)
     folders = [each / cache.FORMAT / key for each in (root, cache.fallback_root()) if not cache.problem_with(each)]
 
-    workload = loading.load(Setup(checkpoint, device, settings, None, cache.Verdicts(folders[0]) if folders else None))
+    verdicts = cache.Verdicts(folders[0]) if folders else None
+    first = Setup(checkpoint, device, settings, None, verdicts, remember=plan.remember, spoiled=plan.spoiled)
+    workload = loading.load(dataclasses.replace(first, announce=announce))
     traits = workload.traits
     repair = rules.repair(report) if device.name == "cuda" else {}
     obstacles = [*filter(None, [traits.obstacle]), *rules.obstacles(report, device.name, repaired=bool(repair))]
@@ -50,5 +55,6 @@ def survey(model: Model, checkpoint: Checkpoint) -> tuple[Workload, Findings]:
 def _code_digest() -> str:
     """Our version, and the code that gets compiled, which differs between two installs from git."""
     package = Path(__file__).parent.parent
-    sources = sorted(path for part in ("engine", "tasks") for path in (package / part).rglob("*.py"))
+    sources = sorted(path for part in ("engine", "tasks") for path in (package / part).rglob("*"))
+    sources = [path for path in sources if path.suffix in (".py", ".c")]
     return cache.key(__version__, [path.read_text(encoding="utf-8") for path in sources], os.environ.get("CXX"))

@@ -1,19 +1,21 @@
 """What an engine needs from a kind of model, so that one ladder serves them all."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core.cache import Verdicts
-from safeserve.core.protocol import Answers, Traits
+from safeserve.core.protocol import Answers, Failure, Traits
 from safeserve.core.requests import Job
 from safeserve.core.settings import Settings
 from safeserve.engine.device import Device, Forward
 from safeserve.engine.modes import Mode
+from safeserve.engine.products import layers, panels
 
 
 class Scheduler(Protocol):
@@ -34,6 +36,9 @@ class Setup:
     verdicts: Verdicts | None = None
     trying: bool = False  # a fast mode is to be proven
     bucketed: bool = False  # and it takes only a fixed set of shapes
+    remember: bool = True  # a precision that failed at an earlier start is not tried again
+    spoiled: dict[str, Failure] = field(default_factory=dict)  # precisions whose trial ended an engine
+    announce: Callable[[str | None], None] = lambda _: None  # which precision is on trial
 
 
 class Workload(ABC):
@@ -42,7 +47,7 @@ class Workload(ABC):
     traits: Traits
     network: Forward  # the part that gets compiled
     state: list[torch.Tensor]  # what the exported network takes after its inputs, and writes to
-    prepack = True  # whether a compiler should lay the weights out for oneDNN
+    _setup: Setup
 
     @abstractmethod
     def prove(self, mode: Mode | None, thorough: bool = False) -> None:
@@ -58,3 +63,23 @@ class Workload(ABC):
     @abstractmethod
     def scheduler(self, mode: Mode | None, beat: Callable[[], None]) -> Scheduler:
         """The workload is not used after this."""
+
+    def load_kernel(self) -> None:
+        """The first engine builds it, and hands it to the others."""
+        if not self._setup.device.runs_kernel:
+            raise NotImplementedError("it needs a CPU with AVX2")
+        traits = self._setup.traits
+        panels.load(traits.kernel if traits else panels.built(self._setup.verdicts))
+
+    def kernel_for(self, precision: str, suits: bool) -> bytes:
+        """What later engines will need. With AVX-512, torch's own float32 products are the wider."""
+        if precision == "int16" or (precision == "float32" and suits and not self._setup.device.has_wider_products):
+            with contextlib.suppress(OSError):  # The ladder says what is wrong with the compiler.
+                return panels.built(self._setup.verdicts)
+        return b""
+
+    def lay_in_panels(self, network: torch.nn.Module) -> None:
+        """Before an export. With few rows, MKL spends half its time on laying the weights out again."""
+        if self.traits.kernel and self.traits.precision == "float32":
+            self.load_kernel()
+            layers.lay_in_panels(network)

@@ -86,7 +86,7 @@ class Hooks:
         encode.check_size(len(body), limit)
         # A host's worker dies of any other header.
         plain = isinstance(content_type, str) and re.fullmatch(r"[ -~]{1,64}", content_type)
-        return Reply(200, content_type if plain else "application/octet-stream", bytes(body))
+        return Reply(200, content_type if plain else "application/octet-stream", bytes(body), warning=reply.warning)
 
 
 def _plain(value: Any) -> Any:

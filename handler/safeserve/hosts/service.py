@@ -14,7 +14,7 @@ from safeserve.hosts.hooks import Hooks
 from safeserve.hosts.metrics import ABANDONED, Metrics
 from safeserve.supervisor.ledger import Outcome
 from safeserve.supervisor.supervisor import Supervisor
-from safeserve.wire import encode, generated
+from safeserve.wire import encode, generated, profiles
 from safeserve.wire.decode import decode
 from safeserve.wire.message import EVENTS, Incoming, Reply, Request
 
@@ -26,6 +26,7 @@ class _Call:
     request: Request
     number: int
     accept: str
+    profile: str
     started: float
     sent: int | None  # a stream's tokens so far
 
@@ -60,7 +61,9 @@ class Service:
         for request_id, incoming in batch.items():
             request = _guarded(self._admit, incoming)
             if isinstance(request, RequestError):
-                replies[request_id] = encode.error_reply(self._failed(request_id, request, started))
+                replies[request_id] = encode.error_reply(
+                    self._failed(request_id, request, started), self._profile(incoming)
+                )
             elif request.wants_status:
                 replies[request_id] = encode.json_reply(self._supervisor.status() | {"requests": self._requests})
             else:
@@ -69,7 +72,12 @@ class Service:
         for (request_id, request), number in zip(admitted.items(), numbers, strict=True):
             accept = batch[request_id].headers.get("accept", "")
             self._calls[request_id] = _Call(
-                request, number, accept, started, 0 if request.reply_type == EVENTS else None
+                request,
+                number,
+                accept,
+                self._profile(batch[request_id]),
+                started,
+                0 if request.reply_type == EVENTS else None,
             )
         return replies
 
@@ -83,7 +91,7 @@ class Service:
             if isinstance(reply, RequestError):
                 self._supervisor.cancel(call.number)
                 self._failed(request_id, reply, call.started)
-                reply = generated.error_event(reply) if call.sent else encode.error_reply(reply)
+                reply = generated.error_event(reply) if call.sent else encode.error_reply(reply, call.profile)
             elif not reply.more:
                 self._count("ok", call.started)
             if not reply.more:
@@ -94,8 +102,14 @@ class Service:
     def _admit(self, incoming: Incoming) -> Request:
         request = decode(self._hooks.before(incoming), self._settings, self._traits.task)
         if not self.generates:
-            encode.check_reply_can_fit(request, self._traits.labels, self._settings.max_reply_bytes)
+            encode.check_reply_can_fit(
+                request, self._traits.labels, self._settings.max_reply_bytes, self._traits.dimensions
+            )
         return request
+
+    def _profile(self, incoming: Incoming) -> str:
+        profile = _guarded(profiles.of, incoming.headers, self._settings)
+        return profile if isinstance(profile, str) else profiles.PIPELINE
 
     def _reply(self, request_id: str, call: _Call, news: Outcome | list[Token]) -> Reply:
         request, limit = call.request, self._settings.max_reply_bytes

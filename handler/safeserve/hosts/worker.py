@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from safeserve.checkpoint import hub
-from safeserve.checkpoint.folder import has_model, inspect
+from safeserve.checkpoint.folder import inspect
+from safeserve.checkpoint.locate import has_model
 from safeserve.core import machine
 from safeserve.core.cache import write_json
 from safeserve.core.errors import StartError
 from safeserve.core.log import log, log_to_stderr
 from safeserve.core.protocol import Model
-from safeserve.core.settings import Settings
+from safeserve.core.settings import Settings, trusts_code
 from safeserve.hosts import manifest
 from safeserve.hosts.batches import Batches, is_torchserve
 from safeserve.hosts.hooks import Hooks, find_hooks
@@ -103,7 +104,9 @@ class Worker:
 
 def _find_model(context: Any, prefer_hub: bool) -> tuple[Model, Path]:
     model_dir, named = Path(context.system_properties["model_dir"]).resolve(), os.environ.get("HF_MODEL_ID")
-    checkpoint = inspect(hub.download(named) if named and (prefer_hub or not has_model(model_dir)) else model_dir)
+    if named and (prefer_hub or not has_model(model_dir)):
+        model_dir = hub.download(named, trusts_code(os.environ))
+    checkpoint = inspect(model_dir)
     settings, config = Settings(**checkpoint.chosen(os.environ)), _host_config(context)
     gpu = context.system_properties.get("gpu_id")
     if not settings.workers and gpu is None:  # Unless told otherwise, both hosts start a worker for each core.

@@ -107,4 +107,4 @@ class Ledger:
 
 
 def _digest(job: Job) -> bytes:
-    return hashlib.sha256("\0".join(job.texts).encode(errors="replace")).digest()
+    return hashlib.sha256(repr(job.texts).encode(errors="replace")).digest()

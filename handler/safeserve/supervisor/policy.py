@@ -13,7 +13,19 @@ from typing import Any, Protocol
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.log import log
 from safeserve.core.modes import EAGER
-from safeserve.core.protocol import Answers, Built, Cancel, Exited, Failure, Findings, Plan, Ready, Threads, Work
+from safeserve.core.protocol import (
+    Answers,
+    Built,
+    Cancel,
+    Exited,
+    Failure,
+    Findings,
+    Plan,
+    Ready,
+    Threads,
+    Trying,
+    Work,
+)
 from safeserve.core.requests import Job, Result
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import catalogue, remedies
@@ -48,6 +60,7 @@ class Engine:
     progress_at: float
     cpu_seconds: float = 0.0
     threads: int | None = None
+    precision: str | None = None  # on trial in the first engine
 
 
 @dataclass
@@ -75,6 +88,7 @@ class Policy:
         self._engines: dict[int, Engine] = {}
         self._numbers = itertools.count(1)
         self._suspicions: list[_Suspicion] = []
+        self._spoiled: dict[str, Failure] = {}
         self._deaths: list[float] = []
         self._failed_starts = 0
         self._start_at = self._climb_at = self._began = now
@@ -119,6 +133,8 @@ class Policy:
                     self.ledger.close(request, outcome, now)
             case Ready(findings, speedup):
                 self._promote(engine, findings, speedup)
+            case Trying(precision):
+                engine.precision = precision
             case Built(cached) if self.ladder:
                 self.ladder.built(engine.plan.mode, cached)
                 self._stop(engine)
@@ -154,7 +170,7 @@ class Policy:
             cpu_seconds = self._processes.usage(engine.number).cpu_seconds
             if abs(cpu_seconds - engine.cpu_seconds) > 0.015:
                 engine.cpu_seconds, engine.progress_at = cpu_seconds, now
-            if engine.role is Role.TRIAL and cpu_seconds > self._settings.compile_timeout:
+            if (engine.role is Role.TRIAL or engine.precision) and cpu_seconds > self._settings.compile_timeout:
                 cause = f"it timed out after {self._settings.compile_timeout:g} s of CPU time"
                 self._lose(engine, Failure(cause, "Raise compile_timeout, or leave this mode out."), now)
                 return
@@ -189,6 +205,9 @@ class Policy:
         mode = engine.plan.mode
         if engine.role is Role.TRIAL and self.ladder:
             self.ladder.failed(engine.plan, failure)
+        elif engine.precision:
+            log.warning("%s ended the engine, and the model is loaded again without it: %s", engine.precision, failure)
+            self._spoiled[engine.precision] = failure
         elif engine.role is Role.STARTING:
             # A model that has never loaded will not load next time either, unless its process was killed.
             if self._failed_starts >= len(_START_DELAYS) or not (self.findings or failure.outside):
@@ -238,7 +257,8 @@ class Policy:
         serving = self.engine(Role.SERVING)
         if serving is None:
             if not climbing_alone and not self.engine(Role.STARTING) and now >= self._start_at:
-                self._start(Plan(EAGER, self.findings), Role.STARTING, now)
+                plan = Plan(EAGER, self.findings, remember=self._remember, spoiled=dict(self._spoiled))
+                self._start(plan, Role.STARTING, now)
             return
         self.ready |= self.settled or not self._settings.wait_for_compile or self._waited_enough(now)
         self._leave_a_core(serving)

@@ -13,7 +13,7 @@ from typing import Any
 from safeserve import __version__
 from safeserve.core.errors import Kind, RequestError, StartError
 from safeserve.core.protocol import Failure, Model, Traits
-from safeserve.core.requests import Decoding, Job, Options, Token
+from safeserve.core.requests import Job, Token
 from safeserve.diagnostics.catalogue import describe
 from safeserve.supervisor.ledger import Outcome
 from safeserve.supervisor.policy import Policy, Role
@@ -45,8 +45,7 @@ class Supervisor:
             if self._policy.fatal or self._policy.findings is None:
                 raise StartError(str(self._policy.fatal))
             traits = self._policy.findings.traits
-        options = Decoding({"max_new_tokens": 2}) if traits.budgets else Options()
-        [number] = self.submit([Job(["Is the model ready?"], list(options.copies()))])
+        [number] = self.submit([traits.trial or Job([], [])])
         if isinstance(outcome := self.collect({number: None})[number], RequestError):
             raise StartError(f"A trial request failed: {outcome.message}")
         return traits
@@ -91,9 +90,11 @@ class Supervisor:
                 "version": __version__,
                 **{
                     name: getattr(traits, name, None)
-                    for name in ("task", "precision", "layout", "max_tokens", "labels")
+                    for name in ("task", "precision", "layout", "max_tokens", "labels", "dimensions")
                 },
                 **{name: getattr(findings, name, None) for name in ("device", "threads")},
+                "tasks": [traits.task, *traits.also] if traits else [],
+                "precisions": list(map(dataclasses.asdict, traits.precisions)) if traits else [],
                 "budgets": dataclasses.asdict(traits.budgets) if traits and traits.budgets else None,
                 "mode": serving.plan.mode if serving else None,
                 "ready": policy.ready and not policy.fatal,

@@ -1,65 +1,71 @@
-"""transformers' sequence classifiers."""
+"""transformers' sequence classifiers, of texts and of pairs. They also rank, and classify zero-shot."""
 
-import copy
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-import transformers
 from numpy.typing import NDArray
-from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
 from safeserve.checkpoint.folder import Checkpoint
-from safeserve.tasks import pretrained
-from safeserve.tasks.task import Batch, Network, Scores, Task, sigmoid, softmax
-from safeserve.tasks.tokenizing import Tokenizer
+from safeserve.core import tasks
+from safeserve.core.errors import RequestError, StartError
+from safeserve.core.requests import Entailment, Options, Prediction, Ranking
+from safeserve.core.settings import Settings
+from safeserve.tasks import scores
+from safeserve.tasks.headed import Headed
+from safeserve.tasks.ranking import Ranker
+from safeserve.tasks.task import PACKED, PADDED, TRIAL, Batch, Network, Reading, sigmoid, softmax
+from safeserve.tasks.zero_shot import ZeroShot
 
 
-class _GivenStates(torch.nn.Module):
-    """Stands in for the body, so that the stock head runs on states that were computed in packed rows."""
+class SequenceClassification(Headed):
+    pairs = True
+    trial = (TRIAL, Options())
 
-    def __init__(self, pooler: torch.nn.Module | None) -> None:
-        super().__init__()
-        self.pooler = pooler
-
-    def forward(self, *_: Any, inputs_embeds: torch.Tensor, **__: Any) -> Any:
-        pooled = self.pooler(inputs_embeds) if self.pooler else None
-        return BaseModelOutputWithPoolingAndCrossAttentions(last_hidden_state=inputs_embeds, pooler_output=pooled)
-
-
-class SequenceClassification(Task):
-    functions = ("softmax", "sigmoid", "none")
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.model, tokenizer = pretrained.load(checkpoint, transformers.AutoModelForSequenceClassification)
-        bounds, self.warnings = pretrained.find_bounds(self.model, tokenizer)
-        self.prepare = Tokenizer(tokenizer, bounds)
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        super().__init__(checkpoint, settings)
         config = self.model.config
-        self.labels = [str(config.id2label.get(column, f"LABEL_{column}")) for column in range(config.num_labels)]
         if config.problem_type == "regression":
             self._function = "none"
         elif config.problem_type == "multi_label_classification" or config.num_labels == 1:
             self._function = "sigmoid"
         else:
             self._function = "softmax"
-        stand_in = _GivenStates(getattr(self.model.base_model, "pooler", None))
-        self._head = copy.copy(self.model)
-        self._head._modules = {**self.model._modules, self.model.base_model_prefix: stand_in}
+        # BART's own forward finds each text's last token in a way that cannot be compiled, and fails on a stray </s>.
+        self._last_token_head = getattr(self.model, "classification_head", None)
+        zero_shot, ranker = ZeroShot(self.prepare, self.labels, settings.max_windows), Ranker(self.prepare, checkpoint)
+        self._uses: dict[type, ZeroShot | Ranker] = {Entailment: zero_shot, Ranking: ranker}
+        unfit = {tasks.ZERO_SHOT: zero_shot.unfit, tasks.RANKING: ranker.unfit}
+        if reason := unfit.get(settings.task):
+            raise StartError(reason)
+        self.also = [name for name, reason in unfit.items() if not reason]
 
-    def network(self, packed: bool) -> Network:
-        if packed:
-            return Network(self.model.base_model, packed, "last_hidden_state")
-        return Network(self.model, packed, "logits")
+    def network(self, layout: str) -> Network:
+        if layout == PACKED or (layout == PADDED and self._last_token_head):
+            return Network(self.model.base_model, layout == PACKED)
+        return Network(self.model, False, self.outputs)
 
-    def vectors(self, output: torch.Tensor, batch: Batch, packed: bool) -> torch.Tensor:
-        if not packed:
+    def vectors(self, output: torch.Tensor, batch: Batch, layout: str) -> torch.Tensor:
+        if output.ndim == 2:
             return output[: len(batch.starts)]
-        first_states = output.flatten(0, 1)[batch.starts, None]  # [texts, 1, hidden]
-        return self._head(inputs_embeds=first_states, return_dict=True).logits
+        if self._last_token_head:
+            return self._last_token_head(output.flatten(0, 1)[batch.starts + batch.counts - 1])
+        return self.head(output.flatten(0, 1)[batch.starts])
 
-    def stock_vector(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-        return self.model(**inputs, return_dict=True).logits
-
-    def score(self, vectors: NDArray[Any], function: str | None = None) -> Scores:
+    def probabilities(self, vectors: NDArray[Any], function: str | None = None) -> NDArray[Any]:
         function = function or self._function
-        values = softmax(vectors) if function == "softmax" else sigmoid(vectors) if function == "sigmoid" else vectors
-        return Scores(values, vectors.argmax(axis=1))
+        return softmax(vectors) if function == "softmax" else sigmoid(vectors) if function == "sigmoid" else vectors
+
+    def read(self, texts: Sequence[Any], options: Any) -> list[Reading | RequestError]:
+        use = self._uses.get(type(options))
+        return use.read(texts, options) if use else super().read(texts, options)
+
+    def finish(self, readings: list[Reading], vectors: list[list[NDArray[Any]]]) -> list[Prediction]:
+        return [self._answer(reading, np.concatenate(each)) for reading, each in zip(readings, vectors, strict=True)]
+
+    def _answer(self, reading: Reading, logits: NDArray[Any]) -> Prediction:
+        if use := self._uses.get(type(reading.options)):
+            return use.answer(reading, logits)
+        found = scores.Scores(self.probabilities(logits, reading.options.function), logits.argmax(axis=1))
+        return scores.predictions([reading], lambda _: found, self.labels)[0]

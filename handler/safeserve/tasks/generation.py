@@ -6,13 +6,11 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-import transformers
-
-from safeserve.checkpoint import bounds, budgets
+from safeserve.checkpoint import bounds, budgets, vocabulary
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.protocol import Budgets
-from safeserve.core.requests import Decoding, Options
+from safeserve.core.requests import Decoding, Limits
 from safeserve.core.settings import Settings
 from safeserve.tasks import pretrained, sampling, versions
 from safeserve.tasks.tokenizing import Tokenizer, Tokens
@@ -48,8 +46,7 @@ class Generation:
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, precision: str, placement: dict[str, Any]) -> None:
         self.seq2seq = checkpoint.seq2seq
-        auto = transformers.AutoModelForSeq2SeqLM if self.seq2seq else transformers.AutoModelForCausalLM
-        self.model, self.tokenizer = pretrained.load(checkpoint, auto, precision=precision, **placement)
+        self.model, self.tokenizer, self.warnings = pretrained.load(checkpoint, precision, **placement)
         if not self.seq2seq:
             self.tokenizer.truncation_side = "left"
         config = self.model.config.to_dict()
@@ -57,7 +54,7 @@ class Generation:
         reader = self.model.get_encoder() if self.seq2seq else self.model
         self.vocabulary = _rows(writer, self.model)  # the ids that may be generated, since each is read back
         self._readable = _rows(reader, self.model)
-        self.warnings = bounds.check_vocabulary(self._readable, self.tokenizer.vocab_size, len(self.tokenizer))
+        self.warnings += vocabulary.check_sizes(self._readable, self.tokenizer.vocab_size, len(self.tokenizer))
         self.first_position = pretrained.first_position(writer)
         self.target = budgets.positions(config, "decoder", self.first_position)
         self.source = budgets.positions(config, "encoder", pretrained.first_position(reader)) if self.seq2seq else None
@@ -138,7 +135,7 @@ class Generation:
         tokenize = Tokenizer(self.tokenizer, limits, special=special, if_empty=None if self.seq2seq else start)
 
         def read(whole: str) -> Tokens:
-            [tokens] = tokenize([whole], Options(truncate=options.truncate))
+            [tokens] = tokenize([whole], Limits(truncate=options.truncate))
             if isinstance(tokens, RequestError):
                 raise tokens
             return tokens

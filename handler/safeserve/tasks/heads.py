@@ -19,7 +19,8 @@ from sklearn.linear_model import LogisticRegression
 from safeserve.core.errors import StartError
 from safeserve.diagnostics.catalogue import describe
 from safeserve.tasks.linear import LINKS, Linear
-from safeserve.tasks.task import Scores, sigmoid, softmax
+from safeserve.tasks.scores import Scores
+from safeserve.tasks.task import sigmoid, softmax
 
 Scorer = Callable[[NDArray[Any]], Scores]
 

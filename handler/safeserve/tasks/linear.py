@@ -11,7 +11,8 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from safeserve.core.errors import StartError
-from safeserve.tasks.task import Scores, sigmoid, softmax
+from safeserve.tasks.scores import Scores
+from safeserve.tasks.task import sigmoid, softmax
 
 FORMAT = "1"
 LINKS = ("softmax", "sigmoid", "normalised-sigmoid")

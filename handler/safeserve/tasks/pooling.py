@@ -4,37 +4,36 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch.nn import functional
 
-from safeserve.checkpoint.folder import read_config
+from safeserve.checkpoint.files import read_config
 from safeserve.checkpoint.sentence import SentenceModel
+from safeserve.checkpoint.weights import find_files
 from safeserve.core.errors import StartError
-from safeserve.tasks.task import SEGMENTS, Batch
+from safeserve.tasks import state
+from safeserve.tasks.task import Batch
 
 Stage = Callable[[torch.Tensor], torch.Tensor]
 
 
 def pool(states: torch.Tensor, batch: Batch, modes: list[str]) -> torch.Tensor:
-    """[rows, width, hidden] to [texts, hidden * modes], in float32."""
-    states = states.flatten(0, 1).float()
+    """The picked states, [picks, hidden], to [texts, hidden * modes]."""
     pooled = [_pool(states, batch, mode) for mode in modes]
     return pooled[0] if len(pooled) == 1 else torch.cat(pooled, dim=1)
 
 
 def _pool(states: torch.Tensor, batch: Batch, mode: str) -> torch.Tensor:
-    if mode == "cls":
-        return states[batch.starts]
-    if mode == "lasttoken":
-        return states[batch.starts + batch.lengths - 1]
-    segments, lengths = batch.grid[SEGMENTS].flatten(), batch.lengths[:, None]
-    totals = states.new_zeros(len(lengths) + 1, states.shape[1])  # row 0 collects the padding
+    if mode in ("cls", "lasttoken"):
+        return states[batch.counts.cumsum(0) - (batch.counts if mode == "cls" else 1)]
+    owners = torch.repeat_interleave(batch.counts, output_size=len(states))
+    totals = states.new_zeros(len(batch.counts), states.shape[1])
     if mode == "max":
-        return totals.scatter_reduce_(0, segments[:, None].expand_as(states), states, "amax", include_self=False)[1:]
+        return totals.scatter_reduce_(0, owners[:, None].expand_as(states), states, "amax", include_self=False)
     if mode == "weightedmean":
-        ranks = torch.arange(1, len(states) + 1, device=states.device) - functional.pad(batch.starts, (1, 0))[segments]
-        return totals.index_add_(0, segments, states * ranks[:, None])[1:] / (lengths * (lengths + 1) / 2)
-    return totals.index_add_(0, segments, states)[1:] / (lengths if mode == "mean" else lengths.sqrt())
+        ranks = (batch.picks - batch.starts[owners] + 1)[:, None].float()
+        return totals.index_add(0, owners, states * ranks) / totals[:, :1].index_add(0, owners, ranks)
+    counts = batch.counts[:, None]
+    return totals.index_add_(0, owners, states) / (counts if mode == "mean" else counts.sqrt())
 
 
 def load_stages(model: SentenceModel) -> list[Stage]:
@@ -47,11 +46,7 @@ def _dense(folder: Path) -> Stage:
     if not name.startswith("torch.") or not hasattr(torch.nn, name.rpartition(".")[2]):
         raise StartError(f"{folder / 'config.json'} names the activation {name}, which is not one of torch.nn's.")
     activation = getattr(torch.nn, name.rpartition(".")[2])()
-    if (folder / "model.safetensors").exists():
-        weights = load_file(folder / "model.safetensors")
-    else:
-        weights = torch.load(folder / "pytorch_model.bin", map_location="cpu", weights_only=True)
-    weights = {key: value.float() for key, value in weights.items()}
+    weights = {key: value.float() for key, value in state.read(find_files(folder)).items()}
 
     def dense(vectors: torch.Tensor) -> torch.Tensor:
         output = activation(functional.linear(vectors, weights["linear.weight"], weights.get("linear.bias")))

@@ -1,62 +1,133 @@
 """Loads a transformers model and its tokenizer from a folder, and refuses to serve random weights."""
 
 import contextlib
+import re
 from typing import Any
 
 import transformers
 
-from safeserve.checkpoint import bounds
+from safeserve.checkpoint import bounds, vocabulary
 from safeserve.checkpoint.folder import Checkpoint
+from safeserve.checkpoint.weights import LOW_RANK
+from safeserve.core import tasks
 from safeserve.core.errors import StartError
-from safeserve.tasks import versions
+from safeserve.tasks import merging, state, versions
 
-_LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
+_CLASSES = {
+    tasks.CLASSIFICATION: "AutoModelForSequenceClassification",
+    tasks.EMBEDDING: "AutoModel",
+    tasks.TAGGING: "AutoModelForTokenClassification",
+    tasks.ANSWERING: "AutoModelForQuestionAnswering",
+    tasks.FILLING: "AutoModelForMaskedLM",
+    tasks.CAUSAL: "AutoModelForCausalLM",
+    tasks.SEQ2SEQ[0]: "AutoModelForSeq2SeqLM",
+}
+# Left over from pre-training, or kept as weights by older versions.
+_HARMLESS = re.compile(
+    r"(^|\.)(pooler|cls|lm_head|lm_predictions|mask_predictions|vocab_\w+|discriminator_\w+|(\w+_)?predictions)\."
+    r"|(position_ids|token_type_ids|attn\.bias|attention\.bias|masked_bias|inv_freq|version)$"
+)
+_IN_A_LAYER = re.compile(r"(^|\.)(layers?|h|block)\.\d+\.")
+_TRUST = "It comes with code of its own. If you trust that, set trust_remote_code."
 
 
 def import_classes(checkpoint: Checkpoint) -> None:
     """transformers imports lazily. This does the imports that loading would, and touches no tensor."""
     with contextlib.suppress(Exception):  # The engine meets the same error, and reports it.
         transformers.logging.set_verbosity_error()
-        config = transformers.AutoConfig.from_pretrained(checkpoint.body, **_LOCAL)
+        config = transformers.AutoConfig.from_pretrained(
+            checkpoint.body, local_files_only=True, trust_remote_code=False
+        )
         transformers.MODEL_MAPPING[type(config)]
-        transformers.AutoModel, transformers.AutoModelForSequenceClassification  # noqa: B018
-        versions.load_tokenizer(checkpoint.body, **_LOCAL)
+        _auto_class(checkpoint)
+        versions.load_tokenizer(checkpoint.tokenizer, local_files_only=True, trust_remote_code=False)
+        if checkpoint.adapter:
+            import peft  # noqa: F401
 
 
-def load(
-    checkpoint: Checkpoint, auto_class: Any, unused: tuple[str, ...] = (), precision: str = "float32", **placement: Any
-) -> tuple[Any, Any]:
-    """Returns the model and its tokenizer. Weights whose names start with one of `unused` may be absent."""
+def load(checkpoint: Checkpoint, precision: str = "float32", **placement: Any) -> tuple[Any, Any, list[str]]:
+    """The model, its tokenizer, and what there is to say about them."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model, report = auto_class.from_pretrained(
-        checkpoint.body,
-        output_loading_info=True,
-        **_LOCAL,
-        **versions.loading_options(checkpoint.config, precision),
-        **placement,
-    )
-    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
+    own_code = checkpoint.config.get("auto_map") and not checkpoint.trusted
+    if (kind := checkpoint.config.get("model_type")) not in transformers.CONFIG_MAPPING and not checkpoint.trusted:
+        remedy = _TRUST if own_code else "Upgrade transformers, or check the file."
         raise StartError(
-            f"{checkpoint.weights[0]} lacks {len(missing)} of the model's weights, such as {missing[0]}, which would "
-            "be random. Save the trained model itself with save_pretrained: not compiled, and with adapters merged."
+            f"{checkpoint.body / 'config.json'} has model_type {kind}, which transformers "
+            f"{transformers.__version__} does not know. {remedy}"
         )
-    return model.eval().requires_grad_(False), _load_tokenizer(checkpoint)
+    adapter, path = checkpoint.adapter, checkpoint.weights.files[0]
+    model, report = _read(checkpoint, precision, placement)
+    missing = {
+        *report["missing_keys"],
+        *(each if isinstance(each, str) else each[0] for each in report["mismatched_keys"]),
+    }
+    if adapter:
+        trained = state.read(adapter.weights.files)
+        missing -= merging.merge(model, adapter, trained, adapter.weights.embedding_rows())
+    embeds = _auto_class(checkpoint) is transformers.AutoModel
+    if missing := {name for name in missing if not (embeds and name.startswith(("pooler.", "decoder.")))}:
+        remedy = "Train with it in modules_to_save." if adapter else "Save the trained model with save_pretrained."
+        raise StartError(
+            f"{path} lacks {len(missing)} of the model's weights, or has them in another shape than config.json gives, "
+            f"such as {min(missing)}. They would be random. {_TRUST if own_code else remedy}"
+        )
+    unexpected = sorted(name for name in report["unexpected_keys"] if not _HARMLESS.search(name))
+    if layered := [name for name in unexpected if _IN_A_LAYER.search(name) and not (embeds and "decoder" in name)]:
+        raise StartError(
+            f"{path} has {len(layered)} weights that config.json has no place for, such as {layered[0]}, so the model "
+            f"would not be the one that was trained. {_TRUST if own_code else 'Save it again with save_pretrained.'}"
+        )
+    warnings = list(checkpoint.notes)
+    if unexpected and not embeds and not adapter:
+        warnings.append(f"{path.name} has {len(unexpected)} weights that are not used, such as {unexpected[0]}.")
+    return model.eval().requires_grad_(False), _load_tokenizer(checkpoint), warnings
+
+
+def _auto_class(checkpoint: Checkpoint) -> Any:
+    return getattr(transformers, _CLASSES[tasks.EMBEDDING if checkpoint.head else checkpoint.task])
+
+
+def _read(checkpoint: Checkpoint, precision: str, placement: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    changes = versions.config_changes(checkpoint.config)
+    if labels := checkpoint.labels:
+        changes |= {"id2label": dict(enumerate(labels)), "label2id": {label: row for row, label in enumerate(labels)}}
+    if checkpoint.adapter:
+        changes |= {key: checkpoint.config[key] for key in ("problem_type", "pad_token_id") if key in checkpoint.config}
+    # Its own code may live in another repository.
+    source = {"local_files_only": not checkpoint.trusted, "trust_remote_code": checkpoint.trusted}
+    config = transformers.AutoConfig.from_pretrained(checkpoint.body, **source)
+    config.update(changes)
+    options = {"output_loading_info": True, "ignore_mismatched_sizes": True, **versions.dtype_option(precision)}
+    # Beside an adapter's config, transformers would load that adapter by itself.
+    if not checkpoint.weights.mends and not (checkpoint.body / "adapter_config.json").exists():
+        return _auto_class(checkpoint).from_pretrained(checkpoint.body, config=config, **source, **options, **placement)
+    vars(config).pop("quantization_config", None)
+    weights = {name: each for name, each in state.read(checkpoint.weights.files).items() if not LOW_RANK.search(name)}
+    stock = versions.model_class(_auto_class(checkpoint), config, checkpoint.trusted)
+    model, report = stock.from_pretrained(None, config=config, state_dict=weights, **options, **placement)
+    if checkpoint.generates and (checkpoint.body / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.body)
+    return model, report
 
 
 def _load_tokenizer(checkpoint: Checkpoint) -> Any:
+    options: dict[str, Any] = {"trust_remote_code": checkpoint.trusted}
+    if "do_lower_case" in checkpoint.example and not checkpoint.generates:
+        options["do_lower_case"] = str(checkpoint.example["do_lower_case"]).lower() == "true"
+    remedy = f"Save the model's own into {checkpoint.root} with tokenizer.save_pretrained(folder)."
     try:
-        return versions.load_tokenizer(checkpoint.tokenizer, **_LOCAL)
-    except OSError:
-        if checkpoint.tokenizer == checkpoint.body:
-            raise
-    try:
-        return transformers.AutoTokenizer.from_pretrained(checkpoint.tokenizer, trust_remote_code=False)
-    except OSError:
-        raise StartError(
-            f"{checkpoint.body} has no tokenizer, and the Hub did not give that of model_name, {checkpoint.tokenizer}. "
-            "Save it there with tokenizer.save_pretrained(folder)."
-        ) from None
+        tokenizer = versions.load_tokenizer(checkpoint.tokenizer, local_files_only=True, **options)
+    except Exception as error:  # tokenizers raises bare Exceptions.
+        if not isinstance(checkpoint.tokenizer, str):
+            reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+            raise StartError(f"The tokenizer in {checkpoint.tokenizer} cannot be loaded ({reason}). {remedy}") from None
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.tokenizer, **options)
+        except OSError:
+            message = f"{checkpoint.body} has no tokenizer, and the Hub did not give that of {checkpoint.tokenizer}."
+            raise StartError(f"{message} {remedy}") from None
+    return tokenizer
 
 
 def first_position(model: Any) -> int:
@@ -66,10 +137,9 @@ def first_position(model: Any) -> int:
     return 0 if padding is None else padding + 1
 
 
-def find_bounds(model: Any, tokenizer: Any, stated: int | None = None) -> tuple[bounds.Bounds, list[str]]:
+def find_bounds(model: Any, tokenizer: Any, warnings: list[str], stated: int | None = None) -> bounds.Bounds:
+    """Adds to `warnings`."""
     rows = model.get_input_embeddings().num_embeddings
-    warnings = bounds.check_vocabulary(rows, tokenizer.vocab_size, len(tokenizer))
+    warnings += vocabulary.check_sizes(rows, tokenizer.vocab_size, len(tokenizer))
     stated = stated or tokenizer.model_max_length
-    return bounds.work_out(
-        model.config.to_dict(), rows, first_position(model), stated, tokenizer.pad_token_id
-    ), warnings
+    return bounds.work_out(model.config.to_dict(), rows, first_position(model), stated, tokenizer.pad_token_id)

@@ -1,71 +1,60 @@
 """SetFit: a sentence embedding, then a head. It needs neither setfit nor sentence-transformers installed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-import transformers
 from numpy.typing import NDArray
 
-from safeserve.checkpoint.folder import LINEAR_HEAD, SETFIT_HEAD, Checkpoint, read_config
-from safeserve.checkpoint.sentence import read_sentence_model
-from safeserve.core.errors import StartError
-from safeserve.tasks import pooling, pretrained
+from safeserve.checkpoint.files import read_config
+from safeserve.checkpoint.folder import LINEAR_HEAD, SETFIT_HEAD, Checkpoint
+from safeserve.core.errors import Kind, RequestError, StartError
+from safeserve.core.requests import Options, Prediction
+from safeserve.tasks.embedding import Embedder
 from safeserve.tasks.linear import Linear, load_linear
-from safeserve.tasks.task import Batch, Network, Scores, Task
-from safeserve.tasks.tokenizing import Tokenizer
+from safeserve.tasks.scores import Scores, predictions
+from safeserve.tasks.task import TRIAL, Reading
 
 
-class SetFit(Task):
+class SetFit(Embedder):
+    also = ()
+    trial = (TRIAL, Options())
+
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._sentence = read_sentence_model(checkpoint)
+        super().__init__(checkpoint)
         config = read_config(checkpoint.root / "config_setfit.json", {})
-        self.model, tokenizer = pretrained.load(checkpoint, transformers.AutoModel, unused=("pooler.",))
-        if self.model.config.is_encoder_decoder:
-            self.model = self.model.get_encoder()
-        bounds, self.warnings = pretrained.find_bounds(self.model, tokenizer, self._sentence.max_tokens)
-        self.prepare = Tokenizer(tokenizer, bounds, self._clean)
-        self._stages = pooling.load_stages(self._sentence)
         if config.get("normalize_embeddings"):
-            self._stages.append(torch.nn.functional.normalize)
-        size = self._embed(torch.ones(1, self.model.config.hidden_size * len(self._sentence.pooling))).shape[1]
+            self.stages.append(torch.nn.functional.normalize)
+        self._default_prompt = checkpoint.sentence.prompt if checkpoint.sentence else ""
         self.head: Callable[[NDArray[Any]], Scores]
         if checkpoint.head and checkpoint.head.name == LINEAR_HEAD:
-            self.head = linear = load_linear(checkpoint.head, size)
+            self.head = linear = load_linear(checkpoint.head, self.dimensions)
             classes = linear.classes
         else:
             from safeserve.tasks import heads  # only a pickle needs scikit-learn
 
-            pickled = heads.load_head(checkpoint.root / SETFIT_HEAD, size)
+            pickled = heads.load_head(checkpoint.root / SETFIT_HEAD, self.dimensions)
             self.head, classes = pickled.score, pickled.classes
             self.warnings += pickled.warnings
         self.labels = _name_classes(classes, config.get("labels"))
         self.smooth = isinstance(self.head, Linear)
 
-    def _clean(self, text: str) -> str:
-        text = self._sentence.prompt + text
-        text = text.strip() if self._sentence.strip else text
-        return text.lower() if self._sentence.lower_case else text
+    def probabilities(self, vectors: NDArray[Any]) -> NDArray[Any] | None:
+        """A tree or a vote may jump at the last bit of a right vector, so only the vectors are compared."""
+        return self.head(vectors).values if self.smooth else None
 
-    def _embed(self, pooled: torch.Tensor) -> torch.Tensor:
-        pooled = pooled.cpu()
-        for stage in self._stages:
-            pooled = stage(pooled)
-        return pooled
+    def read(self, texts: Sequence[Any], options: Any) -> list[Reading | RequestError]:
+        if not isinstance(options, Options) or not all(isinstance(text, str) for text in texts):
+            message = "SetFit classifies single texts: pairs, ranking and candidate_labels need another kind of model."
+            raise RequestError(Kind.NOT_SUPPORTED, message)
+        if options.function:
+            message = "function_to_apply does not apply to SetFit, whose head gives its own scores. Leave it out."
+            raise RequestError(Kind.INVALID_PARAMETER, message)
+        return self.prompted(texts, options, self._default_prompt)
 
-    def network(self, packed: bool) -> Network:
-        return Network(self.model, packed, "last_hidden_state")
-
-    def vectors(self, output: torch.Tensor, batch: Batch, packed: bool) -> torch.Tensor:
-        return self._embed(pooling.pool(output, batch, self._sentence.pooling))
-
-    def stock_vector(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-        ids = inputs["input_ids"]
-        whole = Batch(torch.ones_like(ids).expand(4, -1, -1), ids.new_zeros(1), ids.new_tensor([ids.shape[1]]))
-        return self.vectors(self.model(**inputs, return_dict=True).last_hidden_state, whole, packed=False)
-
-    def score(self, vectors: NDArray[Any], function: str | None = None) -> Scores:
-        return self.head(vectors)
+    def finish(self, readings: list[Reading], vectors: list[list[NDArray[Any]]]) -> list[Prediction]:
+        return predictions(readings, lambda _: self.head(np.concatenate([each for [each] in vectors])), self.labels)
 
 
 def _name_classes(classes: list[Any], labels: list[Any] | None) -> list[str]:

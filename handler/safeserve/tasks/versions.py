@@ -1,5 +1,6 @@
 """Every difference between the torch and transformers versions that we run on."""
 
+import copy
 import tempfile
 import warnings
 import zipfile
@@ -18,8 +19,18 @@ from safeserve.diagnostics.stack import release
 _TRANSFORMERS = release(transformers.__version__)
 
 
-def loading_options(config: dict[str, Any], precision: str) -> dict[str, Any]:
-    options = {"dtype" if _TRANSFORMERS >= (4, 56) else "torch_dtype": getattr(torch, precision)}
+def dtype_option(precision: str) -> dict[str, Any]:
+    return {"dtype" if _TRANSFORMERS >= (4, 56) else "torch_dtype": getattr(torch, precision)}
+
+
+def model_class(auto_class: Any, config: Any, trusted: bool) -> Any:
+    """An automatic class cannot be given weights in place of a folder."""
+    with torch.device("meta"):
+        return type(auto_class.from_config(copy.deepcopy(config), trust_remote_code=trusted))
+
+
+def config_changes(config: dict[str, Any]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
     if _TRANSFORMERS < (5, 0) and (rope := dict(config.get("rope_parameters") or {})):
         # Version 4 does not know this key, and would serve with its default positions instead.
         theta, scaled = rope.pop("rope_theta", None), rope.get("rope_type") != "default"
@@ -47,12 +58,12 @@ def load_tokenizer(source: Path | str, **options: Any) -> Any:
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
     if (template := folder / "chat_template.jinja").is_file():
         config["chat_template"] = template.read_text(encoding="utf-8")
-    with tempfile.TemporaryDirectory() as copy:
+    with tempfile.TemporaryDirectory() as older:
         for path in folder.iterdir():
-            Path(copy, path.name).symlink_to(path.resolve())
-        write_json(Path(copy, "tokenizer.json"), described)
-        write_json(Path(copy, "tokenizer_config.json"), config)
-        return transformers.AutoTokenizer.from_pretrained(copy, **options)
+            Path(older, path.name).symlink_to(path.resolve())
+        write_json(Path(older, "tokenizer.json"), described)
+        write_json(Path(older, "tokenizer_config.json"), config)
+        return transformers.AutoTokenizer.from_pretrained(older, **options)
 
 
 def _for_old_tokenizers(part: Any) -> None:

@@ -1,4 +1,4 @@
-"""CSV: a column headed `inputs` or `text`, or one text to a row with no header."""
+"""CSV: a column headed `inputs` or `text`, two columns for a pair, or one text to a row with no header."""
 
 import csv
 import io
@@ -7,8 +7,10 @@ import re
 from collections.abc import Iterator
 
 from safeserve.core.errors import Kind, RequestError
+from safeserve.core.requests import Text
 
 _HEADINGS = ("inputs", "text")
+_QUESTION = ["question", "context"]
 _DELIMITERS = ",;\t|"
 _NO_SEPARATOR = "\ud800"  # half an emoji, which decoded text never holds
 _HEADER_WITHIN = 10  # rows; a report may have a title above its table
@@ -19,16 +21,18 @@ Row = tuple[int, list[str]]
 csv.field_size_limit(max(csv.field_size_limit(), 2**30))  # max_text_chars is the limit, and says so
 
 
-def texts(body: str) -> Iterator[tuple[int, str]]:
+def texts(body: str, questions: bool = False) -> Iterator[tuple[int, Text]]:
     """Each text, with its line."""
     body = body.rstrip("\x1a")
     delimiters = _DELIMITERS
     if hint := re.match(r'"?sep=([,;\t|])"?\n', body):  # Excel's
         body, delimiters = body[hint.end() - 1 :], hint[1]
-    tables = [found for delimiter in delimiters if (found := _find_header(body, delimiter))]
+    tables = [found for delimiter in delimiters if (found := _find_header(body, delimiter, questions))]
+    if not tables and questions:
+        raise RequestError(Kind.INVALID_BODY, 'The CSV needs a header row with the columns "question" and "context".')
     if not tables:
         return _without_header(body, delimiters[0])
-    return _below_header(body, *max(tables, key=lambda found: (-found[1], len(found[2]))))
+    return _below_header(body, *max(tables, key=lambda found: (-found[1], len(found[2]))), questions)
 
 
 def _rows(body: str, delimiter: str) -> Iterator[Row]:
@@ -53,13 +57,14 @@ def _headings(cells: list[str]) -> list[str]:
     return [cell.strip().strip('"').lower() for cell in _trimmed(cells)]
 
 
-def _find_header(body: str, delimiter: str) -> tuple[str, int, list[str]] | None:
+def _find_header(body: str, delimiter: str, questions: bool) -> tuple[str, int, list[str]] | None:
     above = 0
     try:
         for line, cells in itertools.islice(_rows(body[:65536], delimiter), _HEADER_WITHIN):
             names = _headings(cells)
             # Below the first row, a lone "text" is just a text.
-            if "inputs" in names or ("text" in names and (len(names) > 1 or not above)):
+            has_texts = "inputs" in names or ("text" in names and (len(names) > 1 or not above))
+            if set(_QUESTION) <= set(names) if questions else has_texts:
                 return delimiter, line, names
             above += 1
     except RequestError:  # under the wrong delimiter, quotes land in the wrong places
@@ -67,13 +72,16 @@ def _find_header(body: str, delimiter: str) -> tuple[str, int, list[str]] | None
     return None
 
 
-def _below_header(body: str, delimiter: str, header_line: int, names: list[str]) -> Iterator[tuple[int, str]]:
-    heading = next(name for name in _HEADINGS if name in names)
-    if names.count(heading) > 1 or "text_pair" in names:
-        raise RequestError(
-            Kind.INVALID_BODY, f"The CSV header at line {header_line} has two columns of text. Send one."
-        )
-    column = names.index(heading)
+def _below_header(
+    body: str, delimiter: str, header_line: int, names: list[str], questions: bool
+) -> Iterator[tuple[int, Text]]:
+    headings = _QUESTION
+    if not questions:
+        headings = [next(name for name in _HEADINGS if name in names), *["text_pair"] * ("text_pair" in names)]
+    if any(names.count(heading) > 1 for heading in headings):
+        message = f"The CSV header at line {header_line} has two columns of one name. Send one."
+        raise RequestError(Kind.INVALID_BODY, message)
+    columns = list(map(names.index, headings))
     if len(names) == 1:
         delimiter = _separator_of_one_column(body, header_line)
     for line, row in _rows(body, delimiter):
@@ -90,10 +98,11 @@ def _below_header(body: str, delimiter: str, header_line: int, names: list[str])
         elif len(cells) > len(names):
             message = f"Line {line} of the CSV has {len(cells)} cells, and the header has {len(names)}. Quote the text."
             raise RequestError(Kind.INVALID_BODY, message)
-        elif column >= len(row):
-            raise RequestError(Kind.INVALID_INPUT, f'Line {line} of the CSV has nothing in the column "{heading}".')
+        elif max(columns) >= len(row):
+            message = f'Line {line} of the CSV has nothing in the column "{names[max(columns)]}".'
+            raise RequestError(Kind.INVALID_INPUT, message)
         else:
-            yield line, row[column]
+            yield line, row[columns[0]] if len(columns) == 1 else (row[columns[0]], row[columns[1]])
 
 
 def _separator_of_one_column(body: str, header_line: int) -> str:

@@ -1,34 +1,40 @@
 """A host's request to checked texts and options. Cheap limits come before costly work."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+from safeserve.core import tasks
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.requests import Decoding, Options
-from safeserve.core.settings import CAUSAL, CLASSIFICATION, Settings
-from safeserve.wire import csv_body, json_body, media
-from safeserve.wire.message import CSV, EVENTS, JSON, JSON_LINES, TEXT, Incoming, Part, Record, Request, Style
+from safeserve.core.requests import Answering, Embedding, Options, Tagging, cost
+from safeserve.core.settings import Settings
+from safeserve.wire import csv_body, example, json_body, media, profiles
+from safeserve.wire.message import CSV, EVENTS, JSON, JSON_LINES, TEXT, Incoming, Part, Record, Request
 
 T = TypeVar("T")
 
 # curl and browsers label JSON as plain text, or not at all, unless they are told otherwise.
 _LOOKS_LIKE_JSON = re.compile(r"""\s*(\{\s*["'}]|\[\s*["'{\]])""")
 _FORM_FIELDS = ("data", "body", "inputs", "text")
+_MOST_REPEATS = 8  # of the largest body's worth of characters
 _CURL_ADVICE = "With curl -d, add -H 'Content-Type: application/json'."
 
 
-def decode(incoming: Incoming, settings: Settings, task: str = CLASSIFICATION) -> Request:
+def decode(incoming: Incoming, settings: Settings, task: str = tasks.CLASSIFICATION) -> Request:
     headers = incoming.headers
     if headers.get("describe") == "True":  # TorchServe's GET /models/NAME?customized=true
         return Request(wants_status=True)
+    if headers.get("explain") == "True":  # its /explanations/NAME
+        raise RequestError(Kind.NOT_SUPPORTED, "Explanations are not supported. Post to /predictions instead.")
     if (size := sum(len(part.content) for part in incoming.parts.values())) > settings.max_body_bytes:
         message = f"The body has {size:,} bytes; the limit is {settings.max_body_bytes:,} (max_body_bytes). Split it."
         raise RequestError(Kind.TOO_LARGE, message)
     if (encoding := headers.get("content-encoding", "").lower()) not in ("", "identity", "utf-8", "utf8"):
         raise RequestError(Kind.UNSUPPORTED_TYPE, "Content-Encoding is not supported. Send it uncompressed.", encoding)
-    part, default = _choose_part(incoming, _default_record(settings, task))
+    profile = profiles.of(headers, settings)
+    part, default = _choose_part(incoming, profiles.default_record(settings, task, profile))
     declared = media.body_format(part.content_type)
     text = media.to_text(part.content, part.content_type)
     if not text.replace("\x1a", "").strip():  # DOS ends a file with 0x1A
@@ -39,26 +45,26 @@ def decode(incoming: Incoming, settings: Settings, task: str = CLASSIFICATION) -
 
     records: Iterable[Record]
     if declared == CSV:
-        cells = _at_most(csv_body.texts(text), settings.max_texts)
-        records = (default._replace(texts=[cell], line=line) for line, cell in cells)
+        cells = _at_most(csv_body.texts(text, isinstance(default.options, Answering)), settings.max_texts)
+        records = (json_body.checked(default._replace(texts=[cell], line=line)) for line, cell in cells)
     elif declared in (JSON, JSON_LINES) or _LOOKS_LIKE_JSON.match(text):
-        values = _at_most(json_body.values(text, settings.max_texts), settings.max_texts)
+        values = _json_values(text, settings.max_texts, profile)
         if len(values) == 1 and _asks_for_status(values[0][1]):
             return Request(wants_status=True)
         request.by_line |= len(values) > 1
-        bare = len(values) == 1 and isinstance(values[0][1], dict) and "text" in values[0][1]
+        bare = len(values) == 1 and example.takes(values[0][1], default)
         records = (
             json_body.to_record(value, line if request.by_line else None, default, settings.max_texts)
             for line, value in values
         )
     else:
         text = text.rstrip("\x1a").strip()
-        records, bare, several_lines = [default._replace(texts=[text])], True, "\n" in text
+        records, bare, several_lines = [json_body.checked(default._replace(texts=[text]))], True, "\n" in text
     _collect(records, request, settings)
 
     offered: tuple[str, ...] = (JSON_LINES if declared == JSON_LINES else JSON, JSON, JSON_LINES, CSV)
-    if task != CLASSIFICATION:
-        offered = _for_generation(request, incoming, offered, bare and settings.profile == "torchserve")
+    choose = _for_generation if tasks.generates(task) else _for_encoder
+    offered = choose(request, incoming, offered, bare and profile == profiles.TORCHSERVE)
     # OpenAI's client and SageMaker's say that they accept JSON even when they ask for a stream.
     request.reply_type = EVENTS if EVENTS in offered else media.reply_format(headers.get("accept", ""), offered)
     if several_lines and request.reply_type in (JSON_LINES, CSV):
@@ -67,12 +73,30 @@ def decode(incoming: Incoming, settings: Settings, task: str = CLASSIFICATION) -
     return request
 
 
-def _default_record(settings: Settings, task: str) -> Record:
-    if task == CLASSIFICATION:
-        return Record([], Options(truncate=settings.truncate))
-    key = {"summarization": "summary_text", "translation": "translation_text"}.get(task.partition("_")[0])
-    style = Style(key=key or "generated_text", nested=task == CAUSAL, with_prompt=task == CAUSAL)
-    return Record([], Decoding(truncate=settings.truncate), style=style)
+def _json_values(text: str, most: int, profile: str) -> list[tuple[int, Any]]:
+    try:
+        return _at_most(json_body.values(text, most), most)
+    except RequestError:
+        if profile == profiles.TORCHSERVE and (value := example.literal(text)):
+            return [(1, value)]
+        raise
+
+
+def _for_encoder(request: Request, incoming: Incoming, offered: tuple[str, ...], bare: bool) -> tuple[str, ...]:
+    """The reply formats that suit this request."""
+    records, without_rows = request.records, offered[:-1]
+    if bare and not records[0].is_list and not request.by_line:
+        if isinstance(records[0].options, Tagging):
+            records[0] = records[0]._replace(options=dataclasses.replace(records[0].options, bare=True))
+            return without_rows
+        if isinstance(records[0].options, Options | Answering):
+            return (TEXT, *offered)
+    if any(record.style.dialect != "inputs" for record in records):
+        return without_rows
+    embeds = records and isinstance(records[0].options, Embedding)
+    if embeds and media.reply_format(incoming.headers.get("accept", ""), offered) == CSV:  # A row holds one vector.
+        records[:] = [each._replace(options=dataclasses.replace(each.options, pooled=True)) for each in records]
+    return offered
 
 
 def _for_generation(request: Request, incoming: Incoming, offered: tuple[str, ...], bare: bool) -> tuple[str, ...]:
@@ -105,14 +129,22 @@ def _asks_for_status(value: Any) -> bool:
 
 
 def _collect(records: Iterable[Record], request: Request, settings: Settings) -> None:
-    count = 0
+    count = characters = 0
     for record in records:
-        if (count := count + (record.answers or 1)) > settings.max_texts:
+        passes = len(getattr(record.options, "candidate_labels", "1"))
+        if (count := count + (record.answers * passes or 1)) > settings.max_texts:
             raise json_body.too_many(settings.max_texts)
         for position, text in enumerate(record.texts):
-            if len(text) > settings.max_text_chars:
+            if (size := len(text) if isinstance(text, str) else max(map(len, text))) > settings.max_text_chars:
                 limit = f"the limit is {settings.max_text_chars:,} (max_text_chars)"
-                raise RequestError(Kind.TOO_LARGE, f"{record.name(position)} has {len(text):,} characters; {limit}.")
+                raise RequestError(Kind.TOO_LARGE, f"{record.name(position)} has {size:,} characters; {limit}.")
+            characters += cost(text, record.options)
+        if characters > (most := _MOST_REPEATS * settings.max_body_bytes):
+            message = (
+                f"With the query, prompt or labels repeated for each text, the request has more than {most:,} "
+                f"characters ({_MOST_REPEATS} times max_body_bytes). Split it."
+            )
+            raise RequestError(Kind.TOO_LARGE, message)
         request.records.append(record)
 
 

@@ -1,13 +1,14 @@
-"""Results and errors to bytes, in the shapes of transformers' pipelines."""
+"""Results and errors to bytes."""
 
+import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.requests import Prediction
-from safeserve.wire.message import CSV, JSON, Record, Reply, Request
+from safeserve.wire import example, profiles, shapes
+from safeserve.wire.message import CSV, JSON, TEXT, Reply, Request
 
 dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.]*$)")
@@ -19,30 +20,34 @@ def json_reply(value: Any, status: int = 200) -> Reply:
     return Reply(status, JSON, dump(value).encode())
 
 
-def error_reply(error: RequestError) -> Reply:
+def error_reply(error: RequestError, profile: str = profiles.PIPELINE) -> Reply:
     """One body for every client: the SageMaker toolkit's keys, and Hugging Face's."""
     kind, text = error.kind, error.reply
-    body = {"code": kind.status, "type": kind.label, "message": text, "error": text, "error_type": kind.error_type}
-    return json_reply(body, kind.status)
+    status, error_type = kind.status, kind.error_type
+    if profile == profiles.TEI:
+        status, error_type = {400: 422}.get(status, status), error_type.replace("generation", "backend").capitalize()
+    body = {"code": status, "type": kind.label, "message": text, "error": text, "error_type": error_type}
+    return json_reply(body, status)
 
 
-def check_reply_can_fit(request: Request, labels: list[str], limit: int) -> None:
+def check_reply_can_fit(request: Request, labels: Sequence[str], limit: int, dimensions: int = 0) -> None:
     """Refuses before the model runs, where even the shortest possible reply is too large."""
     overhead = _LEAST_BYTES.get(request.reply_type, _LEAST_JSON_BYTES)
-    sizes = [0]
-    for length in sorted(map(len, labels)):
-        sizes.append(sizes[-1] + length + overhead)
-    least = sum(
-        len(each.texts) * sizes[min(each.options.top_k or len(labels), len(labels))] for each in request.records
-    )
-    if least > limit:
+    sizes = list(itertools.accumulate((length + overhead for length in sorted(map(len, labels))), initial=0))
+    if (least := sum(shapes.least_bytes(record, sizes, dimensions) for record in request.records)) > limit:
         raise _too_large(f"at least {least:,}", limit)
 
 
-def encode(request: Request, predictions: list[Prediction], limit: int) -> Reply:
-    if request.reply_type == CSV:
-        return sized(to_csv(_rows(predictions)), CSV, limit)
-    return sized(to_json(_values(request, predictions), request.reply_type), request.reply_type, limit)
+def encode(request: Request, results: list[Any], limit: int) -> Reply:
+    if request.reply_type == TEXT:
+        text = example.bare_reply(request.records[0], results[0])
+    elif request.reply_type == CSV:
+        text = to_csv(shapes.rows(request.records, results))
+    else:
+        text = to_json(_values(request, results), request.reply_type)
+    cut = sum(each.truncated for each in results)  # Some shapes have no place to say so.
+    warning = f"{cut:,} of the {len(results):,} texts were cut to the model's limit." if cut else ""
+    return sized(text, request.reply_type, limit)._replace(warning=warning)
 
 
 def sized(text: str, content_type: str, limit: int) -> Reply:
@@ -75,31 +80,15 @@ def _too_large(size: str, limit: int) -> RequestError:
     return RequestError(Kind.TOO_LARGE, message + "Send fewer texts, or ask for less about each.")
 
 
-def _answer(record: Record, prediction: Prediction) -> Any:
-    flag = {"truncated": True} if prediction.truncated else {}
-    scores = [{"label": label, "score": score, **flag} for label, score in prediction.scores]
-    return scores[0] if record.options.best_only else scores
-
-
-def _values(request: Request, predictions: list[Prediction]) -> Any:
-    remaining = iter(predictions)
-    answers = [(record, [_answer(record, next(remaining)) for _ in record.texts]) for record in request.records]
-    if request.by_line:
-        values = [each if record.is_list else each[0] for record, each in answers]
-    else:
-        [(record, values)] = answers
-        # The pipeline does not nest a lone text's ranked scores.
-        if request.reply_type == JSON and not record.is_list and not record.options.best_only and record.options.ranked:
-            values = values[0]
-    return values
-
-
-def _rows(predictions: list[Prediction]) -> Iterator[list[Any]]:
-    """One row per text, so that the reply lines up with the request. Further labels go in further columns."""
-    places = max((len(prediction.scores) for prediction in predictions), default=1)
-    truncated = any(prediction.truncated for prediction in predictions)
-    more = (f"{name}_{place}" for place in range(2, places + 1) for name in ("label", "score"))
-    yield ["label", "score", *more, *["truncated"] * truncated]
-    for scores, cut in predictions:
-        cells = [cell for pair in scores for cell in pair]
-        yield [*cells, *[""] * (2 * places - len(cells)), *[str(cut).lower()] * truncated]
+def _values(request: Request, results: list[Any]) -> Any:
+    """One JSON value, or one for each line."""
+    remaining, lines = iter(results), []
+    for record in request.records:
+        own = list(itertools.islice(remaining, len(record.texts)))
+        if (value := shapes.of_keyed(record, own)) is None:
+            each = [shapes.of_text(record, text, result) for text, result in zip(record.texts, own, strict=True)]
+            if not request.by_line:
+                return shapes.of_body(record, each) if request.reply_type == JSON else each
+            value = each if record.is_list else each[0]
+        lines.append(value)
+    return lines[0] if request.reply_type == JSON and not request.by_line else lines

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.requests import Decoding
-from safeserve.wire import openai
+from safeserve.core.requests import Decoding, Entailment
+from safeserve.wire import keyed, openai
 from safeserve.wire.decoding import read_decoding
-from safeserve.wire.media import mend
+from safeserve.wire.inputs import as_items, as_text
 from safeserve.wire.message import Record
-from safeserve.wire.parameters import read_options
+from safeserve.wire.options import read_options
+from safeserve.wire.profiles import TORCHSERVE
 
 _BLANK = re.compile(r"[\s\x1a]*")  # DOS ends a file with 0x1A
 _EXAMPLE = 'Send {"inputs": "a text"} or {"inputs": ["a text", "another"]}.'
@@ -52,33 +53,27 @@ def values(text: str, most: int) -> Iterator[tuple[int, Any]]:
 def to_record(value: Any, line: int | None, default: Record, most: int) -> Record:
     """`default` has the options and style that apply where the value gives none."""
     try:
-        generating = isinstance(default.options, Decoding)
-        if generating and isinstance(value, dict) and value.keys() & openai.KEYS and "inputs" not in value:
-            inputs, given, default = openai.split(value, default)
-        else:
-            inputs, given = _split(value, generating)
+        inputs, given, default = _split(value, default)
         default = with_parameters(given, default) if given else default
+        items, is_list = as_items(inputs, default)
     except RequestError as error:
         raise RequestError(error.kind, f"line {line}: " * (line is not None) + error.message, error.got) from None
-    record = Record([], default.options, isinstance(inputs, list), line, default.style)
-    if record.is_list and len(inputs) > most:
-        raise too_many(most, len(inputs))
-    for position, item in enumerate(inputs if record.is_list else [inputs]):
-        if isinstance(item, dict) and len(item) == 1:
-            item = item.get("text", item.get("inputs", item))
-        if not isinstance(item, str):
-            wanted = "a string" if record.is_list else "a string or a list of strings"
-            pair = " Text pairs are not supported." * (isinstance(item, dict) and "text_pair" in item)
-            raise RequestError(Kind.INVALID_INPUT, f"{record.name(position)} must be {wanted}.{pair}", item)
-        record.texts.append(mend(item))
-    return record
+    if len(items) > most:
+        raise too_many(most, len(items))
+    return checked(Record(items, default.options, is_list, line, default.style))
+
+
+def checked(record: Record) -> Record:
+    """From a record that holds whatever the body gave."""
+    if isinstance(record.options, Entailment) and not record.options.candidate_labels:
+        raise RequestError(Kind.INVALID_PARAMETER, 'Send "parameters": {"candidate_labels": ["a label", "another"]}.')
+    return record._replace(texts=[as_text(item, record, position) for position, item in enumerate(record.texts)])
 
 
 def with_parameters(given: dict[str, Any], default: Record) -> Record:
-    if isinstance(default.options, Decoding):
-        options, style = read_decoding(given, default.options, default.style)
-        return default._replace(options=options, style=style)
-    return default._replace(options=read_options(given, default.options))
+    read: Any = read_decoding if isinstance(default.options, Decoding) else read_options
+    options, style = read(given, default.options, default.style)
+    return default._replace(options=options, style=style)
 
 
 def too_many(most: int, count: int | None = None) -> RequestError:
@@ -86,17 +81,30 @@ def too_many(most: int, count: int | None = None) -> RequestError:
     return RequestError(Kind.TOO_LARGE, f"The request has {has}; the limit is {most:,} (max_texts). Split it.")
 
 
-def _split(value: Any, generating: bool) -> tuple[Any, dict[str, Any]]:
-    """The inputs, and the parameters, which may stand beside them or in objects of their own."""
+def _split(value: Any, default: Record) -> tuple[Any, dict[str, Any], Record]:
+    """The inputs, the parameters, and the defaults of the body's dialect."""
     if not isinstance(value, dict):
-        return value, {}
+        return value, {}, default
+    generating = isinstance(default.options, Decoding)
+    if generating and value.keys() & openai.KEYS and "inputs" not in value:
+        return openai.split(value, default)
+    if found := keyed.split(value, default):
+        return found.inputs, _flattened(found.rest, generating), found.default
     key = "inputs" if "inputs" in value else "text"
     if key not in value:
-        found = (next(iter(value)),) if value else ()
-        raise RequestError(Kind.INVALID_INPUT, f'The JSON object has no "inputs". {_EXAMPLE}', *found)
-    given = {name: each for name, each in value.items() if name != key}
-    if key == "text" and generating:  # With Captum on, TorchServe's example wants one beside every text.
-        given.pop("target", None)
+        first = (next(iter(value)),) if value else ()
+        raise RequestError(Kind.INVALID_INPUT, f'The JSON object has no "inputs". {_EXAMPLE}', *first)
+    inputs, given = value[key], {name: each for name, each in value.items() if name != key}
+    if key == "text":
+        if generating or default.style.profile == TORCHSERVE:  # The example's clients send one for Captum.
+            given.pop("target", None)
+        if "text_pair" in given:
+            inputs = {"text": inputs, "text_pair": given.pop("text_pair")}
+    return inputs, _flattened(given, generating), default
+
+
+def _flattened(given: dict[str, Any], generating: bool) -> dict[str, Any]:
+    """Parameters may stand beside the inputs, or in objects of their own."""
     for section in ("parameters", "options", *("generate_parameters", "generate_kwargs") * generating):
         if (inner := given.pop(section, None)) is None:
             continue
@@ -105,4 +113,4 @@ def _split(value: Any, generating: bool) -> tuple[Any, dict[str, Any]]:
         if twice := given.keys() & inner.keys():
             raise RequestError(Kind.INVALID_PARAMETER, "A parameter is given twice. Send it once.", min(twice))
         given |= inner
-    return value[key], given
+    return given

@@ -30,29 +30,34 @@ class Reply(NamedTuple):
 
 @dataclass(frozen=True)
 class Style:
-    """How a generated text is to be presented."""
+    """How a result is to be presented."""
 
-    dialect: str = "inputs"  # or OpenAI's prompt or messages: the key that held the prompt
+    dialect: str = "inputs"  # the key that held the texts
     key: str = "generated_text"
     nested: bool = False  # a list of prompts gets a list for each
-    with_prompt: bool = False
+    with_prompt: bool = False  # or a reranked text
     details: bool = False  # TGI's; or in one of OpenAI's streams, the usage
     stream: bool = False
     tidy: bool = False
     model: str = "safeserve"
+    profile: str = "pipeline"
+    base64: bool = False  # an embedding
+    most: int | None = None  # reranked texts
 
 
 class Record(NamedTuple):
     """One JSON value, or one row. Its answer is one line of a JSON Lines reply."""
 
-    texts: list[str]
-    options: Any  # Options or Decoding
+    texts: list[Any]  # each a Text
+    options: Any  # Limits or Decoding
     is_list: bool = False
     line: int | None = None
     style: Style = Style()
 
     def name(self, position: int = 0) -> str:
-        return f"line {self.line}: " * (self.line is not None) + self.style.dialect + f"[{position}]" * self.is_list
+        name = self.style.dialect + f"[{position}]" * self.is_list
+        is_source = self.style.dialect == "sentences" and position == len(self.texts) - 1
+        return f"line {self.line}: " * (self.line is not None) + ("source_sentence" if is_source else name)
 
     @property
     def answers(self) -> int:

@@ -15,6 +15,7 @@ from safeserve.core.requests import Decoding
 from safeserve.engine import proof
 from safeserve.engine.decoder.runner import MOST_ROWS, Row, Runner
 from safeserve.engine.device import Device
+from safeserve.engine.precision import Error
 from safeserve.tasks.generation import Generation
 from safeserve.tasks.stepping import IDS, OWNERS, POSITIONS, SLOTS, SOURCE
 
@@ -29,12 +30,13 @@ class Sample(NamedTuple):
 
 class Probe:
     def __init__(self, task: Generation, device: Device, lengths: list[int]) -> None:
-        self._task = task
+        self._task, self._device = task, device
+        self.rounding = 0.0  # how far an integer precision has moved the logits
         self._steps = min(proof.ROUNDS + 1, task.budgets.max_total_tokens)
-        self._samples = [self._sample(device, length) for length in lengths]
+        self._samples = [self._sample(length) for length in lengths]
         self.slowest_step = 0.0
 
-    def _sample(self, device: Device, length: int) -> Sample:
+    def _sample(self, length: int) -> Sample:
         task = self._task
         try:
             prompt = task.prepare(
@@ -45,13 +47,30 @@ class Probe:
         words = itertools.cycle(token % task.vocabulary for token in prompt.source or prompt.ids)
         total = min(length + self._steps - 1, task.budgets.max_total_tokens)
         ids = [*(prompt.ids if task.seq2seq else []), *itertools.islice(words, total)][:total]
-        inputs = {"input_ids": prompt.source, "decoder_input_ids": ids} if task.seq2seq else {"input_ids": ids}
-        with torch.no_grad():
-            tensors = {name: torch.tensor([row], device=device.target) for name, row in inputs.items()}
-            logits = task.model(**tensors, return_dict=True).logits[0, -self._steps :, : task.vocabulary]
+        logits = self._logits(prompt.source, ids)
         if not logits.max(dim=1).values.isfinite().all():
             raise StartError("The model's output is not finite for an ordinary text. Its weights probably hold NaN.")
-        return Sample(prompt.source, ids, logits.to("cpu", torch.float32, copy=True))
+        return Sample(prompt.source, ids, logits)
+
+    @torch.no_grad()
+    def _logits(self, source: list[int], ids: list[int]) -> torch.Tensor:
+        inputs = {"input_ids": source, "decoder_input_ids": ids} if self._task.seq2seq else {"input_ids": ids}
+        tensors = {name: torch.tensor([row], device=self._device.target) for name, row in inputs.items()}
+        logits = self._task.model(**tensors, return_dict=True).logits[0, -self._steps :, : self._task.vocabulary]
+        return logits.to("cpu", torch.float32, copy=True)
+
+    def measure(self) -> Error:
+        """How far the model, as it now is, has moved from the references: its logits, and a token's probability."""
+        logits = torch.cat([self._logits(sample.source, sample.ids) for sample in self._samples])
+        expected = torch.cat([sample.logits for sample in self._samples])
+        if not logits.max(dim=1).values.isfinite().all():
+            raise FloatingPointError("the model's output is not finite")
+        return Error(
+            float(_distance(logits, expected)[0].max()), float((logits.softmax(1) - expected.softmax(1)).abs().max())
+        )
+
+    def stock_load(self) -> Callable[[], object]:
+        return functools.partial(self._logits, *self._samples[0][:2])
 
     def check(self, runner: Runner) -> None:
         """Real sequences: alone, then together, in slots that the others have left."""
@@ -122,13 +141,14 @@ class Probe:
         return logits
 
     def _compare(self, logits: torch.Tensor, expected: torch.Tensor, where: str) -> None:
-        """A constant added to a row changes nothing, though it does coarsen the row's rounding."""
-        logits, expected = logits.nan_to_num(neginf=0), expected.nan_to_num(neginf=0)
-        spread = expected.std(dim=1).clamp(min=1e-6)
-        error = (logits - expected).std(dim=1) / spread
-        dtype = self._task.model.dtype
-        allowed = (_EXACT if dtype == torch.float32 else _ROUNDED) + 2 * torch.finfo(dtype).eps * expected.mean(
-            1
-        ).abs() / spread
-        if (error > allowed).any():
+        (error, offset), dtype = _distance(logits, expected), self._task.model.dtype
+        allowed = max(_EXACT if dtype == torch.float32 else _ROUNDED, 3 * self.rounding)
+        if (error > allowed + 2 * torch.finfo(dtype).eps * offset).any():
             raise proof.wrong_numbers(where, f"the logits differ from the stock model's by {error.max():.2%}")
+
+
+def _distance(logits: torch.Tensor, expected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's error and mean, over its spread. A constant added to a row only coarsens its rounding."""
+    logits, expected = logits.nan_to_num(neginf=0), expected.nan_to_num(neginf=0)
+    spread = expected.std(dim=1).clamp(min=1e-6)
+    return (logits - expected).std(dim=1) / spread, expected.mean(1).abs() / spread

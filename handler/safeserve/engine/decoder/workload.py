@@ -14,16 +14,20 @@ from safeserve.checkpoint import budgets
 from safeserve.core.errors import StartError
 from safeserve.core.modes import Need
 from safeserve.core.protocol import Failure, Traits
+from safeserve.core.requests import Decoding, Job
 from safeserve.diagnostics import catalogue
-from safeserve.engine import proof
+from safeserve.engine import precision, proof
 from safeserve.engine.decoder.pool import Pool
 from safeserve.engine.decoder.probe import Probe
 from safeserve.engine.decoder.runner import Runner
 from safeserve.engine.decoder.scheduler import Scheduler
 from safeserve.engine.modes import Mode
+from safeserve.engine.precision import Error
+from safeserve.engine.products import layers
 from safeserve.engine.workload import Setup, Workload
 from safeserve.tasks.generation import Generation
 from safeserve.tasks.stepping import Pooled, Stepper
+from safeserve.tasks.task import TRIAL
 
 POOLED, GENERATE = "pooled", "generate"
 _LENGTHS = [1, 3, 9, 20]
@@ -32,20 +36,45 @@ _LENGTHS = [1, 3, 9, 20]
 class Generator(Workload):
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        precision = setup.traits.precision if setup.traits else _precision(setup)
-        self.task = Generation(setup.checkpoint, setup.settings, precision, _placement(setup))
-        if not setup.settings.model_parallel:
-            self.task.model.to(setup.device.target)
+        loaded_as = setup.traits.loaded_as if setup.traits else _loaded_as(setup)
+        self._loaded_as, self.task = loaded_as, self._load(loaded_as)
         self.eager: Runner | None = None
         if setup.traits is None:
-            self.traits = self._decide(precision)
+            self.traits = self._decide()
         else:
             self.traits = setup.traits
             assert self.traits.budgets
             self.task.budgets = self.traits.budgets
             self._probe = Probe(self.task, setup.device, _LENGTHS if setup.trying else _LENGTHS[:2])
+            if self.traits.precision in layers.INTEGERS:
+                self._convert(self.traits.precision)
+                self._probe.rounding = self.traits.rounding[0]
             if self.traits.layout == POOLED:
                 self._make_runner(*self._make_stepper())
+
+    def lower(self, precision: str) -> Error:
+        if self._setup.settings.model_parallel:
+            raise NotImplementedError("the model is spread over devices (model_parallel)")
+        self._convert(precision)
+        return self._probe.measure()
+
+    def seconds(self) -> list[float]:
+        return proof.race([self._probe.stock_load()])[0]
+
+    def restore(self) -> None:
+        self.task.model = None  # frees the old weights first
+        self.task.model = self._load(self._loaded_as).model
+
+    def _load(self, dtype: str) -> Generation:
+        task = Generation(self._setup.checkpoint, self._setup.settings, dtype, _placement(self._setup))
+        if not self._setup.settings.model_parallel:
+            task.model.to(self._setup.device.target)
+        return task
+
+    def _convert(self, precision: str) -> None:
+        if precision == "int16":
+            self.load_kernel()
+        layers.convert(self.task.model, precision, self._setup.device)
 
     def prove(self, mode: Mode | None, thorough: bool = False) -> None:
         if (runner := self._runner(mode)) and self.eager:
@@ -62,6 +91,7 @@ class Generator(Workload):
         assert self.eager
         grid, table = self._probe.made_up_step(self.eager, 8, 64, 0)
         inputs = [torch.from_numpy(each.copy()).to(self._setup.device.target) for each in (grid, table[:, :64])]
+        self.lay_in_panels(self.eager.stepper)
         free = torch.export.Dim.DYNAMIC
         shapes = ({1: free}, {1: free}, [{0: free} for _ in self.state])
         return torch.export.export(self.eager.stepper, (*inputs, self.state), dynamic_shapes=shapes, strict=False)
@@ -90,11 +120,10 @@ class Generator(Workload):
         self.eager = Runner(self.task, self._setup.device, stepper, pool, self.network)
         return self.eager
 
-    def _decide(self, precision: str) -> Traits:
+    def _decide(self) -> Traits:
         task, device, reason = self.task, self._setup.device, None
         try:
-            stepper, shapes = self._make_stepper()
-            numbers = sum(shape.numel() for shape in shapes)
+            numbers = sum(shape.numel() for shape in self._make_stepper()[1])
         except Exception as error:  # An architecture that cannot take our attention may say so in any way at all.
             reason, config = _reason(error), task.model.config
             numbers = 2 * getattr(config, "num_hidden_layers", 24) * getattr(config, "hidden_size", 2048)
@@ -104,23 +133,32 @@ class Generator(Workload):
         limits = task.budgets = budgets.work_out(task.source, task.target, self._setup.settings, room, step)
         longest = min(limits.max_batch_prefill_tokens, step, task.window or step) - 4
         self._probe = Probe(task, device, [length for length in _LENGTHS if length < longest] + [max(1, longest)])
+        weights = sum(tensor.numel() * tensor.element_size() for tensor in task.model.parameters())
+        suits_kernel, asked = layers.suits_kernel(task.model, device), self._setup.settings.precision
+        passed, trials = precision.choose(self, self._setup, []) if asked in layers.INTEGERS else (None, [])
+        chosen = passed.precision if passed else self._loaded_as
+        self._probe.rounding = (passed.error if passed else None) or 0.0
         if reason is None:
             try:
-                runner = self._make_runner(stepper, shapes)
+                runner = self._make_runner(*self._make_stepper())
                 self._probe.check(runner)
                 self._probe.check_shapes(runner, runner, thorough=False)
             except Exception as error:
                 if not device.usable():
                     raise
                 reason, self.eager, self.state, self.network = _reason(error), None, [], task.model
-        weights = sum(tensor.numel() * tensor.element_size() for tensor in task.model.parameters())
         cause = f"this model runs through generate(), which is not compiled, because {reason}"
         return Traits(
             task=task.name,
-            precision=precision,
+            precision=chosen,
+            precisions=trials,
+            loaded_as=self._loaded_as,
+            rounding=(self._probe.rounding, 0.0),
+            kernel=self.kernel_for(chosen, suits_kernel and not reason),
+            trial=Job([TRIAL], list(Decoding({"max_new_tokens": 2}).copies())),
             layout=GENERATE if reason else POOLED,
             max_tokens=limits.max_input_tokens,
-            warnings=task.warnings,
+            warnings=task.warnings + precision.warnings(trials, asked, chosen),
             memory=weights + token_bytes * limits.max_batch_total_tokens // 2,
             slowest_step=self._probe.slowest_step,
             budgets=limits,
@@ -139,15 +177,15 @@ def _reason(error: Exception) -> str:
     return f"the shared cache failed its probe ({cause})"
 
 
-def _precision(setup: Setup) -> str:
+def _loaded_as(setup: Setup) -> str:
     """The checkpoint's own, since a lower one would change the text. If the device only emulates that, float32."""
-    if setup.settings.precision != "auto":
-        return setup.settings.precision
+    if (asked := setup.settings.precision) not in ("auto", "int8"):
+        return "float32" if asked == "int16" else asked
     config = setup.checkpoint.config
     saved = config.get("dtype") or config.get("torch_dtype")
     if saved not in ("bfloat16", "float16"):
         return "float32"
-    widened = 2 * sum(path.stat().st_size for path in setup.checkpoint.weights)
+    widened = 2 * sum(path.stat().st_size for path in setup.checkpoint.weights.files)
     fits = 1.5 * widened < setup.device.free_memory(setup.settings.model_parallel)
     return "float32" if fits and saved not in setup.device.lower_precisions() else saved
 
@@ -184,7 +222,7 @@ def _beat_between_layers(model: torch.nn.Module, beat: Callable[[], None]) -> No
             beaten_at = time.monotonic()
             beat()
 
-    for layers in model.modules():
-        if isinstance(layers, torch.nn.ModuleList):
-            for layer in layers:
+    for stack in model.modules():
+        if isinstance(stack, torch.nn.ModuleList):
+            for layer in stack:
                 layer.register_forward_hook(hook)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-PACKED, PADDED, SINGLE = LAYOUTS = ("packed", "padded", "single")
+from safeserve.tasks.task import PACKED, SINGLE
 
 _ROW_WIDTH = 64  # attention grows with the square of a row's width, and at 64 it is still a few percent
 _SMALLEST_BUCKET = 16

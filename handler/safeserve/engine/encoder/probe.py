@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -12,60 +11,38 @@ import torch
 from numpy.typing import NDArray
 
 from safeserve.core.errors import RequestError, StartError
-from safeserve.core.requests import Options
+from safeserve.core.requests import Limits
 from safeserve.engine import proof
 from safeserve.engine.device import Device
-from safeserve.engine.encoder.packing import SINGLE, Arrangement
+from safeserve.engine.encoder.packing import Arrangement
 from safeserve.engine.encoder.runner import Runner
-from safeserve.tasks.task import Task
+from safeserve.engine.precision import Error
+from safeserve.tasks.task import SINGLE, Task
 from safeserve.tasks.tokenizing import Tokens
 
 _SHORT = (5, 9, 12, 13, 17, 24, 33)
-
-
-class Error(NamedTuple):
-    vectors: float  # relative distance; 0.045 is a cosine of 0.999
-    scores: float
-
-
-EXACT = Error(0.002, 0.002)  # float32 against float32
-ROUNDED = Error(0.045, 0.02)
-ANY = Error(math.inf, math.inf)
+_WIDEST = 8192  # Of a vector for each token that is larger, as a vocabulary is, only two are kept.
 
 
 class Sample(NamedTuple):
     tokens: Tokens
-    vector: NDArray[Any]
+    vectors: NDArray[Any]
 
 
 class Probe:
     """Made while the model is still in float32, because the references come from it."""
 
     def __init__(self, task: Task, device: Device, lengths: list[int], rounds: int = proof.ROUNDS) -> None:
-        self._task = task
         self._rounds = rounds
         self.slowest_step = 0.0
         lengths = sorted({min(length, task.prepare.bounds.max_tokens) for length in (0, *_SHORT, *lengths)})
         self._samples = {
-            length: [self._sample(device, length, seed) for seed in range(rounds if length <= 512 else 1)]
+            length: [_sample(task, device, length, seed) for seed in range(rounds if length <= 512 else 1)]
             for length in lengths
         }
         self._short = [length for length in lengths if length <= _SHORT[-1]]
-        self._scale = np.mean([np.linalg.norm(each[0].vector) for each in self._samples.values()])
-
-    def _sample(self, device: Device, length: int, seed: int) -> Sample:
-        prepare = self._task.prepare
-        text = proof.text(length + 1, length * proof.ROUNDS + seed)
-        [tokens] = prepare([text], Options(max_tokens=max(length, prepare.min_tokens)))
-        if isinstance(tokens, RequestError):
-            raise StartError(f"The tokenizer does not fit the model: an ordinary text {tokens.message}")
-        inputs = {"input_ids": tokens.ids, "attention_mask": [1] * len(tokens.ids), "token_type_ids": tokens.types}
-        with torch.no_grad():
-            tensors = {name: torch.tensor([row], device=device.target) for name, row in inputs.items() if row}
-            vector = self._task.stock_vector(tensors)[0].float().cpu().numpy()
-        if not np.isfinite(vector).all():
-            raise StartError("The model's output is not finite for an ordinary text. Its weights probably hold NaN.")
-        return Sample(tokens, vector)
+        norms = (np.linalg.norm(each[0].vectors, axis=1).mean() for each in self._samples.values())
+        self._scale = max(float(np.mean(list(norms))), 1e-6)
 
     def _take(self, lengths: list[int], turn: int) -> list[Sample]:
         groups = (self._samples[length] for length in lengths)
@@ -95,8 +72,8 @@ class Probe:
             if longest <= 512:
                 yield [longest, longest, *self._short], None
 
-    def check(self, runner: Runner, allowed: Error, thorough: bool = False) -> Error:
-        """Returns the largest error seen."""
+    def check(self, runner: Runner, allowed: Error | None, thorough: bool = False) -> Error:
+        """Returns the largest error seen. With `allowed` None, it only measures."""
         worst = Error(0.0, 0.0)
         for lengths, arrangement in self._cases(runner, thorough):
             # The large cases are there for their shapes; on CUDA graphs the buckets have had every round.
@@ -112,22 +89,44 @@ class Probe:
                 started = time.perf_counter()
                 vectors = proof.run_compiled(runner.forward, where, work)
                 self.slowest_step = max(self.slowest_step, time.perf_counter() - started)
-                error = self._compare(vectors, np.stack([sample.vector for sample in samples]))
-                if error.vectors > allowed.vectors or error.scores > allowed.scores:
+                error = self._compare(runner.task, vectors, samples)
+                if allowed and not error.within(allowed):
                     how = f"the output differs from the stock model's by {error.vectors:.2%}"
                     raise proof.wrong_numbers(where, f"{how}, and the scores by {error.scores:.2g}")
                 worst = Error(max(worst.vectors, error.vectors), max(worst.scores, error.scores))
         return worst
 
-    def _compare(self, vectors: NDArray[Any], expected: NDArray[Any]) -> Error:
-        distance = float(np.linalg.norm(vectors - expected, axis=1).max() / max(self._scale, 1e-6))
-        if not self._task.smooth:  # A tree or a vote may jump at the last bit of a right vector.
-            return Error(distance, 0.0)
-        # With scores this close, the label can differ only on a near-tie.
-        got, wanted = self._task.score(vectors).values, self._task.score(expected).values
-        return Error(distance, float((np.abs(got - wanted) / np.maximum(np.abs(wanted), 1)).max()))
+    def _compare(self, task: Task, found: list[NDArray[Any]], samples: list[Sample]) -> Error:
+        """With scores close, a label can differ only on a near-tie."""
+        distance = scores = 0.0
+        for vectors, (_, expected) in zip(found, samples, strict=True):
+            if vectors.shape != expected.shape:
+                raise ValueError(f"the output has the shape {vectors.shape}, and the stock model's {expected.shape}")
+            distance = max(distance, float(np.linalg.norm(vectors - expected, axis=1).max()) / self._scale)
+            got, wanted = task.probabilities(vectors), task.probabilities(expected)
+            if got is not None and wanted is not None:
+                scores = max(scores, float((np.abs(got - wanted) / np.maximum(np.abs(wanted), 1)).max()))
+        return Error(distance, scores)
 
     def loads(self, runner: Runner) -> list[Callable[[], object]]:
         batch = self.typical()
         loads = [batch[len(batch) // 2 :][:1], batch[: 2 if runner.packer.layout == SINGLE else None]]
         return [functools.partial(runner, load) for load in loads]
+
+
+def _sample(task: Task, device: Device, length: int, seed: int) -> Sample:
+    text, limit = proof.text(length + 1, length * proof.ROUNDS + seed), max(length, task.prepare.min_tokens)
+    paired = task.pairs and length % 2 and length > _SHORT[0]  # so that the second token type is proven too
+    [tokens] = task.prepare([(proof.text(2, seed), text) if paired else text], Limits(max_tokens=limit))
+    if isinstance(tokens, RequestError):
+        raise StartError(f"The tokenizer does not fit the model: an ordinary text {tokens.message}")
+    inputs = {"input_ids": tokens.ids, "attention_mask": [1] * len(tokens.ids), "token_type_ids": tokens.types}
+    with torch.no_grad():
+        tensors = {name: torch.tensor([row], device=device.target) for name, row in inputs.items() if row}
+        vectors = task.stock_vectors(tensors)
+    if task.per_token and vectors.shape[1] > _WIDEST:
+        picks = sorted({len(vectors) // 2, len(vectors) - 1})
+        tokens, vectors = tokens._replace(picks=picks), vectors[picks]
+    if not vectors.isfinite().all():
+        raise StartError("The model's output is not finite for an ordinary text. Its weights probably hold NaN.")
+    return Sample(tokens, vectors.float().cpu().numpy())

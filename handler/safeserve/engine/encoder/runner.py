@@ -1,4 +1,4 @@
-"""The hot path: tokens in, one vector per text out."""
+"""The hot path: windows of tokens in, and each one's vectors out."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from safeserve.engine.device import Device, Forward
-from safeserve.engine.encoder.packing import PACKED, Arrangement, Packer
+from safeserve.engine.encoder.packing import Arrangement, Packer
 from safeserve.tasks.task import IDS, POSITIONS, SEGMENTS, TYPES, Batch, Task
 from safeserve.tasks.tokenizing import Tokens
 
@@ -20,41 +20,48 @@ class Runner:
     packer: Packer
     forward: Forward
 
-    def __call__(self, texts: list[Tokens]) -> NDArray[Any]:
-        parts, order = [], []
+    def __call__(self, texts: list[Tokens]) -> list[NDArray[Any]]:
+        found: dict[int, NDArray[Any]] = {}
         for arrangement in self.packer.arrange([len(text.ids) for text in texts]):
-            parts.append(self.run(texts, arrangement))
-            order += [index for row in arrangement.rows for index in row]
-        return np.concatenate(parts)[np.argsort(order)]
+            order = (index for row in arrangement.rows for index in row)
+            found.update(zip(order, self.run(texts, arrangement), strict=True))
+        return [found[index] for index in range(len(texts))]
 
     @torch.no_grad()
-    def run(self, texts: list[Tokens], arrangement: Arrangement) -> NDArray[Any]:
-        """One forward pass. The vectors come in the arrangement's order."""
+    def run(self, texts: list[Tokens], arrangement: Arrangement) -> list[NDArray[Any]]:
+        """One forward pass. Each text gets [1, size] or [picks, size], in the arrangement's order."""
         batch = self.lay_out(texts, arrangement)
-        vectors = self.task.vectors(self.forward(batch.grid), batch, self.packer.layout == PACKED)
+        vectors = self.task.vectors(self.forward(batch.grid), batch, self.packer.layout)
         # Copying waits for the device, so its errors surface here, and frees a buffer that the next pass reuses.
         result = vectors.to("cpu", torch.float32, copy=True).numpy()
         if not np.isfinite(result).all():
             raise FloatingPointError("the model's output is not finite")
-        return result
+        if self.task.per_token:
+            return np.split(result, np.cumsum(batch.counts.tolist()[:-1], dtype=int))
+        return list(result[:, None])
 
     def lay_out(self, texts: list[Tokens], arrangement: Arrangement) -> Batch:
-        bounds = self.task.prepare.bounds
-        grid = np.zeros((4, *arrangement.shape), dtype=np.int64)
+        bounds, (rows, width) = self.task.prepare.bounds, arrangement.shape
+        grid = np.zeros((4, rows * width), dtype=np.int64)
         grid[IDS], grid[POSITIONS] = bounds.pad_id, bounds.first_position
-        starts, lengths = [], []
+        steps, starts, picks = np.arange(width), [], []
         for row, members in enumerate(arrangement.rows):
-            start = 0
-            for index in members:
-                ids, types, _ = texts[index]
-                starts.append(row * arrangement.shape.width + start)
-                lengths.append(len(ids))
-                cells = grid[:, row, start : start + len(ids)]
-                cells[IDS] = ids
-                cells[POSITIONS] += np.arange(len(ids))
+            start = row * width
+            for text in map(texts.__getitem__, members):
+                length = len(text.ids)
+                starts.append(start)
+                picks.append(start + (steps[:length] if text.picks is None else steps[list(text.picks)]))
+                cells = grid[:, start : start + length]
+                cells[IDS] = text.ids
+                cells[POSITIONS] += steps[:length]
                 cells[SEGMENTS] = len(starts)
-                if types:
-                    cells[TYPES] = types
-                start += len(ids)
-        arrays = (grid, np.array(starts), np.array(lengths))
+                if text.types:
+                    cells[TYPES] = text.types
+                start += length
+        arrays = (
+            grid.reshape(4, rows, width),
+            np.array(starts),
+            np.array(list(map(len, picks))),
+            np.concatenate(picks),
+        )
         return Batch(*(torch.from_numpy(array).to(self.device.target) for array in arrays))

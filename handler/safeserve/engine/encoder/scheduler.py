@@ -1,40 +1,54 @@
 """Fills each step from all waiting requests, and keeps one text's failure away from the others."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.protocol import Answers
-from safeserve.core.requests import Job, Options, Prediction, Result
+from safeserve.core.requests import Answer, Job, Limits, Prediction, Result, cost
 from safeserve.diagnostics import catalogue
 from safeserve.engine.encoder.runner import Runner
+from safeserve.tasks.task import Reading
 from safeserve.tasks.tokenizing import Tokens
 
-_TOKENIZE_TEXTS = 256  # at a time, between two beats
-_TOKENIZE_CHARACTERS = 200_000
+_TOKENIZE_TEXTS = 256  # of each request, in a step
+_TOKENIZE_CHARACTERS = 200_000  # of each request in a step, and of all between two beats
 
 
 @dataclass
 class _Open:
     job: Job
-    tokens: list[Tokens] = field(default_factory=list)
-    waiting: deque[int] = field(default_factory=deque)
-    predictions: dict[int, Prediction] = field(default_factory=dict)
+    readings: dict[int, Reading] = field(default_factory=dict)  # by position, until answered
+    read: int = 0
+    tokens: int = 0
+    waiting: deque[tuple[int, int]] = field(default_factory=deque)  # a position, and one of its windows
+    vectors: dict[int, dict[int, NDArray[Any]]] = field(default_factory=dict)
+    answers: dict[int, Prediction | Answer] = field(default_factory=dict)
+    answer_bytes: int = 0
 
 
 class _Item(NamedTuple):
     number: int
     request: _Open
     position: int
+    window: int = 0
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.request.readings[self.position].windows[self.window]
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, eager: bool, beat: Callable[[], None]) -> None:
+    def __init__(self, runner: Runner, eager: bool, beat: Callable[[], None], most_bytes: float = float("inf")) -> None:
+        """`most_bytes` bounds what is kept for one request's reply."""
         self._runner = runner
         self._eager = eager
         self._beat = beat
+        self._most_bytes = most_bytes
         self._open: dict[int, _Open] = {}
         self._done: dict[int, Result | RequestError] = {}
 
@@ -61,50 +75,58 @@ class Scheduler:
 
     def _tokenize(self) -> None:
         """A request is tokenized whole before any of it runs, so that a refusal costs no forward pass."""
-        by_options: dict[Options, list[_Item]] = {}
-        for number, request in self._open.items():
-            texts, first, characters = request.job.texts, len(request.tokens), 0
-            for position in range(first, min(len(texts), first + _TOKENIZE_TEXTS)):
-                by_options.setdefault(request.job.options[position], []).append(_Item(number, request, position))
-                request.tokens.append(Tokens([], None))
-                if (characters := characters + len(texts[position])) > _TOKENIZE_CHARACTERS:
-                    break
-        for options, items in by_options.items():
-            for (number, request, position), tokens in zip(items, self._prepare(items, options), strict=True):
-                if isinstance(tokens, RequestError):
-                    index = None if tokens.index is None else position
-                    self._close(number, RequestError(tokens.kind, tokens.message, tokens.got, index))
-                else:
-                    request.tokens[position] = tokens
-        for request in {item.number: item.request for items in by_options.values() for item in items}.values():
-            if len(request.tokens) == len(request.job.texts):  # Texts of like length pack with the least padding.
-                lengths = [len(tokens.ids) for tokens in request.tokens]
-                request.waiting.extend(sorted(range(len(lengths)), key=lengths.__getitem__))
+        for turn, (options, items) in enumerate(list(self._unread())):
+            if turn:
+                self._beat()
+            for (number, request, position, _), reading in zip(items, self._read(items, options), strict=True):
+                if isinstance(reading, RequestError):
+                    index = None if reading.index is None else position
+                    self._close(number, RequestError(reading.kind, reading.message, reading.got, index))
+                    continue
+                request.readings[position] = reading
+                request.read, request.tokens = request.read + 1, request.tokens + reading.tokens
+                if request.read == len(request.job.texts):  # Texts of like length pack with the least padding.
+                    order = sorted(request.readings.items(), key=lambda pair: len(pair[1].windows[0].ids))
+                    request.waiting.extend((at, window) for at, each in order for window in range(len(each.windows)))
 
-    def _prepare(self, items: list[_Item], options: Options) -> list[Tokens | RequestError]:
-        task = self._runner.task
-        if options.function and options.function not in task.functions:
-            message = "function_to_apply does not apply to SetFit, whose head gives its own scores. Leave it out."
-            return [RequestError(Kind.INVALID_PARAMETER, message)] * len(items)
+    def _unread(self) -> Iterator[tuple[Limits, list[_Item]]]:
+        """This step's share of each request, in groups that take one call to the tokenizer."""
+        groups: dict[Limits, list[_Item]] = {}
+        pending = 0
+        for number, request in self._open.items():
+            job, characters = request.job, 0
+            for position in range(request.read, min(len(job.texts), request.read + _TOKENIZE_TEXTS)):
+                groups.setdefault(job.options[position], []).append(_Item(number, request, position))
+                if (characters := characters + cost(job.texts[position], job.options[position])) > _TOKENIZE_CHARACTERS:
+                    break
+            if (pending := pending + characters) > _TOKENIZE_CHARACTERS:
+                yield from groups.items()
+                groups, pending = {}, 0
+        yield from groups.items()
+
+    def _read(self, items: list[_Item], options: Limits) -> list[Reading | RequestError]:
         try:
-            return task.prepare([item.request.job.texts[item.position] for item in items], options)
+            return self._runner.task.read([item.request.job.texts[item.position] for item in items], options)
         except Exception as error:
             if len(items) > 1:
-                return [tokens for item in items for tokens in self._prepare([item], options)]
+                return [reading for item in items for reading in self._read([item], options)]
+            if isinstance(error, RequestError):
+                return [error.with_traceback(None)]
             # A tokenizer's own message may quote the text.
             return [RequestError(Kind.MODEL_FAILED, f"made the tokenizer fail ({type(error).__name__}).", index=0)]
 
     def _fill(self) -> list[_Item]:
-        """One text from each request in turn, up to the token budget."""
+        """One window from each request in turn, up to the token budget."""
         items: list[_Item] = []
         room = self._runner.packer.budget
         turns = deque((number, request) for number, request in self._open.items() if request.waiting)
         while turns:
             number, request = turns.popleft()
-            room -= len(request.tokens[request.waiting[0]].ids)
-            if room < 0 and items:
+            item = _Item(number, request, *request.waiting[0])
+            if (room := room - len(item.tokens.ids)) < 0 and items:
                 break
-            items.append(_Item(number, request, request.waiting.popleft()))
+            items.append(item)
+            request.waiting.popleft()
             if request.waiting:
                 turns.append((number, request))
         for number in dict.fromkeys(item.number for item in items):  # Whoever got a turn goes to the back.
@@ -112,10 +134,9 @@ class Scheduler:
         return items
 
     def _run(self, items: list[_Item], retry: bool = True) -> None:
-        tokens = [item.request.tokens[item.position] for item in items]
-        options = [item.request.job.options[item.position] for item in items]
         try:
-            predictions = self._runner.task.finish(self._runner(tokens), tokens, options)
+            self._finish(items, self._runner([item.tokens for item in items]))
+            return
         except Exception as error:
             out_of_memory = catalogue.is_out_of_memory(error)
             # A fast mode gets no second chance: eager will show whether the fault was the mode's or the text's.
@@ -124,22 +145,41 @@ class Scheduler:
             if out_of_memory and len(items) == 1 and not retry:
                 raise
             cause = catalogue.diagnose(catalogue.describe(error)).cause
-        else:
-            for (number, request, position), prediction in zip(items, predictions, strict=True):
-                request.predictions[position] = prediction
-                if len(request.predictions) == len(request.tokens):
-                    ordered = [request.predictions[each] for each in range(len(request.tokens))]
-                    self._close(number, Result(ordered, sum(len(each.ids) for each in request.tokens)))
-            return
         # Outside the handler, whose traceback would keep the failed step's tensors alive.
         self._runner.device.release_memory()
         self._beat()
         if len(items) > 1:
             for half in (items[: len(items) // 2], items[len(items) // 2 :]):
-                if half := [item for item in half if item.number in self._open]:
+                if half := [
+                    item for item in half if item.number in self._open and item.position in item.request.readings
+                ]:
                     self._run(half)
         elif retry:
             self._run(items, retry=False)
         else:
             message = f"made the model fail ({cause})."
             self._close(items[0].number, RequestError(Kind.MODEL_FAILED, message, index=items[0].position))
+
+    def _finish(self, items: list[_Item], vectors: list[NDArray[Any]]) -> None:
+        """Answers each text whose last window has just run."""
+        whole: dict[tuple[int, int], _Item] = {}
+        for item, found in zip(items, vectors, strict=True):
+            (windows := item.request.vectors.setdefault(item.position, {}))[item.window] = found
+            if len(windows) == len(item.request.readings[item.position].windows):
+                whole[item.number, item.position] = item
+        if not whole:
+            return
+        answers = self._runner.task.finish(
+            [item.request.readings[item.position] for item in whole.values()],
+            [[each for _, each in sorted(item.request.vectors[item.position].items())] for item in whole.values()],
+        )
+        for (number, request, position, _), answer in zip(whole.values(), answers, strict=True):
+            del request.readings[position], request.vectors[position]
+            request.answers[position] = answer
+            if isinstance(answer, Answer):  # No encoding of it is smaller than this.
+                request.answer_bytes += getattr(answer.value, "nbytes", None) or len(repr(answer.value)) // 2
+            if request.answer_bytes > self._most_bytes:
+                message = f"The results pass {self._most_bytes:,} bytes (max_reply_bytes). Send fewer texts."
+                self._close(number, RequestError(Kind.TOO_LARGE, message))
+            elif not request.readings:
+                self._close(number, Result([request.answers[each] for each in range(request.read)], request.tokens))

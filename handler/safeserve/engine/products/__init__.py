@@ -1,0 +1,1 @@
+"""Faster matrix products for a model's linear layers."""

@@ -1,0 +1,96 @@
+"""Embeddings, as sentence-transformers makes them. A model without a pooling module gives a vector for each token."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from safeserve.checkpoint.folder import Checkpoint
+from safeserve.core import tasks
+from safeserve.core.errors import Kind, RequestError
+from safeserve.core.requests import Answer, Embedding, Limits, Prediction
+from safeserve.tasks import pooling, pretrained
+from safeserve.tasks.task import PACKED, TRIAL, Batch, Network, Reading, Task
+from safeserve.tasks.tokenizing import Tokenizer, Tokens
+
+
+class Embedder(Task):
+    also: Sequence[str] = (tasks.SIMILARITY,)
+    trial: tuple[str, Limits] = (TRIAL, Embedding())
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._sentence = sentence = checkpoint.sentence
+        self.model, tokenizer, self.warnings = pretrained.load(checkpoint)
+        if self.model.config.is_encoder_decoder:
+            self.model = self.model.get_encoder()
+        stated = sentence.max_tokens if sentence else None
+        self.prepare = Tokenizer(tokenizer, pretrained.find_bounds(self.model, tokenizer, self.warnings, stated))
+        self.per_token, self.dimensions = sentence is None, self.model.config.hidden_size
+        self.stages = pooling.load_stages(sentence) if sentence else []
+        if sentence:
+            self.dimensions = self._staged(torch.ones(1, self.dimensions * len(sentence.pooling))).shape[1]
+
+    def _staged(self, pooled: torch.Tensor) -> torch.Tensor:
+        pooled = pooled.cpu()
+        for stage in self.stages:
+            pooled = stage(pooled)
+        return pooled
+
+    def network(self, layout: str) -> Network:
+        return Network(self.model, layout == PACKED)
+
+    def vectors(self, output: torch.Tensor, batch: Batch, layout: str = "") -> torch.Tensor:
+        states = output.flatten(0, 1)[batch.picks].float()
+        return self._staged(pooling.pool(states, batch, self._sentence.pooling)) if self._sentence else states
+
+    def stock_vectors(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+        ids = inputs["input_ids"]
+        places = torch.arange(ids.shape[1], device=ids.device)
+        whole = Batch(ids, places[:1], places[-1:] + 1, places)
+        return self.vectors(self.model(**inputs, return_dict=True).last_hidden_state, whole)
+
+    def read(self, texts: Sequence[Any], options: Any) -> list[Reading | RequestError]:
+        if (options.dimensions or 0) > self.dimensions:
+            message = f"dimensions must be at most {self.dimensions:,}, the model's."
+            raise RequestError(Kind.INVALID_PARAMETER, message, options.dimensions)
+        return self.prompted(texts, options, self._prompt(options))
+
+    def _prompt(self, options: Embedding) -> str:
+        prompts = self._sentence.prompts if self._sentence else {}
+        if options.prompt is not None:
+            return options.prompt
+        if options.prompt_name is None:
+            return self._sentence.prompt if self._sentence else ""
+        if options.prompt_name not in prompts:
+            message = f"prompt_name must be one of the model's prompts: {', '.join(prompts) or 'it has none'}."
+            raise RequestError(Kind.INVALID_PARAMETER, message, options.prompt_name)
+        return prompts[options.prompt_name]
+
+    def prompted(self, texts: Sequence[str], options: Limits, prompt: str) -> list[Reading | RequestError]:
+        readings = super().read([self._cleaned(prompt + text) for text in texts], options)
+        if not prompt or not self._sentence or self._sentence.pools_prompt:
+            return readings
+        [alone] = self.prepare([self._cleaned(prompt)], options)
+        if isinstance(alone, Tokens):
+            skipped = len(alone.ids) - (alone.ids[-1] in self.prepare.stock.all_special_ids)
+            for windows in (each.windows for each in readings if isinstance(each, Reading)):
+                length = len(windows[0].ids)
+                windows[0] = windows[0]._replace(picks=range(min(skipped, length - 1), length))
+        return readings
+
+    def _cleaned(self, text: str) -> str:
+        text = text.strip() if self._sentence and self._sentence.strip else text
+        return text.lower() if self._sentence and self._sentence.lower_case else text
+
+    def finish(self, readings: list[Reading], vectors: list[list[NDArray[Any]]]) -> Sequence[Prediction | Answer]:
+        answers = []
+        for reading, [found] in zip(readings, vectors, strict=True):
+            wanted = reading.options
+            found = found.mean(axis=0) if wanted.pooled or self._sentence else found
+            found = found[..., : wanted.dimensions or (self._sentence and self._sentence.dimensions)]
+            if wanted.normalize:
+                found = found / np.maximum(np.linalg.norm(found, axis=-1, keepdims=True), 1e-12)
+            answers.append(reading.answer(found))
+        return answers

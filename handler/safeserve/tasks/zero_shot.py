@@ -1,0 +1,53 @@
+"""Zero-shot classification: each candidate label becomes a hypothesis, and a model of entailment judges it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from safeserve.core.errors import Kind, RequestError
+from safeserve.core.requests import Entailment, Prediction
+from safeserve.tasks.task import Reading, plain, softmax
+from safeserve.tasks.tokenizing import Tokenizer, Tokens
+
+
+class ZeroShot:
+    def __init__(self, prepare: Tokenizer, labels: Sequence[str], most_labels: int) -> None:
+        self._prepare, self._most_labels = prepare, most_labels
+
+        def column(start: str) -> int | None:
+            return next((place for place, label in enumerate(labels) if label.lower().startswith(start)), None)
+
+        entailment, contradiction = column("entail"), column("contradict")
+        if contradiction is None:
+            contradiction = -1 if entailment == 0 else 0
+        self._columns = [contradiction, entailment or 0]
+        self.unfit = None
+        if entailment is None or len(labels) < 2:
+            self.unfit = 'Zero-shot classification needs a model with the label "entailment" in its config.json.'
+
+    def read(self, texts: Sequence[str], options: Entailment) -> list[Reading | RequestError]:
+        if self.unfit:
+            raise RequestError(Kind.NOT_SUPPORTED, self.unfit)
+        if (count := len(options.candidate_labels)) > self._most_labels:
+            message = f"candidate_labels has {count:,} labels; the limit is {self._most_labels:,} (max_windows)."
+            raise RequestError(Kind.TOO_LARGE, message)
+        # Not str.format, which would follow a template into attributes, or pad it to any width.
+        hypotheses = [options.hypothesis_template.replace("{}", label, 1) for label in options.candidate_labels]
+        cutting = dataclasses.replace(options, strategy="only_first")
+        readings: list[Reading | RequestError] = []
+        for text in texts:
+            premise = self._prepare.shortened(text, self._prepare.limit(options), options.side or "right")
+            found = self._prepare([(premise, hypothesis) for hypothesis in hypotheses], cutting)
+            windows = [each for each in found if isinstance(each, Tokens)]
+            errors = (each for each in found if isinstance(each, RequestError))
+            readings.append(next(errors, None) or Reading(text, options, windows))
+        return readings
+
+    def answer(self, reading: Reading, logits: NDArray[Any]) -> Prediction:
+        labels, logits = reading.options.candidate_labels, logits[:, self._columns]
+        scores = softmax(logits)[:, 1] if reading.options.multi_label or len(labels) == 1 else softmax(logits[:, 1])
+        order = np.argsort(-scores, kind="stable")
+        return Prediction([(labels[place], plain(scores[place])) for place in order], reading.truncated)
