@@ -159,6 +159,17 @@ def test_out_of_memory_and_a_device_side_assert_lose_no_request(device, tmp_path
             assert ((tmp_path / fault).exists(), supervisor.status()["restarts"]) == (False, restarts)
 
 
+def test_int8_serves_and_one_that_kills_the_engine_is_left_out(device, tmp_path, monkeypatch):
+    expected = save_setfit(tmp_path)
+    for outcome, precisions in (("passed", ["int8"]), ("failed", ["float32", "bfloat16", "float16"])):
+        with serving(tmp_path, device, monkeypatch, [], faults=True, precision="int8") as supervisor:
+            status = supervisor.status()
+            assert (status["precisions"][0]["outcome"], status["precision"] in precisions) == (outcome, True), status
+            np.testing.assert_allclose(probabilities(supervisor), expected, atol=0.02)
+        (tmp_path / "no-int8").touch()
+    assert "SIGABRT" in status["warnings"][0]
+
+
 def test_the_benchmark_against_sentence_transformers(device, tmp_path, monkeypatch):
     """Prints the ratios, and asserts only that both sides agree."""
     real = device == "real"

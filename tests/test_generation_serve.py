@@ -15,6 +15,7 @@ from huggingface_hub.errors import ValidationError
 import harness
 import hosts
 import models
+import references
 from safeserve.cli.main import main
 from safeserve.hosts.manifest import PACKAGE
 
@@ -58,6 +59,7 @@ def server(tmp_path_factory):
 
 def test_eager_text_is_generates(server, gpt2):
     check_prompts(server, gpt2, 6, streamed=False)
+    references.assert_manual_holds(lambda body: server.post(body).json(), models.DISTILGPT2)
     assert server.status()["mode"] == "eager"
 
 

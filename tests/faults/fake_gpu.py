@@ -8,6 +8,7 @@ It stands where `safeserve.engine.device` calls torch.cuda. Faults are ordered b
     oom-once  once: the next pass runs out of memory
     poison    while it exists: a pass that holds the token id in the file aborts the process
     unusable  while it exists: the driver refuses to start
+    no-int8   while it exists: a product of 8-bit integers aborts the process
     small     while it exists: there is no memory for a second engine
 
 On a real GPU nothing is faked, and sticky and oom-once cause the real thing.
@@ -57,12 +58,16 @@ def _on_real_lookup(ids):
         torch.empty(2**42, dtype=torch.uint8, device=ids.device)
 
 
+def _abort():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.abort()
+
+
 def _on_lookup(ids):
     state.spoiled |= _take("sticky")
     state.pending |= _take("glitch")
     if (poison := _number("poison")) is not None and bool((ids == poison).any()):
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        os.abort()
+        _abort()
     if _take("oom-once") or ids.numel() > (_number("oom") or ids.numel()):
         raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
@@ -84,6 +89,8 @@ def inject_faults(_):
         return numpy(tensor, *args, **kwargs)
 
     torch.nn.functional.embedding, torch.Tensor.numpy = faulty_embedding, reading
+    if (FAULTS / "no-int8").exists():
+        torch._int_mm = lambda *_: _abort()
 
 
 class Graph(TorchDispatchMode):

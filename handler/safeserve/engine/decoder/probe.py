@@ -69,6 +69,11 @@ class Probe:
             float(_distance(logits, expected)[0].max()), float((logits.softmax(1) - expected.softmax(1)).abs().max())
         )
 
+    def read(self, text: str) -> None:
+        prompt = self._task.prepare(text, Decoding({"max_new_tokens": 1, "num_beams": 1}))
+        ids = [*prompt.ids, *(token % self._task.vocabulary for token in prompt.source)]
+        self._logits(prompt.source, ids[: self._task.budgets.max_total_tokens])
+
     def stock_load(self) -> Callable[[], object]:
         return functools.partial(self._logits, *self._samples[0][:2])
 

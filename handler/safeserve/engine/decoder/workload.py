@@ -74,7 +74,7 @@ class Generator(Workload):
     def _convert(self, precision: str) -> None:
         if precision == "int16":
             self.load_kernel()
-        layers.convert(self.task.model, precision, self._setup.device)
+        layers.convert(self.task.model, precision, self._setup.device, self._probe.read)
 
     def prove(self, mode: Mode | None, thorough: bool = False) -> None:
         if (runner := self._runner(mode)) and self.eager:

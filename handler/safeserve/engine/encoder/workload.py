@@ -10,7 +10,7 @@ import torch
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import tasks
 from safeserve.core.protocol import PrecisionTrial, Traits
-from safeserve.core.requests import Job
+from safeserve.core.requests import Job, Limits
 from safeserve.core.settings import Settings
 from safeserve.engine import precision, proof
 from safeserve.engine.encoder.packing import Packer
@@ -28,6 +28,7 @@ from safeserve.tasks.filling import FillMask
 from safeserve.tasks.setfit import SetFit
 from safeserve.tasks.tagging import TokenClassification
 from safeserve.tasks.task import LAYOUTS, Task
+from safeserve.tasks.tokenizing import Tokens
 
 _TASKS: dict[str, Callable[[Checkpoint, Settings], Task]] = {
     tasks.CLASSIFICATION: SequenceClassification,
@@ -72,7 +73,7 @@ class Encoder(Workload):
         return torch.export.export(module, (grid,), dynamic_shapes=({1: rows, 2: width},), strict=False)
 
     def scheduler(self, mode: Mode | None, beat: Callable[[], None]) -> Scheduler:
-        if isinstance(mode, Aot):  # It holds its own weights.
+        if isinstance(mode, Aot) and self.traits.precision != "int8":  # It holds its own weights.
             del self._task.model
         return Scheduler(self._runner(mode), mode is None, beat, self._setup.settings.max_reply_bytes)
 
@@ -99,7 +100,11 @@ class Encoder(Workload):
         model = self._task.model
         if precision == "int16":
             self.load_kernel()
-        layers.convert(model.base_model if precision in layers.INTEGERS else model, precision, self._setup.device)
+        part = model.base_model if precision in layers.INTEGERS else model
+        layers.convert(part, precision, self._setup.device, self._read)
+
+    def _read(self, text: str) -> None:
+        self._eager()([each for each in self._task.prepare([text], Limits()) if isinstance(each, Tokens)])
 
     def _packer(self) -> Packer:
         budget = self._setup.settings.batch_tokens or self._setup.device.batch_tokens

@@ -1,7 +1,12 @@
 """Linear layers on torch's 8-bit products: oneDNN's on a CPU, and cuBLAS's on a GPU.
 
-Each output's weights have a scale of their own, and so has each token's input, which is what keeps the accuracy.
+Each output's weights have a scale of their own, and so has each token's input. That is not enough: a few channels of a
+transformer are far larger than the rest. So each channel's mean is moved into the bias, where it stays exact, and its
+spread is shared with the weights that it meets, as in SmoothQuant.
 """
+
+import weakref
+from typing import ClassVar
 
 import torch
 from torch.nn import functional
@@ -11,19 +16,56 @@ from safeserve.core import machine
 _LEAST_ROWS = 17  # cuBLAS takes no fewer
 
 
+class _Packed:
+    """Weights in oneDNN's layout, which a compiler cannot hold. So compiled code asks for them by number."""
+
+    by_number: "ClassVar[weakref.WeakValueDictionary[int, _Packed]]" = weakref.WeakValueDictionary()
+
+    def __init__(self, rounded: torch.Tensor, scales: torch.Tensor, number: int) -> None:
+        self.parts = (torch.ops.onednn.qlinear_prepack(rounded, None), scales, torch.zeros_like(scales).long(), None)
+        self.by_number[number] = self
+
+    def __deepcopy__(self, _: object) -> "_Packed":
+        return self
+
+
+def _product(levels: torch.Tensor, number: int, outputs: int) -> torch.Tensor:
+    parts = _Packed.by_number[number].parts
+    return torch.ops.onednn.qlinear_pointwise(
+        levels.contiguous(), 1.0, 0, *parts, 1.0, 0, torch.float32, "none", [], ""
+    )
+
+
+_library = torch.library.Library("safeserve", "FRAGMENT")
+_library.define("int8_product(Tensor levels, int number, int outputs) -> Tensor")
+_library.impl("int8_product", _product, "CPU")
+_library.impl("int8_product", lambda x, _, outputs: x.new_empty((x.shape[0], outputs), dtype=torch.float32), "Meta")
+
+
 class Int8Linear(torch.nn.Module):
     weight = None  # T5 looks at it
+    means: torch.Tensor
+    gains: torch.Tensor
     rounded: torch.Tensor
     scales: torch.Tensor
     sums: torch.Tensor
     offsets: torch.Tensor
-    zeros: torch.Tensor
 
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, on_gpu: bool) -> None:
-        """`weight` is [outputs, inputs]."""
+    def __init__(
+        self, weight: torch.Tensor, bias: torch.Tensor | None, seen: torch.Tensor, number: int, on_gpu: bool
+    ) -> None:
+        """`weight` is [outputs, inputs], and `seen` is [tokens, inputs], from ordinary texts."""
         super().__init__()
-        self.outputs, self.on_gpu = len(weight), on_gpu
-        weight = functional.pad(weight.float(), (0, 0, 0, -self.outputs % 8 * on_gpu))
+        self.outputs, self.number, self.on_gpu = len(weight), number, on_gpu
+        weight, seen = weight.float(), seen.float()
+        spreads, sizes = (seen - seen.mean(0)).abs().amax(0), weight.abs().amax(0)
+        # A channel that was quiet in these texts may not be in others, so none is taken for less than the usual.
+        spreads, sizes = spreads.clamp(min=spreads.median()), sizes.clamp(min=sizes.median() / 10)
+        balance = ((spreads + 1e-6) / (sizes + 1e-6)).sqrt()
+        self.register_buffer("means", seen.mean(0))
+        self.register_buffer("gains", 1 / balance)
+        self.register_buffer("offsets", weight @ self.means + (0 if bias is None else bias))
+        weight = functional.pad(weight * balance, (0, 0, 0, -self.outputs % 8 * on_gpu))
         # Without VNNI, x86 adds two products in 16 bits, where full weights would overflow.
         flags = set(machine.cpu_flags())
         top = 63 if not on_gpu and "avx2" in flags and not {"avx512_vnni", "avx_vnni"} & flags else 127
@@ -31,22 +73,20 @@ class Int8Linear(torch.nn.Module):
         rounded = (weight / scales[:, None]).round_()
         self.register_buffer("scales", scales)
         self.register_buffer("sums", (rounded.sum(1) * scales)[: self.outputs])
-        self.register_buffer("offsets", weight.new_zeros(self.outputs) if bias is None else bias.float())
-        self.register_buffer("zeros", torch.zeros_like(scales, dtype=torch.long))
         rounded = rounded.to(torch.int8).contiguous()
-        self.register_buffer("rounded", rounded if on_gpu else torch.ops.onednn.qlinear_prepack(rounded, None))
+        if on_gpu:
+            self.register_buffer("rounded", rounded)
+        else:
+            self.packed = _Packed(rounded, scales, number)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        rows = x.reshape(-1, x.shape[-1]).float()
+        rows = (x.reshape(-1, x.shape[-1]).float() - self.means) * self.gains
         low = rows.amin(1, keepdim=True)
         step = (rows.amax(1, keepdim=True) - low).clamp(min=1e-30) / 255
         levels = ((rows - low) / step).round()  # 0 to 255
         if self.on_gpu:
             signed, low = functional.pad(levels - 128, (0, 0, 0, _LEAST_ROWS)).to(torch.int8), low + 128 * step
-            product = (torch._int_mm(signed, self.rounded.T) * self.scales)[: len(rows), : self.outputs]
+            product = (torch._int_mm(signed, self.rounded.T) * self.scales)[: rows.shape[0], : self.outputs]
         else:
-            product = torch.ops.onednn.qlinear_pointwise(
-                levels.to(torch.uint8), 1.0, 0, self.rounded, self.scales, self.zeros, None, 1.0, 0, torch.float32,
-                "none", [], "",
-            )  # fmt: skip
+            product = torch.ops.safeserve.int8_product(levels.to(torch.uint8), self.number, self.outputs)
         return (product * step + low * self.sums + self.offsets).to(x.dtype).view(*x.shape[:-1], self.outputs)
