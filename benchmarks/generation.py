@@ -1,4 +1,4 @@
-"""A generator through TorchServe against transformers' generate(): the same text, and tokens per second."""
+"""A generator through TorchServe: the same text as transformers' generate(), and a short request beside a long one."""
 
 import argparse
 import contextlib
@@ -50,36 +50,6 @@ def parity(server: harness.Server, reference: Reference, prompts: list[str], tok
         print(f"{mode}, {name}: {same} of {len(prompts)} the same, {len(prompts) - same} part at a tie", flush=True)
 
 
-def speed(server: harness.Server, reference: Reference, prompts: list[str], tokens: int, rounds: int) -> None:
-    exactly = {"max_new_tokens": tokens, "min_new_tokens": tokens}
-
-    def stock(prompt: str) -> None:
-        with torch.inference_mode():
-            reference.model.generate(**reference.tokenizer(prompt, return_tensors="pt"), **exactly)
-
-    def served(prompt: str) -> None:
-        if (reply := server.post(_body(prompt, **exactly))).json()[0]["details"]["generated_tokens"] != tokens:
-            raise SystemExit(f"a request got {reply}")
-
-    def rate(call: Callable[[str], None], clients: int, chosen: list[str]) -> float:
-        with ThreadPoolExecutor(clients) as pool:
-            return len(chosen) * tokens / _seconds(lambda: list(pool.map(call, chosen)))
-
-    rivals = {"generate(), one at a time": (stock, 1), "safeserve, 1 client": (served, 1), "safeserve, 8": (served, 8)}
-    rates: dict[str, list[float]] = {name: [] for name in rivals}
-    for turn in range(rounds + 1):
-        for name, (call, clients) in rivals.items():
-            measured = rate(
-                call, clients, [prompts[(turn * 16 + place) % len(prompts)] for place in range(2 * clients)]
-            )
-            rates[name] += [measured] * bool(turn)  # The first round warms up.
-    print("\n| | Tokens/s | Lead (range over rounds) |\n|---|---|---|")
-    for name, found in rates.items():
-        leads = [ours / theirs for ours, theirs in zip(found, next(iter(rates.values())), strict=True)]
-        spread = f"{statistics.median(leads):.2f} ({min(leads):.2f} to {max(leads):.2f})"
-        print(f"| {name} | {statistics.median(found):.0f} | {spread} |")
-
-
 def fairness(server: harness.Server, prompts: list[str]) -> None:
     def short() -> float:
         bodies = [_body(prompt, max_new_tokens=5, min_new_tokens=5) for prompt in prompts[:5]]
@@ -103,8 +73,7 @@ def main() -> None:
     parser.add_argument("--texts", type=Path, required=True, help="a CSV with a text column, or a prompt per line")
     parser.add_argument("--prefix", default="", help="put before each prompt, as T5 needs")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--prompts", type=int, default=50, help="to compare; 0 measures speed alone")
-    parser.add_argument("--rounds", type=int, default=5, help="of timing; 0 compares text alone")
+    parser.add_argument("--prompts", type=int, default=50, help="how many to compare")
     options = parser.parse_args()
     rows = harness.read_rows(options.texts)
     prompts = [options.prefix + row["text"].strip() for row in rows[:: max(1, len(rows) // 100)]]
@@ -112,16 +81,10 @@ def main() -> None:
     with open_model(options.model) as source, tempfile.TemporaryDirectory() as home:
         folder = source.checkpoint.root
         reference, flags = Reference(folder), [f"--threads={options.threads}", "--precision=float32"]
-        if options.prompts:
-            with harness.safeserve(folder, Path(home), *flags, "--compile=off") as server:
-                server.wait()
+        for modes in ("off", "auto"):
+            with harness.safeserve(folder, Path(home), *flags, f"--compile={modes}") as server:
+                server.wait(1800, settled=True)
                 parity(server, reference, prompts[: options.prompts], 16)
-        with harness.safeserve(folder, Path(home), *flags) as server:
-            print("settled in", server.wait(1800, settled=True)["mode"])
-            if options.prompts:
-                parity(server, reference, prompts[: options.prompts], 16)
-            if options.rounds:
-                speed(server, reference, prompts, 48, options.rounds)
                 fairness(server, prompts)
 
 

@@ -204,7 +204,12 @@ class Call(NamedTuple):
 
 @contextlib.contextmanager
 def load(
-    port: int, clients: int, texts: Sequence[str], most_seconds: float = 3600, path: str = "/invocations"
+    port: int,
+    clients: int,
+    texts: Sequence[str],
+    most_seconds: float = 3600,
+    path: str = "/invocations",
+    key: str = "inputs",
 ) -> Iterator[list[Call]]:
     """Closed-loop clients, one text a request, for as long as the block runs."""
     calls: list[Call] = []
@@ -214,7 +219,7 @@ def load(
         with contextlib.closing(Client(port)) as client:
             while not stop.is_set() and (started := time.monotonic()) < deadline:
                 text = texts[place % len(texts)]
-                response = client.post({"inputs": text}, path)
+                response = client.post({key: text}, path)
                 calls.append(Call(text, started, time.monotonic(), response))
                 place += clients
                 if response.status != 200:

@@ -1,0 +1,134 @@
+"""The engine against other ways of running an encoder, from texts to vectors."""
+
+import contextlib
+import functools
+import json
+import random
+import statistics
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import transformers
+
+import rounds
+from rounds import Lead, Rival
+from safeserve.checkpoint import hub
+
+_PEERS = {
+    "sentence-transformers": "sentence_transformers",
+    "ONNX Runtime": "onnxruntime:plain",
+    "ONNX Runtime, fused": "onnxruntime:fused",
+    "ONNX Runtime, int8": "onnxruntime:int8",
+    "OpenVINO": "openvino",
+}
+_OURS, _COSINE = "safeserve", 0.999
+
+Draw = Callable[[random.Random], list[list[str]]]  # a round's calls
+
+
+def minilm(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
+    def mixed(rng: random.Random) -> str:
+        return " ".join(rng.sample(texts, rng.choice((1, 1, 1, 1, 1, 1, 2, 2, 3, 5, 16))))
+
+    works: dict[str, Draw] = {
+        "1 text": lambda rng: [[text] for text in rng.sample(texts, 30)],
+        "32 short": lambda rng: [rng.sample(texts, 32) for _ in range(2)],
+        "32 mixed": lambda rng: [[mixed(rng) for _ in range(32)]],
+    }
+    ours = {f"{_OURS}, {precision}": f"safeserve:{precision}" for precision in options.precisions}
+    return _compare("MiniLM", hub.download("sentence-transformers/all-MiniLM-L6-v2"), works, ours, options, home)
+
+
+def bert(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
+    model = hub.download("google-bert/bert-base-uncased")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+
+    def exactly(tokens: int, rng: random.Random) -> str:
+        text = " ".join(rng.choices(texts, k=tokens))
+        offsets = tokenizer(text, return_offsets_mapping=True, truncation=True, max_length=tokens).offset_mapping
+        return text[: offsets[-2][1]]
+
+    works: dict[str, Draw] = {
+        "4 of 128 tokens": lambda rng: [[exactly(128, rng) for _ in range(4)]],
+        "1 of 512 tokens": lambda rng: [[exactly(512, rng)]],
+    }
+    return _compare("bert-base", model, works, {}, options, home)
+
+
+def _compare(
+    title: str, model: Path, works: dict[str, Draw], more: dict[str, str], options: Namespace, home: Path
+) -> list[Lead]:
+    with contextlib.ExitStack() as stack:
+        rivals = {
+            name: stack.enter_context(contextlib.closing(Rival(kind, model, options.threads, home)))
+            for name, kind in ({_OURS: "safeserve:auto"} | more | _PEERS).items()
+        }
+        precision = rivals[_OURS].about.split(",")[0]
+        limits = {f"matrix limit, {each}": rounds.matrix_limit(each) for each in (precision, "float32")}
+        cosines, times = dict.fromkeys(rivals, 1.0), {}
+        for work, draw in works.items():
+            calls = [draw(random.Random(turn)) for turn in range(options.rounds + 1)]
+            vectors: dict[str, list[list[float]]] = {name: [] for name in rivals}
+            runs = {
+                name: functools.partial(_seconds, rival, calls, _best_batch(rival, calls[0][0]), vectors[name])
+                for name, rival in rivals.items()
+            }
+            products = [statistics.mean(_products(model, call) for call in each) for each in calls]
+            for name, limit in limits.items():
+                runs[name] = lambda turn, limit=limit, products=products: limit(turn) * products[turn]
+            times[work] = rounds.interleave(runs, options.rounds)
+            for name, found in vectors.items():
+                cosines[name] = min(cosines[name], _least_cosine(found, vectors["sentence-transformers"]))
+
+    def cell(work: str, name: str) -> str:
+        shown = f"{1000 * statistics.median(times[work][name]):,.1f}"
+        if name in limits:
+            return f"{shown}; reached {rounds.lead(work, times[work], _OURS, [name]).median:.0%}"
+        return shown if name == _OURS else f"{shown}; {rounds.lead(work, times[work], _OURS, [name])}"
+
+    rows = [
+        [
+            f"{_OURS} ({rivals[name].about}{', the default' * (name == _OURS)})" if name in (_OURS, *more) else name,
+            f"{cosines[name]:.6f}" if name in rivals else "",
+            *(cell(work, name) for work in works),
+        ]
+        for name in (*rivals, *limits)
+    ]
+    rounds.print_table(f"{title}: ms; the default's lead", ["", "Least cosine", *works], rows)
+    accurate = [name for name in _PEERS if cosines[name] >= _COSINE]
+    return [rounds.lead(f"{title}, {work}", times[work], _OURS, accurate) for work in works]
+
+
+def _seconds(rival: Rival, calls: list[list[list[str]]], batch: int, vectors: list[list[float]], turn: int) -> float:
+    results = [rival(texts, batch) for texts in calls[turn]]
+    vectors += [vector for _, found in results for vector in found]
+    return statistics.mean(seconds for seconds, _ in results)
+
+
+def _best_batch(rival: Rival, texts: list[str]) -> int:
+    sizes = [size for size in (1, 2, 4, 8, 16, 32) if size <= len(texts)] if not rival.about else [len(texts)]
+    tries = [{size: rival(texts, size)[0] for size in sizes} for _ in range(2 if len(sizes) > 1 else 1)]
+    return min(sizes, key=lambda size: min(each[size] for each in tries))
+
+
+@functools.cache
+def _described(model: Path) -> tuple[dict[str, int], Callable[..., dict[str, list[list[int]]]]]:
+    stated = model / "sentence_bert_config.json"
+    longest = json.loads(stated.read_text())["max_seq_length"] if stated.exists() else 512
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model, model_max_length=longest)
+    return json.loads((model / "config.json").read_text()), tokenizer
+
+
+def _products(model: Path, texts: list[str]) -> int:
+    """The multiplications in the linear layers and in attention, without any padding."""
+    config, tokenizer = _described(model)
+    hidden, lengths = config["hidden_size"], map(len, tokenizer(texts, truncation=True)["input_ids"])
+    each = sum(length * hidden * (4 * hidden + 2 * config["intermediate_size"] + 2 * length) for length in lengths)
+    return config["num_hidden_layers"] * each
+
+
+def _least_cosine(found: list[list[float]], expected: list[list[float]]) -> float:
+    a, b = np.array(found), np.array(expected)
+    return float(((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)).min())

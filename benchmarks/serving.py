@@ -1,0 +1,130 @@
+"""SetFit through TorchServe, against the handler that people write and against infinity: its rate, and its start."""
+
+import contextlib
+import functools
+import random
+import shutil
+import statistics
+import time
+from argparse import Namespace
+from pathlib import Path
+
+import harness
+import rounds
+from rounds import Lead, Rival
+from safeserve.checkpoint import hub
+from safeserve.hosts.address import free_port
+
+_OURS, _SECONDS = "safeserve", 2
+_PLAIN = {"plain, unbatched": (1, 1), "plain, 16 in 1 ms": (16, 1), "plain, 16 in 5 ms": (16, 5)}
+_INFINITY = {"infinity, torch": "torch", "infinity, ONNX": "optimum"}
+# It has no setting for ONNX Runtime's threads, and would take every core.
+_INFINITY_MAIN = """
+import os, onnxruntime, infinity_emb.cli
+begin = onnxruntime.InferenceSession.__init__
+def with_threads(self, path, sess_options=None, *more, **named):
+    options = sess_options or onnxruntime.SessionOptions()
+    options.intra_op_num_threads = int(os.environ["OMP_NUM_THREADS"])
+    begin(self, path, options, *more, **named)
+onnxruntime.InferenceSession.__init__ = with_threads
+infinity_emb.cli.cli()
+"""
+
+
+def _infinity(engine: str, threads: int, home: Path) -> harness.Server:
+    """It serves no SetFit head, so it gets the lighter job of embedding with the same body."""
+    model, port = home / "model", free_port()
+    shutil.copytree(hub.download("sentence-transformers/all-MiniLM-L6-v2"), model)
+    if engine == "optimum":
+        Rival("onnxruntime:fused", model, threads, home).close()
+        shutil.move(home / "fused.onnx", model / "model.onnx")
+    options = f"--engine {engine} --device cpu --host 127.0.0.1 --port {port} --log-level warning --no-model-warmup"
+    options += " --onnx-disable-optimize --no-bettertransformer"  # The graph is fused, and torch's attention is newer.
+    command = [rounds.PEERS / "python", "-c", _INFINITY_MAIN, "v2", "--model-id", model, *options.split()]
+    return harness.Server(command, port, home, rounds.QUIET | {"OMP_NUM_THREADS": str(threads)})
+
+
+def _route(name: str) -> tuple[str, str]:
+    return ("/embeddings", "input") if name in _INFINITY else ("/invocations", "inputs")
+
+
+def _wait(name: str, server: harness.Server) -> None:
+    def answers() -> bool:
+        if server.process.poll() is not None:
+            raise SystemExit(f"{name} exited:\n{server.log[-3000:]}")
+        path, key = _route(name)
+        return server.post({key: "Is it ready?"}, path).status == 200
+
+    harness.wait_for(answers, 300, name)
+
+
+def throughput(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
+    with contextlib.ExitStack() as stack:
+        ours = stack.enter_context(harness.safeserve(options.setfit, home / _OURS, "--threads", options.threads))
+        status, servers = ours.wait(settled=True), {_OURS: ours}
+        for name, batching in _PLAIN.items():
+            place = home / "-".join(map(str, batching))
+            servers[name] = stack.enter_context(harness.plain_setfit(options.setfit, place, options.threads, *batching))
+        for name, engine in _INFINITY.items():
+            servers[name] = stack.enter_context(_infinity(engine, options.threads, home / engine))
+        waits: dict[tuple[str, int], list[float]] = {}
+
+        def seconds(name: str, clients: int, turn: int) -> float:
+            """For each request."""
+            chosen, (path, key) = random.Random(turn).sample(texts, len(texts)), _route(name)
+            with harness.load(servers[name].port, clients, chosen, path=path, key=key) as calls:
+                time.sleep(_SECONDS * (1 if turn else 3))  # The first round warms the JVM.
+            if failed := [call.response for call in calls if call.response.status != 200]:
+                raise SystemExit(f"{len(failed)} of {name}'s requests failed, such as {failed[0]}")
+            waits.setdefault((name, clients), []).extend(1000 * (call.ended - call.started) for call in calls if turn)
+            return (max(call.ended for call in calls) - min(call.started for call in calls)) / len(calls)
+
+        for name, server in servers.items():
+            _wait(name, server)
+        times = {
+            clients: rounds.interleave(
+                {name: functools.partial(seconds, name, clients) for name in servers}, options.rounds
+            )
+            for clients in (1, 16)
+        }
+        memory = {name: f"{server.memory()[1]:,.0f}" for name, server in servers.items()}
+
+    def cells(name: str, clients: int) -> list[str]:
+        lead = f"; {rounds.lead('', times[clients], _OURS, [name])}" * (name != _OURS)
+        tail = statistics.quantiles(waits[name, clients], n=100)[-1]
+        return [f"{1 / statistics.median(times[clients][name]):.0f}{lead}", f"{tail:.0f}"]
+
+    rows = [[name, *cells(name, 1), *cells(name, 16), memory[name]] for name in servers]
+    title = f"SetFit through a server ({status['precision']}, {status['mode']}): requests/s; safeserve's lead"
+    rounds.print_table(title, ["", "1 client", "p99 ms", "16 clients", "p99 ms", "MB"], rows)
+    return [
+        rounds.lead(f"SetFit served, {clients} at once", each, _OURS, list(group))
+        for clients, each in times.items()
+        for group in (_PLAIN, _INFINITY)
+    ]
+
+
+def start(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
+    """The first round fills the cache."""
+
+    def ours(turn: int) -> float:
+        began = time.perf_counter()
+        with harness.safeserve(options.setfit, home / f"ours{turn}", "--threads", options.threads) as server:
+            if (mode := server.wait(settled=True)["mode"]) == "eager":
+                raise SystemExit(f"nothing compiled:\n{server.log[-3000:]}")
+            _wait(mode, server)
+            return time.perf_counter() - began
+
+    def plain(turn: int) -> float:
+        began = time.perf_counter()
+        with harness.plain_setfit(options.setfit, home / f"plain{turn}", options.threads, 1, 1) as server:
+            _wait("plain", server)
+            return time.perf_counter() - began
+
+    times = rounds.interleave({"safeserve, compiled": ours, "plain": plain}, min(options.rounds, 3))
+    ratio = rounds.lead("", times, "plain", ["safeserve, compiled"])
+    rows = [[name, f"{statistics.median(each):.1f}", ratio if name != "plain" else ""] for name, each in times.items()]
+    rounds.print_table(
+        "From the command to the first answer, with a warm cache", ["", "Seconds", "Times plain's"], rows
+    )
+    return []

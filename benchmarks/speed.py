@@ -1,0 +1,52 @@
+"""safeserve beside its peers, in interleaved rounds with equal threads. Run it through scripts/benchmark."""
+
+import argparse
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+import decoders
+import encoders
+import harness
+import rounds
+import serving
+
+PARTS = {
+    "minilm": encoders.minilm,
+    "bert": encoders.bert,
+    "serving": serving.throughput,
+    "start": serving.start,
+    "generation": decoders.distilgpt2,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--texts", type=Path, required=True, help="a CSV with a text column, or a text per line")
+    parser.add_argument("--setfit", type=lambda path: Path(path).resolve(), help="a folder, for serving and start")
+    parser.add_argument("--only", nargs="+", choices=list(PARTS), help="default: all")
+    parser.add_argument("--precisions", nargs="*", default=["float32", "int8"], help="ours, beside the default")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--chart", type=Path, help="an SVG or PNG file to draw the leads in")
+    options = parser.parse_args()
+    parts = options.only or list(PARTS)
+    if not options.setfit and {"serving", "start"} & set(parts):
+        parser.error("serving and start need --setfit")
+    torch.set_num_threads(options.threads)
+    texts, leads = [row["text"] for row in harness.read_rows(options.texts)], []
+    for part in parts:
+        with tempfile.TemporaryDirectory() as home:
+            leads += PARTS[part](options, texts, Path(home))
+    rows = [[lead.work, lead.rival, lead] for lead in leads]
+    rounds.print_table("Against the fastest peer that is as accurate", ["Work", "Peer", "Lead (range)"], rows)
+    if options.chart:
+        command = [rounds.PEERS / "python", Path(__file__).with_name("chart.py"), options.chart]
+        subprocess.run(command, input=json.dumps(leads).encode(), check=True)
+
+
+if __name__ == "__main__":
+    main()
