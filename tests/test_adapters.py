@@ -80,6 +80,20 @@ def test_an_unmerged_dump_is_merged_if_its_config_is_there(base, tmp_path, dora)
     assert_same_logits(folder, model)
 
 
+def test_an_adapter_whose_targets_match_the_head_that_it_trains_whole(tmp_path):
+    base = models.save_classifier(tmp_path / "base", "roberta", head=None, max_position_embeddings=66)
+    (model := classifier(base, target_modules="all-linear")).save_pretrained(tmp_path / "m")
+    assert_same_logits(tmp_path / "m", model)
+
+
+def test_an_adapter_beside_full_weights_is_not_guessed_at(base, tmp_path):
+    (model := classifier(base)).save_pretrained(folder := shutil.copytree(base, tmp_path / "m"))
+    with pytest.raises(StartError, match="may or may not have it merged"):
+        inspect(folder)
+    models.edit_json(folder / "adapter_config.json", base_model_name_or_path=".")
+    assert_same_logits(folder, model)
+
+
 def test_an_archive_holds_the_merged_model_and_needs_neither_base_nor_peft(base, tmp_path, monkeypatch):
     (model := classifier(shutil.copytree(base, tmp_path / "base"))).save_pretrained(tmp_path / "m")
     unpacked = hosts.unpacked(tmp_path / "m", tmp_path)

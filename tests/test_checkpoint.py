@@ -180,6 +180,15 @@ def test_preflight_imports_no_tensor_library(folder):
         ([pickled()], None),
         ([pickled(_use_new_zipfile_serialization=False)], None),
         ([shard], None),
+        (
+            [
+                write(
+                    "modules.json",
+                    json.dumps([{"type": "Transformer", "path": ""}, {"type": "Pooling", "path": "1"}]).encode(),
+                )
+            ],
+            None,
+        ),
         ([shard, remove("model.safetensors.index.json")], "has no index"),
         ([rename("_orig_mod.{}".format)], "saved while compiled"),
         ([rename(lambda name: name.replace("encoder.", "encoder._orig_mod.")), pickled()], "saved while compiled"),

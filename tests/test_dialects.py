@@ -116,6 +116,7 @@ def test_a_header_chooses_the_profile(served, headers, shape):
             "must hold {}",
         ),
         ("tagger", {"inputs": "a " * 999_999}, 413, "more than 8 windows"),
+        ("classifier", {"inputs": "a" * 600_000, "candidate_labels": list("abcdefgh")}, 413, "once for each of 8"),
         ("tagger", {"inputs": "a " * 99, "stride": 62}, 400, "stride must be below 62"),
         ("answerer", {"inputs": "a"}, 400, '{"question": "Who?"'),
         ("filler", {"inputs": "[MASK]" + " a" * 70 + " [MASK]"}, 400, "more than 62 tokens apart"),
@@ -125,6 +126,11 @@ def test_a_header_chooses_the_profile(served, headers, shape):
 )
 def test_refusals_name_their_cause(served, kind, body, status, cause):
     assert cause in served(kind)(body, status)["error"]
+
+
+def test_windows_cannot_make_a_small_request_large(saved):
+    served = Local(saved("tagger"), max_body_bytes=10_000, max_texts=10)
+    assert "more than 10,040 tokens" in served({"inputs": ["a " * 200] * 2, "stride": 61}, 413)["error"]
 
 
 def test_a_model_refuses_what_it_was_not_trained_for(tiny):

@@ -1,10 +1,14 @@
 """Integer precisions are measured before they serve, and give way when they fail."""
 
+import contextlib
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn import functional
 
 import harness
 import models
@@ -13,9 +17,10 @@ from local import Local
 from safeserve.core.protocol import Plan
 from safeserve.engine import proof
 from safeserve.engine.device import Device
-from safeserve.engine.products import layers, panels
+from safeserve.engine.products import attention, kernel, layers, panels
 
 needs_avx2 = pytest.mark.skipif(not Device().runs_kernel, reason="the kernel needs AVX2")
+each_width = pytest.mark.parametrize("compiler", ["g++", "g++ -mno-avx512f"], ids=["widest", "AVX2"])
 TEXTS = ["How to create policy?", "Send me the PDF.", *models.texts(6)]
 
 
@@ -25,30 +30,37 @@ def _one_round(monkeypatch):
     monkeypatch.setattr(proof, "race", lambda *rivals: [[1.0] * len(loads) for loads in rivals])
 
 
+@contextlib.contextmanager
+def on_kernel(count, compiler="g++"):
+    kernel.load(kernel._build(compiler))
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    yield
+    torch.set_num_threads(before)
+
+
 @needs_avx2
+@each_width
 @settings(max_examples=150)
 @given(
     st.integers(0, 40) | st.just(700),
-    st.integers(1, 50),
+    st.integers(1, 140),
     st.sampled_from([16, 48, 384, 4096]),
     st.sampled_from(["normal", "equal", "spike", "zero"]),
     st.sampled_from([1e-12, 1, 1e12]),
     st.booleans(),
     st.integers(1, 3),
 )
-def test_the_kernel_gives_torchs_product(rows, outputs, inputs, kind, size, whole, threads):
+def test_the_kernel_gives_torchs_product(compiler, rows, outputs, inputs, kind, size, whole, threads):
     """Equal numbers give the largest sum that there can be, and a spike the largest single number."""
-    panels.load(panels.built(None))
     torch.manual_seed(0)
     x, weight, bias = torch.randn(rows, inputs) * size, torch.randn(outputs, inputs), torch.randn(outputs) * size
     for each in (x, weight):
         {"equal": lambda t: t.fill_(-size), "spike": lambda t: t[:, 3].mul_(1e6), "zero": torch.zero_}.get(kind, id)(
             each
         )
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    found = panels.PanelLinear(weight, bias, whole)(x)
-    torch.set_num_threads(before)
+    with on_kernel(threads, compiler):
+        found = panels.PanelLinear(weight, bias, whole)(x)
     bound = (2e-3 if whole else 2e-4) * x.double().norm(dim=1)[:, None] * weight.double().norm(
         dim=1
     ) + 1e-6 * bias.abs()
@@ -58,13 +70,55 @@ def test_the_kernel_gives_torchs_product(rows, outputs, inputs, kind, size, whol
 @needs_avx2
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_the_kernel_keeps_a_nan_to_its_own_row(bad):
-    panels.load(panels.built(None))
+    kernel.load(kernel.built(None))
     x = torch.ones(3, 32)
     x[1, 20] = bad
     found = panels.PanelLinear(torch.ones(5, 32), None, whole=True)(x)
     assert found.isfinite().sum(dim=1).tolist() == [5, 0, 5]
     with pytest.raises(RuntimeError):
         panels.PanelLinear(torch.ones(5, 32), None, whole=True)(torch.ones(2, 16))
+
+
+@needs_avx2
+@each_width
+@settings(max_examples=150)
+@given(
+    st.lists(st.integers(1, 70), min_size=1, max_size=5),
+    st.tuples(st.integers(1, 3), st.integers(1, 3), st.sampled_from([32, 64, 96])),
+    st.sampled_from(["texts", "holes", "bias", "blind", "finite"]),
+    st.sampled_from([None, 3.0]),
+    st.integers(1, 3),
+)
+def test_the_kernel_gives_torchs_attention(compiler, lengths, shape, kind, scale, threads):
+    torch.manual_seed(0)
+    (rows, heads, size), width = shape, sum(lengths)
+    inputs = torch.randn(3, rows, heads, width, size)
+    texts = torch.stack([torch.repeat_interleave(torch.tensor(lengths)).roll(row) for row in range(rows)])
+    allowed = (texts[:, :, None] == texts[:, None, :])[:, None]
+    allowed &= torch.rand(allowed.shape) < {"holes": 0.3, "blind": 0}.get(kind, 1)
+    mask = torch.where(allowed, torch.randn(allowed.shape) * (kind == "bias"), -1e9 if kind == "finite" else -torch.inf)
+    expected = functional.scaled_dot_product_attention(*inputs.double(), mask.double(), scale=scale)
+    with (
+        on_kernel(threads, compiler),
+        attention.SkipMasked(),
+        mock.patch.object(kernel, "call", wraps=kernel.call) as call,
+    ):
+        found = functional.scaled_dot_product_attention(*inputs, attn_mask=mask, scale=scale)
+    assert call.call_count == 1
+    torch.testing.assert_close(found.double(), expected, atol=1e-4 if scale else 5e-6, rtol=0)
+
+
+@needs_avx2
+def test_attention_shows_a_nan_and_leaves_to_torch_what_the_kernel_cannot_do():
+    inputs, mask = torch.randn(3, 1, 2, 9, 32), torch.zeros(1, 1, 9, 9)
+    for arguments in ((*inputs[..., :16], mask), (*inputs, mask == 0), (*inputs, mask[:, :, :1]), inputs):
+        with attention.SkipMasked():
+            found = functional.scaled_dot_product_attention(*arguments)
+        assert found.equal(functional.scaled_dot_product_attention(*arguments))
+    inputs[1, 0, 0, 4, 7] = torch.nan
+    with on_kernel(1), attention.SkipMasked():
+        found = functional.scaled_dot_product_attention(*inputs, mask)
+    assert (found[0, 0].isnan().all(), found[0, 1].isfinite().all()) == (True, True)
 
 
 @pytest.mark.parametrize(("precision", "most"), [pytest.param("int16", 0.005, marks=needs_avx2), ("int8", 0.2)])

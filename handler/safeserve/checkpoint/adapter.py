@@ -36,8 +36,8 @@ class Adapter:
         return _CLASSES.get(str(self.config.get("task_type")), named)
 
 
-def read_adapter(folder: Path, whole: Weights | None) -> Adapter | None:
-    """`whole` holds the full weights in the folder, if there are any."""
+def read_adapter(folder: Path, whole: Weights | None, packaged: bool) -> Adapter | None:
+    """`whole` holds the full weights in the folder, if there are any. In an archive of ours, they are final."""
     path = folder / ADAPTER_CONFIG
     if whole and whole.unmerged and not path.exists():
         raise StartError(
@@ -49,7 +49,12 @@ def read_adapter(folder: Path, whole: Weights | None) -> Adapter | None:
     config = read_config(path)
     named = str(config.get("base_model_name_or_path") or "")
     if whole and not whole.unmerged and not (named and _near(folder, named) == folder.resolve()):
-        return None  # Full weights beside an adapter of some other base are taken to be the merged ones.
+        if packaged or not find_files(folder, STEMS):
+            return None
+        raise StartError(
+            f"{folder} holds an adapter beside full weights, which may or may not have it merged. If they have, remove "
+            f'{ADAPTER_CONFIG}. If they are its base, set base_model_name_or_path there to ".".'
+        )
     if config.get("peft_type") != "LORA":
         raise StartError(
             f"{path} is of type {config.get('peft_type')}, and only LoRA and DoRA merge here. {MERGE_STEPS}"
@@ -61,7 +66,7 @@ def read_adapter(folder: Path, whole: Weights | None) -> Adapter | None:
     weights = read_weights(folder, files)
     if not weights.unmerged:
         raise StartError(f"{files[0]} holds no LoRA weights. Save the adapter again with the PEFT model's own method.")
-    return Adapter(folder, config, weights, folder if whole else _find_base(path, named))
+    return Adapter(folder, config, weights, folder if whole else _find_base(path, named, config.get("revision")))
 
 
 def _near(folder: Path, named: str) -> Path | None:
@@ -70,9 +75,11 @@ def _near(folder: Path, named: str) -> Path | None:
     return next((place.resolve() for place in places if find_files(place)), None)
 
 
-def _find_base(path: Path, named: str) -> Path:
+def _find_base(path: Path, named: str, revision: str | None) -> Path:
     try:
-        if named and (base := _near(path.parent, named) or (hub.is_id(named) and hub.cached_or_fetched(named))):
+        if named and (
+            base := _near(path.parent, named) or (hub.is_id(named) and hub.cached_or_fetched(named, revision))
+        ):
             return base
     except StartError:
         pass

@@ -19,3 +19,7 @@ def check_format(folder: Path) -> None:
     for name in (MANIFEST, STAMP):
         if (found := read_json(folder / name).get("safeserve", {}).get("format", FORMAT)) != FORMAT:
             raise StartError(f"The archive has format {found}, and this safeserve reads {FORMAT}. Upgrade safeserve.")
+
+
+def is_packaged(root: Path) -> bool:
+    return any("safeserve" in read_json(path) for path in (root / STAMP, root.parent / MANIFEST))

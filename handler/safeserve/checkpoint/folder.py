@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from safeserve.checkpoint.adapter import Adapter, read_adapter
-from safeserve.checkpoint.archive import check_format
+from safeserve.checkpoint.archive import check_format, is_packaged
 from safeserve.checkpoint.example import as_settings, read_example
 from safeserve.checkpoint.files import AGAIN, check_present, read_config, read_shapes
-from safeserve.checkpoint.labels import find_labels
+from safeserve.checkpoint.labels import MAP_FILE, find_labels
 from safeserve.checkpoint.locate import ADAPTER_CONFIG, find_root
 from safeserve.checkpoint.sentence import SentenceModel, read_modules, read_sentence_model
 from safeserve.checkpoint.vocabulary import check_tokenizer, tokenizer_files
@@ -129,7 +129,7 @@ def inspect(folder: Path) -> Checkpoint:
     own = modules[0][1] if modules else root
     files = find_files(own)
     whole = read_weights(own, files) if files or not (own / ADAPTER_CONFIG).exists() else None
-    adapter = read_adapter(own, whole)
+    adapter = read_adapter(own, whole, is_packaged(root))
     body = adapter.base if adapter else own
     weights = whole or read_weights(body, find_files(body))
     config = read_config(body / "config.json")
@@ -139,22 +139,16 @@ def inspect(folder: Path) -> Checkpoint:
     if adapter:
         config = _adapted(config, adapter)
         notes.append(f"The adapter in {own} is merged into the weights of {body}.")
-    elif (own / ADAPTER_CONFIG).exists():
-        notes.append(
-            f"{own} holds an adapter beside full weights, which are served as they are. If the adapter is not merged "
-            f'into them, set base_model_name_or_path in {ADAPTER_CONFIG} to ".".'
-        )
 
     example, head = read_example(root), _find_setfit_head(root)
     task = tasks.CLASSIFICATION if head else _task(config)
-    if adapter and not modules and task == tasks.EMBEDDING:
-        modules = read_modules(body)
     sentence = None
-    if not modules and (root / "1_Pooling").is_dir():
-        check_present(root / "modules.json")
-    if head or any(kind == "Pooling" for kind, _ in modules) or (len(modules) > 1 and task == tasks.EMBEDDING):
-        sentence = read_sentence_model(root if (root / "modules.json").exists() or head else body)
-        task = tasks.CLASSIFICATION if head else tasks.EMBEDDING
+    # A head outranks the modules of the sentence-transformers model that it was trained from.
+    if head or task not in (tasks.CLASSIFICATION, tasks.TAGGING, tasks.ANSWERING):
+        holder = body if adapter and not modules and not head and task == tasks.EMBEDDING else root
+        kinds = [kind for kind, _ in read_modules(holder)]
+        if head or "Pooling" in kinds or (holder / "1_Pooling").is_dir() or (kinds[1:] and task == tasks.EMBEDDING):
+            sentence, task = read_sentence_model(holder), tasks.CLASSIFICATION if head else tasks.EMBEDDING
     if task is None:
         raise StartError(
             f"{body / 'config.json'} names {', '.join(_classes(config))}, which is for none of the tasks that "
@@ -162,9 +156,10 @@ def inspect(folder: Path) -> Checkpoint:
             f"serves: {', '.join(tasks.NAMES)}."
         )
     # TorchServe's example packs no tokenizer, and fetches that of model_name.
-    tokenizer = next(filter(tokenizer_files, (own, root, body)), None) or example.get("model_name")
-    if not tokenizer and adapter:
-        tokenizer = next(filter(tokenizer_files, own.parents[:2]), None) or adapter.config["base_model_name_or_path"]
+    run = [own.parent] if adapter and own.name.startswith(("adapter", "checkpoint")) else []
+    tokenizer = next(filter(tokenizer_files, (own, root, *run, body)), None) or example.get("model_name")
+    if not tokenizer and adapter and adapter.base != own:
+        tokenizer = adapter.config["base_model_name_or_path"]
     if not tokenizer:
         raise StartError(f"{own} has no tokenizer. Save it there with tokenizer.save_pretrained(folder).")
     code = (root if (root / "code").is_dir() else folder) / "code"
@@ -190,7 +185,8 @@ def _adapted(config: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
         config["architectures"] = [adapter.architecture]
     if rows := adapter.weights.embedding_rows():
         config["vocab_size"] = rows
-    if "id2label" not in own and adapter.weights.head_rows() not in (None, len(config.get("id2label") or ())):
+    resized = adapter.weights.head_rows() not in (None, len(config.get("id2label") or ()))
+    if "id2label" not in own and (resized or (adapter.folder / MAP_FILE).exists()):
         config.pop("id2label", None)
     return config
 

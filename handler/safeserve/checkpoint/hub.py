@@ -6,24 +6,25 @@ import re
 from pathlib import Path
 
 from safeserve.checkpoint.weights import find_files
+from safeserve.core import prebuilt
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
 
 _FILES = ["*.json", "*.txt", "*.model", "*.codes", "*.spm", "*.jinja", "*.safetensors", "model_head.pkl"]
 _PICKLES = ["*pytorch_model*.bin", "adapter_model.bin"]
-_LEFT_OUT = ["onnx/*", "openvino/*", "coreml/*", "checkpoint-*", "*/*.py"]
+_LEFT_OUT = ["onnx/*", "openvino/*", "coreml/*", "checkpoint-*", "*/*.py", f"*{prebuilt.FOLDER}*"]
 
 
 def is_id(name: str) -> bool:
     return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name))
 
 
-def download(model: str, with_code: bool = False) -> Path:
+def download(model: str, with_code: bool = False, revision: str | None = None) -> Path:
     """The SageMaker toolkit's variables for the token and the revision are honoured."""
     from huggingface_hub import snapshot_download
 
     log.info("fetching %s from the Hugging Face Hub", model)
-    revision = os.environ.get("HF_MODEL_REVISION") if model == os.environ.get("HF_MODEL_ID") else None
+    revision = os.environ.get("HF_MODEL_REVISION") if model == os.environ.get("HF_MODEL_ID") else revision
     options = {
         "ignore_patterns": _LEFT_OUT,
         "revision": revision or None,
@@ -41,12 +42,12 @@ def download(model: str, with_code: bool = False) -> Path:
     return folder
 
 
-def cached_or_fetched(model: str) -> Path:
+def cached_or_fetched(model: str, revision: str | None) -> Path:
     """Every engine asks for an adapter's base, and only the first should wait for the network."""
     from huggingface_hub import try_to_load_from_cache
 
-    if isinstance(config := try_to_load_from_cache(model, "config.json"), str):
+    if isinstance(config := try_to_load_from_cache(model, "config.json", revision=revision), str):
         with contextlib.suppress(StartError):
             if (files := find_files(Path(config).parent)) and all(map(Path.exists, files)):
                 return Path(config).parent
-    return download(model)
+    return download(model, revision=revision)

@@ -1,6 +1,5 @@
 """A classifier's labels: one for each row of its head."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ MAP_FILE = "index_to_name.json"  # TorchServe's
 def find_labels(root: Path, config: dict[str, Any], rows: int | None, prefer_map: bool) -> list[str]:
     """Placeholders like LABEL_0 give way to the map file, and to the head's own count."""
     source, labels = root / "config.json", _in_order(root / "config.json", config.get("id2label") or {})
-    unnamed = all(re.fullmatch(r"LABEL_\d+", label) for label in labels)
+    unnamed = all(label == f"LABEL_{row}" for row, label in enumerate(labels))
     if (unnamed or prefer_map) and (root / MAP_FILE).exists():
         source, labels = root / MAP_FILE, _read_map(root / MAP_FILE)
     elif unnamed:

@@ -8,7 +8,7 @@ import time
 from safeserve.cli import flags, report
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
-from safeserve.core.protocol import Model
+from safeserve.core.protocol import Findings, Model
 from safeserve.core.settings import Settings
 from safeserve.deploy.source import open_model
 from safeserve.supervisor.supervisor import Status, Supervisor
@@ -25,7 +25,7 @@ def run(parsed: argparse.Namespace) -> int:
         with open_model(parsed.model, flags.given(parsed)) as source:
             settings = Settings(**source.checkpoint.chosen(os.environ, flags.given(parsed)))
             log.info("loading %s", parsed.model)
-            status = climb(Model(source.checkpoint.root, settings))
+            status, _ = climb(Model(source.checkpoint.root, settings))
     except StartError as error:
         if parsed.json:
             print(json.dumps({"ready": False, "settled": False, "mode": None, "attempts": [], "error": str(error)}))
@@ -38,7 +38,7 @@ def run(parsed: argparse.Namespace) -> int:
     return 0
 
 
-def climb(model: Model) -> Status:
+def climb(model: Model) -> tuple[Status, Findings]:
     supervisor = Supervisor(model, report.Progress(), remember=False)
     try:
         supervisor.wait_until_ready()
@@ -46,6 +46,7 @@ def climb(model: Model) -> Status:
             if status["error"]:
                 raise StartError(status["error"])
             time.sleep(0.1)
-        return status
+        assert supervisor.findings
+        return status, supervisor.findings
     finally:
         supervisor.close()

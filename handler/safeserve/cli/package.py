@@ -1,12 +1,21 @@
 """Write a .mar for TorchServe and MMS, or a model.tar.gz for SageMaker. Neither needs safeserve installed."""
 
 import argparse
+import dataclasses
 import shlex
+import tempfile
 from pathlib import Path
+from typing import Any
 
+from safeserve.checkpoint.folder import Checkpoint
 from safeserve.cli import flags
+from safeserve.cli.check import climb
+from safeserve.core import modes, prebuilt
+from safeserve.core.cache import Artifact
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
+from safeserve.core.protocol import Failure, Model
+from safeserve.core.settings import Settings
 from safeserve.deploy.archives import MAR, TAR, write_archive
 from safeserve.deploy.registry import check_version
 from safeserve.deploy.source import open_model
@@ -17,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="NAME.mar, or model.tar.gz")
     parser.add_argument("--model-version", default="1.0", metavar="VERSION", help="TorchServe's (default: 1.0)")
+    parser.add_argument("--compiled", action="store_true", help="compile now, so that machines like this one need not")
     flags.add_settings(parser)
 
 
@@ -30,7 +40,8 @@ def run(parsed: argparse.Namespace) -> int:
         log.info("packing %s", parsed.model)
         # This shell's variables are not stored: they describe this machine, not the archive.
         chosen = source.checkpoint.chosen({}, flags.given(parsed))
-        write_archive(source.checkpoint, output, name, parsed.model_version, chosen)
+        write = _write_compiled if parsed.compiled else write_archive
+        write(source.checkpoint, output, name, parsed.model_version, chosen)
     if output.name.endswith(TAR):
         print(f"Wrote {output} ({output.stat().st_size / 1e6:.0f} MB), for SageMaker's ModelDataUrl.")
         return 0
@@ -39,3 +50,21 @@ def run(parsed: argparse.Namespace) -> int:
     print(f"  {shlex.join(command)}")
     print("Requests then need the key in key_file.json, unless you add --disable-token-auth.")
     return 0
+
+
+def _write_compiled(checkpoint: Checkpoint, output: Path, name: str, version: str, chosen: dict[str, Any]) -> None:
+    """Packing can change the weights, as by merging an adapter. So what is compiled is a first archive's model."""
+    with tempfile.TemporaryDirectory() as scratch:
+        first, compiled = Path(scratch, name + MAR), Path(scratch, "compiled")
+        write_archive(checkpoint, first, name, version, chosen)
+        with open_model(str(first)) as (packed, _):
+            settings = dataclasses.replace(Settings(**chosen), compile=(modes.AOT, modes.EAGER))
+            status, findings = climb(Model(packed.root, settings))
+            if status["mode"] != modes.AOT:
+                cause, remedy = (status["attempts"][0][key] for key in ("cause", "remedy"))
+                raise StartError(f"No archive was written, since aot did not pass here: {Failure(cause, remedy)}")
+            precision = findings.traits.precision
+            folder = next(each for each in findings.cache_folders if Artifact(each, modes.AOT, precision).intact())
+            prebuilt.export(folder, findings.fingerprint, precision, compiled)
+            write_archive(packed, output, name, version, chosen, compiled)
+    log.info("compiled in %s, for %s", precision, ", ".join(map(" ".join, findings.fingerprint.items())))

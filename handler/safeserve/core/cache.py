@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any
 
 FORMAT = "v1"
-_MANIFEST = "manifest.json"
 _KEEP_SECONDS = 30 * 86400
 
 
@@ -92,23 +91,25 @@ class Artifact:
 
     def __init__(self, folder: Path, mode: str, precision: str) -> None:
         self.path = folder / re.sub(r"[^\w.-]", "_", f"{mode}-{precision}")
+        self.manifest = self.path / "manifest.json"
 
     def intact(self) -> bool:
-        stored = read_json(self.path / _MANIFEST)
+        stored = read_json(self.manifest)
         sums = stored.get("files")
         if not isinstance(sums, dict) or stored.get("sum") != key(sums):
             return False
         try:
             if any(_checksum(self.path / name) != value for name, value in sums.items()):
                 return False
-            os.utime(self.path.parent)
         except OSError:
             return False
+        with contextlib.suppress(OSError):  # An archive's may be read-only.
+            os.utime(self.path.parent)
         return True
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
-            (self.path / _MANIFEST).unlink()
+            self.manifest.unlink()
 
     @contextlib.contextmanager
     def locked(self, while_waiting: Callable[[], None]) -> Iterator[None]:
@@ -132,8 +133,8 @@ class Artifact:
         try:
             yield
             files = (path for path in self.path.rglob("*") if path.is_file() and path.suffix not in (".lock", ".pyc"))
-            sums = {str(path.relative_to(self.path)): _checksum(path) for path in files}
-            write_json(self.path / _MANIFEST, {"files": sums, "sum": key(sums)})
+            sums = {str(path.relative_to(self.path)): _checksum(path) for path in files if path != self.manifest}
+            write_json(self.manifest, {"files": sums, "sum": key(sums)})
         except BaseException:
             shutil.rmtree(self.path, ignore_errors=True)
             raise

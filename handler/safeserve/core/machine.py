@@ -4,9 +4,13 @@ import functools
 import math
 import os
 import platform
+import re
 from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
+_INSTRUCTIONS = re.compile(
+    r"avx|amx|apx|s+se|fma|f16c|bmi|abm|adx|movbe|popcnt|gfni|xop|asimd|sve|sme$|bf16|i8mm|atomics"
+)
 
 
 def _words(path: Path) -> list[str]:
@@ -47,6 +51,11 @@ def free_memory(cgroup: Path = _CGROUP) -> float:
         if limit and limit[0].isdecimal() and used_name in stat:
             free = min(free, int(limit[0]) - int(stat[stat.index(used_name) + 1]))
     return free
+
+
+def instruction_sets() -> list[str]:
+    """The flags that a compiler may rely on. The others differ between like machines, with the kernel and microcode."""
+    return [flag for flag in cpu_flags() if _INSTRUCTIONS.match(flag)]
 
 
 @functools.cache

@@ -62,7 +62,7 @@ class Traits:
     trial: Job | None = None  # a request that it can answer
     precisions: list[PrecisionTrial] = field(default_factory=list)
     loaded_as: str = "float32"  # before an integer precision is applied
-    kernel: bytes = field(default=b"", repr=False)  # engine/products/kernel.c, built
+    kernel: bytes = field(default=b"", repr=False)  # the C in engine/products, built
     budgets: Budgets | None = None  # a generator's
     warnings: list[str] = field(default_factory=list)
     obstacle: Failure | None = None
@@ -84,6 +84,8 @@ class Findings:
     cache_folders: list[Path]  # for this model on this stack; each is the fallback for the one before
     room_for_two: bool
     repair: dict[str, str] = field(default_factory=dict)  # variables for the engines that use Triton
+    fingerprint: dict[str, str] = field(default_factory=dict)  # what a compiled model depends on
+    prebuilt: Path | None = None  # the archive's own, if that suits this machine
 
 
 @dataclass(frozen=True)

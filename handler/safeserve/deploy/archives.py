@@ -17,7 +17,7 @@ from typing import IO, Any
 
 from safeserve.checkpoint import archive
 from safeserve.checkpoint.folder import LINEAR_HEAD, SETFIT_HEAD, Checkpoint
-from safeserve.core import settings
+from safeserve.core import prebuilt, settings
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
 from safeserve.hosts import hooks, manifest
@@ -38,14 +38,20 @@ _ENTRY = (
 Entries = dict[str, Path | str]  # by name in the archive: a file, or the text itself
 
 
-def write_archive(checkpoint: Checkpoint, output: Path, name: str, version: str, chosen: dict[str, Any]) -> None:
-    """`chosen` holds the settings to store."""
-    chosen = dict(chosen)
+def write_archive(
+    checkpoint: Checkpoint, output: Path, name: str, version: str, chosen: dict[str, Any], compiled: Path | None = None
+) -> None:
+    """`chosen` holds the settings to store, and `compiled` is a folder that `prebuilt.export` has filled."""
+    checkpoint, chosen = checkpoint.under(settings.Settings(**chosen)), dict(chosen)
     if chosen.pop("trust_remote_code", False):
         log.warning("an archive cannot vouch for its own code: set SAFESERVE_TRUST_REMOTE_CODE on the server")
     draft = output.with_name(f".{output.name}.{os.getpid()}")
     with tempfile.TemporaryDirectory() as scratch:
         model = _model_entries(checkpoint, Path(scratch)) | {settings.FILE_NAME: settings.to_file(chosen)}
+        if compiled:
+            place = Path("code", prebuilt.FOLDER)
+            model = {name: content for name, content in model.items() if not Path(name).is_relative_to(place)}
+            model |= {str(place / path.relative_to(compiled)): path for path in compiled.rglob("*") if path.is_file()}
         model = dict(sorted(model.items()))
         if output.name.endswith(MAR):
             # One of TorchServe's management calls wedges continuous batching, so only a model that needs it gets it.
@@ -71,7 +77,7 @@ def _under(folder: str, entries: Entries) -> Entries:
 
 def _own_code() -> Entries:
     paths = {path.relative_to(manifest.PACKAGE): path for path in sorted(manifest.PACKAGE.rglob("*"))}
-    paths = {name: path for name, path in paths.items() if name.suffix in (".py", ".c")}
+    paths = {name: path for name, path in paths.items() if name.suffix in (".py", ".c", ".h")}
     return {f"safeserve/{name}": path for name, path in paths.items() if name.parts[0] not in _COMMAND_LINE_ONLY}
 
 
@@ -91,15 +97,16 @@ def _model_entries(checkpoint: Checkpoint, scratch: Path) -> Entries:
         entries = {
             name: path for name, path in entries.items() if path not in stale and not any(map(Path(name).match, names))
         }
-    if SETFIT_HEAD in entries or checkpoint.adapter:
+    if (checkpoint.head and SETFIT_HEAD in entries) or checkpoint.adapter:
         command = [sys.executable, "-m", "safeserve.tasks.export", str(root), str(scratch)]
+        command += [checkpoint.task, str(checkpoint.trusted)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise StartError((done.stderr.strip().splitlines() or [f"{root} crashed on loading."])[-1])
         entries |= {str(path.relative_to(scratch)): path for path in scratch.rglob("*") if path.is_file()}
     if SETFIT_HEAD in entries and (scratch / LINEAR_HEAD).exists():
         del entries[SETFIT_HEAD]
-    elif SETFIT_HEAD in entries:
+    elif checkpoint.head and SETFIT_HEAD in entries:
         log.warning("the head is not linear, so it stays a pickle: serve it with the scikit-learn that trained it")
     return entries
 

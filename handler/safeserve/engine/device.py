@@ -31,12 +31,8 @@ class Device:
 
     @property
     def runs_kernel(self) -> bool:
-        """Whether products/kernel.c can run here."""
+        """Whether the C in products/ can run here."""
         return self.name == "cpu" and {"avx2", "fma"} <= set(machine.cpu_flags())
-
-    @property
-    def has_wider_products(self) -> bool:
-        return "avx512f" in machine.cpu_flags()
 
     def has_room_for(self, weights: int) -> bool:
         # Compiling holds about three copies: the weights, their frozen form, and the library being written.

@@ -1,6 +1,5 @@
 """An engine's life: one plan, one report, then steps until the supervisor hangs up."""
 
-import ctypes
 import faulthandler
 import gc
 from typing import Any
@@ -12,7 +11,7 @@ from safeserve.core.channel import Channel
 from safeserve.core.errors import StartError
 from safeserve.core.protocol import Beat, Cancel, Failure, Start, Threads, Trying, Work
 from safeserve.diagnostics import catalogue, remedies
-from safeserve.engine import startup
+from safeserve.engine import memory, startup
 from safeserve.engine.proof import Rejected
 from safeserve.engine.workload import Scheduler
 
@@ -29,7 +28,7 @@ def run(channel: Channel, start: Start) -> None:
             channel.send(startup.build(start.model, plan, beat))
             return
         scheduler, ready = startup.start(start.model, plan, beat, lambda name: channel.send(Trying(name)))
-        _give_back_memory()
+        memory.give_back()
         gc.freeze()  # A full collection would otherwise walk torch and transformers in the middle of a request.
         channel.send(ready)
         _serve(channel, scheduler)
@@ -41,12 +40,6 @@ def run(channel: Channel, start: Start) -> None:
         channel.send(
             catalogue.diagnose(catalogue.with_causes(error), None if plan.mode == modes.EAGER else remedies.LEAVE_OUT)
         )
-
-
-def _give_back_memory() -> None:
-    gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc
-        trim(0)
 
 
 def _serve(channel: Channel, scheduler: Scheduler) -> None:

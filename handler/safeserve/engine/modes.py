@@ -12,7 +12,7 @@ import torch
 
 from safeserve.core import modes
 from safeserve.engine.device import Device, Forward
-from safeserve.engine.products import panels
+from safeserve.engine.products import kernel
 from safeserve.tasks import versions
 
 
@@ -41,7 +41,7 @@ class Aot(Mode):
     def build(export: Callable[[], Any], folder: Path) -> None:
         use_cache(folder / "scratch")
         with torch.no_grad():
-            shims = versions.inductor_options(aot_inductor__custom_ops_to_c_shims=panels.SHIMS)
+            shims = versions.inductor_options(aot_inductor__custom_ops_to_c_shims=kernel.SHIMS)
             versions.build_aot(export(), _inductor_options() | shims, folder)
         shutil.rmtree(folder / "scratch", ignore_errors=True)
 

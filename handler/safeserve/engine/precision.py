@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from safeserve.core.protocol import PrecisionTrial
@@ -58,7 +59,7 @@ def choose(subject: Subject, setup: Setup, automatic: list[str]) -> tuple[Precis
             trial, lasting = PrecisionTrial(**verdicts[name] | {"cached": True}), True
         else:
             timed = precision in asked or precision != known
-            trial, lasting = _try(subject, setup, precision, baseline() if timed else None, precision in asked)
+            trial, lasting = _try(subject, setup, precision, baseline if timed else None, precision in asked)
         trials.append(trial)
         if setup.verdicts and not trial.cached and (lasting or name in verdicts):
             setup.verdicts.write(name, dataclasses.asdict(trial) if lasting else None)
@@ -81,13 +82,14 @@ def warnings(trials: list[PrecisionTrial], asked: str, chosen: str) -> list[str]
 
 
 def _try(
-    subject: Subject, setup: Setup, precision: str, baseline: list[float] | None, asked: bool
+    subject: Subject, setup: Setup, precision: str, baseline: Callable[[], list[float]] | None, asked: bool
 ) -> tuple[PrecisionTrial, bool]:
     """Also says whether a failure would recur."""
     setup.announce(precision)  # If this kills the engine, the next is told to leave it out.
     try:
+        before = baseline() if baseline else None
         error = subject.lower(precision)
-        gain = proof.speedup(baseline, subject.seconds()) if baseline else None
+        gain = proof.speedup(before, subject.seconds()) if before else None
     except Exception as raised:
         if not setup.device.usable():
             raise

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 
 from safeserve.checkpoint import folder
-from safeserve.core import modes
+from safeserve.core import modes, prebuilt
 from safeserve.core.cache import Artifact
 from safeserve.core.protocol import Built, Failure, Findings, Model, Plan, Ready
-from safeserve.engine import loading, proof
+from safeserve.engine import loading, memory, proof
 from safeserve.engine.device import open_device
 from safeserve.engine.modes import Aot, CudaGraphs, Mode, TorchCompile, use_cache
 from safeserve.engine.survey import survey
@@ -20,6 +20,7 @@ def start(
     model: Model, plan: Plan, beat: Callable[[], None], announce: Callable[[str | None], None] = lambda _: None
 ) -> tuple[Scheduler, Ready]:
     torch.set_num_threads(loading.thread_count(model.settings))
+    memory.keep_freed_blocks()
     if plan.findings is None:
         workload, findings = survey(model, _checkpoint(model), plan, announce)
         return workload.scheduler(None, beat), Ready(findings)
@@ -47,6 +48,9 @@ def build(model: Model, plan: Plan, beat: Callable[[], None]) -> Built:
         if artifact.intact():  # another worker was building it
             return Built(cached=True)
         with artifact.building():
+            if findings.prebuilt and plan.mode == modes.AOT:
+                prebuilt.copy_artifact(findings.prebuilt, artifact.path.parent, findings.traits.precision)
+                return Built(cached=True)
             # One thread for the references, which would spin against the serving engine; all for the code made.
             torch.set_num_threads(1)
             setup = _setup(model, plan.mode, findings)

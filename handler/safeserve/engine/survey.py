@@ -2,12 +2,13 @@
 
 import dataclasses
 import os
+import platform
 from collections.abc import Callable
 from pathlib import Path
 
 from safeserve import __version__
 from safeserve.checkpoint.folder import Checkpoint
-from safeserve.core import cache, machine
+from safeserve.core import cache, machine, prebuilt
 from safeserve.core.protocol import Findings, Model, Plan
 from safeserve.diagnostics import driver, rules, stack
 from safeserve.engine import loading
@@ -28,15 +29,22 @@ def survey(
     device = open_device(settings.device, model.gpu, lambda: rules.why_no_cuda(read_stack(None)))
     report = read_stack(device.gpu)
     threads = loading.thread_count(settings)
-    software = dataclasses.asdict(report) | {"cache_dir": None, "cache_problem": None}
-    hardware = [machine.cpu_flags(), device.name, threads]
-    key = cache.key(_code_digest(), checkpoint.digest(), software, hardware, settings.batch_tokens)
+    fingerprint = _fingerprint(checkpoint, report, device.name, threads, settings.batch_tokens)
+    tools = dataclasses.asdict(report) | {"cache_dir": None, "cache_problem": None, "CXX": os.environ.get("CXX")}
+    key = cache.key(fingerprint, tools)
     folders = [each / cache.FORMAT / key for each in (root, cache.fallback_root()) if not cache.problem_with(each)]
+    carried = checkpoint.code / prebuilt.FOLDER
+    unusable = prebuilt.why_unusable(carried, fingerprint) if carried.is_dir() else None
+    if usable := bool(folders and carried.is_dir() and not unusable):
+        prebuilt.copy_verdicts(carried, folders[0])
 
     verdicts = cache.Verdicts(folders[0]) if folders else None
     first = Setup(checkpoint, device, settings, None, verdicts, remember=plan.remember, spoiled=plan.spoiled)
     workload = loading.load(dataclasses.replace(first, announce=announce))
     traits = workload.traits
+    if usable and (built_in := prebuilt.precision_of(carried)) != traits.precision:
+        usable, unusable = False, f"it was built in {built_in}, and the model runs in {traits.precision}"
+    ignored = [f"The archive's compiled model is not used: {unusable}."] * bool(unusable)
     repair = rules.repair(report) if device.name == "cuda" else {}
     obstacles = [*filter(None, [traits.obstacle]), *rules.obstacles(report, device.name, repaired=bool(repair))]
     return workload, Findings(
@@ -45,16 +53,28 @@ def survey(
         threads=threads,
         stack=dataclasses.asdict(report),
         obstacles=[each for each in obstacles if each.rules_out],
-        warnings=traits.warnings + [str(each) for each in obstacles if not each.rules_out],
+        warnings=traits.warnings + ignored + [str(each) for each in obstacles if not each.rules_out],
         cache_folders=folders,
         room_for_two=device.has_room_for(traits.memory),
         repair=repair,
+        fingerprint=fingerprint,
+        prebuilt=carried if usable else None,
     )
 
 
-def _code_digest() -> str:
-    """Our version, and the code that gets compiled, which differs between two installs from git."""
+def _fingerprint(checkpoint: Checkpoint, report: stack.Stack, device: str, threads: int, budget: int) -> dict[str, str]:
+    # The code that gets compiled can differ between two installs of one version.
     package = Path(__file__).parent.parent
     sources = sorted(path for part in ("engine", "tasks") for path in (package / part).rglob("*"))
-    sources = [path for path in sources if path.suffix in (".py", ".c")]
-    return cache.key(__version__, [path.read_text(encoding="utf-8") for path in sources], os.environ.get("CXX"))
+    code = cache.key([path.read_text(encoding="utf-8") for path in sources if path.suffix in (".py", ".c", ".h")])
+    return {
+        "weights": checkpoint.digest()[:24],
+        "safeserve": f"{__version__}+{code[:12]}",
+        "torch": str(report.torch),
+        "transformers": str(report.transformers),
+        "C library": " ".join(platform.libc_ver()),
+        "instruction set": f"{platform.machine()}-{cache.key(machine.instruction_sets())[:12]}",
+        "device": f"sm_{report.sm}" if device == "cuda" else device,
+        "threads": str(threads),
+        "batch_tokens": str(budget),
+    }

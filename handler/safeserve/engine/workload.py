@@ -15,7 +15,7 @@ from safeserve.core.requests import Job
 from safeserve.core.settings import Settings
 from safeserve.engine.device import Device, Forward
 from safeserve.engine.modes import Mode
-from safeserve.engine.products import layers, panels
+from safeserve.engine.products import kernel, layers
 
 
 class Scheduler(Protocol):
@@ -69,17 +69,18 @@ class Workload(ABC):
         if not self._setup.device.runs_kernel:
             raise NotImplementedError("it needs a CPU with AVX2")
         traits = self._setup.traits
-        panels.load(traits.kernel if traits else panels.built(self._setup.verdicts))
+        kernel.load(traits.kernel if traits else kernel.built(self._setup.verdicts))
 
     def kernel_for(self, precision: str, suits: bool) -> bytes:
-        """What later engines will need. With AVX-512, torch's own float32 products are the wider."""
-        if precision == "int16" or (precision == "float32" and suits and not self._setup.device.has_wider_products):
+        """What later engines will need."""
+        if precision == "int16" or (precision in ("float32", "int8") and suits):
             with contextlib.suppress(OSError):  # The ladder says what is wrong with the compiler.
-                return panels.built(self._setup.verdicts)
+                return kernel.built(self._setup.verdicts)
         return b""
 
     def lay_in_panels(self, network: torch.nn.Module) -> None:
         """Before an export. With few rows, MKL spends half its time on laying the weights out again."""
-        if self.traits.kernel and self.traits.precision == "float32":
+        if self.traits.kernel:
             self.load_kernel()
+        if self.traits.kernel and self.traits.precision == "float32":
             layers.lay_in_panels(network)

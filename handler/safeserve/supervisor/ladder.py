@@ -70,6 +70,7 @@ class Ladder:
         elif self._artifact_is_suspect(plan, failure):
             self._rebuilt.add(mode)
             del self._built[mode]
+            self._findings = dataclasses.replace(self._findings, prebuilt=None)  # A copy would fail in the same way.
             log.warning("%s is built again, since its cached files failed: %s", mode, failure.cause)
         else:
             self._close(mode, "failed", failure)
@@ -104,7 +105,10 @@ class Ladder:
 
     def _rule_out(self, failure: Failure, preamble: str = "") -> None:
         for mode in self.modes:
-            if self._is_open(mode) and failure.rules_out in modes.needs(mode, self._findings.device):
+            needs = modes.needs(mode, self._findings.device)
+            if mode == modes.AOT and self._findings.prebuilt:
+                needs &= {Need.NETWORK, Need.AOT_API}  # The rest is for building it.
+            if self._is_open(mode) and failure.rules_out in needs:
                 self._close(mode, "skipped", dataclasses.replace(failure, cause=preamble + failure.cause))
 
     def _check_storage(self) -> None:

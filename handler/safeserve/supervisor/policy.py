@@ -61,6 +61,7 @@ class Engine:
     cpu_seconds: float = 0.0
     threads: int | None = None
     precision: str | None = None  # on trial in the first engine
+    cpu_before: float = 0.0  # that trial
 
 
 @dataclass
@@ -134,7 +135,7 @@ class Policy:
             case Ready(findings, speedup):
                 self._promote(engine, findings, speedup)
             case Trying(precision):
-                engine.precision = precision
+                engine.precision, engine.cpu_before = precision, engine.cpu_seconds
             case Built(cached) if self.ladder:
                 self.ladder.built(engine.plan.mode, cached)
                 self._stop(engine)
@@ -170,7 +171,9 @@ class Policy:
             cpu_seconds = self._processes.usage(engine.number).cpu_seconds
             if abs(cpu_seconds - engine.cpu_seconds) > 0.015:
                 engine.cpu_seconds, engine.progress_at = cpu_seconds, now
-            if (engine.role is Role.TRIAL or engine.precision) and cpu_seconds > self._settings.compile_timeout:
+            if (
+                engine.role is Role.TRIAL or engine.precision
+            ) and cpu_seconds - engine.cpu_before > self._settings.compile_timeout:
                 cause = f"it timed out after {self._settings.compile_timeout:g} s of CPU time"
                 self._lose(engine, Failure(cause, "Raise compile_timeout, or leave this mode out."), now)
                 return

@@ -12,7 +12,7 @@ from typing import Any
 
 from safeserve import __version__
 from safeserve.core.errors import Kind, RequestError, StartError
-from safeserve.core.protocol import Failure, Model, Traits
+from safeserve.core.protocol import Failure, Findings, Model, Traits
 from safeserve.core.requests import Job, Token
 from safeserve.diagnostics.catalogue import describe
 from safeserve.supervisor.ledger import Outcome
@@ -49,6 +49,10 @@ class Supervisor:
         if isinstance(outcome := self.collect({number: None})[number], RequestError):
             raise StartError(f"A trial request failed: {outcome.message}")
         return traits
+
+    @property
+    def findings(self) -> Findings | None:
+        return self._policy.findings
 
     def submit(self, jobs: list[Job]) -> list[int]:
         with self._changed:

@@ -1,4 +1,4 @@
-"""`python -m safeserve.tasks.export MODEL FOLDER` writes the files that an archive holds instead of the model's own.
+"""`python -m safeserve.tasks.export MODEL FOLDER TASK TRUSTED` writes an archive's versions of the model's files.
 
 They are an adapter's merged weights, and a SetFit head as tensors if it is linear.
 """
@@ -34,6 +34,7 @@ def export(checkpoint: Checkpoint, folder: Path) -> None:
 
 if __name__ == "__main__":
     try:
-        export(inspect(Path(sys.argv[1])).under(Settings()), Path(sys.argv[2]))
+        settings = Settings(task=sys.argv[3], trust_remote_code=sys.argv[4] == "True")
+        export(inspect(Path(sys.argv[1])).under(settings), Path(sys.argv[2]))
     except StartError as error:
         sys.exit(str(error))

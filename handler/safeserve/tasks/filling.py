@@ -1,5 +1,6 @@
 """Fill-mask. Only the masked tokens reach the head, which is as large as the vocabulary."""
 
+import functools
 import re
 from typing import Any
 
@@ -24,6 +25,9 @@ class FillMask(PerToken):
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
+        self._targets = functools.lru_cache(maxsize=8)(
+            self._find_targets
+        )  # They are the same for all of a request's texts.
         if self.prepare.stock.mask_token_id is None:
             raise StartError(f"The tokenizer in {checkpoint.tokenizer} has no mask_token. Save the model's own.")
 
@@ -53,7 +57,7 @@ class FillMask(PerToken):
         picks = [covered.first + place - start for place in masks]
         return Reading(text, options, [window._replace(picks=picks, truncated=len(covered) > room)], targets)
 
-    def _targets(self, words: tuple[str, ...]) -> list[int]:
+    def _find_targets(self, words: tuple[str, ...]) -> list[int]:
         """A word that is not in the vocabulary stands for its first token."""
         tokenizer, ids = self.prepare.stock, set()
         for word in words:

@@ -13,6 +13,7 @@ from safeserve.diagnostics.catalogue import describe
 from safeserve.tasks.state import State
 
 _ADAPTER_NAME = re.compile(r"(\.(?:lora|trainable_tokens)_\w+)\.(?!weight$|bias$)\w+")
+_HEAD = re.compile(r"(pre_)?classifier|score|qa_outputs|classification_head")
 
 
 def merge(model: Any, adapter: Adapter, state: State, rows: int | None) -> set[str]:
@@ -39,10 +40,19 @@ def merge(model: Any, adapter: Adapter, state: State, rows: int | None) -> set[s
             unknown = model.load_state_dict(trained, strict=False).unexpected_keys
             config = peft.LoraConfig.from_pretrained(str(adapter.folder))
             # The whole modules are in place by now. A dump's base also holds what PiSSA's start would take out of it.
-            config.modules_to_save, config.init_lora_weights = None, dump or config.init_lora_weights
+            config.modules_to_save, config.init_lora_weights = None, dump or config.init_lora_weights or True
+            config.megatron_config = None  # It would import whatever module the file names.
             wrapped = peft.PeftModel(model, config)
             report = peft.set_peft_model_state_dict(wrapped, {f"base_model.model.{n}": t for n, t in low_rank.items()})
-            absent = [name for name in report.missing_keys if ".lora_" in name]
+            # A head that was trained whole may match the targets. Its fresh adapter adds nothing.
+            bare = {
+                name.removeprefix("base_model.model.").partition(".lora_")[0]
+                for name in report.missing_keys
+                if ".lora_" in name
+            }
+            absent = sorted(
+                name for name in bare if f"{name}.weight" not in trained and not (dump and _HEAD.match(name))
+            )
             if stray := [*unknown, *report.unexpected_keys, *absent]:
                 raise ValueError(f"they differ in {len(stray)} weights, such as {stray[0]}")
             wrapped.merge_and_unload(safe_merge=True)
@@ -56,10 +66,15 @@ def merge(model: Any, adapter: Adapter, state: State, rows: int | None) -> set[s
 
 
 def _untie(model: Any, names: list[str]) -> None:
-    """Unmerged, an adapter changes only the one of two tied layers that it is on."""
-    tied = reader, writer = model.get_input_embeddings(), model.get_output_embeddings()
-    if writer is not None and writer.weight is reader.weight:
-        prefixes = tuple(f"{name}." for name, module in model.named_modules() if module in tied)
-        if any(name.startswith(prefixes) for name in names):
-            writer.weight = torch.nn.Parameter(writer.weight.clone())
-            model.config.tie_word_embeddings = False
+    """Unmerged, an adapter changes only the one of the tied layers that it is on."""
+    words = model.get_input_embeddings().weight
+    tied = {
+        name: each
+        for name, each in model.named_modules(remove_duplicate=False)
+        if getattr(each, "weight", None) is words
+    }
+    if len(tied) > 1 and any(name.startswith(tuple(f"{each}." for each in tied)) for name in names):
+        if model.config.is_encoder_decoder:  # These scale their output, or not, by whether they are tied.
+            raise StartError(f"The adapter changes an embedding that the encoder and the decoder share. {MERGE_STEPS}")
+        model.get_output_embeddings().weight = torch.nn.Parameter(words.clone())
+        model.config.tie_word_embeddings = False

@@ -66,19 +66,22 @@ def load(checkpoint: Checkpoint, precision: str = "float32", **placement: Any) -
         trained = state.read(adapter.weights.files)
         missing -= merging.merge(model, adapter, trained, adapter.weights.embedding_rows())
     embeds = _auto_class(checkpoint) is transformers.AutoModel
-    if missing := {name for name in missing if not (embeds and name.startswith(("pooler.", "decoder.")))}:
+    idle = ("pooler.", *["decoder."] * model.config.is_encoder_decoder) if embeds else ()  # These are never run.
+    if missing := {name for name in missing if not name.startswith(idle)}:
         remedy = "Train with it in modules_to_save." if adapter else "Save the trained model with save_pretrained."
         raise StartError(
             f"{path} lacks {len(missing)} of the model's weights, or has them in another shape than config.json gives, "
             f"such as {min(missing)}. They would be random. {_TRUST if own_code else remedy}"
         )
     unexpected = sorted(name for name in report["unexpected_keys"] if not _HARMLESS.search(name))
-    if layered := [name for name in unexpected if _IN_A_LAYER.search(name) and not (embeds and "decoder" in name)]:
+    if layered := [name for name in unexpected if _IN_A_LAYER.search(name) and not name.startswith(idle)]:
         raise StartError(
             f"{path} has {len(layered)} weights that config.json has no place for, such as {layered[0]}, so the model "
             f"would not be the one that was trained. {_TRUST if own_code else 'Save it again with save_pretrained.'}"
         )
     warnings = list(checkpoint.notes)
+    if own_code and _auto_class(checkpoint).__name__ in checkpoint.config["auto_map"]:
+        warnings.append(f"{checkpoint.root} is run by transformers' {type(model).__name__}, which may differ. {_TRUST}")
     if unexpected and not embeds and not adapter:
         warnings.append(f"{path.name} has {len(unexpected)} weights that are not used, such as {unexpected[0]}.")
     return model.eval().requires_grad_(False), _load_tokenizer(checkpoint), warnings

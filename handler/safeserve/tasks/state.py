@@ -35,7 +35,8 @@ def _expanded(weight: torch.Tensor, parts: State) -> torch.Tensor:
         scales += described["nested_offset"]
     packed = weight.flatten().view(torch.uint8)
     codes = torch.stack([packed >> 4, packed & 15], dim=1).flatten()[: math.prod(described["shape"])]
-    return _looked_up(codes, parts["quant_map"], scales, described["blocksize"]).view(described["shape"])
+    values = _looked_up(codes, parts["quant_map"], scales, described["blocksize"])
+    return values.view(described["shape"]).to(getattr(torch, described["dtype"]))
 
 
 def _looked_up(codes: torch.Tensor, table: torch.Tensor, scales: torch.Tensor, block: int) -> torch.Tensor:

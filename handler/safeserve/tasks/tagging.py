@@ -47,7 +47,7 @@ class TokenClassification(PerToken):
             tokens = self.prepare.stock.convert_ids_to_tokens(reading.windows[0].ids)
             return [[token, self.labels[best]] for token, best in zip(tokens, logits[0].argmax(axis=1), strict=True)]
         (covered, spans), strategy = reading.notes, reading.options.aggregation_strategy
-        found = []
+        found, ignored = [], set(reading.options.ignore_labels)
         for span, window in zip(spans, logits, strict=True):
             pieces = list(self._tokens(reading.text, covered, span, softmax(window[covered.first :])))
             if strategy == "none":
@@ -56,7 +56,6 @@ class TokenClassification(PerToken):
                 ]
             else:
                 entities = self._groups(pieces if strategy == "simple" else self._words(pieces, strategy))
-            ignored = reading.options.ignore_labels
             found += [each for each in entities if each.get("entity", each.get("entity_group")) not in ignored]
         return found if len(spans) == 1 else _without_overlaps(found)
 

@@ -12,6 +12,8 @@ from safeserve.core.requests import Entailment, Prediction
 from safeserve.tasks.task import Reading, plain, softmax
 from safeserve.tasks.tokenizing import Tokenizer, Tokens
 
+_MOST_CHARACTERS = 4_000_000  # Only a text of very few tokens for its length comes near.
+
 
 class ZeroShot:
     def __init__(self, prepare: Tokenizer, labels: Sequence[str], most_labels: int) -> None:
@@ -40,6 +42,10 @@ class ZeroShot:
         readings: list[Reading | RequestError] = []
         for text in texts:
             premise = self._prepare.shortened(text, self._prepare.limit(options), options.side or "right")
+            if len(premise) * count > _MOST_CHARACTERS:
+                message = f"is too long to be read once for each of {count:,} labels. Shorten it."
+                readings.append(RequestError(Kind.TOO_LARGE, message, index=0))
+                continue
             found = self._prepare([(premise, hypothesis) for hypothesis in hypotheses], cutting)
             windows = [each for each in found if isinstance(each, Tokens)]
             errors = (each for each in found if isinstance(each, RequestError))

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.wire import example, profiles, shapes
+from safeserve.wire import example, keyed, profiles, shapes
 from safeserve.wire.message import CSV, JSON, TEXT, Reply, Request
 
 dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.]*$)")
+_MOST_COMPARED_NUMBERS = 32_000_000  # Every vector is held until the last is done.
 _LEAST_BYTES = {CSV: len(",0.0\n")}
 _LEAST_JSON_BYTES = len('{"label":"","score":0.0},')
 
@@ -36,6 +37,10 @@ def check_reply_can_fit(request: Request, labels: Sequence[str], limit: int, dim
     sizes = list(itertools.accumulate((length + overhead for length in sorted(map(len, labels))), initial=0))
     if (least := sum(shapes.least_bytes(record, sizes, dimensions) for record in request.records)) > limit:
         raise _too_large(f"at least {least:,}", limit)
+    compared = sum(len(record.texts) for record in request.records if record.style.dialect == keyed.SIMILARITY)
+    if compared * dimensions > _MOST_COMPARED_NUMBERS:
+        message = f"A request may compare {_MOST_COMPARED_NUMBERS // dimensions:,} sentences with this model. Split it."
+        raise RequestError(Kind.TOO_LARGE, message)
 
 
 def encode(request: Request, results: list[Any], limit: int) -> Reply:

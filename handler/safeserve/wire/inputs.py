@@ -1,5 +1,7 @@
 """What a body gave as its inputs, as texts or as pairs."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from safeserve.core.errors import Kind, RequestError
@@ -31,7 +33,12 @@ def as_items(inputs: Any, default: Record) -> tuple[list[Any], bool]:
     return inputs, True
 
 
-def as_text(item: Any, record: Record, position: int) -> Text:
+def as_texts(record: Record) -> list[Text]:
+    mend_once = functools.cache(mend) if len(record.texts) > 1 else mend  # A query stands in every pair.
+    return [_as_text(item, record, position, mend_once) for position, item in enumerate(record.texts)]
+
+
+def _as_text(item: Any, record: Record, position: int, mend_once: Callable[[str], str]) -> Text:
     options = record.options
     if isinstance(item, dict) and len(item) == 1:
         item = item.get("text", item.get("inputs", item))
@@ -42,7 +49,8 @@ def as_text(item: Any, record: Record, position: int) -> Text:
         pair = list(map(item.get, keys))
     is_pair = isinstance(pair, list | tuple) and len(pair) == 2 and all(isinstance(each, str) for each in pair)
     if is_pair and isinstance(options, Options | Answering | Ranking):
-        return mend(pair[0]), mend(pair[1])
+        first, second = map(mend_once, pair)
+        return first if not second and isinstance(options, Options) else (first, second)  # as the pipeline reads it
 
     wanted = "a string" if record.is_list else "a string or a list of strings"
     if isinstance(options, Answering):

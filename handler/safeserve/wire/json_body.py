@@ -9,7 +9,7 @@ from safeserve.core.errors import Kind, RequestError
 from safeserve.core.requests import Decoding, Entailment
 from safeserve.wire import keyed, openai
 from safeserve.wire.decoding import read_decoding
-from safeserve.wire.inputs import as_items, as_text
+from safeserve.wire.inputs import as_items, as_texts
 from safeserve.wire.message import Record
 from safeserve.wire.options import read_options
 from safeserve.wire.profiles import TORCHSERVE
@@ -67,7 +67,7 @@ def checked(record: Record) -> Record:
     """From a record that holds whatever the body gave."""
     if isinstance(record.options, Entailment) and not record.options.candidate_labels:
         raise RequestError(Kind.INVALID_PARAMETER, 'Send "parameters": {"candidate_labels": ["a label", "another"]}.')
-    return record._replace(texts=[as_text(item, record, position) for position, item in enumerate(record.texts)])
+    return record._replace(texts=as_texts(record))
 
 
 def with_parameters(given: dict[str, Any], default: Record) -> Record:

@@ -6,6 +6,7 @@ from typing import Any
 
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.requests import Answering, Embedding, Entailment, Filling, Limits, Options, Ranking, Tagging
+from safeserve.wire import keyed
 from safeserve.wire.media import mend
 from safeserve.wire.message import Style
 from safeserve.wire.parameters import TRUNCATION, WITHOUT_EFFECT, choice, flag, whole
@@ -83,6 +84,9 @@ def read_options(given: dict[str, Any], default: Limits, style: Style) -> tuple[
         style = dataclasses.replace(style, with_prompt=bool(flag(given, "return_text")), most=whole(given, "top_k"))
     elif isinstance(default, Embedding):
         style = dataclasses.replace(style, base64=choice(given, "encoding_format", "float", "base64") == "base64")
+        changes["pooled"] = default.pooled or style.base64  # Bytes have no shape.
+        if style.dialect == keyed.SIMILARITY:
+            changes["normalize"] = True
     return dataclasses.replace(default, **changes), style
 
 

@@ -99,7 +99,7 @@ def least_bytes(record: Record, label_bytes: list[int], dimensions: int) -> int:
     options = record.options
     if isinstance(options, Options):
         return len(record.texts) * label_bytes[min(options.top_k or len(label_bytes), len(label_bytes) - 1)]
-    if isinstance(options, Embedding):
+    if isinstance(options, Embedding) and record.style.dialect != keyed.SIMILARITY:
         return len(record.texts) * min(options.dimensions or dimensions, dimensions) * len("0.0,")
     return len(record.texts) * len("0.0,") * isinstance(options, Ranking)
 

@@ -1,6 +1,7 @@
 """A generator on its device, with its budgets and its pool."""
 
 import dataclasses
+import math
 import os
 import tempfile
 import time
@@ -185,7 +186,8 @@ def _loaded_as(setup: Setup) -> str:
     saved = config.get("dtype") or config.get("torch_dtype")
     if saved not in ("bfloat16", "float16"):
         return "float32"
-    widened = 2 * sum(path.stat().st_size for path in setup.checkpoint.weights.files)
+    shapes = setup.checkpoint.weights.shapes  # With 4 bits, a number holds two weights.
+    widened = sum((8 if f"{name}.quant_map" in shapes else 4) * math.prod(shape) for name, shape in shapes.items())
     fits = 1.5 * widened < setup.device.free_memory(setup.settings.model_parallel)
     return "float32" if fits and saved not in setup.device.lower_precisions() else saved
 

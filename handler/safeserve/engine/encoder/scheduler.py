@@ -1,5 +1,6 @@
 """Fills each step from all waiting requests, and keeps one text's failure away from the others."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -10,12 +11,13 @@ from numpy.typing import NDArray
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.protocol import Answers
 from safeserve.core.requests import Answer, Job, Limits, Prediction, Result, cost
+from safeserve.core.settings import Settings
 from safeserve.diagnostics import catalogue
 from safeserve.engine.encoder.runner import Runner
 from safeserve.tasks.task import Reading
 from safeserve.tasks.tokenizing import Tokens
 
-_TOKENIZE_TEXTS = 256  # of each request, in a step
+_TOKENIZE_TEXTS, _TOKENIZE_WINDOWED = 256, 16  # of each request, in a step
 _TOKENIZE_CHARACTERS = 200_000  # of each request in a step, and of all between two beats
 
 
@@ -43,12 +45,12 @@ class _Item(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, eager: bool, beat: Callable[[], None], most_bytes: float = float("inf")) -> None:
-        """`most_bytes` bounds what is kept for one request's reply."""
+    def __init__(self, runner: Runner, eager: bool, beat: Callable[[], None], settings: Settings | None = None) -> None:
         self._runner = runner
         self._eager = eager
         self._beat = beat
-        self._most_bytes = most_bytes
+        self._beaten_at = 0.0
+        self._settings = settings or Settings()
         self._open: dict[int, _Open] = {}
         self._done: dict[int, Result | RequestError] = {}
 
@@ -63,11 +65,17 @@ class Scheduler:
         self._open.pop(number, None)
 
     def step(self) -> Answers:
+        self._beaten_at = time.monotonic()
         self._tokenize()
         if items := self._fill():
             self._run(items)
         done, self._done = self._done, {}
         return Answers(done)
+
+    def _keep_beating(self) -> None:
+        if time.monotonic() - self._beaten_at > 1:
+            self._beaten_at = time.monotonic()
+            self._beat()
 
     def _close(self, number: int, outcome: Result | RequestError) -> None:
         if self._open.pop(number, None):
@@ -75,9 +83,9 @@ class Scheduler:
 
     def _tokenize(self) -> None:
         """A request is tokenized whole before any of it runs, so that a refusal costs no forward pass."""
-        for turn, (options, items) in enumerate(list(self._unread())):
-            if turn:
-                self._beat()
+        most = self._settings.max_body_bytes + 4 * self._settings.max_texts  # as many as plain texts can have
+        for options, items in list(self._unread()):
+            self._keep_beating()
             for (number, request, position, _), reading in zip(items, self._read(items, options), strict=True):
                 if isinstance(reading, RequestError):
                     index = None if reading.index is None else position
@@ -85,17 +93,20 @@ class Scheduler:
                     continue
                 request.readings[position] = reading
                 request.read, request.tokens = request.read + 1, request.tokens + reading.tokens
-                if request.read == len(request.job.texts):  # Texts of like length pack with the least padding.
+                if request.tokens > most:
+                    message = f"With its windows and pairs, the request has more than {most:,} tokens. Split it."
+                    self._close(number, RequestError(Kind.TOO_LARGE, message))
+                elif request.read == len(request.job.texts):  # Texts of like length pack with the least padding.
                     order = sorted(request.readings.items(), key=lambda pair: len(pair[1].windows[0].ids))
                     request.waiting.extend((at, window) for at, each in order for window in range(len(each.windows)))
 
     def _unread(self) -> Iterator[tuple[Limits, list[_Item]]]:
         """This step's share of each request, in groups that take one call to the tokenizer."""
         groups: dict[Limits, list[_Item]] = {}
-        pending = 0
+        pending, share = 0, _TOKENIZE_WINDOWED if self._runner.task.per_token else _TOKENIZE_TEXTS
         for number, request in self._open.items():
             job, characters = request.job, 0
-            for position in range(request.read, min(len(job.texts), request.read + _TOKENIZE_TEXTS)):
+            for position in range(request.read, min(len(job.texts), request.read + share)):
                 groups.setdefault(job.options[position], []).append(_Item(number, request, position))
                 if (characters := characters + cost(job.texts[position], job.options[position])) > _TOKENIZE_CHARACTERS:
                     break
@@ -167,19 +178,31 @@ class Scheduler:
             (windows := item.request.vectors.setdefault(item.position, {}))[item.window] = found
             if len(windows) == len(item.request.readings[item.position].windows):
                 whole[item.number, item.position] = item
-        if not whole:
-            return
+        # A label costs least in a batch. An answer that goes through every token may take a second.
+        for group in [[item] for item in whole.values()] if self._runner.task.per_token else [list(whole.values())]:
+            self._keep_beating()
+            if group := [item for item in group if item.number in self._open]:
+                self._answer(group)
+
+    def _answer(self, items: list[_Item]) -> None:
         answers = self._runner.task.finish(
-            [item.request.readings[item.position] for item in whole.values()],
-            [[each for _, each in sorted(item.request.vectors[item.position].items())] for item in whole.values()],
+            [item.request.readings[item.position] for item in items],
+            [[each for _, each in sorted(item.request.vectors[item.position].items())] for item in items],
         )
-        for (number, request, position, _), answer in zip(whole.values(), answers, strict=True):
+        for (number, request, position, _), answer in zip(items, answers, strict=True):
             del request.readings[position], request.vectors[position]
             request.answers[position] = answer
-            if isinstance(answer, Answer):  # No encoding of it is smaller than this.
-                request.answer_bytes += getattr(answer.value, "nbytes", None) or len(repr(answer.value)) // 2
-            if request.answer_bytes > self._most_bytes:
-                message = f"The results pass {self._most_bytes:,} bytes (max_reply_bytes). Send fewer texts."
+            request.answer_bytes += _unforeseen_bytes(answer)
+            if request.answer_bytes > (most := self._settings.max_reply_bytes):
+                message = f"The reply would have more than {most:,} bytes (max_reply_bytes). Send fewer texts."
                 self._close(number, RequestError(Kind.TOO_LARGE, message))
             elif not request.readings:
                 self._close(number, Result([request.answers[each] for each in range(request.read)], request.tokens))
+
+
+def _unforeseen_bytes(answer: Prediction | Answer) -> int:
+    """The least that it adds to the reply. For labels and pooled vectors, that was checked before any work."""
+    if isinstance(answer, Prediction):
+        return 0
+    value = answer.value
+    return len(repr(value)) // 2 if isinstance(value, list) else value.nbytes * (value.ndim > 1)

@@ -19,7 +19,7 @@ from safeserve.engine.encoder.runner import Runner
 from safeserve.engine.encoder.scheduler import Scheduler
 from safeserve.engine.modes import Aot, Mode
 from safeserve.engine.precision import EXACT, ROUNDED, Error
-from safeserve.engine.products import layers
+from safeserve.engine.products import attention, layers
 from safeserve.engine.workload import Setup, Workload
 from safeserve.tasks.answering import QuestionAnswering
 from safeserve.tasks.classification import SequenceClassification
@@ -70,12 +70,13 @@ class Encoder(Workload):
         width = torch.export.Dim("width", min=2, max=packer.max_tokens)
         module: Any = self.network
         self.lay_in_panels(module)
-        return torch.export.export(module, (grid,), dynamic_shapes=({1: rows, 2: width},), strict=False)
+        with attention.SkipMasked() if self.traits.kernel else contextlib.nullcontext():
+            return torch.export.export(module, (grid,), dynamic_shapes=({1: rows, 2: width},), strict=False)
 
     def scheduler(self, mode: Mode | None, beat: Callable[[], None]) -> Scheduler:
         if isinstance(mode, Aot) and self.traits.precision != "int8":  # It holds its own weights.
             del self._task.model
-        return Scheduler(self._runner(mode), mode is None, beat, self._setup.settings.max_reply_bytes)
+        return Scheduler(self._runner(mode), mode is None, beat, self._setup.settings)
 
     def lower(self, precision: str) -> Error:
         self._convert(precision)

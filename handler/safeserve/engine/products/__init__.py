@@ -1,1 +1,1 @@
-"""Faster matrix products for a model's linear layers."""
+"""Faster matrix products for a model's linear layers and its attention."""

@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional
 
 from safeserve.core import machine
+from safeserve.diagnostics.stack import release
 
 _LEAST_ROWS = 17  # cuBLAS takes no fewer
 
@@ -19,7 +20,7 @@ _LEAST_ROWS = 17  # cuBLAS takes no fewer
 class _Packed:
     """Weights in oneDNN's layout, which a compiler cannot hold. So compiled code asks for them by number."""
 
-    by_number: "ClassVar[weakref.WeakValueDictionary[int, _Packed]]" = weakref.WeakValueDictionary()
+    by_number: "ClassVar[weakref.WeakValueDictionary[int, _Packed]]" = weakref.WeakValueDictionary()  # noqa: RUF012
 
     def __init__(self, rounded: torch.Tensor, scales: torch.Tensor, number: int) -> None:
         self.parts = (torch.ops.onednn.qlinear_prepack(rounded, None), scales, torch.zeros_like(scales).long(), None)
@@ -56,6 +57,8 @@ class Int8Linear(torch.nn.Module):
     ) -> None:
         """`weight` is [outputs, inputs], and `seen` is [tokens, inputs], from ordinary texts."""
         super().__init__()
+        if not on_gpu and release(torch.__version__) < (2, 2):
+            raise NotImplementedError("on a CPU it needs torch 2.2 or later")
         self.outputs, self.number, self.on_gpu = len(weight), number, on_gpu
         weight, seen = weight.float(), seen.float()
         spreads, sizes = (seen - seen.mean(0)).abs().amax(0), weight.abs().amax(0)
