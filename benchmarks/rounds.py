@@ -1,12 +1,13 @@
 """Interleaved rounds, the tables that they make, and the machine's own limits."""
 
+import functools
 import json
 import os
 import random
 import statistics
 import subprocess
 import sys
-import time
+import timeit
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -84,29 +85,22 @@ def print_table(title: str, header: list[str], rows: list[list[Any]]) -> None:
     print(f"\n## {title}\n", *(f"| {line} |" for line in lines), sep="\n", flush=True)
 
 
-def _timed(work: Callable[[], object], repeats: int) -> float:
-    started = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    return (time.perf_counter() - started) / repeats
+def _quickest(work: Callable[[], object], repeats: int) -> float:
+    return min(timeit.repeat(work, number=1, repeat=repeats))
 
 
 def matrix_limit(precision: str) -> Callable[[int], float]:
-    """Seconds for one multiplication and its addition, in the fastest product here that fits the cache."""
-    x, weight = torch.randn(384, 384), torch.randn(384, 384)
-    products = []
+    """Seconds for one multiplication and its addition: the best run of the fastest product here, on a warm cache."""
+    rows, inputs, outputs = 192, 768, 3072
+    x, weight, products = torch.randn(rows, inputs), torch.randn(outputs, inputs), []
     if precision in ("float32", "int16") and Device().runs_kernel:
         kernel.load(kernel.built(None))
-        layer = panels.PanelLinear(weight, None, whole=precision == "int16")
-        products.append(lambda: layer(x))
+        layer = (panels.in_int16 if precision == "int16" else panels.PanelLinear)(weight, None)
+        products.append((functools.partial(layer, x), rows * inputs * outputs))
     if precision != "int16":
         square = torch.randn(1024, 1024).to(getattr(torch, precision))
-        products.append(lambda: square @ square)
-
-    def seconds(_: int) -> float:
-        return min(_timed(each, 20 if (rows := len(each())) < 1024 else 2) / rows**3 for each in products)
-
-    return seconds
+        products.append((lambda: square @ square, 1024**3))
+    return lambda _: min(_quickest(work, 8) / count for work, count in products)
 
 
 def bandwidth_limit() -> Callable[[int], float]:
@@ -115,6 +109,6 @@ def bandwidth_limit() -> Callable[[int], float]:
     readers = [block.sum]
     if Device().runs_kernel:
         kernel.load(kernel.built(None))
-        layer = panels.PanelLinear(block, None, whole=False)
+        layer = panels.PanelLinear(block, None)
         readers.append(lambda: layer(block[:1]))
-    return lambda _: min(_timed(each, 3) for each in readers) / block.nbytes
+    return lambda _: min(_quickest(each, 3) for each in readers) / block.nbytes

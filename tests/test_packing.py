@@ -8,7 +8,13 @@ from safeserve.tasks.task import LAYOUTS
 @st.composite
 def cases(draw):
     limit = draw(st.sampled_from([8, 48, 64, 100, 256, 512]))
-    packer = Packer(draw(st.sampled_from(LAYOUTS)), limit, draw(st.sampled_from([1, 300, 8192])), draw(st.booleans()))
+    packer = Packer(
+        draw(st.sampled_from(LAYOUTS)),
+        limit,
+        draw(st.sampled_from([1, 300, 8192])),
+        draw(st.booleans()),
+        draw(st.sampled_from([64, 256])),
+    )
     return packer, draw(st.lists(st.integers(1, limit) | st.integers(1, min(limit, 20)), min_size=1, max_size=200))
 
 

@@ -14,10 +14,12 @@ import harness
 import models
 from conftest import assert_right
 from local import Local
+from safeserve.core import machine
 from safeserve.core.protocol import Plan
 from safeserve.engine import proof
 from safeserve.engine.device import Device
-from safeserve.engine.products import attention, kernel, layers, panels
+from safeserve.engine.products import activation, attention, kernel, layers, panels
+from safeserve.engine.products.int8 import Int8Linear
 
 needs_avx2 = pytest.mark.skipif(not Device().runs_kernel, reason="the kernel needs AVX2")
 each_width = pytest.mark.parametrize("compiler", ["g++", "g++ -mno-avx512f"], ids=["widest", "AVX2"])
@@ -60,7 +62,7 @@ def test_the_kernel_gives_torchs_product(compiler, rows, outputs, inputs, kind, 
             each
         )
     with on_kernel(threads, compiler):
-        found = panels.PanelLinear(weight, bias, whole)(x)
+        found = (panels.in_int16 if whole else panels.PanelLinear)(weight, bias)(x)
     bound = (2e-3 if whole else 2e-4) * x.double().norm(dim=1)[:, None] * weight.double().norm(
         dim=1
     ) + 1e-6 * bias.abs()
@@ -69,14 +71,31 @@ def test_the_kernel_gives_torchs_product(compiler, rows, outputs, inputs, kind, 
 
 @needs_avx2
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_the_kernel_keeps_a_nan_to_its_own_row(bad):
-    kernel.load(kernel.built(None))
-    x = torch.ones(3, 32)
-    x[1, 20] = bad
-    found = panels.PanelLinear(torch.ones(5, 32), None, whole=True)(x)
-    assert found.isfinite().sum(dim=1).tolist() == [5, 0, 5]
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int8])
+def test_the_kernel_keeps_a_nan_to_its_own_row(bad, dtype):
+    x, layer = torch.ones(3, 64), panels.PanelLinear(torch.ones(5, 64, dtype=dtype), None, torch.ones(5))
+    x[1, 4] = bad
+    with on_kernel(1):
+        assert layer(x).isfinite().sum(dim=1).tolist() == [5, 0, 5]
     with pytest.raises(RuntimeError):
-        panels.PanelLinear(torch.ones(5, 32), None, whole=True)(torch.ones(2, 16))
+        layer(torch.ones(2, 16))
+
+
+@needs_avx2
+@each_width
+@given(st.integers(1, 40), st.integers(1, 140), st.sampled_from([16, 48, 384]))
+def test_the_kernel_gives_onednns_int8_product(compiler, rows, outputs, inputs):
+    torch.manual_seed(0)
+    x, weight = torch.randn(rows, inputs) * 3 + 1, torch.randn(outputs, inputs)
+    with mock.patch.object(machine, "cpu_flags", lambda: ["avx2"]):  # for weights that need no VNNI
+        layer = Int8Linear(weight, torch.randn(outputs), torch.randn(50, inputs) + 1, -1, on_gpu=False)
+        expected = layer(x)
+        layer.lay_in_panels()
+    with on_kernel(1, compiler):
+        gaps = (layer(x) - expected).abs()
+    assert layer.laid_out
+    assert gaps.max() < 0.5  # An input halfway between two levels may go to either.
+    assert gaps.median() < 1e-3
 
 
 @needs_avx2
@@ -119,6 +138,15 @@ def test_attention_shows_a_nan_and_leaves_to_torch_what_the_kernel_cannot_do():
     with on_kernel(1), attention.SkipMasked():
         found = functional.scaled_dot_product_attention(*inputs, mask)
     assert (found[0, 0].isnan().all(), found[0, 1].isfinite().all()) == (True, True)
+
+
+def test_the_polynomial_is_gelu():
+    x = torch.cat([torch.linspace(-8, 8, 10_001), torch.tensor([-1e9, 1e9, torch.nan])])
+    with activation.PolynomialGelu():
+        found, other = functional.gelu(x), functional.gelu(x, approximate="tanh")
+    assert not found[:-1].equal(functional.gelu(x)[:-1])
+    torch.testing.assert_close(found, functional.gelu(x), atol=4e-5, rtol=1e-5, equal_nan=True)
+    assert other[:-1].equal(functional.gelu(x, approximate="tanh")[:-1])
 
 
 @pytest.mark.parametrize(("precision", "most"), [pytest.param("int16", 0.005, marks=needs_avx2), ("int8", 0.2)])

@@ -111,6 +111,7 @@ def _inductor_options() -> dict[str, Any]:
     return versions.inductor_options(
         freezing=True,
         cpp__enable_concat_linear=True,  # query, key and value as one product
+        cpp__enable_floating_point_contract_flag="fast",  # fused multiply-adds
         cpp_cache_precompile_headers=False,
         aot_inductor__precompile_headers=False,
     )

@@ -82,5 +82,4 @@ class Workload(ABC):
         """Before an export. With few rows, MKL spends half its time on laying the weights out again."""
         if self.traits.kernel:
             self.load_kernel()
-        if self.traits.kernel and self.traits.precision == "float32":
-            layers.lay_in_panels(network)
+            layers.lay_in_panels(network, self.traits.precision)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from safeserve.tasks.task import PACKED, SINGLE
 
-_ROW_WIDTH = 64  # attention grows with the square of a row's width, and at 64 it is still a few percent
 _SMALLEST_BUCKET = 16
 _MOST_BUCKET_ROWS = 64
 
@@ -33,6 +32,7 @@ class Packer:
     max_tokens: int
     budget: int
     bucketed: bool = False  # CUDA graphs take only the shapes that were captured
+    row_width: int = 64  # torch's attention grows with the square of this, and at 64 it is still a few percent
 
     def arrange(self, lengths: list[int]) -> Iterator[Arrangement]:
         order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
@@ -43,7 +43,7 @@ class Packer:
             width = self._width(fills[start])
             end = min(len(rows), start + self.most_rows(width))
             # Rows come longest first. Once they would be half padding, a narrower pass is cheaper.
-            end = next((row for row in range(start + 1, end) if width > _ROW_WIDTH and 2 * fills[row] < width), end)
+            end = next((row for row in range(start + 1, end) if width > self.row_width and 2 * fills[row] < width), end)
             count = _power_of_two(end - start) if self.bucketed else end - start
             yield Arrangement(rows[start:end], Shape(count, width))
             start = end
@@ -75,7 +75,7 @@ class Packer:
 
     def _pack(self, order: list[int], lengths: list[int]) -> list[list[int]]:
         """Longest first, each into the emptiest row, which leaves the rows nearly level."""
-        target = min(max(lengths[order[0]], _ROW_WIDTH), self.max_tokens)
+        target = min(max(lengths[order[0]], self.row_width), self.max_tokens)
         capacity = self._bucket(target) if self.bucketed else self.max_tokens
         count = math.ceil(sum(lengths) / (capacity if self.bucketed else target))
         heap: list[tuple[int, list[int]]] = [(0, []) for _ in range(count)]

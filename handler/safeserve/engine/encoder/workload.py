@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,7 @@ from safeserve.engine.encoder.runner import Runner
 from safeserve.engine.encoder.scheduler import Scheduler
 from safeserve.engine.modes import Aot, Mode
 from safeserve.engine.precision import EXACT, ROUNDED, Error
-from safeserve.engine.products import attention, layers
+from safeserve.engine.products import activation, attention, layers
 from safeserve.engine.workload import Setup, Workload
 from safeserve.tasks.answering import QuestionAnswering
 from safeserve.tasks.classification import SequenceClassification
@@ -30,6 +31,7 @@ from safeserve.tasks.tagging import TokenClassification
 from safeserve.tasks.task import LAYOUTS, Task
 from safeserve.tasks.tokenizing import Tokens
 
+_CACHED_TOKENS = 256  # for each thread: a layer's tensors then stay near the core
 _TASKS: dict[str, Callable[[Checkpoint, Settings], Task]] = {
     tasks.CLASSIFICATION: SequenceClassification,
     tasks.EMBEDDING: lambda checkpoint, _: Embedder(checkpoint),
@@ -70,13 +72,18 @@ class Encoder(Workload):
         width = torch.export.Dim("width", min=2, max=packer.max_tokens)
         module: Any = self.network
         self.lay_in_panels(module)
-        with attention.SkipMasked() if self.traits.kernel else contextlib.nullcontext():
+        with contextlib.ExitStack() as substitutes:
+            if self.traits.kernel:
+                substitutes.enter_context(attention.SkipMasked())
+            if self.traits.precision in layers.INTEGERS:
+                substitutes.enter_context(activation.PolynomialGelu())
             return torch.export.export(module, (grid,), dynamic_shapes=({1: rows, 2: width},), strict=False)
 
     def scheduler(self, mode: Mode | None, beat: Callable[[], None]) -> Scheduler:
+        runner = self._runner(mode)
         if isinstance(mode, Aot) and self.traits.precision != "int8":  # It holds its own weights.
             del self._task.model
-        return Scheduler(self._runner(mode), mode is None, beat, self._setup.settings)
+        return Scheduler(runner, mode is None, beat, self._setup.settings)
 
     def lower(self, precision: str) -> Error:
         self._convert(precision)
@@ -118,7 +125,19 @@ class Encoder(Workload):
         if mode is None:
             return self.eager
         packer = dataclasses.replace(self.eager.packer, bucketed=self._setup.bucketed)
+        if isinstance(mode, Aot) and self._skips_masked:
+            budget = self._setup.settings.batch_tokens or min(packer.budget, _CACHED_TOKENS * torch.get_num_threads())
+            packer = dataclasses.replace(packer, budget=budget, row_width=_CACHED_TOKENS)
         return dataclasses.replace(self.eager, packer=packer, forward=mode)
+
+    @functools.cached_property
+    def _skips_masked(self) -> bool:
+        """Whether the export has our attention. Then a wide row costs no more than its texts, and needs no padding."""
+        if not self.traits.kernel:
+            return False
+        with attention.SkipMasked() as seen:
+            self.eager(self._probe.typical()[:3])
+        return seen.taken
 
     def _allowed(self) -> Error:
         if self.traits.precision == "float32":

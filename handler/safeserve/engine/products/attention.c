@@ -36,16 +36,6 @@ INLINE Floats exponential(Floats x) {
   return (Floats)((Words)(series * power) & ~(Words)(x < -60));
 }
 
-INLINE float across(Floats values, int largest) {
-#ifdef __AVX512BW__
-  return largest ? _mm512_reduce_max_ps(values) : _mm512_reduce_add_ps(values);
-#else
-  float found = values[0];
-  UNROLLED(int lane = 1; lane < LANES; lane++) found = !largest ? found + values[lane] : values[lane] > found ? values[lane] : found;
-  return found;
-#endif
-}
-
 // `scratch` takes the keys, transposed; the values, side by side; and the scores of ROWS queries.
 static void attend(const Head *h, float *scratch) {
   const int64_t size = h->size, padded = h->padded;

@@ -29,9 +29,12 @@ _OPERATION = kernel.operation(
 class SkipMasked(TorchFunctionMode):
     """Within this, the kernel takes each call of torch's attention that it can. The mask keeps its whole meaning."""
 
+    taken = False
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         found = _attend(*args, **kwargs) if function is functional.scaled_dot_product_attention else None
+        self.taken |= found is not None
         return function(*args, **kwargs) if found is None else found
 
 

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from safeserve.core import machine
 from safeserve.diagnostics.stack import release
+from safeserve.engine.products.panels import PanelLinear
 
 _LEAST_ROWS = 17  # cuBLAS takes no fewer
 
@@ -60,6 +61,7 @@ class Int8Linear(torch.nn.Module):
         if not on_gpu and release(torch.__version__) < (2, 2):
             raise NotImplementedError("on a CPU it needs torch 2.2 or later")
         self.outputs, self.number, self.on_gpu = len(weight), number, on_gpu
+        self.laid_out: PanelLinear | None = None
         weight, seen = weight.float(), seen.float()
         spreads, sizes = (seen - seen.mean(0)).abs().amax(0), weight.abs().amax(0)
         # A channel that was quiet in these texts may not be in others, so none is taken for less than the usual.
@@ -82,8 +84,17 @@ class Int8Linear(torch.nn.Module):
         else:
             self.packed = _Packed(rounded, scales, number)
 
+    def lay_in_panels(self) -> None:
+        """Compiled code reaches oneDNN only through Python, which costs a lone text more than the product does."""
+        flags = set(machine.cpu_flags())
+        # AMX is far faster than the kernel, which has VNNI only at 512 bits.
+        if "amx_int8" not in flags and ("avx512_vnni" in flags or "avx_vnni" not in flags):
+            self.laid_out = PanelLinear(self.packed.parts[0].to_dense().T, self.offsets, self.scales)
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = (x.reshape(-1, x.shape[-1]).float() - self.means) * self.gains
+        if self.laid_out:
+            return self.laid_out(rows).to(x.dtype).view(*x.shape[:-1], self.outputs)
         low = rows.amin(1, keepdim=True)
         step = (rows.amax(1, keepdim=True) - low).clamp(min=1e-30) / 255
         levels = ((rows - low) / step).round()  # 0 to 255

@@ -21,6 +21,17 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_al
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 8") for
 
+// The largest of the lanes, or their sum.
+INLINE float across(Floats values, int largest) {
+#ifdef __AVX512BW__
+  return largest ? _mm512_reduce_max_ps(values) : _mm512_reduce_add_ps(values);
+#else
+  float found = values[0];
+  UNROLLED(int lane = 1; lane < LANES; lane++) found = !largest ? found + values[lane] : values[lane] > found ? values[lane] : found;
+  return found;
+#endif
+}
+
 // A model that AOTInductor compiled calls a kernel through these, without Python. An older torch lacks them.
 __attribute__((weak)) int32_t aoti_torch_get_data_ptr(void *, void **), aoti_torch_get_sizes(void *, int64_t **),
     aoti_torch_dtype_float32(void),

@@ -34,14 +34,17 @@ def convert(model: torch.nn.Module, precision: str, device: Device, read: Callab
             lambda old, weight: Int8Linear(weight, old.bias, seen.pop(old), len(seen), on_gpu) if old in seen else old,
         )
     elif precision == "int16":
-        _replace(model, lambda old, weight: panels.PanelLinear(weight, old.bias, whole=True))
+        _replace(model, lambda old, weight: panels.in_int16(weight, old.bias))
     else:
         model.to(getattr(torch, precision))
 
 
-def lay_in_panels(model: torch.nn.Module) -> None:
-    """Still float32, and the same numbers but for the order of the sums."""
-    _replace(model, lambda old, weight: panels.PanelLinear(weight, old.bias, whole=False))
+def lay_in_panels(model: torch.nn.Module, precision: str) -> None:
+    """The same numbers, but for the order of the sums."""
+    if precision == "float32":
+        _replace(model, lambda old, weight: panels.PanelLinear(weight, old.bias))
+    for layer in [each for each in model.modules() if isinstance(each, Int8Linear)]:
+        layer.lay_in_panels()
 
 
 def suits_kernel(model: torch.nn.Module, device: Device) -> bool:

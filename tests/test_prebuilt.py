@@ -1,0 +1,104 @@
+"""An archive's compiled model serves without a compiler on a like machine, and harms no other."""
+
+import json
+import os
+import subprocess
+import zipfile
+
+import pytest
+import torch
+
+import harness
+import models
+from conftest import assert_right
+from local import Local
+from safeserve.cli.main import main
+from safeserve.core import cache, machine, prebuilt
+from safeserve.engine.device import Device
+
+NO_COMPILER = {"CXX": "/no/such/g++"}
+PRECISION = "int16" if Device().runs_kernel else "float32"
+
+
+@pytest.fixture(scope="module")
+def packed(tmp_path_factory):
+    """Its heads are wide enough for the attention kernel."""
+    home = tmp_path_factory.mktemp("prebuilt")
+    folder = models.save_classifier(home / "m", hidden_size=64, num_hidden_layers=1)
+    flags = ["--compiled", "--threads=1", f"--precision={PRECISION}"]
+    assert main(["package", str(folder), "-o", str(home / "m.mar"), *flags]) == 0
+    return folder, home / "m.mar"
+
+
+@pytest.fixture
+def unpacked(packed, tmp_path):
+    with zipfile.ZipFile(packed[1]) as archive:
+        archive.extractall(tmp_path / "mar")
+    return tmp_path / "mar/model", tmp_path / "mar/model/code" / prebuilt.FOLDER
+
+
+def test_a_new_machine_serves_it_compiled_without_a_compiler(packed, tmp_path):
+    assert main(["package", str(packed[1]), "-o", str(tmp_path / "model.tar.gz")]) == 0  # as deploy does
+    with harness.safeserve(
+        tmp_path / "model.tar.gz", tmp_path, "--cache-dir", tmp_path / "c", env=NO_COMPILER
+    ) as server:
+        status = server.wait(settled=True)
+        assert (status["mode"], status["precision"], status["warnings"]) == ("aot", PRECISION, []), status
+        assert (status["stack"]["cxx"], status["attempts"][0]["cached"]) == (None, True)
+        for text in models.texts(5):
+            assert_right(packed[0], text, server.post({"inputs": text}).json()[0])
+
+
+def retrain(folder, _):
+    weights = (folder / "model.safetensors").read_bytes()
+    (folder / "model.safetensors").write_bytes(weights[:-4] + torch.zeros(1).numpy().tobytes())
+
+
+def older_torch(_, carried):
+    needs = json.loads((carried / "machine.json").read_text())["needs"]
+    models.edit_json(carried / "machine.json", needs=needs | {"torch": "2.9.0"})
+
+
+@pytest.mark.parametrize(
+    ("change", "chosen", "said"),
+    [
+        (retrain, {}, "built for weights"),
+        (older_torch, {}, "built for torch 2.9.0 (here "),
+        (None, {"batch_tokens": 64}, "built for batch_tokens 0 (here 64)"),
+        (None, {"precision": "bfloat16"}, f"built in {PRECISION}, and the model runs in bfloat16"),
+        (lambda _, carried: os.truncate(next(carried.rglob("*.so")), 1000), {}, "its files are damaged"),
+        (lambda _, carried: os.truncate(carried / "machine.json", 9), {}, "machine.json is damaged"),
+        (lambda _, carried: models.edit_json(carried / "machine.json", format=2), {}, "from a later safeserve"),
+    ],
+)
+def test_it_is_ignored_where_it_does_not_fit(unpacked, change, chosen, said):
+    if change:
+        change(*unpacked)
+    served = Local(unpacked[0], **{"precision": PRECISION} | chosen)
+    assert served.findings.prebuilt is None
+    assert said in served.findings.warnings[-1]
+    assert served({"inputs": "my card"})[0]["label"] in models.LABELS
+
+
+@pytest.mark.parametrize(("flag", "fits"), [("avx10", False), ("md_clear_2", True)])
+def test_only_the_instructions_make_a_cpu_another_kind(unpacked, monkeypatch, flag, fits):
+    flags = machine.cpu_flags()
+    monkeypatch.setattr(machine, "cpu_flags", lambda: [*flags, flag])
+    assert bool(Local(unpacked[0], precision=PRECISION).findings.prebuilt) == fits
+
+
+def test_one_that_matches_and_does_not_load_leaves_eager_and_the_cause(unpacked, tmp_path):
+    artifact = cache.Artifact(unpacked[1], "aot", PRECISION)
+    with artifact.building():
+        (artifact.path / "model.so").write_text("not a library")
+    command = [harness.BIN / "safeserve", "check", unpacked[0], "--json", "--cache-dir", tmp_path / "c"]
+    status = json.loads(subprocess.check_output(command, env=os.environ | NO_COMPILER))
+    assert (status["mode"], status["attempts"][0]["outcome"]) == ("eager", "failed")
+    assert "compiler" in status["attempts"][0]["cause"]  # so it went on to build its own
+
+
+def test_without_a_compiler_no_compiled_archive_is_written(tiny, tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("CXX", NO_COMPILER["CXX"])
+    assert main(["package", str(tiny), "-o", str(tmp_path / "m.mar"), "--compiled"]) == 1
+    assert "aot did not pass here: no working C++ compiler" in capfd.readouterr().err
+    assert not list(tmp_path.iterdir())
