@@ -18,9 +18,13 @@ from safeserve.hosts.address import free_port
 _OURS, _SECONDS = "safeserve", 2
 _PLAIN = {"plain, unbatched": (1, 1), "plain, 16 in 1 ms": (16, 1), "plain, 16 in 5 ms": (16, 5)}
 _INFINITY = {"infinity, torch": "torch", "infinity, ONNX": "optimum"}
-# It has no setting for ONNX Runtime's threads, and would take every core.
+# It has no setting for ONNX Runtime's threads, and would take every core. Its optimum looks for an exporter that
+# torch has moved.
 _INFINITY_MAIN = """
-import os, onnxruntime, infinity_emb.cli
+import os, sys
+from torch.onnx._internal.torchscript_exporter import symbolic_opset14
+sys.modules["torch.onnx.symbolic_opset14"] = symbolic_opset14
+import onnxruntime, infinity_emb.cli
 begin = onnxruntime.InferenceSession.__init__
 def with_threads(self, path, sess_options=None, *more, **named):
     options = sess_options or onnxruntime.SessionOptions()
@@ -37,7 +41,8 @@ def _infinity(engine: str, threads: int, home: Path) -> harness.Server:
     shutil.copytree(hub.download("sentence-transformers/all-MiniLM-L6-v2"), model)
     if engine == "optimum":
         Rival("onnxruntime:fused", model, threads, home).close()
-        shutil.move(home / "fused.onnx", model / "model.onnx")
+        for name in ("model.onnx", "twin.onnx"):  # Given one file in a local folder, optimum rejects its full path.
+            (model / name).hardlink_to(home / "fused.onnx")
     options = f"--engine {engine} --device cpu --host 127.0.0.1 --port {port} --log-level warning --no-model-warmup"
     options += " --onnx-disable-optimize --no-bettertransformer"  # The graph is fused, and torch's attention is newer.
     command = [rounds.PEERS / "python", "-c", _INFINITY_MAIN, "v2", "--model-id", model, *options.split()]
