@@ -67,6 +67,10 @@ def throughput(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
     with contextlib.ExitStack() as stack:
         ours = stack.enter_context(harness.safeserve(options.setfit, home / _OURS, "--threads", options.threads))
         status, servers = ours.wait(settled=True), {_OURS: ours}
+        for precision in set(options.precisions) & {"int8"}:
+            flags = ("--threads", options.threads, "--precision", precision)
+            coarse = stack.enter_context(harness.safeserve(options.setfit, home / precision, *flags))
+            servers[f"{_OURS}, {coarse.wait(settled=True)['precision']}"] = coarse
         for name, batching in _PLAIN.items():
             place = home / "-".join(map(str, batching))
             servers[name] = stack.enter_context(harness.plain_setfit(options.setfit, place, options.threads, *batching))

@@ -97,7 +97,7 @@ class Sampler:
     def choose(self, ids: list[int], logits: torch.Tensor) -> int:
         scores = self.adjust(torch.tensor([ids]), logits[None].clone())[0] if self.rules else logits
         if self._warpers is None or not scores.max().isfinite():
-            return int(scores.argmax())
+            return int(scores.numpy().argmax())  # ten times as quick as torch's
         values, candidates = scores.topk(min(self._config.get("top_k", _TOP_K) or len(scores), len(scores)))
         values = (values[None] - values[0]) / self._config.get("temperature", 1.0)
         for warp in self._warpers:
@@ -111,7 +111,7 @@ class Sampler:
 
 
 def _rules(config: dict[str, Any], source: list[int], start: int, budget: int) -> list[Any]:
-    """transformers' own processors, in the order that generate() applies them."""
+    """Mostly transformers' own processors, in the order that generate() applies them."""
     eos, get, rules = config.get("eos_token_id"), config.get, []
     encoded = torch.tensor([source])
     if bias := get("sequence_bias"):
@@ -130,7 +130,7 @@ def _rules(config: dict[str, Any], source: list[int], start: int, budget: int) -
     if words := [word for word in get("bad_words_ids", []) if word not in ([token] for token in eos or [])]:
         rules.append(transformers.NoBadWordsLogitsProcessor(words, eos))
     if eos and (least := start + config["min_new_tokens"] if "min_new_tokens" in config else get("min_length")):
-        rules.append(transformers.MinLengthLogitsProcessor(least, eos))
+        rules.append(_LeastLength(least, eos))
     if "forced_bos_token_id" in config:
         rules.append(transformers.ForcedBOSTokenLogitsProcessor(config["forced_bos_token_id"]))
     if "forced_eos_token_id" in config:
@@ -157,6 +157,18 @@ def _warpers(config: dict[str, Any]) -> list[Any]:
     if missing := [key for key, name in wanted.items() if not hasattr(transformers, name)]:
         raise RequestError(Kind.INVALID_PARAMETER, f"{missing[0]} needs a newer transformers than this server has.")
     return [getattr(transformers, name)(float(config[key])) for key, name in wanted.items()]
+
+
+class _LeastLength:
+    """transformers' own searches the whole vocabulary for the end tokens at every step."""
+
+    def __init__(self, least: int, ends: list[int]) -> None:
+        self._least, self._ends = least, ends
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if ids.shape[1] < self._least:
+            scores[:, [end for end in self._ends if end < scores.shape[1]]] = -torch.inf
+        return scores
 
 
 class _CountPenalty:

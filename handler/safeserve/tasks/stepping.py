@@ -97,8 +97,8 @@ class Stepper(torch.nn.Module):
         self,
         grid: torch.Tensor,
         table: torch.Tensor,
+        picks: torch.Tensor | None,
         pool: Sequence[torch.Tensor],
-        picks: torch.Tensor | None = None,
         sources: Sources | None = None,
     ) -> torch.Tensor:
         """[4, tokens] and [3, slots in use] to the logits of the picked tokens, or of all."""
@@ -152,4 +152,4 @@ class Pooled(torch.nn.Module):
             self.register_buffer(name, tensor, persistent=False)
 
     def forward(self, grid: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-        return self.stepper(grid, table, [getattr(self, name) for name in self.names])
+        return self.stepper(grid, table, None, [getattr(self, name) for name in self.names])

@@ -41,8 +41,9 @@ class Runner:
     device: Device
     stepper: Stepper
     pool: Pool
-    forward: Forward  # takes the steps that hold one token of each sequence; prompts run eagerly
+    forward: Forward  # takes the steps that hold one token of each sequence
     bucketed: bool = False
+    reads_prompts: bool = False  # it takes the others too, and is told which tokens' logits are wanted
 
     @torch.no_grad()
     def __call__(self, parts: list[tuple[Row, int]]) -> torch.Tensor:
@@ -52,13 +53,13 @@ class Runner:
         try:
             grid = np.concatenate([self._place(row, count) for row, count in parts], axis=1)
             joining = [row for row, _ in parts if row.unread_source]
-            if joining or grid.shape[1] > len(parts):
-                picks = self._tensor(np.cumsum([count for _, count in parts]) - 1)
+            picks = np.cumsum([count for _, count in parts]) - 1
+            if joining or (grid.shape[1] > len(parts) and not self.reads_prompts):
                 sources = self._encode(joining) if joining else None
-                table = self._tensor(self.pool.table[:, : self.pool.span])
-                logits = self._fetch(self.stepper(self._tensor(grid), table, self.pool.tensors, picks, sources))
+                inputs = map(self._tensor, (grid, self.pool.table[:, : self.pool.span], picks))
+                logits = self._fetch(self.stepper(*inputs, self.pool.tensors, sources))
             else:
-                logits = self.decode(grid, self.pool.table, self.pool.span)
+                logits = self.decode(grid, self.pool.table, self.pool.span, picks)
         except BaseException:
             self.pool.table[:] = before
             raise
@@ -67,13 +68,16 @@ class Runner:
         return logits
 
     @torch.no_grad()
-    def decode(self, grid: NDArray[Any], table: NDArray[Any], span: int) -> torch.Tensor:
+    def decode(
+        self, grid: NDArray[Any], table: NDArray[Any], span: int, picks: NDArray[Any] | None = None
+    ) -> torch.Tensor:
         rows = grid.shape[1]
+        wanted = [np.arange(rows) if picks is None else picks] * self.reads_prompts
         if self.bucketed:
             span = next(each for each in self.spans() if each >= span)
             grid = np.pad(grid, [(0, 0), (0, (1 << (rows - 1).bit_length()) - rows)])
             grid[OWNERS, rows:] = PADDING
-        return self._fetch(self.forward(self._tensor(grid), self._tensor(table[:, :span]))[:rows])
+        return self._fetch(self.forward(*map(self._tensor, (grid, table[:, :span], *wanted)))[:rows])
 
     def spans(self) -> list[int]:
         powers = range(self.pool.size.bit_length() + 1)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from safeserve.checkpoint import budgets
@@ -22,7 +23,7 @@ from safeserve.engine.decoder.pool import Pool
 from safeserve.engine.decoder.probe import Probe
 from safeserve.engine.decoder.runner import Runner
 from safeserve.engine.decoder.scheduler import Scheduler
-from safeserve.engine.modes import Mode
+from safeserve.engine.modes import Aot, Mode
 from safeserve.engine.precision import Error
 from safeserve.engine.products import layers
 from safeserve.engine.workload import Setup, Workload
@@ -46,7 +47,7 @@ class Generator(Workload):
             self.traits = setup.traits
             assert self.traits.budgets
             self.task.budgets = self.traits.budgets
-            self._probe = Probe(self.task, setup.device, _LENGTHS if setup.trying else _LENGTHS[:2])
+            self._probe = Probe(self.task, setup.device, self._lengths() if setup.trying else _LENGTHS[:2])
             if self.traits.precision in layers.INTEGERS:
                 self._convert(self.traits.precision)
                 self._probe.rounding = self.traits.rounding[0]
@@ -91,10 +92,12 @@ class Generator(Workload):
     def export(self) -> Any:
         assert self.eager
         grid, table = self._probe.made_up_step(self.eager, 8, 64, 0)
-        inputs = [torch.from_numpy(each.copy()).to(self._setup.device.target) for each in (grid, table[:, :64])]
+        inputs = [
+            torch.from_numpy(each.copy()).to(self._setup.device.target) for each in (grid, table[:, :64], np.arange(3))
+        ]
         self.lay_in_panels(self.eager.stepper)
         free = torch.export.Dim.DYNAMIC
-        shapes = ({1: free}, {1: free}, [{0: free} for _ in self.state])
+        shapes = ({1: free}, {1: free}, {0: free}, [{0: free} for _ in self.state])
         return torch.export.export(self.eager.stepper, (*inputs, self.state), dynamic_shapes=shapes, strict=False)
 
     def scheduler(self, mode: Mode | None, beat: Callable[[], None]) -> Scheduler:
@@ -103,8 +106,16 @@ class Generator(Workload):
 
     def _runner(self, mode: Mode | None) -> Runner | None:
         if mode and self.eager:
-            return dataclasses.replace(self.eager, forward=mode, bucketed=self._setup.bucketed)
+            return dataclasses.replace(
+                self.eager, forward=mode, bucketed=self._setup.bucketed, reads_prompts=isinstance(mode, Aot)
+            )
         return self.eager
+
+    def _lengths(self) -> list[int]:
+        """Of the probe's prompts. The last fills a step."""
+        step = self._setup.device.batch_tokens // 4
+        longest = min(self.task.budgets.max_batch_prefill_tokens, step, self.task.window or step) - 4
+        return [length for length in _LENGTHS if length < longest] + [max(1, longest)]
 
     def _make_stepper(self) -> tuple[Stepper, list[torch.Size]]:
         if self._setup.settings.model_parallel:
@@ -132,8 +143,7 @@ class Generator(Workload):
         # A step of prompts holds up every running sequence, so it is smaller than an encoder's.
         room, step = device.free_memory(self._setup.settings.model_parallel) / token_bytes, device.batch_tokens // 4
         limits = task.budgets = budgets.work_out(task.source, task.target, self._setup.settings, room, step)
-        longest = min(limits.max_batch_prefill_tokens, step, task.window or step) - 4
-        self._probe = Probe(task, device, [length for length in _LENGTHS if length < longest] + [max(1, longest)])
+        self._probe = Probe(task, device, self._lengths())
         weights = sum(tensor.numel() * tensor.element_size() for tensor in task.model.parameters())
         suits_kernel, asked = layers.suits_kernel(task.model, device), self._setup.settings.precision
         passed, trials = precision.choose(self, self._setup, []) if asked in layers.INTEGERS else (None, [])

@@ -80,26 +80,31 @@ static Grid round_to_8(const float *x, int64_t k, Step *rounded) {
   return (Grid){step, low};
 }
 
-// `next` is memory that a later tile will read. It is fetched meanwhile, a line at each step.
+INLINE void add_step(Words sums[ROWS][VECTORS], const Step *x, const Step *weight, int64_t steps, int rows, int depth) {
+  Words w[VECTORS];
+  UNROLLED(int v = 0; v < VECTORS; v++) {
+    const Step *at = weight + v * LANES / PANEL * PANEL * steps + v * LANES % PANEL;
+    if (v * LANES % PANEL == 0) __builtin_prefetch(at + AHEAD * PANEL);
+    w[v] = *(const Words *)at;
+  }
+  UNROLLED(int r = 0; r < rows; r++) UNROLLED(int v = 0; v < VECTORS; v++) {
+    Words sum = add_products(sums[r][v], X86(set1_epi32)(x[r * steps]), (Bits)w[v], depth);
+    __asm__("" : "+v"(sum));  // Otherwise gcc makes all the products first, and spills the sums.
+    sums[r][v] = sum;
+  }
+}
+
+// `next` is a panel that a later tile will read. It is fetched meanwhile.
 INLINE void tile(const Product *p, int64_t row, int64_t column, const Step *next, int rows, int depth) {
   const int64_t steps = p->steps;
   const Step *x = p->x + row * steps, *weight = p->weight + column * steps;
   Words sums[ROWS][VECTORS] = {0};
-  for (int64_t step = 0; step < steps; step++, weight += PANEL) {
-    Words w[VECTORS];
-    UNROLLED(int v = 0; v < VECTORS; v++) {
-      const Step *at = weight + v * LANES / PANEL * PANEL * steps + v * LANES % PANEL;
-      if (v * LANES % PANEL == 0) __builtin_prefetch(at + AHEAD * PANEL);
-      w[v] = *(const Words *)at;
-    }
-    __builtin_prefetch(next + step * PANEL, 0, 2);
-    UNROLLED(int r = 0; r < rows; r++) {
-      UNROLLED(int v = 0; v < VECTORS; v++) {
-        Words sum = add_products(sums[r][v], X86(set1_epi32)(x[r * steps + step]), (Bits)w[v], depth);
-        __asm__("" : "+v"(sum));  // Otherwise gcc makes all the products first, and spills the sums.
-        sums[r][v] = sum;
-      }
-    }
+  // Few rows wait for memory, from which a core draws more in more streams. So they read a panel's halves side by side.
+  const int parts = rows <= 4 ? 2 : 1;
+  for (int64_t step = 0; step < steps / parts; step++) UNROLLED(int part = 0; part < parts; part++) {
+    const int64_t at = step + part * (steps / parts);
+    __builtin_prefetch(next + at * PANEL, 0, 2);
+    add_step(sums, x + at, weight + at * PANEL, steps, rows, depth);
   }
   UNROLLED(int r = 0; r < rows; r++) {
     float *out = p->out + (row + r) * p->n + column, edge[COLUMNS];
