@@ -173,9 +173,11 @@ def test_an_adapter_that_sentence_transformers_saved(base, tmp_path):
     ],
     ids=["nf4-double", "fp4", "8bit"],
 )
-def test_a_bitsandbytes_save_is_expanded(tiny, tmp_path, options):
+def test_a_bitsandbytes_save_is_expanded(tmp_path, options):
     import bitsandbytes
 
+    # With AVX-512, bitsandbytes itself expands a row wrongly if it is shorter than a block of 64.
+    tiny = models.save_classifier(tmp_path / "plain", hidden_size=64)
     auto, folder = transformers.AutoModelForSequenceClassification, tmp_path / "m"
     config = transformers.BitsAndBytesConfig(**options)
     small, plain = auto.from_pretrained(tiny, quantization_config=config, device_map="cpu"), auto.from_pretrained(tiny)

@@ -17,6 +17,8 @@ import harness
 import hosts
 import models
 from conftest import ROOT
+from references import assert_close
+from safeserve.engine.device import Device
 
 pytestmark = pytest.mark.old_stack
 OLD = ROOT / ".venv-old/bin/python"
@@ -179,3 +181,31 @@ def test_folders_saved_today_serve_on_the_old_stack_packaged_or_not(tmp_path):
     assert "was saved by scikit-learn 1.9.1, and this is 1.2.2" in found.pop(str(forest))
     for folder, scores in found.items():
         np.testing.assert_allclose(scores, expected[folder], atol=1e-4, err_msg=folder)
+
+
+ANSWER = f"""
+import json, pathlib, sys
+sys.path.append({str(ROOT / "tests")!r})
+from local import Local
+served = [(Local(pathlib.Path(folder), precision=asked), body) for folder, asked, body in json.loads(sys.argv[1])]
+print(json.dumps([[each.traits.precision, each(body)] for each, body in served]))
+"""
+
+
+def test_the_other_tasks_answer_alike_on_both_stacks(tmp_path):
+    def saved(head, **changes):
+        return str(models.save_classifier(tmp_path / head, head=head, **changes))
+
+    long, minilm = " ".join(TEXTS), str(shutil.copytree(models.downloaded(models.MINILM), tmp_path / "minilm"))
+    entailer = saved("SequenceClassification", id2label={0: "entailment", 1: "other"})
+    cases = [
+        (saved("TokenClassification"), "float32", {"inputs": long, "aggregation_strategy": "first"}),
+        (saved("QuestionAnswering", id2label={0: "a", 1: "b"}), "float32", {"question": "where", "context": long}),
+        (saved("MaskedLM"), "float32", {"inputs": "my [MASK] is late"}),
+        (entailer, "float32", {"inputs": long, "candidate_labels": "card, fee"}),
+        (entailer, "float32", {"query": "where", "texts": TEXTS}),
+        (minilm, "int16" if Device().runs_kernel else "float32", {"inputs": TEXTS}),
+    ]
+    old, new = (run(python, ANSWER, json.dumps(cases)) for python in (OLD, harness.BIN / "python"))
+    assert [precision for precision, _ in old] == [precision for _, precision, _ in cases]
+    assert_close(old, new, 1e-3)

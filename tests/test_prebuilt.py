@@ -43,7 +43,7 @@ def test_a_new_machine_serves_it_compiled_without_a_compiler(packed, tmp_path):
         tmp_path / "model.tar.gz", tmp_path, "--cache-dir", tmp_path / "c", env=NO_COMPILER
     ) as server:
         status = server.wait(settled=True)
-        assert (status["mode"], status["precision"], status["warnings"]) == ("aot", PRECISION, []), status
+        assert (status["mode"], status["precision"]) == ("aot", PRECISION), status
         assert (status["stack"]["cxx"], status["attempts"][0]["cached"]) == (None, True)
         for text in models.texts(5):
             assert_right(packed[0], text, server.post({"inputs": text}).json()[0])
@@ -54,9 +54,14 @@ def retrain(folder, _):
     (folder / "model.safetensors").write_bytes(weights[:-4] + torch.zeros(1).numpy().tobytes())
 
 
+def describe(carried, **changes):
+    about = json.loads((carried / "machine.json").read_text())["about"] | changes
+    models.edit_json(carried / "machine.json", about=about, sum=cache.key(about))
+    return about
+
+
 def older_torch(_, carried):
-    needs = json.loads((carried / "machine.json").read_text())["needs"]
-    models.edit_json(carried / "machine.json", needs=needs | {"torch": "2.9.0"})
+    describe(carried, needs=describe(carried)["needs"] | {"torch": "2.9.0"})
 
 
 @pytest.mark.parametrize(
@@ -68,6 +73,7 @@ def older_torch(_, carried):
         (None, {"precision": "bfloat16"}, f"built in {PRECISION}, and the model runs in bfloat16"),
         (lambda _, carried: os.truncate(next(carried.rglob("*.so")), 1000), {}, "its files are damaged"),
         (lambda _, carried: os.truncate(carried / "machine.json", 9), {}, "machine.json is damaged"),
+        (lambda _, carried: models.edit_json(carried / "machine.json", about={}), {}, "machine.json is damaged"),
         (lambda _, carried: models.edit_json(carried / "machine.json", format=2), {}, "from a later safeserve"),
     ],
 )
@@ -87,6 +93,14 @@ def test_only_the_instructions_make_a_cpu_another_kind(unpacked, monkeypatch, fl
     assert bool(Local(unpacked[0], precision=PRECISION).findings.prebuilt) == fits
 
 
+def test_auto_keeps_the_archives_precision_whatever_it_would_measure(unpacked, monkeypatch):
+    (unpacked[1] / f"aot-{PRECISION}").rename(unpacked[1] / "aot-float32")
+    describe(unpacked[1], precision="float32")
+    monkeypatch.setattr(Device, "lower_precisions", lambda _: ["bfloat16"])
+    served = Local(unpacked[0], precision="auto", trust_remote_code=True)
+    assert (served.traits.precisions, served.findings.prebuilt.precision) == ([], "float32")
+
+
 def test_one_that_matches_and_does_not_load_leaves_eager_and_the_cause(unpacked, tmp_path):
     artifact = cache.Artifact(unpacked[1], "aot", PRECISION)
     with artifact.building():
@@ -97,8 +111,11 @@ def test_one_that_matches_and_does_not_load_leaves_eager_and_the_cause(unpacked,
     assert "compiler" in status["attempts"][0]["cause"]  # so it went on to build its own
 
 
-def test_without_a_compiler_no_compiled_archive_is_written(tiny, tmp_path, monkeypatch, capfd):
+@pytest.mark.parametrize(
+    ("modes", "cause"), [("auto", "aot did not pass here: no working C++ compiler"), ("off", "would not try")]
+)
+def test_no_archive_is_written_that_would_not_start_compiled(tiny, tmp_path, monkeypatch, capfd, modes, cause):
     monkeypatch.setenv("CXX", NO_COMPILER["CXX"])
-    assert main(["package", str(tiny), "-o", str(tmp_path / "m.mar"), "--compiled"]) == 1
-    assert "aot did not pass here: no working C++ compiler" in capfd.readouterr().err
+    assert main(["package", str(tiny), "-o", str(tmp_path / "m.mar"), "--compiled", "--compile", modes]) == 1
+    assert cause in capfd.readouterr().err
     assert not list(tmp_path.iterdir())

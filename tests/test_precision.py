@@ -140,6 +140,15 @@ def test_attention_shows_a_nan_and_leaves_to_torch_what_the_kernel_cannot_do():
     assert (found[0, 0].isnan().all(), found[0, 1].isfinite().all()) == (True, True)
 
 
+@needs_avx2
+@pytest.mark.parametrize(("timings", "chosen"), [([1, 2, 2, 1], "int16"), ([1, 2] * 3, "float32")])
+def test_one_slow_timing_does_not_settle_the_precision(tmp_path, monkeypatch, timings, chosen):
+    left = iter(timings)
+    monkeypatch.setattr(proof, "race", lambda *_: [[next(left)]])
+    monkeypatch.setattr(Device, "lower_precisions", lambda _: ["int16"])
+    assert Local(models.save_classifier(tmp_path / "m"), precision="auto").traits.precision == chosen
+
+
 def test_the_polynomial_is_gelu():
     x = torch.cat([torch.linspace(-8, 8, 10_001), torch.tensor([-1e9, 1e9, torch.nan])])
     with activation.PolynomialGelu():

@@ -9,6 +9,7 @@ from safeserve.core.errors import StartError
 FORMAT = 1
 MANIFEST = "MAR-INF/MANIFEST.json"  # in a .mar
 STAMP = "safeserve-archive.json"  # in a model.tar.gz, where a manifest would take the place of the toolkit's handler
+SOURCES = (".py", ".c", ".h")  # of our own code, which an archive carries
 
 
 def mark() -> dict[str, object]:

@@ -108,8 +108,9 @@ class Checkpoint:
 
     def digest(self) -> str:
         """Covers everything that a compiled artifact depends on."""
-        digest = hashlib.sha256(repr((self.task, self.trusted, self.config, self.labels)).encode())
-        paths = [*self.weights.files, *(self.body.glob("*.py") if self.trusted else ())]
+        own_code = self.trusted and "auto_map" in self.config
+        digest = hashlib.sha256(repr((self.task, own_code, self.config, self.labels)).encode())
+        paths = [*self.weights.files, *(sorted(self.body.glob("*.py")) if own_code else ())]
         if isinstance(self.tokenizer, Path):
             paths += [self.tokenizer / "tokenizer_config.json"]
         if self.adapter:

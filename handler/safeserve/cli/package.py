@@ -10,15 +10,17 @@ from typing import Any
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.cli import flags
 from safeserve.cli.check import climb
-from safeserve.core import modes, prebuilt
+from safeserve.core import modes
 from safeserve.core.cache import Artifact
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
+from safeserve.core.prebuilt import Prebuilt
 from safeserve.core.protocol import Failure, Model
 from safeserve.core.settings import Settings
 from safeserve.deploy.archives import MAR, TAR, write_archive
 from safeserve.deploy.registry import check_version
 from safeserve.deploy.source import open_model
+from safeserve.diagnostics import driver
 from safeserve.hosts.manifest import model_name
 
 
@@ -58,13 +60,17 @@ def _write_compiled(checkpoint: Checkpoint, output: Path, name: str, version: st
         first, compiled = Path(scratch, name + MAR), Path(scratch, "compiled")
         write_archive(checkpoint, first, name, version, chosen)
         with open_model(str(first)) as (packed, _):
-            settings = dataclasses.replace(Settings(**chosen), compile=(modes.AOT, modes.EAGER))
+            settings = Settings(**chosen)
+            device = settings.device if settings.device != "auto" else "cuda" if driver.gpus() else "cpu"
+            if modes.AOT not in modes.ladder(device, settings.compile):
+                raise StartError("--compiled stores the aot mode, which this model would not try. Add --compile aot.")
+            settings = dataclasses.replace(settings, compile=(modes.AOT, modes.EAGER))
             status, findings = climb(Model(packed.root, settings))
             if status["mode"] != modes.AOT:
                 cause, remedy = (status["attempts"][0][key] for key in ("cause", "remedy"))
                 raise StartError(f"No archive was written, since aot did not pass here: {Failure(cause, remedy)}")
-            precision = findings.traits.precision
+            precision = findings.traits.compiled_as
             folder = next(each for each in findings.cache_folders if Artifact(each, modes.AOT, precision).intact())
-            prebuilt.export(folder, findings.fingerprint, precision, compiled)
+            Prebuilt(folder, precision, findings.traits.kernel).export(compiled, findings.fingerprint)
             write_archive(packed, output, name, version, chosen, compiled)
     log.info("compiled in %s, for %s", precision, ", ".join(map(" ".join, findings.fingerprint.items())))

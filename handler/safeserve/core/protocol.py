@@ -7,6 +7,7 @@ from typing import Any
 
 from safeserve.core.errors import RequestError
 from safeserve.core.modes import Need
+from safeserve.core.prebuilt import Prebuilt
 from safeserve.core.requests import Job, Result, Token
 from safeserve.core.settings import Settings
 
@@ -70,6 +71,11 @@ class Traits:
     slowest_step: float = 0.0
     rounding: tuple[float, float] = (0.0, 0.0)  # how far eager's vectors and scores are from the reference
 
+    @property
+    def compiled_as(self) -> str:
+        """The precision, with that of the layers which an integer one leaves alone."""
+        return self.precision if self.loaded_as in ("float32", self.precision) else f"{self.precision}-{self.loaded_as}"
+
 
 @dataclass(frozen=True)
 class Findings:
@@ -85,7 +91,7 @@ class Findings:
     room_for_two: bool
     repair: dict[str, str] = field(default_factory=dict)  # variables for the engines that use Triton
     fingerprint: dict[str, str] = field(default_factory=dict)  # what a compiled model depends on
-    prebuilt: Path | None = None  # the archive's own, if that suits this machine
+    prebuilt: Prebuilt | None = None  # the archive's own, if that suits this machine
 
 
 @dataclass(frozen=True)

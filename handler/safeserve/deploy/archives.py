@@ -41,7 +41,7 @@ Entries = dict[str, Path | str]  # by name in the archive: a file, or the text i
 def write_archive(
     checkpoint: Checkpoint, output: Path, name: str, version: str, chosen: dict[str, Any], compiled: Path | None = None
 ) -> None:
-    """`chosen` holds the settings to store, and `compiled` is a folder that `prebuilt.export` has filled."""
+    """`chosen` holds the settings to store, and `compiled` is a folder that `Prebuilt.export` has filled."""
     checkpoint, chosen = checkpoint.under(settings.Settings(**chosen)), dict(chosen)
     if chosen.pop("trust_remote_code", False):
         log.warning("an archive cannot vouch for its own code: set SAFESERVE_TRUST_REMOTE_CODE on the server")
@@ -77,7 +77,7 @@ def _under(folder: str, entries: Entries) -> Entries:
 
 def _own_code() -> Entries:
     paths = {path.relative_to(manifest.PACKAGE): path for path in sorted(manifest.PACKAGE.rglob("*"))}
-    paths = {name: path for name, path in paths.items() if name.suffix in (".py", ".c", ".h")}
+    paths = {name: path for name, path in paths.items() if name.suffix in archive.SOURCES}
     return {f"safeserve/{name}": path for name, path in paths.items() if name.parts[0] not in _COMMAND_LINE_ONLY}
 
 

@@ -11,6 +11,7 @@ from safeserve.engine import proof
 from safeserve.engine.workload import Setup
 
 _WORTH_ROUNDING = 1.1
+_TIMINGS = 3  # Converting is in place, so the two cannot take turns, and one busy second can make either look slow.
 
 
 class Error(NamedTuple):
@@ -47,7 +48,8 @@ def choose(subject: Subject, setup: Setup, automatic: list[str]) -> tuple[Precis
     asked = [setup.settings.precision] if setup.settings.precision != "auto" else []
     verdicts = setup.verdicts.read() if setup.verdicts else {}
     # An earlier choice is checked again but not timed again, so noise cannot change the answers between starts.
-    known = verdicts.get("precision")
+    known = setup.prebuilt.precision if setup.prebuilt else verdicts.get("precision")
+    automatic = [each for each in automatic if each == known or not setup.prebuilt]
     candidates = dict.fromkeys(asked + sorted(automatic, key=lambda each: each != known))
     trials: list[PrecisionTrial] = []
     baseline = functools.cache(subject.seconds)
@@ -59,7 +61,11 @@ def choose(subject: Subject, setup: Setup, automatic: list[str]) -> tuple[Precis
             trial, lasting = PrecisionTrial(**verdicts[name] | {"cached": True}), True
         else:
             timed = precision in asked or precision != known
-            trial, lasting = _try(subject, setup, precision, baseline if timed else None, precision in asked)
+            for _ in range(_TIMINGS):
+                trial, lasting = _try(subject, setup, precision, baseline if timed else None, precision in asked)
+                if trial.outcome == "passed" or lasting or trial.speedup is None:
+                    break
+                baseline.cache_clear()
         trials.append(trial)
         if setup.verdicts and not trial.cached and (lasting or name in verdicts):
             setup.verdicts.write(name, dataclasses.asdict(trial) if lasting else None)

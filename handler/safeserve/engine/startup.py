@@ -1,14 +1,16 @@
 """Carries out a plan: fills the cache for a mode, or proves the mode and returns a scheduler that runs it."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 
 import torch
 
 from safeserve.checkpoint import folder
-from safeserve.core import modes, prebuilt
+from safeserve.core import modes
 from safeserve.core.cache import Artifact
 from safeserve.core.protocol import Built, Failure, Findings, Model, Plan, Ready
+from safeserve.diagnostics import catalogue, remedies
 from safeserve.engine import loading, memory, proof
 from safeserve.engine.device import open_device
 from safeserve.engine.modes import Aot, CudaGraphs, Mode, TorchCompile, use_cache
@@ -49,7 +51,7 @@ def build(model: Model, plan: Plan, beat: Callable[[], None]) -> Built:
             return Built(cached=True)
         with artifact.building():
             if findings.prebuilt and plan.mode == modes.AOT:
-                prebuilt.copy_artifact(findings.prebuilt, artifact.path.parent, findings.traits.precision)
+                findings.prebuilt.copy_to(artifact.path.parent)
                 return Built(cached=True)
             # One thread for the references, which would spin against the serving engine; all for the code made.
             torch.set_num_threads(1)
@@ -66,7 +68,7 @@ def build(model: Model, plan: Plan, beat: Callable[[], None]) -> Built:
 def _artifact(plan: Plan) -> tuple[Findings, Artifact]:
     if plan.findings is None or plan.cache_folder is None:
         raise ValueError(f"{plan.mode} was planned without a cache folder")
-    return plan.findings, Artifact(plan.cache_folder, plan.mode, plan.findings.traits.precision)
+    return plan.findings, Artifact(plan.cache_folder, plan.mode, plan.findings.traits.compiled_as)
 
 
 def _checkpoint(model: Model) -> folder.Checkpoint:
@@ -94,6 +96,12 @@ def _make_mode(plan: Plan, setup: Setup, workload: Workload) -> Mode:
     if plan.mode == modes.AOT:
         if workload.traits.kernel:
             workload.load_kernel()
-        return Aot(artifact.path, setup.device, workload.state)
+        try:
+            return Aot(artifact.path, setup.device, workload.state)
+        except RuntimeError as error:  # An archive's may need libraries that this machine lacks.
+            if catalogue.is_out_of_memory(error):
+                raise
+            failure = catalogue.diagnose(catalogue.describe(error), remedies.LEAVE_OUT)
+            raise proof.Rejected(dataclasses.replace(failure, stale=True)) from None
     use_cache(artifact.path)
     return TorchCompile(plan.mode, workload.network, setup.checkpoint.root, setup.bucketed)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from safeserve import __version__
+from safeserve.checkpoint import archive
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import cache, machine, prebuilt
 from safeserve.core.protocol import Findings, Model, Plan
@@ -33,17 +34,17 @@ def survey(
     tools = dataclasses.asdict(report) | {"cache_dir": None, "cache_problem": None, "CXX": os.environ.get("CXX")}
     key = cache.key(fingerprint, tools)
     folders = [each / cache.FORMAT / key for each in (root, cache.fallback_root()) if not cache.problem_with(each)]
-    carried = checkpoint.code / prebuilt.FOLDER
-    unusable = prebuilt.why_unusable(carried, fingerprint) if carried.is_dir() else None
-    if usable := bool(folders and carried.is_dir() and not unusable):
-        prebuilt.copy_verdicts(carried, folders[0])
+    place = checkpoint.code / prebuilt.FOLDER
+    found = prebuilt.find(place, fingerprint) if place.is_dir() else ""
+    carried = found if isinstance(found, prebuilt.Prebuilt) else None
+    unusable = "" if carried else found
 
     verdicts = cache.Verdicts(folders[0]) if folders else None
     first = Setup(checkpoint, device, settings, None, verdicts, remember=plan.remember, spoiled=plan.spoiled)
-    workload = loading.load(dataclasses.replace(first, announce=announce))
+    workload = loading.load(dataclasses.replace(first, announce=announce, prebuilt=carried))
     traits = workload.traits
-    if usable and (built_in := prebuilt.precision_of(carried)) != traits.precision:
-        usable, unusable = False, f"it was built in {built_in}, and the model runs in {traits.precision}"
+    if carried and carried.precision != traits.compiled_as:
+        unusable, carried = f"it was built in {carried.precision}, and the model runs in {traits.compiled_as}", None
     ignored = [f"The archive's compiled model is not used: {unusable}."] * bool(unusable)
     repair = rules.repair(report) if device.name == "cuda" else {}
     obstacles = [*filter(None, [traits.obstacle]), *rules.obstacles(report, device.name, repaired=bool(repair))]
@@ -58,7 +59,7 @@ def survey(
         room_for_two=device.has_room_for(traits.memory),
         repair=repair,
         fingerprint=fingerprint,
-        prebuilt=carried if usable else None,
+        prebuilt=carried,
     )
 
 
@@ -66,7 +67,7 @@ def _fingerprint(checkpoint: Checkpoint, report: stack.Stack, device: str, threa
     # The code that gets compiled can differ between two installs of one version.
     package = Path(__file__).parent.parent
     sources = sorted(path for part in ("engine", "tasks") for path in (package / part).rglob("*"))
-    code = cache.key([path.read_text(encoding="utf-8") for path in sources if path.suffix in (".py", ".c", ".h")])
+    code = cache.key([path.read_text(encoding="utf-8") for path in sources if path.suffix in archive.SOURCES])
     return {
         "weights": checkpoint.digest()[:24],
         "safeserve": f"{__version__}+{code[:12]}",

@@ -10,6 +10,7 @@ import torch
 
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core.cache import Verdicts
+from safeserve.core.prebuilt import Prebuilt
 from safeserve.core.protocol import Answers, Failure, Traits
 from safeserve.core.requests import Job
 from safeserve.core.settings import Settings
@@ -39,6 +40,7 @@ class Setup:
     remember: bool = True  # a precision that failed at an earlier start is not tried again
     spoiled: dict[str, Failure] = field(default_factory=dict)  # precisions whose trial ended an engine
     announce: Callable[[str | None], None] = lambda _: None  # which precision is on trial
+    prebuilt: Prebuilt | None = None  # the archive's compiled model, whose precision and kernel are taken over
 
 
 class Workload(ABC):
@@ -68,14 +70,17 @@ class Workload(ABC):
         """The first engine builds it, and hands it to the others."""
         if not self._setup.device.runs_kernel:
             raise NotImplementedError("it needs a CPU with AVX2")
-        traits = self._setup.traits
-        kernel.load(traits.kernel if traits else kernel.built(self._setup.verdicts))
+        kernel.load(self._kernel())
+
+    def _kernel(self) -> bytes:
+        given = self._setup.traits or self._setup.prebuilt
+        return (given and given.kernel) or kernel.built(self._setup.verdicts)
 
     def kernel_for(self, precision: str, suits: bool) -> bytes:
         """What later engines will need."""
         if precision == "int16" or (precision in ("float32", "int8") and suits):
             with contextlib.suppress(OSError):  # The ladder says what is wrong with the compiler.
-                return kernel.built(self._setup.verdicts)
+                return self._kernel()
         return b""
 
     def lay_in_panels(self, network: torch.nn.Module) -> None:

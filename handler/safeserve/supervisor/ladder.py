@@ -90,7 +90,7 @@ class Ladder:
     def _artifact_is_suspect(self, plan: Plan, failure: Failure) -> bool:
         if plan.build or plan.cache_folder is None or plan.mode not in self._built or plan.mode in self._rebuilt:
             return False
-        artifact = Artifact(plan.cache_folder, plan.mode, self._findings.traits.precision)
+        artifact = Artifact(plan.cache_folder, plan.mode, self._findings.traits.compiled_as)
         if failure.stale or (failure.lasting and self._built[plan.mode]):
             artifact.discard()
             return True
@@ -131,4 +131,4 @@ class Ladder:
                 self._rule_out(failure, f"{mode} failed for a reason that this mode shares: ")
 
     def _verdict_name(self, mode: str) -> str:
-        return f"{mode}-{self._findings.traits.precision}"
+        return f"{mode}-{self._findings.traits.compiled_as}"

@@ -90,11 +90,12 @@ class Probe:
         rows = [Row(sample.ids, sample.source) for sample in samples]
         where = f"{len(rows)} sequence{'s' * (len(rows) > 1)} of up to {max(len(row.ids) for row in rows)} tokens"
         try:
-            for row in rows:  # Prompts go in as they do in service, a budget at a time.
-                while count := min(row.unread - self._steps, self._task.budgets.max_batch_prefill_tokens):
+            for row in rows:  # Prompts go in as they do in service, a budget at a time. Their ends share the next step.
+                while (count := min(row.unread - self._steps - 1, self._task.budgets.max_batch_prefill_tokens)) > 0:
                     self._timed(functools.partial(runner, [(row, count)]))
             for step in range(self._steps):
-                work = functools.partial(self._timed, functools.partial(runner, [(row, 1) for row in rows]))
+                parts = [(row, row.unread - self._steps + step + 1) for row in rows]
+                work = functools.partial(self._timed, functools.partial(runner, parts))
                 logits = proof.run_compiled(runner.forward if step else None, where, work)
                 self._compare(logits, torch.stack([sample.logits[step] for sample in samples]), where)
         finally:

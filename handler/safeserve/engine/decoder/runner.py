@@ -19,6 +19,11 @@ _SMALLEST_SPAN = 256
 _owners = itertools.count(1)
 
 
+def usual_prefill(device: Device) -> int:
+    """A step of prompts holds up every running sequence, so it is smaller than an encoder's."""
+    return device.batch_tokens // 4
+
+
 @dataclass
 class Row:
     ids: list[int]  # grows as the sequence does
@@ -54,7 +59,8 @@ class Runner:
             grid = np.concatenate([self._place(row, count) for row, count in parts], axis=1)
             joining = [row for row, _ in parts if row.unread_source]
             picks = np.cumsum([count for _, count in parts]) - 1
-            if joining or (grid.shape[1] > len(parts) and not self.reads_prompts):
+            # A step that is larger than the probe's needs the beats that eager gives between layers.
+            if joining or grid.shape[1] > len(parts) + self.reads_prompts * usual_prefill(self.device):
                 sources = self._encode(joining) if joining else None
                 inputs = map(self._tensor, (grid, self.pool.table[:, : self.pool.span], picks))
                 logits = self._fetch(self.stepper(*inputs, self.pool.tensors, sources))

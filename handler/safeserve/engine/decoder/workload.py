@@ -21,7 +21,7 @@ from safeserve.diagnostics import catalogue
 from safeserve.engine import precision, proof
 from safeserve.engine.decoder.pool import Pool
 from safeserve.engine.decoder.probe import Probe
-from safeserve.engine.decoder.runner import Runner
+from safeserve.engine.decoder.runner import Runner, usual_prefill
 from safeserve.engine.decoder.scheduler import Scheduler
 from safeserve.engine.modes import Aot, Mode
 from safeserve.engine.precision import Error
@@ -113,7 +113,7 @@ class Generator(Workload):
 
     def _lengths(self) -> list[int]:
         """Of the probe's prompts. The last fills a step."""
-        step = self._setup.device.batch_tokens // 4
+        step = usual_prefill(self._setup.device)
         longest = min(self.task.budgets.max_batch_prefill_tokens, step, self.task.window or step) - 4
         return [length for length in _LENGTHS if length < longest] + [max(1, longest)]
 
@@ -140,8 +140,7 @@ class Generator(Workload):
             reason, config = _reason(error), task.model.config
             numbers = 2 * getattr(config, "num_hidden_layers", 24) * getattr(config, "hidden_size", 2048)
         token_bytes = numbers * torch.finfo(task.model.dtype).bits // 8
-        # A step of prompts holds up every running sequence, so it is smaller than an encoder's.
-        room, step = device.free_memory(self._setup.settings.model_parallel) / token_bytes, device.batch_tokens // 4
+        room, step = device.free_memory(self._setup.settings.model_parallel) / token_bytes, usual_prefill(device)
         limits = task.budgets = budgets.work_out(task.source, task.target, self._setup.settings, room, step)
         self._probe = Probe(task, device, self._lengths())
         weights = sum(tensor.numel() * tensor.element_size() for tensor in task.model.parameters())

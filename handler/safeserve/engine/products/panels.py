@@ -19,7 +19,7 @@ def _shape(x: torch.Tensor, weight: Any, columns: Any, n: int, depth: int) -> to
 
 
 def _run(x: torch.Tensor, weight: Any, columns: Any, n: int, depth: int) -> torch.Tensor:
-    out = x.new_empty((x.shape[0], n))
+    out = _shape(x, weight, columns, n, depth)
     kernel.call("linear", [x, weight, columns, out], x.shape[0], n, columns.shape[1], x.shape[1], depth)
     return out
 
