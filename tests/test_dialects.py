@@ -150,6 +150,7 @@ def test_lines_and_rows_line_up_with_the_request(served):
     ]
     [pair] = served("classifier")({"text": "a", "text_pair": "b"})
     assert rows("classifier", "text,text_pair\na,b")[1] == [pair["label"], str(pair["score"])]
+    assert rows("classifier", "Text,Text pair\na,b") == rows("classifier", "text,text_pair\na,b")
     assert np.shape(rows("bare", "inputs\na\nb c")) == (3, 32)
     body = '{"input": "a"}\n{"inputs": ["b", "c"]}\n{"source_sentence": "a", "sentences": ["a"]}'
     lines = served("bare").send(body, "application/jsonlines", x_safeserve_profile="hub").body.splitlines()

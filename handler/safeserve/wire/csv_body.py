@@ -54,7 +54,7 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 
 def _headings(cells: list[str]) -> list[str]:
-    return [cell.strip().strip('"').lower() for cell in _trimmed(cells)]
+    return [cell.strip().strip('"').lower().replace(" ", "_").replace("-", "_") for cell in _trimmed(cells)]
 
 
 def _find_header(body: str, delimiter: str, questions: bool) -> tuple[str, int, list[str]] | None:
