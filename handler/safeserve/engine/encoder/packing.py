@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from safeserve.tasks.task import PACKED, SINGLE
 
+NARROWEST = 3  # Compilers treat a size of 1 as a case of its own, and BART shifts its row by one.
 _SMALLEST_BUCKET = 16
 _MOST_BUCKET_ROWS = 64
 
@@ -70,8 +71,7 @@ class Packer:
     def _width(self, fill: int) -> int:
         if self.bucketed:
             return self._bucket(fill)
-        # Compilers treat a size of 1 as a case of its own.
-        return fill if self.layout == SINGLE else max(fill, 2)
+        return fill if self.layout == SINGLE else max(fill, NARROWEST)
 
     def _pack(self, order: list[int], lengths: list[int]) -> list[list[int]]:
         """Longest first, each into the emptiest row, which leaves the rows nearly level."""

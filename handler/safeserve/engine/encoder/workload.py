@@ -14,7 +14,7 @@ from safeserve.core.protocol import PrecisionTrial, Traits
 from safeserve.core.requests import Job, Limits
 from safeserve.core.settings import Settings
 from safeserve.engine import precision, proof
-from safeserve.engine.encoder.packing import Packer
+from safeserve.engine.encoder.packing import NARROWEST, Packer
 from safeserve.engine.encoder.probe import Probe
 from safeserve.engine.encoder.runner import Runner
 from safeserve.engine.encoder.scheduler import Scheduler
@@ -28,7 +28,7 @@ from safeserve.tasks.embedding import Embedder
 from safeserve.tasks.filling import FillMask
 from safeserve.tasks.setfit import SetFit
 from safeserve.tasks.tagging import TokenClassification
-from safeserve.tasks.task import LAYOUTS, Task
+from safeserve.tasks.task import LAYOUTS, SINGLE, Task
 from safeserve.tasks.tokenizing import Tokens
 
 _CACHED_TOKENS = 256  # for each thread: a layer's tensors then stay near the core
@@ -69,7 +69,7 @@ class Encoder(Workload):
         texts, packer = self._probe.typical(), self.eager.packer
         grid = self.eager.lay_out(texts, next(packer.arrange([len(text.ids) for text in texts]))).grid
         rows = torch.export.Dim("rows", min=1, max=max(2, packer.most_rows(2)))
-        width = torch.export.Dim("width", min=2, max=packer.max_tokens)
+        width = torch.export.Dim("width", min=2 if packer.layout == SINGLE else NARROWEST, max=packer.max_tokens)
         module: Any = self.network
         self.lay_in_panels(module)
         with contextlib.ExitStack() as substitutes:
