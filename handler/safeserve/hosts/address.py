@@ -33,5 +33,6 @@ class Address(NamedTuple):
 
 def free_port(preferred: int | None = None) -> int:
     """Below the range that the kernel gives to clients, so that none takes it first. MMS refuses a higher one, too."""
-    candidates = [*([preferred] if preferred and preferred < 65536 else []), *random.sample(range(20000, 32000), 200)]
+    drawn = random.SystemRandom().sample(range(20000, 32000), 200)  # Training seeds the shared generator.
+    candidates = [*([preferred] if preferred and preferred < 65536 else []), *drawn]
     return next(port for port in candidates if not Address(LOOPBACK, port).why_unusable())
