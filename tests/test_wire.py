@@ -109,7 +109,7 @@ def test_bodies_as_people_send_them(body, content_type, texts):
         ({}, FORM, 400, "-H 'Content-Type: application/json'"),
         ({'{"inputs": "a': Part(b'b"}')}, FORM, 400, "-H 'Content-Type: application/json'"),
         ({"a": Part(b"x"), "b": Part(b"y")}, "multipart/form-data", 400, "2 fields"),
-        (gzip.compress(b"hello"), "", 400, "UTF-8"),
+        (gzip.compress(b"hello", mtime=0), "", 400, "UTF-8"),
         ("a", "application/x-npy", 415, "Content-Type must be"),
         ("a", "text/plain; charset=punycode", 415, "charset"),
     ],
