@@ -1,5 +1,6 @@
 """The launcher never looks healthy while broken, and leaves nothing behind."""
 
+import json
 import shutil
 
 import pytest
@@ -47,6 +48,14 @@ def test_a_model_that_cannot_serve_exits_with_the_cause_and_never_opens_the_port
     assert "Traceback" not in server.log
 
 
+def _assert_a_frozen_worker_stops(server):
+    family = server.family()
+    server.find("model_service_worker").suspend()
+    assert server.process.wait(90) == 1
+    assert "stuck" in server.log.splitlines()[-1]
+    harness.wait_for(lambda: not harness.alive(family), 10, "every process to end")
+
+
 def test_a_killed_worker_takes_its_engines_along_and_a_stuck_one_stops_the_server(tiny, tmp_path):
     with harness.safeserve(tiny, tmp_path, "--compile=off") as server:
         server.wait()
@@ -57,12 +66,17 @@ def test_a_killed_worker_takes_its_engines_along_and_a_stuck_one_stops_the_serve
         harness.wait_for(lambda: not harness.alive(children), 10, "the engine and the spare to end")
         server.wait()
         assert_right(tiny, "my card", server.post({"inputs": "my card"}).json()[0])
+        _assert_a_frozen_worker_stops(server)
 
-        family = server.family()
-        server.find("model_service_worker").suspend()
-        assert server.process.wait(90) == 1
-        assert "stuck" in server.log.splitlines()[-1]
-        harness.wait_for(lambda: not harness.alive(family), 10, "every process to end")
+
+def test_a_worker_that_sticks_as_the_port_opens_stops_the_server(tiny, tmp_path):
+    with harness.safeserve(tiny, tmp_path, "--compile=off", f"--status-dir={tmp_path}") as server:
+        harness.wait_for(
+            lambda: any(json.loads(path.read_text())["ready"] for path in tmp_path.glob("[0-9]*.json")),
+            150,
+            "the model's first answer",
+        )
+        _assert_a_frozen_worker_stops(server)
 
 
 def test_a_killed_launcher_takes_everything_along(tiny, tmp_path):

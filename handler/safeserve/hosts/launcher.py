@@ -72,8 +72,7 @@ class Launcher:
             host = self._server(Path(home), self._model, self._name, self._settings, environ, ports)
             try:
                 if self._start(host, on_status):
-                    on_open()
-                    self._watch(host, on_status)
+                    self._watch(host, on_open, on_status)
                     self._drain()
             finally:
                 self._done.set()
@@ -96,6 +95,7 @@ class Launcher:
         return statuses
 
     def _start(self, host: Server, on_status: Callable[[Status], None]) -> bool:
+        """Waits, with the ports shut, until every worker's model has answered."""
         seen_at = time.monotonic()
         while not self._signals:
             workers = self._workers(host)
@@ -105,33 +105,40 @@ class Launcher:
             elif time.monotonic() - seen_at > 6 * self._settings.hang_timeout:
                 raise StartError(f"{host.title} could not start its worker. Its own messages, if any, are above.")
             if sum(status["ready"] for status in workers) >= self._settings.workers:
-                host.open_ports()
-                if self._ask_status(timeout=5):
-                    return True
+                return True
             time.sleep(_POLL)
         return False
 
-    def _watch(self, host: Server, on_status: Callable[[Status], None]) -> None:
-        """A status request queues like any other. So unless a worker is busy, one without a reply means a wedge."""
-        self._answered_at = busy_at = time.monotonic()
-        threading.Thread(target=self._keep_asking, daemon=True).start()
+    def _watch(self, host: Server, on_open: Callable[[], None], on_status: Callable[[Status], None]) -> None:
+        """A status request queues like any other. So unless a worker is busy, one without a reply means a wedge.
+
+        The clock starts before the ports open, because a caller may be answered before we are.
+        """
+        busy_at, announced = time.monotonic(), False
+        threading.Thread(target=self._open_and_keep_asking, args=[host], daemon=True).start()
         limit = max(30.0, 1.5 * self._settings.hang_timeout)
         while not self._signals:
             workers = self._workers(host)
             if workers:
                 on_status(workers[0])
+            if self._answered_at and not announced:
+                on_open()
+                announced = True
             if any(status["busy"] for status in workers):
                 busy_at = time.monotonic()
             if time.monotonic() - max(self._answered_at, busy_at) > limit:
                 raise StartError(
                     f"{host.title} has answered nothing for {limit:g} s, and no worker is busy: it is stuck."
                 )
-            time.sleep(5 * _POLL)
+            time.sleep(5 * _POLL if announced else _POLL)
 
-    def _keep_asking(self) -> None:
-        while not self._done.wait(3):
+    def _open_and_keep_asking(self, host: Server) -> None:
+        while not self._done.is_set():
+            if not self._answered_at:
+                host.open_ports()
             if self._ask_status(timeout=self._settings.request_timeout):
                 self._answered_at = time.monotonic()
+            self._done.wait(3 if self._answered_at else _POLL)
 
     def _drain(self) -> None:
         """Serves on until a status request has been answered twice, with nothing in between and nothing open."""
