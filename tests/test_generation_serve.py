@@ -11,6 +11,7 @@ import openai
 import psutil
 import pytest
 from huggingface_hub.errors import ValidationError
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 import harness
 import hosts
@@ -168,6 +169,10 @@ def test_chat_through_the_openai_and_hub_clients(tmp_path):
         *chunks, last = client.chat.completions.create(messages=CHAT, **body, **usage)
         assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected
         assert (chunks[-1].choices[0].finish_reason, last.usage) == (reply.choices[0].finish_reason, reply.usage)
+        # The client builds its objects without checking them.
+        for kind, parsed in ((ChatCompletion, [reply]), (ChatCompletionChunk, [*chunks, last])):
+            for each in parsed:
+                kind.model_validate(each.to_dict(), strict=True)
         [choice] = client.completions.create(prompt=prompt, stop=expected[8:12], **body).choices
         assert (choice.text, choice.finish_reason) == (expected.partition(expected[8:12])[0], "stop")
         hub = huggingface_hub.InferenceClient(url, token="dummy")
