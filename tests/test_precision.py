@@ -1,9 +1,13 @@
 """Integer precisions are measured before they serve, and give way when they fail."""
 
 import contextlib
+import multiprocessing
+import resource
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -16,8 +20,10 @@ from conftest import assert_right
 from local import Local
 from safeserve.core import machine
 from safeserve.core.protocol import Plan
+from safeserve.diagnostics import catalogue
 from safeserve.engine import proof
 from safeserve.engine.device import Device
+from safeserve.engine.modes import Aot
 from safeserve.engine.products import activation, attention, kernel, layers, panels
 from safeserve.engine.products.int8 import Int8Linear
 
@@ -79,6 +85,26 @@ def test_the_kernel_keeps_a_nan_to_its_own_row(bad, dtype):
         assert layer(x).isfinite().sum(dim=1).tolist() == [5, 0, 5]
     with pytest.raises(RuntimeError):
         layer(torch.ones(2, 16))
+
+
+def _starve_a_compiled_kernel(folder):
+    """There is room for the output, which torch allocates, and none for the kernel's 128 MB of rounded inputs."""
+    x, layer, own = torch.ones(16384, 4096), panels.in_int16(torch.ones(1, 4096), None), psutil.Process()
+    with on_kernel(1):
+        Aot.build(lambda: torch.export.export(layer, (x,)), folder)
+        mode = Aot(folder, Device(), [])
+        before = own.rlimit(resource.RLIMIT_AS)
+        own.rlimit(resource.RLIMIT_AS, (own.memory_info().vms + 2**24, before[1]))
+        with pytest.raises((MemoryError, RuntimeError)) as raised:
+            mode(x)
+        own.rlimit(resource.RLIMIT_AS, before)
+        return catalogue.is_out_of_memory(raised.value), mode(x).mean().item()
+
+
+@needs_avx2
+def test_a_compiled_kernel_that_runs_out_of_memory_says_so_and_works_afterwards(tmp_path):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        assert fresh.submit(_starve_a_compiled_kernel, tmp_path).result() == (True, pytest.approx(4096, rel=1e-3))
 
 
 @needs_avx2

@@ -35,7 +35,12 @@ class Aot(Mode):
 
     def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
         self.runs += 1
-        return self._run([*inputs, *self._state])[0]
+        try:
+            return self._run([*inputs, *self._state])[0]
+        except RuntimeError as error:
+            if kernel.ran_out_of_memory(error):
+                raise MemoryError("out of memory") from None
+            raise
 
     @staticmethod
     def build(export: Callable[[], Any], folder: Path) -> None:

@@ -74,6 +74,11 @@ def call(name: str, tensors: list[torch.Tensor], *numbers: float) -> None:
         raise MemoryError("out of memory")
 
 
+def ran_out_of_memory(error: RuntimeError) -> bool:
+    """Compiled code names only the call that failed, and ours fail for no other reason."""
+    return any(f"aoti_torch_cpu_{made.overloadpacket.__name__}(" in str(error) for made in SHIMS)
+
+
 def operation(name: str, arguments: str, run: Callable[..., torch.Tensor], shape: Callable[..., torch.Tensor]) -> Any:
     _operations.define(f"{name}({arguments}) -> Tensor")
     _operations.impl(name, run, "CPU")
