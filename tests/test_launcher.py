@@ -1,6 +1,7 @@
 """The launcher never looks healthy while broken, and leaves nothing behind."""
 
 import json
+import random
 import shutil
 
 import pytest
@@ -77,6 +78,24 @@ def test_a_worker_that_sticks_as_the_port_opens_stops_the_server(tiny, tmp_path)
             "the model's first answer",
         )
         _assert_a_frozen_worker_stops(server)
+
+
+def test_several_idle_workers_stop_without_waiting_out_the_drain(tiny, tmp_path):
+    with harness.safeserve(tiny, tmp_path, "--compile=off", "--workers=3") as server:
+        counts, coin = {}, random.Random(0)
+
+        def each_has_served_a_different_number():
+            if coin.random() < 0.5:
+                assert_right(tiny, "my card", server.post({"inputs": "my card"}).json()[0])
+            status = server.wait()
+            counts[status["engine_pid"]] = status["requests"]
+            return len(set(counts.values())) == 3
+
+        server.wait()
+        harness.wait_for(each_has_served_a_different_number, 60, "uneven work")
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+    assert "still arriving" not in server.log
 
 
 def test_a_killed_launcher_takes_everything_along(tiny, tmp_path):

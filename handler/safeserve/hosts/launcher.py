@@ -141,18 +141,22 @@ class Launcher:
             self._done.wait(3 if self._answered_at else _POLL)
 
     def _drain(self) -> None:
-        """Serves on until a status request has been answered twice, with nothing in between and nothing open."""
+        """Serves on until each worker has given its status twice, with nothing in between and nothing open."""
         log.info("stopping once open requests are answered, in %g s at most", _DRAIN_SECONDS)
         quiet = threading.Event()
 
         def wait_for_quiet() -> None:
+            served: dict[int | None, int] = {}  # Workers take turns to answer, and each counts its own requests.
+            unchanged = 0
             while not self._done.is_set():
-                before = self._ask_status(_DRAIN_SECONDS)
-                time.sleep(_QUIET_SECONDS)
-                after = self._ask_status(_DRAIN_SECONDS)
-                still = before and after and before["requests"] == after["requests"] and not after["open_requests"]
-                if still and not self._any_busy():
+                status = self._ask_status(_DRAIN_SECONDS)
+                still = status and served.get(status["engine_pid"]) == status["requests"]
+                unchanged = unchanged + 1 if status and still and not status["open_requests"] else 0
+                if status:
+                    served[status["engine_pid"]] = status["requests"]
+                if unchanged >= self._settings.workers and not self._any_busy():
                     quiet.set()
+                time.sleep(_QUIET_SECONDS / self._settings.workers)
 
         threading.Thread(target=wait_for_quiet, daemon=True).start()
         deadline = time.monotonic() + _DRAIN_SECONDS - 1
