@@ -68,6 +68,9 @@ class Worker:
 
     def _observe(self, status: Status) -> None:
         """Called on the supervisor's thread."""
+        if leaving := status["error"] and self._loaded:
+            log.error("the model can no longer serve, so this worker exits: %s", status["error"])
+            time.sleep(1)  # for the replies to the open requests, since the launcher ends the host on reading the error
         now = time.monotonic()
         status = status | {"ready": status["ready"] and self._loaded}
         then, before = self._published
@@ -75,9 +78,7 @@ class Worker:
             self._published = (now, status)
             self._write_status(status | {"busy": now < self._busy_until or not self._loaded})
             self._send_metrics(status)
-        if status["error"] and self._loaded:
-            log.error("the model can no longer serve, so this worker exits: %s", status["error"])
-            time.sleep(1)  # for the replies to the open requests
+        if leaving:
             os._exit(1)
 
     def _write_status(self, status: Status) -> None:
