@@ -18,6 +18,8 @@ from safeserve.supervisor.processes import Usage
 
 
 class World:
+    runnable = False
+
     def __init__(self, cache, device="cpu", room=True, obstacles=(), remember=True, **chosen):
         folders = [cache / "first", cache / "second"]
         traits = Traits("text-classification", "float32", "packed", 64)
@@ -41,7 +43,7 @@ class World:
         del self.plans[number], self.held[number]
 
     def usage(self, number):
-        return Usage(self.cpu.get(number, 0), False)
+        return Usage(self.cpu.get(number, 0), False, self.runnable)
 
     def number(self, role):
         return self.policy.engine(role).number
@@ -277,3 +279,11 @@ def test_silence_is_a_hang_unless_the_model_is_that_slow(tmp_path, slowest_step,
     world.submit("a")
     world.wait(21)
     assert world.policy.restarts == restarts
+
+
+@pytest.mark.parametrize(("runnable", "outcome"), [(True, "passed"), (False, "failed")])
+def test_a_builder_that_gets_no_cpu_has_hung_only_if_it_wants_none(tmp_path, runnable, outcome):
+    world = World(tmp_path).at_trial()
+    world.runnable = runnable
+    world.wait(21)
+    assert world.settle().outcomes["aot"] == outcome

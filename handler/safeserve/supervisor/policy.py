@@ -168,8 +168,8 @@ class Policy:
                 engine.progress_at = now
         else:
             # A low-priority compile may be starved for minutes, so its deadline is in CPU time.
-            cpu_seconds = self._processes.usage(engine.number).cpu_seconds
-            if abs(cpu_seconds - engine.cpu_seconds) > 0.015:
+            cpu_seconds, _, runnable = self._processes.usage(engine.number)
+            if runnable or abs(cpu_seconds - engine.cpu_seconds) > 0.015:
                 engine.cpu_seconds, engine.progress_at = cpu_seconds, now
             if (
                 engine.role is Role.TRIAL or engine.precision

@@ -35,6 +35,7 @@ _RESPAWN_WAIT = 5.0
 class Usage(NamedTuple):
     cpu_seconds: float
     stopped: bool  # by a signal or a debugger
+    runnable: bool  # on a core, or waiting for one
 
 
 @dataclass
@@ -93,14 +94,15 @@ class Processes:
     def usage(self, number: int) -> Usage:
         """With its compilers. Until an engine is forked, the spare's imports are its progress."""
         leader = self._engines[number].pid or (self._spare and self._spare.process.pid)
-        total, stopped = 0, False
+        total, stopped, runnable = 0, False, False
         for path in (each / "stat" for each in Path("/proc").iterdir() if each.name.isdecimal()):
             with contextlib.suppress(OSError, ValueError):
                 state, _, group, *rest = path.read_bytes().rpartition(b")")[2].split()
                 if int(group) == leader:
                     total += sum(map(int, rest[8:12]))  # its own time, and that of the children that it has waited for
                     stopped |= state in b"Tt" and int(path.parent.name) == leader
-        return Usage(total / os.sysconf("SC_CLK_TCK"), stopped)
+                    runnable |= state == b"R"
+        return Usage(total / os.sysconf("SC_CLK_TCK"), stopped, runnable)
 
     @property
     def backlog(self) -> bool:
