@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
 import openai
-import psutil
 import pytest
 from huggingface_hub.errors import ValidationError
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+import drill
 import harness
 import hosts
 import models
@@ -137,11 +137,14 @@ def test_a_short_request_is_answered_while_a_long_one_runs_and_a_closed_stream_s
 def test_a_stream_survives_its_engines_deaths_without_losing_or_repeating_text(server, sampling):
     body = ask(PROMPTS[2], max_new_tokens=90, min_new_tokens=90, **sampling)
     [expected], before, events = server.post(body).json(), server.status()["restarts"], []
+    killed = None
     for event in harness.events(server.port, body):
         events.append(event)
         if len(events) in (10, 45):
-            psutil.Process(server.status()["engine_pid"]).kill()
-    assert server.status()["restarts"] == before + 2
+            engine = drill.Target(server).engine(other_than=killed)
+            engine.kill()
+            killed = engine.pid
+    server.wait(60, restarts=before + 2)
     assert [event["index"] for event in events] == list(range(1, 91))
     assert "".join(event["token"]["text"] for event in events) == expected["generated_text"]
 
