@@ -15,6 +15,7 @@ from local import Local
 from safeserve.cli.main import main
 from safeserve.core import cache, machine, prebuilt
 from safeserve.engine.device import Device
+from safeserve.engine.products import layers
 
 NO_COMPILER = {"CXX": "/no/such/g++"}
 PRECISION = "int16" if Device().runs_kernel else "float32"
@@ -97,6 +98,7 @@ def test_auto_keeps_the_archives_precision_whatever_it_would_measure(unpacked, m
     (unpacked[1] / f"aot-{PRECISION}").rename(unpacked[1] / "aot-float32")
     describe(unpacked[1], precision="float32")
     monkeypatch.setattr(Device, "lower_precisions", lambda _: ["bfloat16"])
+    monkeypatch.setattr(layers, "_FEW_WEIGHTS", 0)
     served = Local(unpacked[0], precision="auto", trust_remote_code=True)
     assert (served.traits.precisions, served.findings.prebuilt.precision) == ([], "float32")
 

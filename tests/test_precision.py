@@ -172,6 +172,7 @@ def test_one_slow_timing_does_not_settle_the_precision(tmp_path, monkeypatch, ti
     left = iter(timings)
     monkeypatch.setattr(proof, "race", lambda *_: [[next(left)]])
     monkeypatch.setattr(Device, "lower_precisions", lambda _: ["int16"])
+    monkeypatch.setattr(layers, "_FEW_WEIGHTS", 0)
     assert Local(models.save_classifier(tmp_path / "m"), precision="auto").traits.precision == chosen
 
 

@@ -32,6 +32,7 @@ from safeserve.core.settings import Settings
 from safeserve.deploy.source import open_model
 from safeserve.engine import proof, startup
 from safeserve.engine.device import Device
+from safeserve.engine.products import layers
 
 TEXTS = [*models.texts(24), "", "   ", "word " * 400, "Ünïcödé 😀 مرحبا"]
 EVERY = Options(top_k=None, ranked=False)
@@ -274,11 +275,19 @@ def test_auto_lowers_precision_only_where_it_pays_and_the_head_is_smooth(
     np.testing.assert_allclose(engine.scores(TEXTS[:8]), reference.predict_proba(TEXTS[:8]), atol=tolerance)
 
 
+def test_no_timing_moves_a_tiny_model_out_of_float32(tiny, monkeypatch):
+    monkeypatch.setattr(Device, "lower_precisions", lambda _: ["bfloat16"])
+    monkeypatch.setattr(proof, "speedup", lambda *_: 2)
+    assert Engine(tiny, precision="auto").traits.precision == "float32"
+
+
 def test_auto_keeps_float32_where_rounding_would_change_the_scores(tmp_path, monkeypatch):
     folder = models.save_classifier(tmp_path / "m", initializer_range=2.0)
     monkeypatch.setattr(Device, "lower_precisions", lambda _: ["bfloat16"])
     monkeypatch.setattr(proof, "speedup", lambda *_: 2)
-    assert Engine(folder, precision="auto").traits.precision == "float32"
+    monkeypatch.setattr(layers, "_FEW_WEIGHTS", 0)
+    traits = Engine(folder, precision="auto").traits
+    assert (traits.precision, traits.precisions[0].outcome) == ("float32", "failed")
     assert "more than precision=auto would accept" in Engine(folder, precision="bfloat16").traits.warnings[0]
 
 

@@ -151,12 +151,14 @@ class Encoder(Workload):
         settings, device, model = self._setup.settings, self._setup.device, self._task.model
         weights = sum(tensor.numel() * tensor.element_size() for tensor in model.parameters())
         suits_kernel, warnings = layers.suits_kernel(model, device), list(self._task.warnings)
+        # A tiny model gains nothing on a CPU, so noise would choose, and differently at each start.
+        may_round = self._task.smooth and not (device.name == "cpu" and layers.is_tiny(model))
         del model
         rounding, chosen = self._choose_layout(), settings.precision
         trials: list[PrecisionTrial] = []
         if chosen in ("auto", *layers.INTEGERS):
             automatic = device.lower_precisions() or ["int16"] * suits_kernel
-            passed, trials = precision.choose(self, self._setup, automatic * self._task.smooth)
+            passed, trials = precision.choose(self, self._setup, automatic * may_round)
             chosen = passed.precision if passed else "float32"
             rounding = Error(passed.error or 0, passed.score_error or 0) if passed else rounding
             warnings += precision.warnings(trials, settings.precision, chosen)

@@ -10,7 +10,7 @@ from safeserve.engine.products import panels
 from safeserve.engine.products.int8 import Int8Linear
 
 INTEGERS = ("int16", "int8")
-_WORTH_A_KERNEL = 1e6  # weights. Below this the time goes elsewhere.
+_FEW_WEIGHTS = 1e6  # Below this the time goes elsewhere.
 _ORDINARY = (
     "The committee met on 4 March, and agreed to repair the bridge before winter. Nobody knew what it would cost.",
     "Can you tell me where the nearest station is? I have lost my ticket, and my phone isn't working!",
@@ -48,7 +48,12 @@ def lay_in_panels(model: torch.nn.Module, precision: str) -> None:
 
 
 def suits_kernel(model: torch.nn.Module, device: Device) -> bool:
-    return device.runs_kernel and sum(weight.numel() for *_, weight in _linears(model)) >= _WORTH_A_KERNEL
+    return device.runs_kernel and sum(weight.numel() for *_, weight in _linears(model)) >= _FEW_WEIGHTS
+
+
+def is_tiny(model: torch.nn.Module) -> bool:
+    working = (each for each in model.modules() if not isinstance(each, torch.nn.Embedding))
+    return sum(weight.numel() for each in working for weight in each.parameters(recurse=False)) < _FEW_WEIGHTS
 
 
 def _linears(model: torch.nn.Module) -> list[tuple[torch.nn.Module, str, torch.Tensor]]:
