@@ -12,8 +12,16 @@ enum {
   VECTORS = LANES / 4,
   COLUMNS = LANES * VECTORS,
   BLOCK_BYTES = LANES * 24 * 1024,  // of inputs, which stay in the L2 cache while every panel passes
-  AHEAD = 32,                       // steps of weights to prefetch
+  FETCHING_TILES = 8,
 };
+
+// A Xeon draws more from memory when a tile prefetches its own weights, AHEAD steps on, and reads them in several
+// STREAMS. AMD's cores then draw a third less. Only they have SSE4A.
+#ifdef __SSE4A__
+enum { AHEAD = 0, STREAMS = 1 };
+#else
+enum { AHEAD = 32, STREAMS = 2 };
+#endif
 
 typedef uint32_t __attribute__((may_alias)) Step;
 
@@ -84,7 +92,7 @@ INLINE void add_step(Words sums[ROWS][VECTORS], const Step *x, const Step *weigh
   Words w[VECTORS];
   UNROLLED(int v = 0; v < VECTORS; v++) {
     const Step *at = weight + v * LANES / PANEL * PANEL * steps + v * LANES % PANEL;
-    if (v * LANES % PANEL == 0) __builtin_prefetch(at + AHEAD * PANEL);
+    if (AHEAD && v * LANES % PANEL == 0) __builtin_prefetch(at + AHEAD * PANEL);
     w[v] = *(const Words *)at;
   }
   UNROLLED(int r = 0; r < rows; r++) UNROLLED(int v = 0; v < VECTORS; v++) {
@@ -94,16 +102,15 @@ INLINE void add_step(Words sums[ROWS][VECTORS], const Step *x, const Step *weigh
   }
 }
 
-// `next` is a panel that a later tile will read. It is fetched meanwhile.
-INLINE void tile(const Product *p, int64_t row, int64_t column, const Step *next, int rows, int depth) {
+// `next` is a part of the following strip's weights. It is fetched meanwhile, `pace` bytes for each step.
+INLINE void tile(const Product *p, int64_t row, int64_t column, const char *next, int64_t pace, int rows, int depth) {
   const int64_t steps = p->steps;
   const Step *x = p->x + row * steps, *weight = p->weight + column * steps;
   Words sums[ROWS][VECTORS] = {0};
-  // Few rows wait for memory, from which a core draws more in more streams. So they read a panel's halves side by side.
-  const int parts = rows <= 4 ? 2 : 1;
+  const int parts = rows <= 4 ? STREAMS : 1;  // Only few rows wait for memory.
   for (int64_t step = 0; step < steps / parts; step++) UNROLLED(int part = 0; part < parts; part++) {
     const int64_t at = step + part * (steps / parts);
-    __builtin_prefetch(next + at * PANEL, 0, 2);
+    __builtin_prefetch(next, 0, 2), __builtin_prefetch(next + pace / 2, 0, 2), next += pace;
     add_step(sums, x + at, weight + at * PANEL, steps, rows, depth);
   }
   UNROLLED(int r = 0; r < rows; r++) {
@@ -121,14 +128,16 @@ INLINE void tile(const Product *p, int64_t row, int64_t column, const Step *next
 }
 
 // Each count of rows gets code of its own, so that its sums stay in registers.
-#define TILE(rows, depth) tile(p, row, column, next, rows, depth)
+#define TILE(rows, depth) tile(p, row, column, next, pace, rows, depth)
 #define CASE(rows) case rows: p->depth == 1 ? TILE(rows, 1) : p->depth == 2 ? TILE(rows, 2) : TILE(rows, 4); break;
 
 static void strip(const Product *p, int64_t row, int64_t end, int64_t column) {
+  // The tiles share the fetching evenly, so that memory is busy for as long as the core is.
+  const int64_t tiles = (end - row - 1) / ROWS + 1, sharing = tiles < FETCHING_TILES ? tiles : FETCHING_TILES;
+  const int64_t pace = (COLUMNS * sizeof(Step) - 1) / sharing + 1;
   for (int64_t turn = 0; row < end; turn++) {
     int64_t left = end - row, rows = left <= ROWS ? left : left < 2 * ROWS ? (left + 1) / 2 : ROWS;
-    // The first tile waits for its own weights. The next few fetch the following strip's, a panel each.
-    const Step *next = p->weight + (column + (turn && turn <= COLUMNS / PANEL ? COLUMNS + (turn - 1) * PANEL : 0)) * p->steps;
+    const char *next = (const char *)(p->weight + (column + COLUMNS) * p->steps) + (turn < sharing) * turn * pace * p->steps;
     switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
     row += rows;
   }
