@@ -15,6 +15,7 @@ import transformers
 import rounds
 from rounds import Lead, Rival
 from safeserve.checkpoint import hub
+from safeserve.engine.device import Device
 
 _PEERS = {
     "sentence-transformers": "sentence_transformers",
@@ -66,7 +67,8 @@ def _compare(
             for name, kind in ({_OURS: "safeserve:auto"} | more | _PEERS).items()
         }
         precision = rivals[_OURS].about.split(",")[0]
-        limits = {f"matrix limit, {each}": rounds.matrix_limit(each) for each in (precision, "float32")}
+        peaks = (precision, *Device().lower_precisions(), "float32")
+        limits = {f"matrix limit, {each}": rounds.matrix_limit(each) for each in peaks}
         cosines, times = dict.fromkeys(rivals, 1.0), {}
         for work, draw in works.items():
             calls = [draw(random.Random(turn)) for turn in range(options.rounds + 1)]
@@ -97,6 +99,9 @@ def _compare(
         for name in (*rivals, *limits)
     ]
     rounds.print_table(f"{title}: ms; the default's lead", ["", "Least cosine", *works], rows)
+    if (coarse := f"{_OURS}, int8") in more and (half := f"{_OURS}, bfloat16") in more:
+        gains = [rounds.lead(work, times[work], coarse, [half]) for work in works]
+        rounds.print_table(f"{title}: int8's lead over bfloat16", list(works), [gains])
     accurate = [name for name in _PEERS if cosines[name] >= _COSINE]
     return [rounds.lead(f"{title}, {work}", times[work], _OURS, accurate) for work in works]
 

@@ -13,6 +13,7 @@ import encoders
 import harness
 import rounds
 import serving
+from safeserve.engine.device import Device
 
 PARTS = {
     "minilm": encoders.minilm,
@@ -28,7 +29,8 @@ def main() -> None:
     parser.add_argument("--texts", type=Path, required=True, help="a CSV with a text column, or a text per line")
     parser.add_argument("--setfit", type=lambda path: Path(path).resolve(), help="a folder, for serving and start")
     parser.add_argument("--only", nargs="+", choices=list(PARTS), help="default: all")
-    parser.add_argument("--precisions", nargs="*", default=["float32", "int8"], help="ours, beside the default")
+    others = ["float32", *Device().lower_precisions(), "int8"]
+    parser.add_argument("--precisions", nargs="*", default=others, help="ours, beside the default")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--chart", type=Path, help="an SVG or PNG file to draw the leads in")
