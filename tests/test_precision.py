@@ -28,7 +28,7 @@ from safeserve.engine.products import activation, attention, kernel, layers, pan
 from safeserve.engine.products.int8 import Int8Linear
 
 needs_avx2 = pytest.mark.skipif(not Device().runs_kernel, reason="the kernel needs AVX2")
-each_width = pytest.mark.parametrize("compiler", ["g++", "g++ -mno-avx512f"], ids=["widest", "AVX2"])
+each_width = pytest.mark.parametrize("compiler", ["g++", "g++ -mno-avx512f -mno-sse4a"], ids=["own", "Intel's AVX2"])
 TEXTS = ["How to create policy?", "Send me the PDF.", *models.texts(6)]
 
 
@@ -174,6 +174,25 @@ def test_one_slow_timing_does_not_settle_the_precision(tmp_path, monkeypatch, ti
     monkeypatch.setattr(Device, "lower_precisions", lambda _: ["int16"])
     monkeypatch.setattr(layers, "_FEW_WEIGHTS", 0)
     assert Local(models.save_classifier(tmp_path / "m"), precision="auto").traits.precision == chosen
+
+
+@needs_avx2
+@pytest.mark.parametrize(
+    ("flag", "compiler", "weights", "tried"),
+    [
+        ("avx512_bf16", "g++", 0.02, ["int16"]),
+        ("avx512_bf16", "/nonexistent", 0.02, ["int16", "bfloat16"]),
+        ("amx_bf16", "g++", 0.02, ["bfloat16"]),
+        ("amx_bf16", "g++", 0.6, ["bfloat16", "int16"]),  # which bfloat16 rounds too coarsely
+    ],
+)
+def test_auto_puts_int16_before_bfloat16_except_on_amx(tmp_path, monkeypatch, flag, compiler, weights, tried):
+    monkeypatch.setattr(machine, "cpu_flags", lambda: ["avx2", "fma", flag])
+    monkeypatch.setattr(proof, "speedup", lambda *_: 2)
+    monkeypatch.setattr(layers, "_FEW_WEIGHTS", 0)
+    monkeypatch.setenv("CXX", compiler)
+    traits = Local(models.save_classifier(tmp_path / "m", initializer_range=weights), precision="auto").traits
+    assert ([each.precision for each in traits.precisions], traits.precision) == (tried, tried[-1])
 
 
 def test_the_polynomial_is_gelu():

@@ -25,6 +25,7 @@ import models
 import references
 from conftest import assert_right
 from local import Local
+from safeserve.core import machine
 from safeserve.core.errors import Kind, StartError
 from safeserve.core.protocol import Model, Plan
 from safeserve.core.requests import Job, Options
@@ -266,7 +267,7 @@ def test_auto_lowers_precision_only_where_it_pays_and_the_head_is_smooth(
     reference = SetFitModel.from_pretrained(str(folder))
     reference.model_head = head.fit(reference.encode(models.texts(20)), [0, 1] * 10)
     joblib.dump(head, folder / "model_head.pkl")
-    monkeypatch.setattr(Device, "lower_precisions", lambda _: ["bfloat16"])
+    monkeypatch.setattr(machine, "cpu_flags", lambda: ["amx_bf16"])
     monkeypatch.setattr(proof, "speedup", lambda *_: gain)
     engine = Engine(folder, precision="auto")
     assert engine.traits.precision == chosen
@@ -283,7 +284,7 @@ def test_no_timing_moves_a_tiny_model_out_of_float32(tiny, monkeypatch):
 
 def test_auto_keeps_float32_where_rounding_would_change_the_scores(tmp_path, monkeypatch):
     folder = models.save_classifier(tmp_path / "m", initializer_range=2.0)
-    monkeypatch.setattr(Device, "lower_precisions", lambda _: ["bfloat16"])
+    monkeypatch.setattr(machine, "cpu_flags", lambda: ["amx_bf16"])
     monkeypatch.setattr(proof, "speedup", lambda *_: 2)
     monkeypatch.setattr(layers, "_FEW_WEIGHTS", 0)
     traits = Engine(folder, precision="auto").traits

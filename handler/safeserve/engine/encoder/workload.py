@@ -157,7 +157,9 @@ class Encoder(Workload):
         rounding, chosen = self._choose_layout(), settings.precision
         trials: list[PrecisionTrial] = []
         if chosen in ("auto", *layers.INTEGERS):
-            automatic = device.lower_precisions() or ["int16"] * suits_kernel
+            native, int16 = device.lower_precisions(), ["int16"] * suits_kernel
+            # Without matrix units both do two products in a lane, and int16 is the more exact and has our kernels.
+            automatic = native + int16 if device.has_matrix_units else int16 + native
             passed, trials = precision.choose(self, self._setup, automatic * may_round)
             chosen = passed.precision if passed else "float32"
             rounding = Error(passed.error or 0, passed.score_error or 0) if passed else rounding
