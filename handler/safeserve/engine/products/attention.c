@@ -36,13 +36,18 @@ INLINE Floats exponential(Floats x) {
   return (Floats)((Words)(series * power) & ~(Words)(x < -60));
 }
 
+// A head's tokens lie too far apart for the CPU to fetch the next by itself.
+INLINE void fetch(const Head *h, const float *tokens, int64_t token) {
+  for (int64_t i = 0; i < h->size; i += 16) __builtin_prefetch(tokens + token * h->stride + i);
+}
+
 // `scratch` takes the keys, transposed; the values, side by side; and the scores of ROWS queries.
 static void attend(const Head *h, float *scratch) {
   const int64_t size = h->size, padded = h->padded;
   float *keys = scratch, *values = keys + size * padded, *scores = values + size * padded;
   for (int64_t token = 0; token < h->width; token++) {
     const float *key = h->key + token * h->stride;
-    __builtin_prefetch(key + 4 * h->stride), __builtin_prefetch(h->value + (token + 4) * h->stride);
+    fetch(h, h->key, token + 8), fetch(h, h->value, token + 8);
     UNROLLED(int64_t i = 0; i < size; i++) keys[i * padded + token] = key[i];
     for (int64_t i = 0; i < size; i += LANES) *(Floats *)(values + token * size + i) = *(const Floats *)(h->value + token * h->stride + i);
   }
@@ -55,6 +60,7 @@ static void attend(const Head *h, float *scratch) {
       int64_t token = row + r < h->width ? row + r : row;
       queries[r] = h->query + token * h->stride, masks[r] = h->mask + token * padded, weights[r] = scores + r * padded;
       tops[r] = X86(set1_ps)(-FLT_MAX);
+      fetch(h, h->query, token + ROWS), fetch(h, h->out, token);
     }
     for (int64_t column = start; column < end; column += COLUMNS) {
       multiply(queries, keys + column, padded, 0, size, sums);
