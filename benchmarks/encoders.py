@@ -18,7 +18,8 @@ from safeserve.checkpoint import hub
 from safeserve.engine.device import Device
 
 _PEERS = {
-    "sentence-transformers": "sentence_transformers",
+    "sentence-transformers": "sentence_transformers:float32",
+    **{f"sentence-transformers, {each}": f"sentence_transformers:{each}" for each in Device().lower_precisions()},
     "ONNX Runtime": "onnxruntime:plain",
     "ONNX Runtime, fused": "onnxruntime:fused",
     "ONNX Runtime, int8": "onnxruntime:int8",
@@ -61,7 +62,7 @@ def bert(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
 def _compare(
     title: str, model: Path, works: dict[str, Draw], more: dict[str, str], options: Namespace, home: Path
 ) -> list[Lead]:
-    with contextlib.ExitStack() as stack:
+    with rounds.same_cores(options.threads), contextlib.ExitStack() as stack:
         rivals = {
             name: stack.enter_context(contextlib.closing(Rival(kind, model, options.threads, home)))
             for name, kind in ({_OURS: "safeserve:auto"} | more | _PEERS).items()

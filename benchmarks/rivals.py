@@ -89,12 +89,12 @@ def openvino(model: Path, threads: int, home: Path, _: str) -> Run:
     return _sorted_batches(model, lambda inputs: request.infer(inputs, share_inputs=True, share_outputs=True)[0])
 
 
-def sentence_transformers(model: Path, threads: int, home: Path, _: str) -> Run:
+def sentence_transformers(model: Path, threads: int, home: Path, precision: str) -> Run:
     import torch
     from sentence_transformers import SentenceTransformer
 
     torch.set_num_threads(threads)
-    encode = SentenceTransformer(str(model), device="cpu").encode
+    encode = SentenceTransformer(str(model), device="cpu").to(getattr(torch, precision)).encode
     return lambda texts, batch: encode(texts, batch_size=batch)
 
 

@@ -1,5 +1,6 @@
 """Interleaved rounds, the tables that they make, and the machine's own limits."""
 
+import contextlib
 import functools
 import json
 import os
@@ -8,7 +9,7 @@ import statistics
 import subprocess
 import sys
 import timeit
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,6 +63,17 @@ class Rival:
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
+
+
+@contextlib.contextmanager
+def same_cores(count: int) -> Iterator[None]:
+    """For this thread and what it starts. On a shared machine, one core can stay much slower than the next."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[:count])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 def interleave(rivals: Mapping[str, Callable[[int], float]], rounds: int) -> Times:

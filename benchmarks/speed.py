@@ -32,7 +32,7 @@ def main() -> None:
     others = ["float32", *Device().lower_precisions(), "int8"]
     parser.add_argument("--precisions", nargs="*", default=others, help="ours, beside the default")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--chart", type=Path, help="an SVG or PNG file to draw the leads in")
     options = parser.parse_args()
     parts = options.only or list(PARTS)
