@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import os
 import subprocess
 
 import pytest
@@ -158,3 +159,14 @@ def test_the_command_reads_a_pipe_and_prints_no_control_codes(tmp_path, capsys):
     root = json.loads(capsys.readouterr().out)["root_cause"]
     assert (root["restart_needed"], root["evidence"][0]["line"]) == (True, 2)
     assert main(["explain", str(tmp_path / "missing")]) == 1
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_has_left_causes_no_traceback(unbuffered, monkeypatch):
+    monkeypatch.setenv("PYTHONUNBUFFERED", unbuffered)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as closed:
+        command = [harness.BIN / "safeserve", "explain", "-"]
+        done = subprocess.run(command, input=b"CUDA out of memory", stdout=closed, stderr=subprocess.PIPE, check=False)
+    assert (done.returncode, done.stderr) == (141, b"")

@@ -1,6 +1,8 @@
 """Parses the command line, and turns a StartError into one line and an exit code."""
 
 import argparse
+import os
+import select
 import sys
 
 from safeserve import __version__
@@ -24,9 +26,23 @@ def main(arguments: list[str] | None = None) -> int:
         return 2
     log_to_stderr()
     try:
-        return parsed.run(parsed)
+        code = parsed.run(parsed)
+        print(end="", flush=True)  # A closed pipe fails here, and not at exit, where nothing can catch it.
+        return code
     except StartError as error:
         log.error("%s", error)
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:
+        if not _reader_left():
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit.
+        return 141  # What a shell reports for SIGPIPE.
+
+
+def _reader_left() -> bool:
+    """Tells `safeserve ... | head` from a broken socket, which raises the same error."""
+    output = select.poll()
+    output.register(sys.stdout, select.POLLERR | select.POLLHUP)
+    return bool(output.poll(0))
