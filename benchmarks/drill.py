@@ -7,10 +7,13 @@ import argparse
 import contextlib
 import functools
 import itertools
+import json
+import shutil
 import signal
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,6 +49,7 @@ class Target:
     plain: bool = False
     faults: Path = Path()
     poison_id: int = 0
+    model: Path = Path()
 
     def engine(self, other_than: int | None = None) -> psutil.Process:
         """The process that holds the model."""
@@ -125,6 +129,72 @@ def poison_request(target: Target) -> None:
         raise AssertionError(f"the request that crashes the model got {reply}")
 
 
+def spinning_replacement(target: Target) -> None:
+    (target.faults / "spin").touch()
+    kill(target)
+    wait_for(lambda: target.server.status().get("mode"), 600, "the engine after the one that spins")
+
+
+def replaced_files(target: Target) -> None:
+    """Other weights are written over the model's own, as cp does it, and then the engine has to be replaced."""
+    from safetensors.numpy import load_file, save
+
+    path = target.model / "model.safetensors"
+    original, other = path.read_bytes(), save({name: -tensor for name, tensor in load_file(path).items()})
+    path.write_bytes(other)
+    try:
+        time.sleep(1)
+        kill(target)
+        time.sleep(1)
+        target.settle()
+        time.sleep(1)
+    finally:
+        path.write_bytes(original)
+
+
+def killed_worker(target: Target) -> None:
+    target.process("model_service_worker").kill()
+
+
+def burst(port: int, count: int, body: bytes) -> list[harness.Response]:
+    def post(_: int) -> harness.Response:
+        with contextlib.closing(harness.Client(port, timeout=600)) as client:
+            return client.post(body)
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(post, range(count)))
+
+
+def large_bodies(target: Target) -> None:
+    """Thirty of 5.9 MB at once. Their texts are cut, so that those which are admitted are soon done."""
+    replies = burst(target.server.port, 30, json.dumps({"inputs": ["my card " * 14_700] * 50}).encode())
+    if lost := [reply for reply in replies if reply.status not in (200, 503, 507)]:
+        raise AssertionError(f"{len(lost)} large bodies were neither answered nor refused, such as {lost[0]}")
+
+
+def flood(port: int, body: dict[str, object], seconds: float, callers: int = 60) -> list[harness.Response]:
+    """Callers who give up after a second, and try again."""
+    deadline = time.monotonic() + seconds
+
+    def call(_: int) -> list[harness.Response]:
+        replies = []
+        with contextlib.closing(harness.Client(port, timeout=1)) as client:
+            while time.monotonic() < deadline:
+                replies.append(client.post(body))
+        return replies
+
+    with ThreadPoolExecutor(callers) as pool:
+        return [reply for replies in pool.map(call, range(callers)) for reply in replies]
+
+
+def impatient_callers(target: Target) -> None:
+    body = {"inputs": ["why has my new card not come yet, and where is my refund?"] * 64}
+    replies, ended = flood(target.server.port, body, 15), time.monotonic()
+    reply, waited = target.server.post(body), time.monotonic() - ended
+    answered = sum(each.status == 200 for each in replies)
+    print(f"Impatient callers: {answered} of {len(replies)} answered. The next got a {reply.status} in {waited:.1f} s.")
+
+
 def inflict(
     target: Target, fault: Callable[[Target], None], clients: int, texts: Sequence[str], right: Judge
 ) -> Damage:
@@ -172,6 +242,7 @@ def _judge(model: Path, texts: list[str]) -> tuple[Judge, int]:
 def _target(model: Path, plain: bool, fake_gpu: bool, poison_id: int) -> Iterator[Target]:
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
+        model = shutil.copytree(model, home / "model")
         env = {"PYTHONPATH": str(FAKES.resolve()), "FAULTS_DIR": scratch} if fake_gpu else {}
         flags = ["--compile=cuda-graphs,eager", "--precision=float32", "--batch-tokens=128"] * fake_gpu
         if plain:
@@ -179,7 +250,7 @@ def _target(model: Path, plain: bool, fake_gpu: bool, poison_id: int) -> Iterato
         else:
             server = harness.safeserve(model, home, "--threads=1", f"--cache-dir={home}/cache", *flags, env=env)
         with server:
-            yield Target(server, plain, home, poison_id)
+            yield Target(server, plain, home, poison_id, model)
 
 
 def main() -> None:
@@ -199,7 +270,10 @@ def main() -> None:
         faults = [sticky_error, out_of_memory, poison_request] if fake_gpu else [kill, kill_twice, freeze]
         while_compiling = []
         if not plain and not fake_gpu:
-            faults, while_compiling = [*faults, kill_during_the_switch], [kill_the_builder, kill_the_compiler]
+            faults += [kill_during_the_switch, replaced_files, large_bodies, impatient_callers, killed_worker]
+            while_compiling = [kill_the_builder, kill_the_compiler]
+        elif not plain:
+            faults.append(spinning_replacement)
         with _target(model, plain, fake_gpu, poison_id) as target:
             for fault in while_compiling + faults * (1 if plain else options.rounds):
                 target.server.wait() if fault in while_compiling else target.settle()
@@ -211,7 +285,9 @@ def main() -> None:
         theirs = _total(by_server[True]) if True in by_server else "| |"
         print(f"| {name.replace('_', ' ')} | {_total(by_server[False])} | {theirs} |")
     ours = _total([damage for by_server in results.values() for damage in by_server[False]])
-    if ours.lost or ours.wrong or ours.stuck:
+    # TorchServe fails the requests that a worker holds when it dies.
+    excused = sum(min(damage.lost, options.clients) for damage in results[killed_worker.__name__][False])
+    if ours.lost > excused or ours.wrong or ours.stuck:
         raise SystemExit("safeserve lost a request, or answered one wrongly.")
 
 

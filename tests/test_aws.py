@@ -222,6 +222,24 @@ def test_push_keeps_a_version_as_it_is_and_adds_it_to_a_group_once(aws, tiny, tm
     assert s3.get_object(Bucket="models", Key=key)["Body"].read() == stored
 
 
+def test_a_pushed_archive_is_served_from_s3_if_its_checksum_holds(aws, tiny, tmp_path, capsys):
+    archive = package(tiny, tmp_path / "model.tar.gz", "--model-version=3", "--compile=off")
+    assert main(["push", archive, "s3://models", "--name=intents"]) == 0
+    url = capsys.readouterr().out.splitlines()[-1]
+    with harness.safeserve(url, tmp_path) as server:
+        assert server.wait()["model_version"] == "3"
+        assert_right(tiny, "my card", server.post({"inputs": "my card"}).json()[0])
+    package(tiny, archive, "--model-version=4")
+    boto3.client("s3").upload_file(archive, "models", url.removeprefix("s3://models/"))
+    for address, cause in (
+        (url, "was pushed with"),
+        ("s3://models/other.mar", "does not exist"),
+        ("s3://models", "push"),
+    ):
+        assert main(["check", address]) == 1
+        assert cause in capsys.readouterr().err
+
+
 def test_torchserve_registers_a_pushed_mar_and_moves_to_a_new_version_under_load(aws, tiny, tmp_path, capsys):
     def register(model, version):
         archive = package(model, tmp_path / "intents.mar", f"--model-version={version}", "--compile=off")

@@ -90,3 +90,13 @@ def test_a_folder_that_others_can_write_to_is_not_used(tmp_path):
     assert cache.problem_with(tmp_path) is None
     (tmp_path / cache.FORMAT).chmod(0o777)
     assert cache.problem_with(tmp_path) == "other users can write to it"
+
+
+def test_a_root_that_others_could_swap_is_refused(tmp_path):
+    for name, mode in (("open", 0o777), ("sticky", 0o1777), ("private", 0o700)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name).chmod(mode)
+    (tmp_path / "link").symlink_to(tmp_path / "private")
+    assert cache.problem_with(tmp_path / "open") == "other users can write to it"
+    assert "a link" in cache.problem_with(tmp_path / "link")
+    assert (cache.problem_with(tmp_path / "sticky"), cache.problem_with(tmp_path / "private")) == (None, None)

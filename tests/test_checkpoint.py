@@ -16,6 +16,7 @@ from sklearn.linear_model import LogisticRegression
 import models
 from local import Local
 from references import assert_close
+from safeserve.checkpoint import identity
 from safeserve.checkpoint.folder import inspect
 from safeserve.cli.main import main
 from safeserve.core.errors import StartError
@@ -267,3 +268,29 @@ def test_a_models_own_code_runs_only_when_that_is_asked_for(folder, expected, tm
     assert not mark.exists()
     assert_close(Local(folder, trust_remote_code=True)(BODY), expected)
     assert mark.exists()
+
+
+def test_the_version_follows_every_file_that_an_answer_depends_on_and_no_other(demo, tmp_path):
+    def version():
+        return identity.take(inspect(folder)).version
+
+    folder = shutil.copytree(demo, tmp_path / "copy")
+    (folder / "eval_results.json").write_text("{}")
+    seen = {version()}
+    assert seen == {identity.take(inspect(demo)).version}
+    names = ("model_head.pkl", "tokenizer.json", "config_setfit.json", "1_Pooling/config.json", "model.safetensors")
+    for name in names:
+        with (folder / name).open("ab") as file:
+            file.write(b" ")
+        seen.add(version())
+    assert len(seen) == 1 + len(names)
+
+
+def test_a_file_that_would_be_read_in_place_of_a_proven_one_is_refused(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "copy")
+    proven = identity.take(inspect(folder))
+    (folder / "index_to_name.json").write_text("{}")
+    with pytest.raises(StartError, match=r"index_to_name\.json has been added"):
+        identity.check_no_new_files(proven, inspect(folder))
+    with pytest.raises(StartError, match="changed while the model was being loaded"), identity.unchanged(proven):
+        (folder / "config.json").write_text("{}")

@@ -157,6 +157,36 @@ def test_lines_and_rows_line_up_with_the_request(served):
     assert [outline(json.loads(line)) for line in lines] == ["O", "2[32[float]]", "1[float]"]
 
 
+@pytest.mark.parametrize(
+    ("body", "content_type", "start"),
+    [
+        ("  I am Alex", "text/plain", 7),
+        ("Hi\r\nHi\r\nI am Alex\r\n", "text/plain", 13),
+        ('text\r\n"Hi\r\nHi\r\nI am Alex"\r\n', "text/csv", 13),
+    ],
+)
+def test_offsets_count_in_the_text_as_it_was_sent(served, body, content_type, start):
+    tokens = served("tagger")(body, content_type=content_type)
+    tokens = tokens[0] if content_type == "text/csv" else tokens
+    text = body.removeprefix('text\r\n"')
+    assert (tokens[-1]["word"], tokens[-1]["start"]) == ("alex", start)
+    assert [text[each["start"] : each["end"]].lower() for each in tokens] == [each["word"] for each in tokens]
+
+
+def test_coheres_and_jinas_reranking_body_gets_their_reply(served):
+    texts = TEXTS[:4]
+    expected = served("classifier")({"query": "my card", "texts": texts})
+    documents = [*texts[:2], *({"text": text} for text in texts[2:])]
+    body = {"model": "m", "query": "my card", "documents": documents, "top_n": 3}
+    reply = served("classifier")(body)
+    assert (reply["model"], type(reply["id"])) == ("m", str)
+    assert reply["results"] == [{"index": each["index"], "relevance_score": each["score"]} for each in expected[:3]]
+    results = served("classifier")(body | {"top_n": 0, "return_documents": True})["results"]
+    assert [each["document"] for each in results] == [{"text": texts[each["index"]]} for each in expected]
+    assert "documents[1] must be a string" in served("classifier")(body | {"documents": ["a", 7]}, 400)["error"]
+    assert "rank_fields" in served("classifier")(body | {"rank_fields": ["title"]}, 400)["error"]
+
+
 def test_a_cut_text_is_reported_where_the_body_has_no_place_for_it(served):
     reply = served("bare").send({"input": ["a", "b " * 99]})
     assert reply.warning.startswith("1 of the 2 texts were cut")

@@ -35,7 +35,7 @@ ASSERT = [
 
 
 def read(data):
-    return explain(io.BytesIO(data if isinstance(data, bytes) else "\n".join(data).encode()))
+    return explain(io.BufferedReader(io.BytesIO(data if isinstance(data, bytes) else "\n".join(data).encode())))
 
 
 def _timed(lines):
@@ -141,13 +141,10 @@ def test_one_jobs_cause_does_not_explain_anothers_error():
 
 @given(st.integers(200, 900), st.integers(0, 60))
 def test_a_line_is_found_and_numbered_wherever_the_blocks_split(block, before):
-    class Trickle(io.BytesIO):
-        def read(self, size):
-            return super().read(min(size, 37))
-
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(logs, "_BLOCK", block)
-        assert explain(Trickle("\n".join(["très bien"] * before + ASSERT).encode())).root.hit.line == before + 2
+        log = io.BufferedReader(io.BytesIO("\n".join(["très bien"] * before + ASSERT).encode()), buffer_size=37)
+        assert explain(log).root.hit.line == before + 2
 
 
 def test_the_command_reads_a_pipe_and_prints_no_control_codes(tmp_path, capsys):

@@ -1,5 +1,7 @@
 """On real TorchServe: a compile that goes wrong in any way leaves right answers, and its cause in the status."""
 
+import shutil
+
 import pytest
 
 import harness
@@ -55,3 +57,21 @@ def test_a_compile_that_the_environment_has_switched_off_is_not_taken_for_one(ti
         assert status["mode"] == "eager"
         assert "compiling did nothing" in status["attempts"][0]["cause"]
         assert_right(tiny, "my card", server.post({"inputs": "my card"}).json()[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "flags", "imported"),
+    [
+        ("safeserve.json", '{"compile": "mine:backend,eager"}', [], False),
+        ("safeserve.json", '{"compile": "mine:backend,eager"}', ["--trust-remote-code"], True),
+        ("model-config.yaml", "pt2: mine.backend,eager", [], False),
+    ],
+)
+def test_a_backend_that_the_model_names_is_imported_only_if_it_is_trusted(tiny, tmp_path, name, text, flags, imported):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / name).write_text(text)
+    (folder / "mine.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w').close()")
+    with harness.safeserve(folder, tmp_path, *flags) as server:
+        attempt = server.wait(settled=True)["attempts"][0]
+    assert (tmp_path / "imported").exists() == imported
+    assert (attempt["outcome"] == "skipped" and "trust_remote_code" in attempt["remedy"]) != imported

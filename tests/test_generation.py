@@ -18,7 +18,9 @@ from safeserve.core.protocol import Model, Plan
 from safeserve.core.requests import Decoding, Job
 from safeserve.core.settings import Settings
 from safeserve.engine import startup
+from safeserve.engine.decoder.stock import Stock
 from safeserve.tasks.continuation import Continuation, Detokenizer
+from safeserve.tasks.sampling import Sampler
 
 PROMPTS = models.texts(10, longest=14)
 
@@ -33,7 +35,9 @@ class Engine:
     def __init__(self, folder, **chosen):
         self.folder = folder
         chosen = inspect(folder).chosen({}) | {"threads": 1, "cache_dir": f"{folder}-cache"} | chosen
-        self.scheduler, ready = startup.start(Model(folder, Settings(**chosen)), Plan("eager"), lambda: None)
+        self.beats = []
+        model = Model(folder, Settings(**chosen))
+        self.scheduler, ready = startup.start(model, Plan("eager"), lambda: self.beats.append(None))
         self.traits = ready.findings.traits
 
     @functools.cached_property
@@ -319,24 +323,85 @@ def test_a_special_token_can_be_a_stop_string(gpt2):
     assert text.finish == "stop_sequence"
 
 
-def test_a_chat_that_is_too_long_loses_its_oldest_talk_and_keeps_its_template(tmp_path):
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory):
+    """Gives the prompt that a chat becomes, within 63 tokens, or within 44 if it has to be cut."""
     template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
     words = transformers.AutoTokenizer.from_pretrained(models.DISTILGPT2, chat_template=template)
-    task = Engine(models.save_generator(tmp_path / "m", "gpt2", words)).scheduler._task
+    task = Engine(models.save_generator(tmp_path_factory.mktemp("chat") / "m", "gpt2", words)).scheduler._task
+
+    def prepare(*turns):
+        messages = json.dumps([{"role": role, "content": content} for role, content in turns])
+        prompt = task.prepare(messages, Decoding({"max_new_tokens": 20}, chat=True))
+        return words.decode(prompt.ids), prompt
+
+    return prepare
+
+
+def test_a_chat_that_is_too_long_loses_its_oldest_text_and_keeps_its_template(chat):
     turns = [("system", "rules"), ("user", " old" * 9), ("assistant", " reply"), ("user", " a" * 200 + " end")]
-    messages = json.dumps([{"role": role, "content": content} for role, content in turns])
-    prompt = task.prepare(messages, Decoding({"max_new_tokens": 20}, chat=True))
+    text, prompt = chat(*turns)
     assert (len(prompt.ids), prompt.truncated) == (44, True)
-    assert re.fullmatch("<system>rules<user>[ a]+end<assistant>", words.decode(prompt.ids))
+    assert re.fullmatch("<system>rules<user>[ a]+end<assistant>", text)
 
 
-def test_nan_fails_only_its_own_request_and_leaves_nothing_in_the_cache(tmp_path):
+@pytest.mark.parametrize("rules", [50, 60, 200])
+def test_a_system_prompt_that_leaves_no_room_for_the_question_gets_a_400(chat, rules):
+    with pytest.raises(RequestError) as caught:
+        chat(("system", " rule" * rules), ("user", " why" * 10))
+    assert caught.value.kind.status == 400
+    assert re.search(rf"the limit is 63 .* take {rules + 9} of them", caught.value.message)
+
+
+@given(st.integers(0, 70), st.lists(st.integers(0, 30), max_size=4), st.integers(1, 70))
+@settings(max_examples=60)
+def test_the_last_message_stays_whole_if_it_fits_and_is_never_emptied(chat, rules, history, question):
+    earlier = [(("user", "assistant")[place % 2], " old" * size) for place, size in enumerate(history)]
+    system, last = ("system", " rule" * rules), ("user", " why" * question)
+    fits = rules + question + 10 <= 63  # with the template's marks
+    try:
+        text, prompt = chat(system, *earlier, last)
+    except RequestError:
+        assert not fits
+        return
+    assert len(prompt.ids) <= 63
+    assert text.count(" rule") == rules
+    assert text.count(" why") == question if fits else text.count(" why") >= 9
+
+
+@pytest.mark.parametrize("family", ["llama", "t5", "bloom"])
+def test_a_long_prompt_sends_a_heartbeat_from_every_layer(tmp_path, family):
+    folder = models.save_generator(tmp_path / "m", family, num_hidden_layers=6)
+    engine = Engine(folder, max_batch_prefill_tokens=63)
+    engine(" a" * 60, max_new_tokens=1)
+    assert len(engine.beats) >= 6
+
+
+def test_a_sampler_that_raises_fails_only_its_own_request(gpt2, monkeypatch):
+    choose = Sampler.choose
+
+    def faulty(sampler, ids, logits):
+        if sampler.rules:
+            raise ValueError("the caller's text")
+        return choose(sampler, ids, logits)
+
+    monkeypatch.setattr(Sampler, "choose", faulty)
+    jobs = [job(PROMPTS[0], max_new_tokens=9), job(*PROMPTS[:3], repetition_penalty=2.0)]
+    done = gpt2.run(jobs)
+    assert (done[1].kind.status, done[1].message) == (500, "made the sampler fail (ValueError).")
+    gpt2.assert_like_generate(PROMPTS[0], done[0].predictions[0], max_new_tokens=9)
+
+
+def test_nan_fails_only_its_own_request_and_leaves_nothing_in_the_cache(tmp_path, monkeypatch):
     folder = models.save_generator(tmp_path / "m", "llama", tie_word_embeddings=False)
     engine = Engine(folder)
     engine.scheduler._task.model.get_input_embeddings().weight[_tokenizer(models.DISTILGPT2)(" volcano").input_ids] = (
         torch.nan
     )
+    unbatched, step = set(), Stock.step
+    monkeypatch.setattr(Stock, "step", lambda lane: unbatched.add(tuple(lane._text.prompt.ids)) or step(lane))
     done = engine.run([job(text, max_new_tokens=9) for text in (PROMPTS[0], "a volcano", *PROMPTS[1:4])], 2)
+    assert len(unbatched) == 1
     assert done.pop(1).kind.status == 500
     for place, text in zip(sorted(done), PROMPTS[:4], strict=True):
         engine.assert_like_generate(text, done[place].predictions[0], max_new_tokens=9)

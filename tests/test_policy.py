@@ -1,6 +1,5 @@
 """The supervisor's policy, against engines that are only entries in a dict."""
 
-import dataclasses
 import itertools
 import signal
 
@@ -10,8 +9,8 @@ from hypothesis import strategies as st
 
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.modes import Need
-from safeserve.core.protocol import Answers, Built, Cancel, Exited, Failure, Findings, Ready, Traits, Work
-from safeserve.core.requests import Job, Options, Result
+from safeserve.core.protocol import Answers, Beat, Built, Cancel, Exited, Failure, Findings, Ready, Traits, Work
+from safeserve.core.requests import Decoding, Job, Options, Result, Token
 from safeserve.core.settings import Settings
 from safeserve.supervisor.policy import Policy, Role
 from safeserve.supervisor.processes import Usage
@@ -19,6 +18,7 @@ from safeserve.supervisor.processes import Usage
 
 class World:
     runnable = False
+    slowest_step = None
 
     def __init__(self, cache, device="cpu", room=True, obstacles=(), remember=True, **chosen):
         folders = [cache / "first", cache / "second"]
@@ -56,6 +56,9 @@ class World:
         self.jobs |= jobs
         self.policy.submit(jobs, self.now)
 
+    def leave(self, number):
+        self.policy.cancel(number, RequestError(Kind.UNAVAILABLE, "The caller has left."), self.now)
+
     def wait(self, seconds):
         self.now += seconds
         self.policy.tick(self.now)
@@ -69,7 +72,7 @@ class World:
             self.tell(number, Built(cached=False))
         elif number not in self.serving:
             self.serving.add(number)
-            self.tell(number, Ready(self.findings, 2.0))
+            self.tell(number, Ready(self.findings, 2.0, *filter(None, [self.slowest_step])))
         elif any(job.texts == ["poison"] for job in self.held[number].values()):
             self.kill(number, signal.SIGSEGV)
         else:
@@ -138,6 +141,143 @@ def test_any_order_of_events_answers_each_request_exactly_once(tmp_path, events,
         elif world.jobs[number].texts != ["poison"] and not world.policy.fatal:
             assert deaths_seen[number] >= 2, "only a request that was alone at two deaths may be blamed"
     assert len(world.plans) == (0 if world.policy.fatal else 1)
+
+
+HANG, PATIENCE, SLOW = 10, 30, 8
+# Engines of these kinds never deliver. The last one sends heartbeats, and the last two use a core.
+STUCK = ("silent", "spinning", "beating")
+KINDS = st.sampled_from(["sound", "sound", "slow", *STUCK])
+SECONDS = st.tuples(st.sampled_from([None] * 8 + ["submit"] * 3 + ["kill", "sicken"]), st.integers(1, 40), KINDS)
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(SECONDS, min_size=20, max_size=120), st.lists(KINDS, min_size=1, max_size=6), st.integers(1, 40))
+def test_waiting_work_gets_an_answer_or_a_new_engine_in_time(tmp_path, script, later_kinds, last_patience):
+    """A second at a time. Each caller leaves after its own patience, and after the script they come without end."""
+    world = World(tmp_path / str(next(_folders)), hang_timeout=HANG, request_timeout=PATIENCE, compile_timeout=50)
+    world.at_trial()
+    kinds, leaves_at, owes_since, submitted_at = {}, {}, {}, {}
+    later, served_at, sickened = itertools.cycle(later_kinds), 0, set()
+
+    for event, patience, kind in [*script, *[("submit", last_patience, None)] * 60]:
+        serving = world.policy.engine(Role.SERVING)
+        if event == "submit":
+            leaves_at[len(world.jobs)], submitted_at[len(world.jobs)] = world.now + patience, world.now
+            world.submit(f"text {len(world.jobs)}")
+        elif event == "kill" and serving:
+            world.kill(serving.number)
+        elif event == "sicken" and serving:
+            sickened.update([serving.number] if serving.number in owes_since else [])  # in the middle of a step
+            kinds[serving.number] = kind
+        for request in [request for request, then in leaves_at.items() if then == world.now]:
+            world.leave(request)
+        for number in list(world.plans):
+            if number not in world.plans:
+                continue
+            if number not in kinds:
+                kinds[number] = "sound" if number == 1 else next(later)
+            kind, loading = kinds[number], number not in world.serving
+            if loading or world.held[number]:
+                owes_since.setdefault(number, world.now)
+            if kind != "silent":
+                world.cpu[number] = world.cpu.get(number, 0) + 1
+            if kind == "sound" or (kind == "slow" and world.now - owes_since.get(number, world.now) >= SLOW):
+                owes_since.pop(number, None)
+                world.advance(number)
+            elif kind in ("slow", "beating"):
+                world.tell(number, Beat())
+        trial, before = world.policy.engine(Role.TRIAL), [each for each in world.plans if each in kinds]
+        world.wait(1)
+
+        for number in before:
+            if number not in world.plans and kinds[number] not in STUCK and number not in sickened:
+                assert world.policy.fatal or number not in world.serving or number not in owes_since, "it was healthy"
+            elif number in world.plans and not (trial and trial.number == number):
+                beats = number in world.serving and (kinds[number] == "beating" or number in sickened)
+                assert world.now - owes_since.get(number, world.now) <= HANG + 1 + (PATIENCE if beats else 0)
+        answered = {number for number, _ in world.answers}
+        assert all(number in answered or world.now - then <= PATIENCE for number, then in submitted_at.items())
+        served_at = world.now if world.policy.engine(Role.SERVING) else served_at
+        assert world.policy.fatal or world.now - served_at <= 3 * HANG + 2
+
+
+def test_a_replacement_that_spins_while_loading_is_replaced_and_then_the_server_gives_up(tmp_path):
+    world = World(tmp_path, compile=("eager",))
+    world.runnable = True
+    world.wait(10)
+    world.settle().kill(world.number(Role.SERVING))
+    lost_at, starts = world.now, {}
+    for _ in range(200):
+        starts.update((number, world.now - lost_at) for number in world.plans if number not in starts)
+        world.wait(1)
+    assert list(starts.values()) == [0, 51, 103]  # Each has hang_timeout and three times the first start.
+    assert "no engine could be started in 150 s" in world.policy.fatal.cause
+
+
+def test_a_frozen_engine_is_replaced_though_its_callers_keep_leaving(tmp_path):
+    world = World(tmp_path, request_timeout=15).settle()
+    world.submit("a")
+    world.wait(16)
+    assert (len(world.policy.ledger), world.policy.restarts) == (0, 0)
+    world.wait(5)
+    assert world.policy.restarts == 1
+
+
+def test_a_compile_that_is_starved_for_good_is_given_up(tmp_path):
+    world = World(tmp_path, compile_timeout=100).at_trial()
+    world.runnable = True
+    world.wait(2001)
+    assert world.outcomes["aot"] == "failed"
+
+
+def _after_two_quick_kills(tmp_path):
+    world = World(tmp_path, compile=("eager",)).settle()
+    world.submit(*(f"text {number}" for number in range(16)))
+    for _ in range(2):
+        world.kill(world.number(Role.SERVING))
+        world.advance(world.number(Role.STARTING))
+    world.submit("new")
+    return world, world.number(Role.SERVING)
+
+
+def test_generations_share_an_engine_again_once_each_has_made_a_token(tmp_path):
+    world, engine = _after_two_quick_kills(tmp_path)
+    for count in range(1, 17):
+        assert len(world.held[engine]) == count
+        world.tell(engine, Answers({}, {number: [Token(0, 1, "a", None, False)] for number in world.held[engine]}))
+    assert len(world.held[engine]) == 17
+
+
+def test_long_requests_share_an_engine_again_once_each_has_run_for_a_second(tmp_path):
+    world, engine = _after_two_quick_kills(tmp_path)
+    for _ in range(16):
+        world.wait(1)
+        world.tell(engine, Answers({}))
+    assert len(world.held[engine]) == 17
+
+
+def test_a_request_that_kills_engines_late_in_its_work_is_found_all_the_same(tmp_path):
+    world = World(tmp_path, compile=("eager",)).settle()
+    world.submit("a", "poison", "b")
+    for _ in range(30):
+        if serving := world.policy.engine(Role.SERVING):
+            world.wait(2)
+            world.tell(serving.number, Answers({}))
+        world.advance(next(iter(world.plans)))
+    outcomes = dict(world.answers)
+    assert [type(outcomes[number]) for number in range(3)] == [Result, RequestError, Result]
+
+
+def test_parameters_that_kill_engines_do_not_ban_their_text(tmp_path):
+    def submit(number, **config):
+        world.policy.submit({number: Job(["poison"], Decoding(config).copies())}, world.now)
+
+    world = World(tmp_path).settle()
+    submit(0, num_beams=16)
+    world.settle()
+    submit(1, num_beams=16)  # with another seed
+    submit(2)
+    assert ([number for number, _ in world.answers], len(world.policy.ledger)) == ([0, 1], 1)
 
 
 def test_the_request_that_kills_engines_is_found_and_then_refused_for_a_while(tmp_path):
@@ -274,7 +414,7 @@ def test_a_late_request_gets_a_504_and_is_cancelled(tmp_path):
 @pytest.mark.parametrize(("slowest_step", "restarts"), [(0.1, 1), (10, 0)])
 def test_silence_is_a_hang_unless_the_model_is_that_slow(tmp_path, slowest_step, restarts):
     world = World(tmp_path)
-    world.findings = dataclasses.replace(world.findings, traits=Traits("", "", "", 64, slowest_step=slowest_step))
+    world.slowest_step = slowest_step
     world.settle().wait(1000)  # an idle engine owes nothing
     world.submit("a")
     world.wait(21)

@@ -14,6 +14,7 @@ from safeserve.engine.device import Device
 from safeserve.engine.encoder.scheduler import Scheduler
 from safeserve.engine.encoder.workload import Encoder
 from safeserve.engine.workload import Setup
+from safeserve.tasks import versions
 
 
 @pytest.fixture(scope="module")
@@ -74,3 +75,32 @@ def test_a_text_that_gives_nan_fails_only_its_own_request(runner):
 def test_a_fast_mode_that_fails_ends_its_engine(runner):
     with pytest.raises(FloatingPointError):
         finish(with_nan_on(runner, "zebra"), {1: job("a zebra")}, eager=False)
+
+
+def test_requests_of_one_size_finish_one_after_another_and_not_all_at_the_end(runner):
+    scheduler, finished_at = Scheduler(runner, True, lambda: None), []
+    scheduler.add({number: job(*models.texts(60)) for number in range(10)})
+    steps = 0
+    while not scheduler.idle:
+        steps += 1
+        finished_at += [steps] * len(scheduler.step().outcomes)
+    assert finished_at[0] < steps / 3
+
+
+def test_a_step_tokenizes_a_bounded_share_and_starts_with_the_smallest_request(runner, monkeypatch):
+    scheduler, read, counted = Scheduler(runner, True, lambda: None), runner.task.read, []
+    monkeypatch.setattr(runner.task, "read", lambda texts, options: counted.extend(texts) or read(texts, options))
+    scheduler.add({number: job(*models.texts(200)) for number in range(50)} | {50: job("short")})
+    assert list(scheduler.step().outcomes) == [50]
+    assert len(counted) <= 1024
+
+
+def test_running_out_of_memory_while_choosing_the_layout_is_reported(tiny, monkeypatch):
+    def cramped(*_):
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(versions, "block_mask", cramped)
+    settings = Settings(precision="float32", threads=1)
+    traits = Encoder(Setup(inspect(tiny).under(settings), Device(), settings)).traits
+    assert traits.layout == "padded"
+    assert "The packed layout ran out of memory" in traits.warnings[0]

@@ -18,7 +18,9 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path):
 def test_values_as_people_write_them_survive_the_file_and_the_environment(tmp_path, encoding):
     written = {"compile": ["Max-Autotune", "my.Backend", "off"], "truncate": "No", "precision": " BF16 "}
     (tmp_path / "safeserve.json").write_text(json.dumps(written), encoding)
-    values = gather(tmp_path, {})
+    trusted = {"SAFESERVE_TRUST_REMOTE_CODE": "1"}
+    values = gather(tmp_path, trusted)
+    del values["trust_remote_code"]
     assert values == {"compile": ("max-autotune", "my.Backend", "eager"), "truncate": False, "precision": "bfloat16"}
     assert gather(tmp_path / "elsewhere", to_environ(values)) == values
     (tmp_path / "safeserve.json").write_text(to_file(values))
@@ -41,6 +43,19 @@ def test_a_bad_setting_is_named(tmp_path, file, variables, cause):
         gather(tmp_path, variables)
 
 
+def test_whole_numbers_may_be_written_with_a_point(tmp_path):
+    (tmp_path / "safeserve.json").write_text('{"version": 1.0, "max_texts": 5.0}')
+    assert gather(tmp_path, {}) == {"max_texts": 5}
+
+
+def test_a_model_from_the_hub_sets_no_path(tmp_path):
+    (snapshot := tmp_path / "models--someone--model/snapshots/abc").mkdir(parents=True)
+    for folder in (tmp_path, snapshot):
+        (folder / "safeserve.json").write_text('{"status_dir": "/a", "cache_dir": "/b", "max_texts": 5}')
+    assert gather(snapshot, {"SAFESERVE_CACHE_DIR": "/mine"}) == {"max_texts": 5, "cache_dir": "/mine"}
+    assert gather(tmp_path, {})["status_dir"] == "/a"
+
+
 def test_every_setting_is_documented():
     page = (ROOT / "docs" / "settings.md").read_text()
     assert [name for name in FIELDS if f"| `{name}` |" not in page] == []
@@ -51,3 +66,19 @@ def test_a_containers_limits_count(tmp_path):
     (tmp_path / "memory.max").write_text("1000\n")
     (tmp_path / "memory.stat").write_text("anon 300\nfile 600\n")
     assert (machine.cpu_limit(tmp_path), machine.free_memory(tmp_path)) == (1, 700)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/pod/container", {"pod/cpu.max": "100000 100000", "pod/container/cpu.max": "max 100000"}),
+        ("4:cpu,cpuacct:/job", {"cpu/job/cpu.cfs_quota_us": "50000", "cpu/job/cpu.cfs_period_us": "100000"}),
+    ],
+)
+def test_the_quota_of_a_group_above_or_below_the_mount_counts(tmp_path, monkeypatch, membership, files):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(64)))
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert machine.cpu_limit(tmp_path, tmp_path / "membership") == 1
+    assert machine.cpu_limit(tmp_path, tmp_path / "none") == 64

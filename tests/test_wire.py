@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -45,7 +46,22 @@ def reply(body, content_type=JSON, accept="", limit=10**6, labels=("yes", "no"))
         ('\ufeff{"inputs": ["a", "b"]}\r\n', JSON, ["a", "b"]),
         ('{"inputs": "é"}'.encode("utf-16"), "application/json; charset=utf-8", ["é"]),
         ('{"inputs": "é"}'.encode("utf-16-be"), "application/json; charset=utf-16", ["é"]),
-        ('{"inputs": "“é”"}'.encode("cp1252"), 'application/json; charset="ISO-8859-1"', ["“é”"]),
+        ('{"inputs": "“é”"}'.encode("cp1252"), 'application/json; charset="windows-1252"', ["“é”"]),
+        (b"a\x81b", "text/plain; charset=ISO-8859-1", ["a\x81b"]),
+        ("é".encode("utf-8-sig"), "text/plain; charset=ISO-8859-1", ["é"]),
+        ("é", "text/plain; charset=us-ascii", ["é"]),
+        ("一つ".encode("utf-16-le"), "text/plain; charset=utf-16le", ["一つ"]),
+        ("Привет".encode("utf-16-le"), "text/plain; charset=utf-16", ["Привет"]),
+        ('["No" he said] and left', TEXT, ['["No" he said] and left']),
+        ('["No"] he said', "", ['["No"] he said']),
+        ("[] buy milk", TEXT, ["[] buy milk"]),
+        ("  I am Alex \r\n", TEXT, ["  I am Alex "]),
+        ('inputs\r\n"Hi\r\nHi\rI am Alex"\r\n', CSV, ["Hi\r\nHi\rI am Alex"]),
+        ('{"inputs": "Hi\r\n\ufeffthere"}', JSON, ["Hi\r\n\ufeffthere"]),
+        ("id,text\r1,a\r\ufeffid,text\r2,b\r", CSV, ["a", "b"]),
+        ("inputs\nfoo\nInputs\nbar", CSV, ["foo", "Inputs", "bar"]),
+        ("id; text\n1; a", CSV, [" a"]),
+        (json.dumps({"inputs": '{"inputs": "a"}'}), JSON, ['{"inputs": "a"}']),
         ('{"inputs": "half \\ud83d, whole \\ud83d\\ude00"}', JSON, ["half \ufffd, whole 😀"]),
         ('{"inputs": "two\nlines"}', JSON, ["two\nlines"]),
         ('["a", {"text": "b"}]', JSON, ["a", "b"]),
@@ -56,7 +72,7 @@ def reply(body, content_type=JSON, accept="", limit=10**6, labels=("yes", "no"))
         ('{"inputs":"a"}\r\n\r\n"b"\r\n\ufeff{"inputs":["c\u2028d"]}', JSON_LINES, ["a", "b", "c\u2028d"]),
         ('{"inputs": "a"}', "", ["a"]),
         ('{"inputs": "a"}', TEXT, ["a"]),
-        ("[urgent] my card\r\nis lost\r\n", "", ["[urgent] my card\nis lost"]),
+        ("[urgent] my card\r\nis lost\r\n", "", ["[urgent] my card\r\nis lost"]),
         ('"Quoted", she said', TEXT, ['"Quoted", she said']),
         ("good film", "text/csv; charset=utf-8", ["good film"]),
         ('good\n\n"bad, very"\n""\n', CSV, ["good", "bad, very", ""]),
@@ -106,6 +122,15 @@ def test_bodies_as_people_send_them(body, content_type, texts):
         ("id,inputs\n1\n", CSV, 400, "nothing in the column"),
         ('inputs\n"open\nnext\n', CSV, 400, "unmatched quote at line 2"),
         ("My texts\ninputs\na\n", CSV, 400, "above the header"),
+        ("call; text\nme; later\nyou; now", CSV, 400, "Line 1 of the CSV may be a header or a text"),
+        ("My texts\ntext\na\n", CSV, 400, "Line 2 of the CSV may be a header below a title"),
+        (json.dumps('{"inputs": "bad film"}'), JSON, 400, "serialised twice"),
+        (json.dumps('["bad film", "good film"]'), TEXT, 400, "serialised twice"),
+        (json.dumps(str({"inputs": "bad film"})), JSON_LINES, 400, "serialised twice"),
+        ('["a", "b",]', TEXT, 400, "not valid JSON"),
+        ('["a", "b', "", 400, "not valid JSON"),
+        ('{"inputs": "blue shirt}', TEXT, 400, "not valid JSON"),
+        ({"trace": Part(b"1"), "body": Part(b'"a"')}, JSON, 400, "Unknown parameter. The known are: top_k"),
         ({}, FORM, 400, "-H 'Content-Type: application/json'"),
         ({'{"inputs": "a': Part(b'b"}')}, FORM, 400, "-H 'Content-Type: application/json'"),
         ({"a": Part(b"x"), "b": Part(b"y")}, "multipart/form-data", 400, "2 fields"),
@@ -151,6 +176,36 @@ def test_parameters():
     assert read(form, "multipart/form-data").job().options == [Options(truncate=False)]
 
 
+@pytest.mark.parametrize(
+    ("body", "content_type"),
+    [("a", TEXT), ("inputs\na", CSV), ('"a"', JSON), ('{"inputs": "a", "top_k": 3}', JSON_LINES)],
+)
+def test_parameters_in_the_url_apply_to_every_format(body, content_type):
+    parts = {"top_k": Part(b"3"), "truncate": Part(b"False"), "model_name": Part(b"m"), "body": Part(body.encode())}
+    assert read(parts, content_type).job().options == [Options(3, False, truncate=False)]
+
+
+def test_parameters_in_the_url_reach_a_body_that_is_known_by_its_keys():
+    parts = {"top_n": Part(b"1"), "body": Part(b'{"query": "a", "texts": ["b", "c"]}')}
+    assert read(parts).records[0].style.most == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type", "named"),
+    [
+        ("id,text\n1,a\n,\n3,b", CSV, "line 3 ("),
+        ("Report\r\n\r\nid,text\r\n1,a\r\nid,text\r\n2,b", CSV, "lines 1, 2, 5 ("),
+        ("a" + "\n" * 21 + "b", CSV, "lines 2, 3, 4, 5, 6, 7, 8, 9 and 12 more ("),
+        ('\n"a"\r\n\r\n"b"\n\n', JSON_LINES, "lines 1, 3 ("),
+        ("id,text\n1,a\n\n\n", CSV, None),
+        ('\n\n{\n\n"inputs": "a"}', JSON, None),
+    ],
+)
+def test_a_line_without_an_answer_is_named(body, content_type, named):
+    warning = read(body, content_type).skipped.warning
+    assert named in warning if named else warning == ""
+
+
 YES, NO = '{"label":"yes","score":0.75}', '{"label":"no","score":0.25}'
 
 
@@ -194,7 +249,7 @@ def test_a_reply_too_large_is_refused_before_the_model_runs_where_that_is_certai
     assert len(reply(body, limit=2901)) == 2901
 
 
-TEXTS = st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff\x1a")), min_size=1, max_size=5)
+TEXTS = st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff\x1a")), min_size=1, max_size=5)
 ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 
 
@@ -211,6 +266,18 @@ def test_csv_round_trip(texts, encoding, delimiter, quoting, with_ids):
     csv.writer(output, delimiter=delimiter, quoting=quoting).writerows(rows)
     kept = [text for text in texts if with_ids or text.strip() or not text]  # a row of spaces is a blank line
     assert read(output.getvalue().encode(encoding), CSV).job().texts == kept
+
+
+@given(st.lists(st.sampled_from(["a", "inputs", "Text", "id", ",", ";", " ", "\n", "\n", "\r\n"]), max_size=14))
+def test_every_csv_line_but_the_header_is_answered_or_named(pieces):
+    body = "".join(pieces)
+    try:
+        request = read(body, CSV)
+    except RequestError as error:
+        assert error.kind.status == 400
+    else:
+        unaccounted = len(body.rstrip("\r\n").splitlines()) - len(request.records) - request.skipped.count
+        assert unaccounted in ((0, 1) if re.search("inputs|Text", body) else (0,))
 
 
 _KEYS = st.sampled_from(

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from safeserve.core.errors import RequestError
 from safeserve.core.requests import Completion, Token
 from safeserve.core.settings import Settings
-from safeserve.wire import decoding, generated
+from safeserve.wire import decoding, encode, generated
 from safeserve.wire.decode import decode
 from safeserve.wire.message import CSV, EVENTS, JSON, JSON_LINES, TEXT, Incoming, Part
 
@@ -98,4 +98,24 @@ def test_any_body_gets_an_answer_or_a_4xx(lines, task, accept):
     try:
         reply("\n".join(lines), task, accept)
     except RequestError as error:
-        assert 400 <= json.loads(generated.error_event(error).body.removeprefix(b"data:"))["code"] < 500
+        assert 400 <= json.loads(encode.error_reply(error).body)["code"] < 500
+
+
+_MANY_WORDS = [[1] * 1024] * 1024
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"inputs": ["a"] * 2000, "bad_words_ids": _MANY_WORDS}, "parameters repeated for each text"),
+        ({"inputs": "a", "n": 16, "bad_words_ids": _MANY_WORDS}, "parameters repeated for each text"),
+        ({"inputs": ["a"] * 50_000, "eos_token_id": [1] * 1024}, "parameters repeated for each text"),
+        ({"inputs": ["a" * 2000] * 2000, "n": 16}, "repeated for each text"),
+        ({"messages": [{"role": "user", "content": "a"}] * 50_000}, "50,000 messages; the limit is 8,192"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_what_would_multiply_in_the_engine_gets_a_413(body, cause):
+    with pytest.raises(RequestError) as caught:
+        reply(body)
+    assert (caught.value.kind.status, cause in caught.value.message) == (413, True)

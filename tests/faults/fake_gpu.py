@@ -7,6 +7,7 @@ It stands where `safeserve.engine.device` calls torch.cuda. Faults are ordered b
     oom       while it exists: a pass of more tokens than the file says runs out of memory
     oom-once  once: the next pass runs out of memory
     poison    while it exists: a pass that holds the token id in the file aborts the process
+    spin      once: the next engine spins for ever as it opens the device
     unusable  while it exists: the driver refuses to start
     no-int8   while it exists: a product of 8-bit integers aborts the process
     small     while it exists: there is no memory for a second engine
@@ -134,13 +135,19 @@ def _is_available():
     return True
 
 
+def _set_device(_):
+    spinning = _take("spin")
+    while spinning:
+        pass
+
+
 class _Torch:
     """torch as the device module sees it. The rest of the process keeps the real one."""
 
     stream = types.SimpleNamespace(wait_stream=lambda _: None)
     cuda = types.SimpleNamespace(
         is_available=_is_available,
-        set_device=lambda _: None,
+        set_device=_set_device,
         get_device_capability=lambda _: (7, 5),
         get_device_name=lambda _: "Fake T4",
         synchronize=_report_errors,

@@ -1,5 +1,6 @@
 """The mark that `safeserve package` leaves in an archive."""
 
+import re
 from pathlib import Path
 
 from safeserve import __version__
@@ -20,6 +21,14 @@ def check_format(folder: Path) -> None:
     for name in (MANIFEST, STAMP):
         if (found := read_json(folder / name).get("safeserve", {}).get("format", FORMAT)) != FORMAT:
             raise StartError(f"The archive has format {found}, and this safeserve reads {FORMAT}. Upgrade safeserve.")
+
+
+def read_version(folder: Path) -> str | None:
+    """The version that the archive gives its model, made fit for a header."""
+    for name in (MANIFEST, STAMP):
+        if version := read_json(folder / name).get("model", {}).get("modelVersion"):
+            return re.sub(r"[^\w.-]", "_", str(version), flags=re.ASCII)[:64]
+    return None
 
 
 def is_packaged(root: Path) -> bool:

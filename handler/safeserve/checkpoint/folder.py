@@ -1,7 +1,6 @@
 """Recognises a model folder, and refuses a broken one before anything heavy is imported."""
 
 import dataclasses
-import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from safeserve.checkpoint.adapter import Adapter, read_adapter
-from safeserve.checkpoint.archive import check_format, is_packaged
+from safeserve.checkpoint.archive import check_format, is_packaged, read_version
 from safeserve.checkpoint.example import as_settings, read_example
 from safeserve.checkpoint.files import AGAIN, check_present, read_config, read_shapes
 from safeserve.checkpoint.labels import MAP_FILE, find_labels
@@ -48,6 +47,7 @@ class Checkpoint:
     code: Path  # SageMaker's folder for a user's own code, which need not exist
     example: dict[str, Any]
     notes: list[str]  # what is mended, and what may be wrong
+    version: str | None  # the archive's
     labels: list[str] | None = None
     trusted: bool = False  # its own code may run
 
@@ -106,22 +106,6 @@ class Checkpoint:
         rows = next(filter(None, (part.head_rows() for part in parts)), None)
         return find_labels(self.root, self.config, rows, prefer_map="mode" in self.example)
 
-    def digest(self) -> str:
-        """Covers everything that a compiled artifact depends on."""
-        own_code = self.trusted and "auto_map" in self.config
-        digest = hashlib.sha256(repr((self.task, own_code, self.config, self.labels)).encode())
-        paths = [*self.weights.files, *(sorted(self.body.glob("*.py")) if own_code else ())]
-        if isinstance(self.tokenizer, Path):
-            paths += [self.tokenizer / "tokenizer_config.json"]
-        if self.adapter:
-            paths += [self.adapter.folder / ADAPTER_CONFIG, *self.adapter.weights.files]
-        digest.update(repr(self.sentence and self.sentence.max_tokens).encode())
-        for path in filter(Path.exists, paths):
-            with path.open("rb") as file:
-                while block := file.read(1 << 20):
-                    digest.update(block)
-        return digest.hexdigest()
-
 
 def inspect(folder: Path) -> Checkpoint:
     check_format(folder)
@@ -164,7 +148,10 @@ def inspect(folder: Path) -> Checkpoint:
     if not tokenizer:
         raise StartError(f"{own} has no tokenizer. Save it there with tokenizer.save_pretrained(folder).")
     code = (root if (root / "code").is_dir() else folder) / "code"
-    return Checkpoint(root, body, tokenizer, config, weights, adapter, sentence, head, task, code, example, notes)
+    version = read_version(folder)
+    return Checkpoint(
+        root, body, tokenizer, config, weights, adapter, sentence, head, task, code, example, notes, version
+    )
 
 
 def _classes(config: dict[str, Any]) -> list[str]:

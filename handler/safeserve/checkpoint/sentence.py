@@ -21,6 +21,7 @@ _POOLING_FLAGS = {
 @dataclass(frozen=True)
 class SentenceModel:
     folder: Path
+    modules: list[Path]  # each one's folder
     pooling: list[str]
     stages: list[tuple[str, Path]]  # what follows the pooling: Dense or Normalize, and its folder
     max_tokens: int | None
@@ -63,6 +64,7 @@ def read_sentence_model(root: Path) -> SentenceModel:
     body = read_config(modules[0][1] / "sentence_bert_config.json", {})
     return SentenceModel(
         folder=root,
+        modules=[folder for _, folder in modules],
         pooling=modes,
         stages=modules[2:],
         max_tokens=body.get("max_seq_length"),

@@ -25,7 +25,7 @@ def run(parsed: argparse.Namespace) -> int:
         with open_model(parsed.model, flags.given(parsed)) as source:
             settings = Settings(**source.checkpoint.chosen(os.environ, flags.given(parsed)))
             log.info("loading %s", parsed.model)
-            status, _ = climb(Model(source.checkpoint.root, settings))
+            status, _ = climb(Model(source.checkpoint.root, settings, version=source.checkpoint.version))
     except StartError as error:
         if parsed.json:
             print(json.dumps({"ready": False, "settled": False, "mode": None, "attempts": [], "error": str(error)}))

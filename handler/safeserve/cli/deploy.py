@@ -64,7 +64,7 @@ def run(parsed: argparse.Namespace) -> int:
         here = dataclasses.replace(Settings(**chosen), compile=("eager",), device="cpu", precision="auto")
         check.climb(Model(source.checkpoint.root, here))
         log.info("packing it")
-        write_archive(source.checkpoint, archive, plan.name, "1", chosen)
+        write_archive(source.checkpoint, archive, plan.name, source.checkpoint.version, chosen)
         endpoint.check_unused(session, plan.name, plan.root)  # Minutes may have passed.
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # nohup

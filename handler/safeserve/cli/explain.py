@@ -4,7 +4,6 @@ import argparse
 import json
 import sys
 import textwrap
-from pathlib import Path
 from typing import Any
 
 from safeserve.core.errors import StartError
@@ -27,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(parsed: argparse.Namespace) -> int:
     try:
-        with sys.stdin.buffer if parsed.file == "-" else Path(parsed.file).open("rb") as stream:
+        with open(sys.stdin.fileno() if parsed.file == "-" else parsed.file, "rb") as stream:  # noqa: PTH123
             found = explain(stream)
     except OSError as error:
         raise StartError(f"{parsed.file} cannot be read: {error.strerror}.") from None

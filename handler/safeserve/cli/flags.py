@@ -5,7 +5,7 @@ import math
 
 from safeserve.core.settings import FIELDS
 
-MODEL_HELP = "a model folder, a .mar or .tar.gz, or a Hugging Face Hub id"
+MODEL_HELP = "a model folder, a .mar or .tar.gz (also as s3://...), or a Hugging Face Hub id"
 
 
 def count(text: str) -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -88,7 +89,7 @@ def read_bodies(parsed: argparse.Namespace, task: str = tasks.CLASSIFICATION) ->
                 incoming = Incoming({"body": Part(content)}, {"content-type": content_type})
                 texts = decode(incoming, Settings(max_body_bytes=len(content), max_texts=len(content))).job().texts
             else:
-                texts = [line.strip() for line in media.to_text(content, "").split("\n") if line.strip()]
+                texts = [line.strip() for line in re.split("[\r\n]", media.to_text(content, "")) if line.strip()]
         except OSError as error:
             raise StartError(f"{path} cannot be read: {error.strerror}.") from None
         except RequestError as error:

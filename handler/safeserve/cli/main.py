@@ -1,6 +1,7 @@
 """Parses the command line, and turns a StartError into one line and an exit code."""
 
 import argparse
+import errno
 import os
 import select
 import sys
@@ -34,11 +35,19 @@ def main(arguments: list[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
-        if not _reader_left():
-            raise
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError) or not _reader_left():
+            log.error("%s", _explained(error))
+            return 1
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit.
         return 141  # What a shell reports for SIGPIPE.
+
+
+def _explained(error: OSError) -> str:
+    """Such an error is the machine's and not ours, so a traceback would help nobody."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"{error}. Free some space, or point TMPDIR at a larger disk."
+    return str(error)
 
 
 def _reader_left() -> bool:

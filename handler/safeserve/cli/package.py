@@ -27,7 +27,7 @@ from safeserve.hosts.manifest import model_name
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="NAME.mar, or model.tar.gz")
-    parser.add_argument("--model-version", default="1.0", metavar="VERSION", help="TorchServe's (default: 1.0)")
+    parser.add_argument("--model-version", metavar="VERSION", help="shown as model_version (a .mar's default: 1.0)")
     parser.add_argument("--compiled", action="store_true", help="compile now, so that machines like this one need not")
     flags.add_settings(parser)
 
@@ -36,7 +36,8 @@ def run(parsed: argparse.Namespace) -> int:
     output: Path = parsed.output
     if not output.name.endswith((MAR, TAR)):
         raise StartError(f"The output must end in {MAR} or {TAR}; got {output}.")
-    check_version(parsed.model_version)
+    if parsed.model_version is not None:
+        check_version(parsed.model_version)
     name = model_name(output.stem)
     with open_model(parsed.model, flags.given(parsed)) as source:
         log.info("packing %s", parsed.model)
@@ -54,12 +55,15 @@ def run(parsed: argparse.Namespace) -> int:
     return 0
 
 
-def _write_compiled(checkpoint: Checkpoint, output: Path, name: str, version: str, chosen: dict[str, Any]) -> None:
+def _write_compiled(
+    checkpoint: Checkpoint, output: Path, name: str, version: str | None, chosen: dict[str, Any]
+) -> None:
     """Packing can change the weights, as by merging an adapter. So what is compiled is a first archive's model."""
     with tempfile.TemporaryDirectory() as scratch:
         first, compiled = Path(scratch, name + MAR), Path(scratch, "compiled")
         write_archive(checkpoint, first, name, version, chosen)
-        with open_model(str(first)) as (packed, _):
+        with open_model(str(first)) as source:
+            packed = source.checkpoint
             settings = Settings(**chosen)
             device = settings.device if settings.device != "auto" else "cuda" if driver.gpus() else "cpu"
             if modes.AOT not in modes.ladder(device, settings.compile):

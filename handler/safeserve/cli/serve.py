@@ -68,7 +68,9 @@ def run(parsed: argparse.Namespace) -> int:
     with open_model(model, flags.given(parsed)) as source:
         name = model_name(parsed.name or source.name)
         chosen = source.checkpoint.chosen(os.environ, flags.given(parsed))
-        launcher = Launcher(SERVERS[parsed.server], source.checkpoint, name, chosen, inference, metrics)
+        launcher = Launcher(
+            SERVERS[parsed.server], source.checkpoint, name, chosen, inference, metrics, not source.fixed
+        )
         log.info("loading %s", model)
         launcher.run(on_open, on_status)
     return 0

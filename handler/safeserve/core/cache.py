@@ -11,6 +11,7 @@ import json
 import os
 import re
 import shutil
+import stat
 import tempfile
 import time
 import zlib
@@ -37,6 +38,11 @@ def problem_with(root: Path) -> str | None:
     folder = root / FORMAT
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if root.is_symlink() or folder.is_symlink():
+            return "it is a link, which may come to point elsewhere"
+        # In a folder with the sticky bit, such as /tmp, others cannot replace what is ours.
+        if root.stat().st_mode & 0o022 and not root.stat().st_mode & stat.S_ISVTX:
+            return "other users can write to it"
         folder.mkdir(mode=0o700, exist_ok=True)
         if folder.stat().st_uid != os.getuid() or root.stat().st_uid not in (0, os.getuid()):
             return "it belongs to another user"
@@ -53,6 +59,14 @@ def problem_with(root: Path) -> str | None:
 
 def key(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
+def sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def write_json(path: Path, value: Any) -> None:

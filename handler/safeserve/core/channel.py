@@ -6,6 +6,7 @@ import struct
 from typing import Any
 
 _HEADER = struct.Struct("!Q")
+_READ_BYTES = 1 << 17
 
 
 class Channel:
@@ -35,16 +36,29 @@ class Channel:
             self._outgoing.clear()
 
     def receive(self, wait: bool = False) -> list[Any]:
-        """The messages completed by one read, which may be none. Raises EOFError once the other end is gone."""
-        try:
-            data = self.socket.recv(1 << 17, 0 if wait else socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return []
-        except OSError:
-            data = b""
-        if not data:
-            raise EOFError
-        self._incoming += data
+        """The messages that have come, which may be none. Raises EOFError once the other end is gone.
+
+        On a blocking socket, a message that has begun is read to its end. Otherwise a large one would arrive a buffer
+        at a time between an engine's steps, and hold up the small ones behind it.
+        """
+        messages: list[Any] = []
+        while True:
+            try:
+                data = self.socket.recv(_READ_BYTES, 0 if wait or self._incoming else socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                return messages
+            except OSError:
+                data = b""
+            if not data and messages:  # The next call meets the end again.
+                return messages
+            if not data:
+                raise EOFError
+            self._incoming += data
+            messages += self._take_whole_messages()
+            if not self._incoming:
+                return messages
+
+    def _take_whole_messages(self) -> list[Any]:
         messages = []
         while len(self._incoming) >= _HEADER.size:
             end = _HEADER.size + _HEADER.unpack_from(self._incoming)[0]

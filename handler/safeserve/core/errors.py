@@ -21,6 +21,7 @@ class Kind(Enum):
     MODEL_FAILED = ("model_failed", 500, "generation")
     INTERNAL = ("internal", 500, "generation")
     UNAVAILABLE = ("unavailable", 503, "overloaded")
+    OVERLOADED = ("overloaded", 503, "overloaded")
     TIMEOUT = ("timeout", 504, "overloaded")
 
     def __init__(self, label: str, status: int, error_type: str) -> None:
@@ -43,6 +44,14 @@ class RequestError(Exception):
     @property
     def reply(self) -> str:
         return self.message if self.got is _ABSENT else f"{self.message} Got: {_shown(self.got)}."
+
+
+class Refusal(RequestError):
+    """There is no room for the request now."""
+
+    def __init__(self, message: str, retry_after: int) -> None:
+        super().__init__(Kind.OVERLOADED, f"{message} Try again in {retry_after} s.")
+        self.retry_after = retry_after
 
 
 def _shown(value: Any) -> str:

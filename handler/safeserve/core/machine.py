@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 _INSTRUCTIONS = re.compile(
     r"avx|amx|apx|s+se|fma|f16c|bmi|abm|adx|movbe|popcnt|gfni|xop|asimd|sve|sme$|bf16|i8mm|atomics"
 )
@@ -28,28 +29,38 @@ def _fields(path: Path) -> dict[str, str]:
     return {name.strip(): value.strip() for name, _, value in pairs}
 
 
-def cpu_limit(cgroup: Path = _CGROUP) -> int:
+def _groups(cgroup: Path, controller: str, membership: Path) -> list[Path]:
+    """This process's control group and each one above it, in both versions of the interface. All their limits apply.
+
+    In a container with a namespace of its own, the mount itself is the process's group.
+    """
+    found = [cgroup, cgroup / controller]
+    for line in _words(membership):
+        _, controllers, path = [*line.split(":", 2), "", ""][:3]
+        if not controllers or controller in controllers.split(","):
+            mount, own = cgroup / controller if controllers else cgroup, Path(path.lstrip("/"))
+            found += [mount / each for each in (own, *own.parents)]
+    return found
+
+
+def cpu_limit(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> int:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    match _words(cgroup / "cpu.max") or [
-        *_words(cgroup / "cpu/cpu.cfs_quota_us"),
-        *_words(cgroup / "cpu/cpu.cfs_period_us"),
-    ]:
-        case [quota, period] if quota.isdecimal():
-            return max(1, min(cpus, math.floor(int(quota) / int(period))))
+    for group in _groups(cgroup, "cpu", membership):
+        match _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us"):
+            case [quota, period] if quota.isdecimal():
+                cpus = max(1, min(cpus, math.floor(int(quota) / int(period))))
     return cpus
 
 
-def free_memory(cgroup: Path = _CGROUP) -> float:
+def free_memory(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> float:
     available = _fields(Path("/proc/meminfo")).get("MemAvailable")
     free = int(available.split()[0]) * 1024 if available else math.inf
-    for folder, limit_name, used_name in (
-        (cgroup, "memory.max", "anon"),
-        (cgroup / "memory", "memory.limit_in_bytes", "total_rss"),
-    ):
-        # The page cache is left out of what is used: the kernel gives it up before it kills anything.
-        limit, stat = _words(folder / limit_name), _words(folder / "memory.stat")
-        if limit and limit[0].isdecimal() and used_name in stat:
-            free = min(free, int(limit[0]) - int(stat[stat.index(used_name) + 1]))
+    for group in _groups(cgroup, "memory", membership):
+        for limit_name, used_name in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+            # The page cache is left out of what is used: the kernel gives it up before it kills anything.
+            limit, stat = _words(group / limit_name), _words(group / "memory.stat")
+            if limit and limit[0].isdecimal() and used_name in stat:
+                free = min(free, int(limit[0]) - int(stat[stat.index(used_name) + 1]))
     return free
 
 

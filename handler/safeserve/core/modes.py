@@ -21,6 +21,10 @@ class Need(Enum):
     NETWORK = "network"  # the model, as one function of tensors
 
 
+class Untrusted(str):
+    """A backend's import path that the model's own files name. Importing it would run code of the model's choosing."""
+
+
 def ladder(device: str, named: tuple[str, ...]) -> list[str]:
     modes = list(dict.fromkeys(named + _LADDERS[device]))
     return modes[: modes.index(EAGER) + 1]
@@ -29,6 +33,10 @@ def ladder(device: str, named: tuple[str, ...]) -> list[str]:
 def is_backend(mode: str) -> bool:
     """Whether this names someone else's torch.compile backend, of which we know nothing in advance."""
     return mode not in (EAGER, AOT, CUDA_GRAPHS, *INDUCTOR_MODES)
+
+
+def is_import_path(mode: str) -> bool:
+    return ":" in mode or "." in mode
 
 
 def compiles(mode: str) -> bool:

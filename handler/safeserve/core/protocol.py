@@ -1,10 +1,12 @@
 """What the supervisor, the spare and the engines say to each other."""
 
+import functools
 import struct
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from safeserve.core.cache import key
 from safeserve.core.errors import RequestError
 from safeserve.core.modes import Need
 from safeserve.core.prebuilt import Prebuilt
@@ -68,13 +70,25 @@ class Traits:
     warnings: list[str] = field(default_factory=list)
     obstacle: Failure | None = None
     memory: int = 0  # bytes
-    slowest_step: float = 0.0
     rounding: tuple[float, float] = (0.0, 0.0)  # how far eager's vectors and scores are from the reference
 
     @property
     def compiled_as(self) -> str:
         """The precision, with that of the layers which an integer one leaves alone."""
         return self.precision if self.loaded_as in ("float32", self.precision) else f"{self.precision}-{self.loaded_as}"
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A model's files, as the first engine found them."""
+
+    sums: dict[Path, str] = field(default_factory=dict)  # SHA-256
+    stamps: dict[Path, tuple[int, ...] | None] = field(default_factory=dict)
+
+    @functools.cached_property
+    def version(self) -> str:
+        """The same for a copy of the folder, wherever that is."""
+        return key(sorted((path.name, digest) for path, digest in self.sums.items()))[:12]
 
 
 @dataclass(frozen=True)
@@ -92,6 +106,7 @@ class Findings:
     repair: dict[str, str] = field(default_factory=dict)  # variables for the engines that use Triton
     fingerprint: dict[str, str] = field(default_factory=dict)  # what a compiled model depends on
     prebuilt: Prebuilt | None = None  # the archive's own, if that suits this machine
+    identity: Identity = field(default_factory=Identity)
 
 
 @dataclass(frozen=True)
@@ -99,6 +114,7 @@ class Model:
     folder: Path
     settings: Settings
     gpu: int = 0
+    version: str | None = None  # its archive's
 
 
 @dataclass(frozen=True)
@@ -129,11 +145,6 @@ class Cancel:
 
 
 @dataclass(frozen=True)
-class Threads:
-    count: int
-
-
-@dataclass(frozen=True)
 class Forked:
     pid: int
 
@@ -148,6 +159,7 @@ class Exited:
 class Ready:
     findings: Findings
     speedup: float | None = None
+    slowest_step: float = 0.0  # seconds, in this engine's own probe
 
 
 @dataclass(frozen=True)
@@ -167,5 +179,7 @@ class Beat:
 
 @dataclass(frozen=True)
 class Answers:
+    """The end of a step. An engine that is left with nothing to do sends an empty one."""
+
     outcomes: dict[int, Result | RequestError]
     tokens: dict[int, list[Token]] = field(default_factory=dict)

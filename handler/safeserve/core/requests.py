@@ -8,6 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 
 Text = str | tuple[str, str]
 
+_ITEM_BYTES = 8
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
@@ -106,6 +108,16 @@ def cost(text: Text, options: Limits | Decoding) -> int:
         labels = options.candidate_labels
         return len(labels) * (size + len(options.hypothesis_template)) + sum(map(len, labels))
     return size + len(options.prompt or "") if isinstance(options, Embedding) else size
+
+
+def parameter_cost(options: Limits | Decoding) -> int:
+    """About how many bytes of parameters the engine goes through again for each text."""
+    if isinstance(options, Decoding):
+        lists = [*options.config.get("bad_words_ids", ()), options.config.get("eos_token_id", ())]
+        return _ITEM_BYTES * sum(map(len, lists)) + sum(map(len, options.stop))
+    if isinstance(options, Tagging):
+        return _ITEM_BYTES * len(options.ignore_labels)
+    return _ITEM_BYTES * len(options.targets) if isinstance(options, Filling) else 0
 
 
 class Token(NamedTuple):

@@ -10,8 +10,9 @@ from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from safeserve.core import tasks
+from safeserve.core import modes, tasks
 from safeserve.core.errors import StartError
+from safeserve.core.log import log
 
 FILE_NAME = "safeserve.json"
 FILE_VERSION = 1
@@ -70,7 +71,7 @@ def _choice(*names: str, **aliases: str) -> Callable[[str], str]:
 def _modes(text: str) -> tuple[str, ...]:
     words = dict.fromkeys(("off", "false", "no", "none", "0"), "eager") | dict.fromkeys(("on", "true", "1"), "auto")
     names = text.translate(str.maketrans("[],\"'", "     ")).split()
-    names = [words.get(name.lower(), name if ":" in name or "." in name else name.lower()) for name in names]
+    names = [words.get(name.lower(), name if modes.is_import_path(name) else name.lower()) for name in names]
     return tuple(name for name in dict.fromkeys(names) if name != "auto")
 
 
@@ -109,7 +110,7 @@ class Settings:
     wait_for_compile: bool = _setting(False, _boolean, "climb the ladder before serving")
     precision: str = _setting("auto", _PRECISIONS, "auto, float32, bfloat16, float16, int16 or int8")
     device: str = _setting("auto", _choice("auto", "cpu", "cuda", gpu="cuda"), "auto, cpu or cuda")
-    threads: int = _setting(0, _count(0), "threads per engine; 0 shares the CPU limit among the workers")
+    threads: int = _setting(0, _count(0), "most threads per engine; 0 shares the CPU limit among the workers")
     workers: int = _setting(0, _count(0), "the host's workers; 0 means one per GPU, or one")
     batch_tokens: int = _setting(0, _count(0), "tokens per forward pass; 0 suits the device")
     cache_dir: str = _setting("", _path, "where compiled models are kept")
@@ -126,6 +127,8 @@ class Settings:
     max_reply_bytes: int = _setting(HOST_MESSAGE_LIMIT, _count(1), "largest reply body")
     max_texts: int = _setting(300_000, _count(1), "most texts in a request")
     max_text_chars: int = _setting(2_000_000, _count(1), "most characters in a text")
+    max_open_requests: int = _setting(1024, _count(1), "most requests that a worker holds; more get a 503")
+    max_open_bytes: int = _setting(0, _count(0), "most bytes of their bodies; 0 gives 6 times max_body_bytes")
     max_windows: int = _setting(256, _count(1), "most forward passes for a text: its windows, or its candidate labels")
     max_new_tokens: int = _setting(0, _count(0), "for a request that gives none; 0 follows the checkpoint")
     max_input_tokens: int = _setting(0, _count(0), "longest prompt; 0 follows the model")
@@ -156,13 +159,34 @@ def gather(
         for key, value in environ.items()
         if key.startswith(PREFIX) and not _set_by_kubernetes(key)
     }
-    return {
+    models_own = {
         **_checked(inherited, lambda name: f"The value for {name} in setup_config.json or model-config.yaml"),
         **_checked(_read_file(folder / FILE_NAME), lambda name: f'"{name}" in {folder / FILE_NAME}'),
+    }
+    operators = {
         **others,
         **_checked(variables, lambda name: PREFIX + name.upper()),
         **_checked(flags, lambda name: "--" + name.replace("_", "-")),
     }
+    return _within_its_rights(models_own, folder, bool(operators.get("trust_remote_code"))) | operators
+
+
+def is_from_the_hub(folder: Path) -> bool:
+    """The Hub's client keeps a model in models--OWNER--NAME/snapshots/COMMIT."""
+    return any(each.name == "snapshots" and each.parent.name.startswith("models--") for each in folder.parents)
+
+
+def _within_its_rights(values: dict[str, Any], folder: Path, trusted: bool) -> dict[str, Any]:
+    """A model's own files choose no code to run, and a stranger's choose no place to write to."""
+    values = dict(values)
+    if "compile" in values and not trusted:
+        named = values["compile"]
+        values["compile"] = tuple(modes.Untrusted(mode) if modes.is_import_path(mode) else mode for mode in named)
+    if is_from_the_hub(folder):
+        for name in [name for name in values if FIELDS[name].metadata["parse"] is _path]:
+            log.warning("%s in %s is not applied, because a model from the Hub sets no path", name, folder / FILE_NAME)
+            del values[name]
+    return values
 
 
 def trusts_code(environ: Mapping[str, str], flags: Mapping[str, str] = {}) -> bool:
@@ -171,6 +195,9 @@ def trusts_code(environ: Mapping[str, str], flags: Mapping[str, str] = {}) -> bo
 
 
 def to_environ(values: Mapping[str, Any]) -> dict[str, str]:
+    """A variable speaks for the operator, so modes that the model's files may not choose stay in those files."""
+    if any(isinstance(mode, modes.Untrusted) for mode in values.get("compile", ())):
+        values = {name: value for name, value in values.items() if name != "compile"}
     return {PREFIX + name.upper(): _as_text(value) for name, value in values.items()}
 
 
@@ -186,6 +213,8 @@ def _set_by_kubernetes(key: str) -> bool:
 def _as_text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return ",".join(map(str, value)) or "auto"
+    if isinstance(value, float) and value.is_integer():  # Some writers of JSON give every number a point.
+        return str(int(value))
     return "" if value is None else str(value).strip()
 
 
@@ -214,7 +243,7 @@ def _read_file(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise StartError(f'{path} must hold one JSON object, such as {{"compile": "off"}}.')
     version = values.pop("version", FILE_VERSION)
-    if str(version) != str(FILE_VERSION):
+    if not re.fullmatch(rf"{FILE_VERSION}(\.0+)?", str(version)):
         raise StartError(f"{path} has version {version!r}, and this safeserve reads {FILE_VERSION}. Upgrade safeserve.")
     if "trust_remote_code" in values:
         raise StartError(f"{path} cannot vouch for its own model's code. Set {PREFIX}TRUST_REMOTE_CODE on the server.")

@@ -17,7 +17,7 @@ from typing import IO, Any
 
 from safeserve.checkpoint import archive
 from safeserve.checkpoint.folder import LINEAR_HEAD, SETFIT_HEAD, Checkpoint
-from safeserve.core import prebuilt, settings
+from safeserve.core import modes, prebuilt, settings
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
 from safeserve.hosts import hooks, manifest
@@ -39,11 +39,16 @@ Entries = dict[str, Path | str]  # by name in the archive: a file, or the text i
 
 
 def write_archive(
-    checkpoint: Checkpoint, output: Path, name: str, version: str, chosen: dict[str, Any], compiled: Path | None = None
+    checkpoint: Checkpoint,
+    output: Path,
+    name: str,
+    version: str | None,
+    chosen: dict[str, Any],
+    compiled: Path | None = None,
 ) -> None:
     """`chosen` holds the settings to store, and `compiled` is a folder that `Prebuilt.export` has filled."""
     checkpoint, chosen = checkpoint.under(settings.Settings(**chosen)), dict(chosen)
-    if chosen.pop("trust_remote_code", False):
+    if chosen.pop("trust_remote_code", False) or any(map(modes.is_import_path, chosen.get("compile", ()))):
         log.warning("an archive cannot vouch for its own code: set SAFESERVE_TRUST_REMOTE_CODE on the server")
     draft = output.with_name(f".{output.name}.{os.getpid()}")
     with tempfile.TemporaryDirectory() as scratch:
@@ -55,10 +60,12 @@ def write_archive(
         model = dict(sorted(model.items()))
         if output.name.endswith(MAR):
             # One of TorchServe's management calls wedges continuous batching, so only a model that needs it gets it.
-            entries: Entries = {**manifest.host_files(name, version, settings.Settings(**chosen), checkpoint.generates)}
+            stored = settings.Settings(**chosen)
+            entries: Entries = {**manifest.host_files(name, version or "1.0", stored, checkpoint.generates)}
             entries |= _under(manifest.MODEL_FOLDER, model) | _own_code()
         else:
-            entries = {archive.STAMP: json.dumps(archive.mark()) + "\n", **model}
+            stamp = archive.mark() | ({"model": {"modelVersion": version}} if version else {})
+            entries = {archive.STAMP: json.dumps(stamp) + "\n", **model}
             entries |= _under("code", _own_code() | {hooks.TOOLKIT_FILE_NAME: _ENTRY})
         try:
             output.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,5 @@
 """Archives in S3, each under a version that never changes; and SageMaker's model package groups."""
 
-import hashlib
 import json
 import re
 import zipfile
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from safeserve.checkpoint import archive
+from safeserve.core import cache
 from safeserve.core.errors import StartError
 from safeserve.deploy.archives import MAR, TAR
 from safeserve.deploy.aws import Location, unless_absent
@@ -27,20 +27,12 @@ def check_version(version: str) -> str:
     return version
 
 
-def checksum(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
 def plan_release(path: Path, root: Location, name: str | None, version: str | None) -> Release:
     """Opens the archive first, so that a broken one never takes a version."""
     if not path.is_file() or not path.name.endswith((MAR, TAR)):
         raise StartError(f"{path} is not a .mar or .tar.gz file. Make one with `safeserve package`.")
     with open_model(str(path)) as source:
-        name, sha256 = name or source.name, checksum(path)
+        name, sha256 = name or source.name, cache.sha256(path)
     if not path.name.endswith(MAR):
         version = check_version(version or sha256[:12])
         return Release(root.join(name, version, "model.tar.gz"), version, sha256)

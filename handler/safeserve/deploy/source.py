@@ -1,4 +1,4 @@
-"""MODEL on the command line, be it a folder, an archive or a Hub id, as a folder on disk."""
+"""MODEL on the command line, be it a folder, an archive here or in S3, or a Hub id, as a folder on disk."""
 
 import contextlib
 import os
@@ -14,8 +14,11 @@ from typing import IO, NamedTuple
 
 from safeserve.checkpoint import hub
 from safeserve.checkpoint.folder import Checkpoint, inspect
+from safeserve.core.cache import sha256
 from safeserve.core.errors import StartError
-from safeserve.core.settings import trusts_code
+from safeserve.core.log import log
+from safeserve.core.settings import is_from_the_hub, trusts_code
+from safeserve.deploy import aws
 from safeserve.hosts import manifest
 
 _ARCHIVE_SUFFIX = re.compile(r"\.(mar|zip|tar|tgz|tar\.gz)$")
@@ -24,12 +27,16 @@ _ARCHIVE_SUFFIX = re.compile(r"\.(mar|zip|tar|tgz|tar\.gz)$")
 class Source(NamedTuple):
     checkpoint: Checkpoint
     name: str
+    fixed: bool = True  # nobody has a reason to write over its files: they are a temporary copy, or in the Hub's cache
 
 
 @contextlib.contextmanager
 def open_model(model: str, flags: Mapping[str, str] = {}) -> Iterator[Source]:
     path = Path(model).expanduser()
     with contextlib.ExitStack() as stack:
+        if model.startswith("s3://"):
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="safeserve-download-")))
+            path = _download(aws.Location.parse(model), scratch)
         if path.is_dir():
             folder, name = path.resolve(), path.resolve().name
         elif path.is_file():
@@ -40,9 +47,31 @@ def open_model(model: str, flags: Mapping[str, str] = {}) -> Iterator[Source]:
             folder, name = hub.download(model, trusts_code(os.environ, flags)), model.rpartition("/")[2]
         else:
             raise StartError(
-                f"{model} does not exist. MODEL is a folder, a .mar or .tar.gz, or a Hub id like owner/name."
+                f"{model} does not exist. MODEL is a folder, a .mar or .tar.gz, an s3:// URL, or a Hub id (owner/name)."
             )
-        yield Source(inspect(folder.resolve()), manifest.model_name(name))
+        fixed = not path.is_dir() or is_from_the_hub(folder)
+        yield Source(inspect(folder.resolve()), manifest.model_name(name), fixed)
+
+
+def _download(place: aws.Location, folder: Path) -> Path:
+    """`safeserve push` leaves the checksum in the object's metadata, and beside it, where a copy keeps it too."""
+    if not _ARCHIVE_SUFFIX.search(place.key):
+        raise StartError(f"{place.url} is not a .mar or .tar.gz. Give the address that `safeserve push` printed.")
+    path = folder / place.key.rpartition("/")[2]
+    with aws.session(None) as session:
+        s3 = session.client("s3")
+        if (found := aws.unless_absent(s3.head_object, **place.arguments)) is None:
+            raise StartError(f"{place.url} does not exist.")
+        if not (expected := found["Metadata"].get("sha256")):
+            beside = aws.unless_absent(s3.get_object, Bucket=place.bucket, Key=f"{place.key}.sha256")
+            expected = beside and beside["Body"].read(64).decode(errors="replace")
+        log.info("fetching %s", place.url)
+        s3.download_file(place.bucket, place.key, str(path))
+    if not expected:
+        log.warning("%s has no checksum to check, since `safeserve push` did not upload it", place.url)
+    elif (actual := sha256(path)) != expected:
+        raise StartError(f"{place.url} has the SHA-256 {actual}, and was pushed with {expected}. Push a new version.")
+    return path
 
 
 def _is_hub_id(model: str) -> bool:

@@ -1,10 +1,10 @@
 """The root cause in a log: the earliest line that explains the others, rather than the loudest."""
 
+import io
 import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import IO
 
 from safeserve.diagnostics import logs
 from safeserve.diagnostics.entry import Entry, Rank
@@ -35,7 +35,7 @@ class Explanation:
     notes: list[str]
 
 
-def explain(stream: IO[bytes]) -> Explanation:
+def explain(stream: io.BufferedReader) -> Explanation:
     notes: list[str] = []
     findings = _findings(
         logs.find(logs.blocks(stream, notes), {sign for each in ENTRIES for sign in each.signs + each.given})

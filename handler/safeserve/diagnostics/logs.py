@@ -1,6 +1,5 @@
 """Reads a log as people have it, and finds given fragments in it without looking at most of its lines."""
 
-import codecs
 import collections
 import gzip
 import io
@@ -9,7 +8,7 @@ import json
 import re
 import zlib
 from collections.abc import Collection, Iterator
-from typing import IO, Any, NamedTuple
+from typing import NamedTuple
 
 from safeserve.diagnostics.entry import pattern
 
@@ -36,29 +35,33 @@ class Hit(NamedTuple):
     job: str
 
 
-def blocks(stream: IO[bytes], notes: list[str]) -> Iterator[str]:
+def blocks(stream: io.BufferedReader, notes: list[str]) -> Iterator[str]:
     """Text in pieces that end with a line, without colours or escapes."""
-    head = stream.read(4)
-    source = io.BufferedReader(_Joined(head, stream))
-    reader = gzip.GzipFile(fileobj=source) if head.startswith(b"\x1f\x8b") else source
-    decoder, rest = None, ""
-    while True:
-        data = bytearray()
-        try:
-            while len(data) < _BLOCK and (more := reader.read1(_BLOCK)):
-                data += more
-        except (EOFError, zlib.error, gzip.BadGzipFile):
-            notes.append("The gzip file is cut short or damaged, so only its start was read.")
-            reader = io.BufferedReader(_Joined(b"", io.BytesIO()))
-        decoder = decoder or codecs.getincrementaldecoder(json.detect_encoding(bytes(data[:4])))("replace")
-        text = rest + decoder.decode(bytes(data))
-        end = (text.rfind("\n") + 1 or text.rfind("\\n") + 1 or len(text)) if data else len(text)
+    rest = ""
+    for block in itertools.chain(_read(stream, notes), [""]):
+        text = rest + block
+        end = (text.rfind("\n") + 1 or text.rfind("\\n") + 1 or len(text)) if block else len(text)
         text, rest = text[:end], text[end:]
         for escape, plain in _ESCAPES.items():
             text = text.replace(escape, plain)
         yield _COLOUR.sub("", text) if any(start in text for start in ("\x1b", "1b[", "1B[", "#033")) else text
-        if not data:
-            return
+
+
+def _read(stream: io.BufferedReader, notes: list[str]) -> Iterator[str]:
+    """A line at a time, so that all before the damage in a gzip file is kept."""
+    source = gzip.GzipFile(fileobj=stream) if stream.peek(2).startswith(b"\x1f\x8b") else stream
+    block = io.StringIO()
+    try:
+        lines = io.TextIOWrapper(source, json.detect_encoding(source.peek(4)[:4]), "replace", newline="")
+        while line := lines.readline(_BLOCK):
+            block.write(line)
+            if block.tell() >= _BLOCK:
+                yield block.getvalue()
+                block = io.StringIO()
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        notes.append("The gzip file is cut short or damaged, so only its start was read.")
+    if block.tell():
+        yield block.getvalue()
 
 
 def find(texts: Iterator[str], signs: Collection[str]) -> Iterator[Hit]:
@@ -103,18 +106,3 @@ def _hit(text: str, start: int, end: int, sign: str, line: int) -> Hit | None:
         " ".join(filter(None, time.groups())) if time else "",
         next(filter(None, job.groups())) if job else "",
     )
-
-
-class _Joined(io.RawIOBase):
-    """A pipe cannot seek, so the bytes that told us its format are put back in front."""
-
-    def __init__(self, head: bytes, stream: IO[bytes]) -> None:
-        self._head, self._stream = io.BytesIO(head), stream
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._head.read(len(buffer)) or self._stream.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)

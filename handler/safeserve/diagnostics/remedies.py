@@ -15,4 +15,6 @@ OTHER_PTXAS = (
 MORE_MEMORY = "Lower batch_tokens or precision, or use a machine with more memory."
 IF_NOBODY_KILLED_IT = "If nobody killed it, memory ran out. " + MORE_MEMORY
 HUNG = "If it was only slow, raise hang_timeout."
+SLOW_COMPILE = "Raise compile_timeout, or leave this mode out."
 LEAVE_OUT = "Leave this mode out of the compile setting, or try another torch version."
+TRUST_BACKEND = "If you trust it, set trust_remote_code, or name it yourself with --compile or SAFESERVE_COMPILE."

@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import time
 from typing import Any
 
 import torch
@@ -9,20 +10,19 @@ import torch
 from safeserve.core import modes
 from safeserve.core.channel import Channel
 from safeserve.core.errors import StartError
-from safeserve.core.protocol import Beat, Cancel, Failure, Start, Threads, Trying, Work
+from safeserve.core.protocol import Answers, Beat, Cancel, Failure, Start, Trying, Work
 from safeserve.diagnostics import catalogue, remedies
 from safeserve.engine import memory, startup
+from safeserve.engine.heartbeat import Heartbeat
 from safeserve.engine.proof import Rejected
+from safeserve.engine.threads import CoreWait, ThreadGovernor
 from safeserve.engine.workload import Scheduler
 
 
 def run(channel: Channel, start: Start) -> None:
     faulthandler.enable()
     plan = start.plan
-
-    def beat() -> None:
-        channel.send(Beat())
-
+    beat = Heartbeat(lambda: channel.send(Beat()))
     try:
         if plan.build:
             channel.send(startup.build(start.model, plan, beat))
@@ -31,7 +31,9 @@ def run(channel: Channel, start: Start) -> None:
         memory.give_back()
         gc.freeze()  # A full collection would otherwise walk torch and transformers in the middle of a request.
         channel.send(ready)
-        _serve(channel, scheduler)
+        # torch.compile's code is tied to the number of threads that it was traced with.
+        adjustable = torch.get_num_threads() if plan.mode in (modes.EAGER, modes.AOT) else 1
+        serve(channel, scheduler, ThreadGovernor(adjustable, torch.set_num_threads, CoreWait()))
     except Rejected as rejection:
         channel.send(rejection.failure)
     except StartError as error:
@@ -42,7 +44,7 @@ def run(channel: Channel, start: Start) -> None:
         )
 
 
-def _serve(channel: Channel, scheduler: Scheduler) -> None:
+def serve(channel: Channel, scheduler: Scheduler, threads: ThreadGovernor) -> None:
     while True:
         try:
             messages: list[Any] = channel.receive(wait=scheduler.idle)
@@ -54,7 +56,10 @@ def _serve(channel: Channel, scheduler: Scheduler) -> None:
                     scheduler.add(jobs)
                 case Cancel(number):
                     scheduler.cancel(number)
-                case Threads(count):
-                    torch.set_num_threads(count)
-        if not scheduler.idle:
-            channel.send(scheduler.step())
+        if scheduler.idle:  # Its last request was cancelled, and the supervisor still waits to hear from it.
+            channel.send(Answers({}))
+            continue
+        began = time.monotonic()
+        channel.send(scheduler.step())
+        ended = time.monotonic()
+        threads.after_step(ended - began, ended)

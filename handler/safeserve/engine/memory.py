@@ -1,7 +1,9 @@
-"""What an engine asks of glibc's allocator. With another C library these do nothing."""
+"""Where an engine's weights live, and what it asks of glibc's allocator, if that is its C library."""
 
 import ctypes
 import gc
+
+import torch
 
 _LIBRARY = ctypes.CDLL(None)
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
@@ -20,3 +22,10 @@ def give_back() -> None:
     gc.collect()
     if trim := getattr(_LIBRARY, "malloc_trim", None):
         trim(0)
+
+
+def detach_from_files(model: torch.nn.Module) -> None:
+    """transformers maps the weights' file into memory, so writing over that file would change a running model."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.device.type == "cpu":
+            tensor.data = tensor.data.clone()

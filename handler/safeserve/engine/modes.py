@@ -46,8 +46,11 @@ class Aot(Mode):
     def build(export: Callable[[], Any], folder: Path) -> None:
         use_cache(folder / "scratch")
         with torch.no_grad():
-            shims = versions.inductor_options(aot_inductor__custom_ops_to_c_shims=kernel.SHIMS)
-            versions.build_aot(export(), _inductor_options() | shims, folder)
+            own = versions.inductor_options(
+                aot_inductor__custom_ops_to_c_shims=kernel.SHIMS,
+                cpp__dynamic_threads=torch.get_num_threads() > 1,  # so that an engine can give some up
+            )
+            versions.build_aot(export(), _inductor_options() | own, folder)
         shutil.rmtree(folder / "scratch", ignore_errors=True)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from safeserve.checkpoint import folder
+from safeserve.checkpoint import folder, identity
 from safeserve.core import modes
 from safeserve.core.cache import Artifact
 from safeserve.core.protocol import Built, Failure, Findings, Model, Plan, Ready
@@ -25,19 +25,18 @@ def start(
     memory.keep_freed_blocks()
     if plan.findings is None:
         workload, findings = survey(model, _checkpoint(model), plan, announce)
-        return workload.scheduler(None, beat), Ready(findings)
-    setup = _setup(model, plan.mode, plan.findings)
-    workload = loading.load(setup)
+        return workload.scheduler(None, beat), Ready(findings, None, workload.slowest_step)
+    setup, workload = _load_proven(model, plan.mode, plan.findings)
     if plan.mode == modes.EAGER:
         workload.prove(None)
-        return workload.scheduler(None, beat), Ready(plan.findings)
+        return workload.scheduler(None, beat), Ready(plan.findings, None, workload.slowest_step)
 
     mode = _make_mode(plan, setup, workload)
     workload.prove(mode, thorough=True)
     mode.seal()
     workload.prove(mode)
     speedup = proof.require_faster(workload.loads(None), workload.loads(mode)) if plan.timed else None
-    return workload.scheduler(mode, beat), Ready(plan.findings, speedup)
+    return workload.scheduler(mode, beat), Ready(plan.findings, speedup, workload.slowest_step)
 
 
 def build(model: Model, plan: Plan, beat: Callable[[], None]) -> Built:
@@ -55,8 +54,7 @@ def build(model: Model, plan: Plan, beat: Callable[[], None]) -> Built:
                 return Built(cached=True)
             # One thread for the references, which would spin against the serving engine; all for the code made.
             torch.set_num_threads(1)
-            setup = _setup(model, plan.mode, findings)
-            workload = loading.load(setup)
+            setup, workload = _load_proven(model, plan.mode, findings)
             torch.set_num_threads(findings.threads)
             if plan.mode == modes.AOT:
                 Aot.build(workload.export, artifact.path)
@@ -75,16 +73,21 @@ def _checkpoint(model: Model) -> folder.Checkpoint:
     return folder.inspect(model.folder).under(model.settings)
 
 
-def _setup(model: Model, mode: str, findings: Findings) -> Setup:
+def _load_proven(model: Model, mode: str, findings: Findings) -> tuple[Setup, Workload]:
+    """The model that the first engine proved, and no other."""
     os.environ.update(findings.repair)
-    return Setup(
-        _checkpoint(model),
-        open_device(findings.device, model.gpu, lambda: None),
-        model.settings,
-        findings.traits,
-        trying=mode != modes.EAGER,
-        bucketed=modes.Need.GRAPH_CAPTURE in modes.needs(mode, findings.device),
-    )
+    with identity.unchanged(findings.identity):
+        checkpoint = _checkpoint(model)
+        identity.check_no_new_files(findings.identity, checkpoint)
+        setup = Setup(
+            checkpoint,
+            open_device(findings.device, model.gpu, lambda: None),
+            model.settings,
+            findings.traits,
+            trying=mode != modes.EAGER,
+            bucketed=modes.Need.GRAPH_CAPTURE in modes.needs(mode, findings.device),
+        )
+        return setup, loading.load(setup)
 
 
 def _make_mode(plan: Plan, setup: Setup, workload: Workload) -> Mode:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from safeserve import __version__
-from safeserve.checkpoint import archive
+from safeserve.checkpoint import archive, identity
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import cache, machine, prebuilt
 from safeserve.core.protocol import Findings, Model, Plan
@@ -30,7 +30,10 @@ def survey(
     device = open_device(settings.device, model.gpu, lambda: rules.why_no_cuda(read_stack(None)))
     report = read_stack(device.gpu)
     threads = loading.thread_count(settings)
-    fingerprint = _fingerprint(checkpoint, report, device.name, threads, settings.batch_tokens)
+    files = identity.take(checkpoint)
+    fingerprint = _fingerprint(
+        identity.compile_key(files, checkpoint), report, device.name, threads, settings.batch_tokens
+    )
     tools = dataclasses.asdict(report) | {"cache_dir": None, "cache_problem": None, "CXX": os.environ.get("CXX")}
     key = cache.key(fingerprint, tools)
     folders = [each / cache.FORMAT / key for each in (root, cache.fallback_root()) if not cache.problem_with(each)]
@@ -41,7 +44,8 @@ def survey(
 
     verdicts = cache.Verdicts(folders[0]) if folders else None
     first = Setup(checkpoint, device, settings, None, verdicts, remember=plan.remember, spoiled=plan.spoiled)
-    workload = loading.load(dataclasses.replace(first, announce=announce, prebuilt=carried))
+    with identity.unchanged(files):
+        workload = loading.load(dataclasses.replace(first, announce=announce, prebuilt=carried))
     traits = workload.traits
     if carried and carried.precision != traits.compiled_as:
         unusable, carried = f"it was built in {carried.precision}, and the model runs in {traits.compiled_as}", None
@@ -60,16 +64,17 @@ def survey(
         repair=repair,
         fingerprint=fingerprint,
         prebuilt=carried,
+        identity=files,
     )
 
 
-def _fingerprint(checkpoint: Checkpoint, report: stack.Stack, device: str, threads: int, budget: int) -> dict[str, str]:
+def _fingerprint(weights: str, report: stack.Stack, device: str, threads: int, budget: int) -> dict[str, str]:
     # The code that gets compiled can differ between two installs of one version.
     package = Path(__file__).parent.parent
     sources = sorted(path for part in ("engine", "tasks") for path in (package / part).rglob("*"))
     code = cache.key([path.read_text(encoding="utf-8") for path in sources if path.suffix in archive.SOURCES])
     return {
-        "weights": checkpoint.digest()[:24],
+        "weights": weights,
         "safeserve": f"{__version__}+{code[:12]}",
         "torch": str(report.torch),
         "transformers": str(report.transformers),

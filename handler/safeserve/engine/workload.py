@@ -51,6 +51,11 @@ class Workload(ABC):
     state: list[torch.Tensor]  # what the exported network takes after its inputs, and writes to
     _setup: Setup
 
+    @property
+    @abstractmethod
+    def slowest_step(self) -> float:
+        """The seconds that the probe's longest forward pass has taken."""
+
     @abstractmethod
     def prove(self, mode: Mode | None, thorough: bool = False) -> None:
         """Raises Rejected."""

@@ -1,10 +1,15 @@
 """Where a server listens."""
 
+import contextlib
 import random
+import re
 import socket
 from typing import NamedTuple
 
+import psutil
+
 LOOPBACK = "127.0.0.1"
+_LOOPBACK_BROADCAST = "127.255.255.255"
 
 
 class Address(NamedTuple):
@@ -29,6 +34,23 @@ class Address(NamedTuple):
         except OSError as error:
             return (error.strerror or str(error)).lower()
         return None
+
+    def holder(self) -> str | None:
+        """The process that listens on this port, if we may know."""
+        with contextlib.suppress(psutil.Error):
+            for each in psutil.net_connections("tcp"):
+                if each.status == psutil.CONN_LISTEN and each.laddr.port == self.port and each.pid:
+                    process = psutil.Process(each.pid)
+                    for parent in process.parents():
+                        if re.search(r"\bsafeserve serve\b", " ".join(parent.cmdline()[:4])):
+                            return f"another safeserve (pid {parent.pid})"
+                    return f"{process.name()} (pid {process.pid})"
+        return None
+
+
+def unreachable_host() -> str:
+    """For a listener that cannot be turned off. TCP can listen on a broadcast address, but not connect to one."""
+    return LOOPBACK if Address(_LOOPBACK_BROADCAST, 0).why_unusable() else _LOOPBACK_BROADCAST
 
 
 def free_port(preferred: int | None = None) -> int:

@@ -1,37 +1,52 @@
 """One call from the host: a batch of requests in, and their replies out by whichever means the host has."""
 
-import json
+import math
+import time
+from dataclasses import dataclass
 from typing import Any
 
+from safeserve.core.log import log
+from safeserve.hosts import contexts
+from safeserve.hosts.callers import Callers
 from safeserve.hosts.service import Service
-from safeserve.wire.message import JSON, Incoming, Part, Reply
+from safeserve.wire.message import Incoming, Reply
 
-_MMS_HEADER_BYTES = 256
-_RESENT_BYTES_PER_SECOND = 20e6
+# TorchServe sends every open request again with each call, so the more is open, the less often we return.
+_RESENT_BYTES_PER_SECOND = 50e6
+_RESENT_REQUESTS_PER_SECOND = 4000
+_MANY_REQUESTS = 128
+_LOOK_FOR_CALLERS_EVERY = 0.2
 
 
-def is_torchserve(context: Any) -> bool:
-    return type(context).__module__.startswith("ts.")
+@dataclass
+class _Open:
+    context: Any  # the one that its hooks are given
+    seen_at: float
+    queued_for: float  # how long the worker had not looked at the host's queue
+    streaming: bool = False  # its first part has gone out
 
 
 class Batches:
-    def __init__(self, service: Service, continuous: bool) -> None:
+    def __init__(self, service: Service, continuous: bool, hooked: bool = False, port: int | None = None) -> None:
+        """With `port`, where the host listens, the requests of callers who have left are dropped."""
         self._service = service
         self._continuous = continuous
+        self._hooked = hooked
+        self._port = port
         # How long a new request may wait in the host's queue. An encoder's short requests end the wait themselves.
         self._poll = 0.02 if service.generates else 0.2
-        self._streams: set[str] = set()  # those whose first part has gone out
+        self._open: dict[str, _Open] = {}
+        self._last_call_took = math.inf
+        self._looked_at = 0.0
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
+        began = time.monotonic()
         places = {request_id: place for place, request_id in context.request_ids.items()}
         self._service.keep_only(places)
-        self._streams &= places.keys()
+        self._open = {name: each for name, each in self._open.items() if self._service.holds(name)}
+        new = {name: place for name, place in places.items() if name not in self._open}
         replies = self._service.open(
-            {
-                request_id: _incoming(data[place], context, place)
-                for request_id, place in places.items()
-                if not self._service.holds(request_id)
-            }
+            {name: self._read(data[place], context, place, began) for name, place in new.items()}
         )
         if self._continuous:
             self._answer_what_is_ready(data, context, places, replies)
@@ -39,22 +54,39 @@ class Batches:
             self._answer_all(context, places, replies)
         bodies = [b""] * len(data)
         for request_id, reply in replies.items():
-            describe(context, places[request_id], reply)
+            self._describe(context, places[request_id], request_id, reply)
             bodies[places[request_id]] = reply.body
+        self._last_call_took = time.monotonic() - began
         return bodies
 
     def handle_one(self, body: bytes | None, context: Any, place: int) -> bytes:
         """For a toolkit, which hands over one request at a time, and drops a form's fields."""
         request_id = context.request_ids[place]
-        incoming = _incoming({} if body is None else {"body": body}, context, place)._replace(can_stream=False)
-        reply = (self._service.open({request_id: incoming}) or self._service.collect(None))[request_id]
-        describe(context, place, reply)
-        return reply.body
+        incoming = self._read({} if body is None else {"body": body}, context, place, time.monotonic())
+        replies = self._service.open({request_id: incoming._replace(can_stream=False)}) or self._service.collect(None)
+        self._describe(context, place, request_id, replies[request_id])
+        del self._open[request_id]
+        return replies[request_id].body
+
+    def _read(self, fields: dict[str, Any], context: Any, place: int, now: float) -> Incoming:
+        own = contexts.for_one_request(context, place) if self._hooked else None
+        self._open[context.request_ids[place]] = _Open(own, now, self._last_call_took)
+        return contexts.read_request(fields, context, place)._replace(context=own)
+
+    def _describe(self, context: Any, place: int, request_id: str, reply: Reply) -> None:
+        own = self._open[request_id].context
+        headers = {**(contexts.reply_headers(own) if own else {}), **reply.headers}
+        contexts.describe_reply(context, place, reply._replace(headers=headers))
+        context.set_response_header(place, "X-Safeserve-Model", self._service.model_version)
 
     def _answer_what_is_ready(
         self, data: list[dict[str, Any]], context: Any, places: dict[str, int], replies: dict[str, Reply]
     ) -> None:
         """TorchServe keeps a request that the reply leaves out, and sends it again, whole, with the next batch."""
+        for request_id in self._left():
+            replies[request_id] = self._service.abandon(request_id)
+        if len(places) > _MANY_REQUESTS:
+            time.sleep((len(places) - len(replies)) / _RESENT_REQUESTS_PER_SECOND)
         size = sum(len(value) for fields in data for value in fields.values() if isinstance(value, bytes | bytearray))
         replies |= self._service.collect(0 if replies else self._poll + size / _RESENT_BYTES_PER_SECOND)
         context.stopping_criteria = {}
@@ -62,48 +94,38 @@ class Batches:
             if (reply := replies.get(request_id)) is None:
                 del context.request_ids[place]
                 continue
-            if reply.more:
-                self._streams.add(request_id)
+            self._open[request_id].streaming |= reply.more
             # None makes it a plain reply. A stream that ends in its first part has to be one, or it gets no headers.
-            ends = not reply.more if request_id in self._streams else None
+            ends = not reply.more if self._open[request_id].streaming else None
             context.stopping_criteria[place] = lambda _, ends=ends: ends
+
+    def _left(self) -> list[str]:
+        """The requests whose callers have left. Once a stream has begun, TorchServe sees to that itself."""
+        now = time.monotonic()
+        if self._port is None or now - self._looked_at < _LOOK_FOR_CALLERS_EVERY:
+            return []
+        waiting = {name: each for name, each in self._open.items() if self._service.holds(name) and not each.streaming}
+        if all(now - each.seen_at < _LOOK_FOR_CALLERS_EVERY for each in waiting.values()):
+            return []
+        self._looked_at = now
+        try:
+            callers = Callers(self._port)
+        except OSError as error:
+            log.warning("the work of callers who leave cannot be dropped on this machine: %s", error)
+            self._port = None
+            return []
+        return [name for name, each in waiting.items() if callers.has_left(each.seen_at, each.queued_for)]
 
     def _answer_all(self, context: Any, places: dict[str, int], replies: dict[str, Reply]) -> None:
         while len(replies) < len(places):
             for request_id, reply in self._service.collect(None).items():
-                if reply.more or request_id in self._streams:
+                if reply.more or self._open[request_id].streaming:
                     from ts.handler_utils.utils import send_intermediate_predict_response as send
 
                     place = places[request_id]
-                    describe(context, place, reply)
+                    self._describe(context, place, request_id, reply)
                     send({place: reply.body}, {place: request_id}, "", 200, context)
-                    self._streams.add(request_id)
+                    self._open[request_id].streaming = True
                     reply = reply._replace(body=b"")
                 if not reply.more:
                     replies[request_id] = reply
-
-
-def describe(context: Any, place: int, reply: Reply) -> None:
-    context.set_response_status(reply.status, "", place)  # Any other phrase can kill the worker.
-    context.set_response_header(place, "content-type", reply.content_type)
-    warning = reply.warning
-    if not is_torchserve(context):
-        # MMS sizes each read by the replies before it, and drops the worker if a read ends inside the headers.
-        size = _MMS_HEADER_BYTES - 2 * len(reply.content_type)
-        warning = (warning or "none")[:size].ljust(size)
-    if warning:
-        context.set_response_header(place, "X-Safeserve-Warning", warning)
-
-
-def _incoming(fields: dict[str, Any], context: Any, place: int) -> Incoming:
-    """The host keeps each field's content type among the headers, as a dict under the field's name."""
-    raw_headers, parts = context.get_all_request_header(place), {}
-    for name, value in fields.items():
-        about = raw_headers.get(name)
-        if isinstance(value, bytes | bytearray):
-            parts[name] = Part(bytes(value), about.get("content-type", "") if isinstance(about, dict) else "")
-        else:  # An envelope, or a handler that wraps ours, has already parsed it.
-            parts[name] = Part(json.dumps(value).encode(), JSON)
-    headers = {name.lower(): value for name, value in raw_headers.items() if isinstance(value, str)}
-    # A gRPC call has no Host header, and streaming into a unary one would wedge TorchServe.
-    return Incoming(parts, headers, can_stream=is_torchserve(context) and "host" in headers)

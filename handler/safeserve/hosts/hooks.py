@@ -51,9 +51,10 @@ def defined_in(path: Path) -> set[str]:
 
 
 class Hooks:
-    def __init__(self, path: Path | None, context: Any) -> None:
+    def __init__(self, path: Path | None) -> None:
         module = _import(path) if path else None
-        self._input, self._output = (_bound(getattr(module, name, None), context) for name in ("input_fn", "output_fn"))
+        self._input, self._output = (_with_context(getattr(module, name, None)) for name in ("input_fn", "output_fn"))
+        self.defined = bool(self._input or self._output)
 
     def before(self, incoming: Incoming) -> Incoming:
         """Whatever input_fn returns is read as a JSON body would be."""
@@ -62,9 +63,11 @@ class Hooks:
             return incoming._replace(headers=headers | ({"accept": JSON} if self._output else {}))
         if self._input:
             content_type = headers.get("content-type") or body.content_type
-            given = media.to_text(body.content, content_type) if content_type in (JSON, CSV, TEXT) else body.content
+            given = (
+                media.to_text(body.content, content_type) if content_type in (JSON, CSV, TEXT) else bytes(body.content)
+            )
             try:
-                value = json.dumps(self._input(given, content_type), default=_plain)
+                value = json.dumps(self._input(given, content_type, incoming.context), default=_plain)
             except Exception as error:
                 raise RequestError(Kind.INVALID_BODY, f"input_fn raised {type(error).__name__}.", str(error)) from None
             body, headers["content-type"] = Part(value.encode(), JSON), JSON
@@ -72,12 +75,12 @@ class Hooks:
             headers["accept"] = JSON
         return incoming._replace(parts=incoming.parts | {"body": body}, headers=headers)
 
-    def after(self, reply: Reply, accept: str, limit: int) -> Reply:
+    def after(self, reply: Reply, accept: str, context: Any, limit: int) -> Reply:
         if self._output is None:
             return reply
         accept = JSON if accept in ("", "*/*") else accept
         try:
-            body = self._output(json.loads(reply.body), accept)
+            body = self._output(json.loads(reply.body), accept, context)
             body, content_type = body if isinstance(body, tuple) else (body, accept)
             if not isinstance(body, bytes | bytearray):
                 body = (body if isinstance(body, str) else json.dumps(body, default=_plain)).encode(errors="replace")
@@ -94,10 +97,11 @@ def _plain(value: Any) -> Any:
     return value.tolist()
 
 
-def _bound(function: Callable[..., Any] | None, context: Any) -> Callable[[Any, str], Any] | None:
-    if function is None or len(inspect.signature(function).parameters) < 3:
+def _with_context(function: Callable[..., Any] | None) -> Callable[[Any, str, Any], Any] | None:
+    """A hook may leave out its third argument."""
+    if function is None or len(inspect.signature(function).parameters) >= 3:
         return function
-    return lambda value, content_type: function(value, content_type, context)
+    return lambda value, content_type, _: function(value, content_type)
 
 
 def _import(path: Path) -> Any:

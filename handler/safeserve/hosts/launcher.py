@@ -1,9 +1,11 @@
 """Runs a host in the foreground, so that an open port means a model that has answered and still can."""
 
+import dataclasses
 import http.client
 import json
 import os
 import re
+import shutil
 import signal
 import tempfile
 import threading
@@ -14,11 +16,11 @@ from typing import Any
 
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import settings as settings_module
-from safeserve.core.cache import read_json
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import driver
+from safeserve.hosts import launch, status_files
 from safeserve.hosts.address import Address
 from safeserve.hosts.servers import Server
 from safeserve.supervisor.supervisor import Status
@@ -27,6 +29,7 @@ _DRAIN_SECONDS = 25.0  # SageMaker and Kubernetes follow SIGTERM with SIGKILL af
 _QUIET_SECONDS = 0.5
 _POLL = 0.1
 _MAX_REPLY_BYTES = 64 * 2**20
+_HOME_BYTES = 16 * 2**20  # The host unpacks its native libraries there.
 
 
 class Launcher:
@@ -38,13 +41,13 @@ class Launcher:
         chosen: dict[str, Any],
         inference: Address,
         metrics: Address,
+        copy_model: bool,
     ) -> None:
         """`chosen` holds the settings that someone has set. Owning the host lets us give the others better defaults."""
         server.check_installed()
         self._server = server
         for address in (inference, metrics):
-            if problem := address.why_unusable():
-                raise StartError(f"Cannot listen on {address.url}: {problem}. Choose another address or port.")
+            _check_free(address)
         self._chosen: dict[str, Any] = {"max_reply_bytes": _MAX_REPLY_BYTES} | chosen
         if not chosen.get("workers"):
             self._chosen["workers"] = (
@@ -52,6 +55,8 @@ class Launcher:
             )
         self._settings = Settings(**self._chosen)
         self._model, self._name, self._inference, self._metrics = model, name, inference, metrics
+        self._copy_model = copy_model
+        self._pids: set[int] = set()  # of the workers
         self._signals = 0
         self._answered_at = 0.0
         self._done = threading.Event()
@@ -63,13 +68,20 @@ class Launcher:
                 signal.signal(number, self._on_signal)
         # The host's sockets live here, and their paths must be short and plain.
         parent = tempfile.gettempdir() if re.fullmatch(r"[\w/.-]{1,48}", tempfile.gettempdir(), re.ASCII) else "/tmp"
+        if (free := shutil.disk_usage(parent).free) < _HOME_BYTES:
+            raise StartError(
+                f"{parent} has {free / 1e3:,.0f} kB free, and the host needs {_HOME_BYTES / 1e6:.0f} MB there. "
+                "Free some space, or point TMPDIR at a larger disk."
+            )
         with tempfile.TemporaryDirectory(prefix="safeserve-", dir=parent, ignore_cleanup_errors=True) as home:
             self._status_dir = Path(self._settings.status_dir or Path(home, "status"))
-            self._began = time.time()
+            self._launch_file = Path(home, "launch.json")
+            self._launch = launch.Launch(self._inference.port, time.time(), self._model.version)
+            self._launch.write(self._launch_file)
             environ = _absolute_paths(os.environ | settings_module.to_environ(self._chosen))
-            environ["SAFESERVE_STATUS_DIR"] = str(self._status_dir)
+            environ |= {"SAFESERVE_STATUS_DIR": str(self._status_dir), launch.VARIABLE: str(self._launch_file)}
             ports = [self._inference, self._metrics]
-            host = self._server(Path(home), self._model, self._name, self._settings, environ, ports)
+            host = self._server(Path(home), self._model, self._copy_model, self._name, self._settings, environ, ports)
             try:
                 if self._start(host, on_status):
                     self._watch(host, on_open, on_status)
@@ -78,21 +90,35 @@ class Launcher:
                 self._done.set()
                 host.stop()
 
+    def _tell_workers(self, **changes: Any) -> None:
+        self._launch = dataclasses.replace(self._launch, **changes)
+        try:
+            self._launch.write(self._launch_file)
+        except OSError as error:
+            log.warning("the workers cannot be told anything more: %s", error)
+
     def _on_signal(self, *_: object) -> None:
         self._signals += 1
 
     def _workers(self, host: Server) -> list[Status]:
         """The status of each live worker. Raises if any has given up."""
-        statuses = []
-        for path in self._status_dir.glob("[0-9]*.json"):
-            status, written = read_json(path), path.stat().st_mtime
-            if written >= self._began and status.get("error"):
-                raise StartError(status["error"])
-            if status and written >= max(self._began, time.time() - 5):
-                statuses.append(status)
+        entries = status_files.read(self._status_dir, self._launch.began)
+        for _, status, _ in entries:
+            if status["error"]:  # The user knows the model by its own folder, and not by our copy.
+                raise StartError(status["error"].replace(str(host.model_root), str(self._model.root)))
         if not host.running:
-            raise StartError(f"{host.title} exited. Its own messages, if any, are above.")
-        return statuses
+            raise StartError(f"{host.title} exited. If it left no message above and nobody killed it, memory ran out.")
+        alive = {entry.pid for entry in entries if status_files.is_alive(entry.pid)}
+        for pid in self._pids - alive:
+            log.error(
+                "the worker with pid %d died, and its open requests have failed. %s starts another, and new requests "
+                "wait for that. %s",
+                pid,
+                host.title,
+                "If nobody killed it, memory ran out: add memory, or lower max_open_bytes.",
+            )
+        self._pids = alive
+        return [status for pid, status, written in entries if pid in alive and written >= time.time() - 5]
 
     def _start(self, host: Server, on_status: Callable[[Status], None]) -> bool:
         """Waits, with the ports shut, until every worker's model has answered."""
@@ -105,6 +131,9 @@ class Launcher:
             elif time.monotonic() - seen_at > 6 * self._settings.hang_timeout:
                 raise StartError(f"{host.title} could not start its worker. Its own messages, if any, are above.")
             if sum(status["ready"] for status in workers) >= self._settings.workers:
+                if len(versions := {status["model_version"] for status in workers}) > 1:
+                    raise StartError("The model's files changed while the workers were loading them. Start again.")
+                self._tell_workers(proven_version=versions.pop())
                 return True
             time.sleep(_POLL)
         return False
@@ -141,34 +170,40 @@ class Launcher:
             self._done.wait(3 if self._answered_at else _POLL)
 
     def _drain(self) -> None:
-        """Serves on until each worker has given its status twice, with nothing in between and nothing open."""
+        """Serves on while requests keep coming, until the workers refuse new ones so as to finish the rest in time."""
         log.info("stopping once open requests are answered, in %g s at most", _DRAIN_SECONDS)
-        quiet = threading.Event()
-
-        def wait_for_quiet() -> None:
-            served: dict[int | None, int] = {}  # Workers take turns to answer, and each counts its own requests.
-            unchanged = 0
-            while not self._done.is_set():
-                status = self._ask_status(_DRAIN_SECONDS)
-                still = status and served.get(status["engine_pid"]) == status["requests"]
-                unchanged = unchanged + 1 if status and still and not status["open_requests"] else 0
-                if status:
-                    served[status["engine_pid"]] = status["requests"]
-                if unchanged >= self._settings.workers and not self._any_busy():
-                    quiet.set()
-                time.sleep(_QUIET_SECONDS / self._settings.workers)
-
-        threading.Thread(target=wait_for_quiet, daemon=True).start()
         deadline = time.monotonic() + _DRAIN_SECONDS - 1
+        self._tell_workers(stop_at=deadline - 1)
+        quiet = threading.Event()
+        threading.Thread(target=self._wait_for_quiet, args=[quiet], daemon=True).start()
         while not quiet.wait(_POLL) and self._signals < 2:
+            statuses = self._fresh_statuses()
+            if statuses and all(status["drained"] for status in statuses):
+                time.sleep(_QUIET_SECONDS)  # for the last replies to leave
+                break
             if time.monotonic() > deadline:
-                log.warning("stopping with requests still arriving or open")
+                log.warning("stopping with requests still open")
                 break
 
-    def _any_busy(self) -> bool:
-        """With several workers, a status request may pass through an idle one."""
-        fresh = (path for path in self._status_dir.glob("[0-9]*.json") if path.stat().st_mtime > time.time() - 5)
-        return self._settings.workers > 1 and any(read_json(path).get("busy") for path in fresh)
+    def _wait_for_quiet(self, quiet: threading.Event) -> None:
+        """Until each worker has given its status twice, with nothing in between and nothing open."""
+        served: dict[int | None, int] = {}  # Workers take turns to answer, and each counts its own requests.
+        unchanged = 0
+        while not self._done.is_set():
+            status = self._ask_status(_DRAIN_SECONDS)
+            still = status and served.get(status["engine_pid"]) == status["requests"]
+            unchanged = unchanged + 1 if status and still and not status["open_requests"] else 0
+            if status:
+                served[status["engine_pid"]] = status["requests"]
+            # With several workers, a status request may pass through an idle one.
+            busy = self._settings.workers > 1 and any(each["busy"] for each in self._fresh_statuses())
+            if unchanged >= self._settings.workers and not busy:
+                quiet.set()
+            time.sleep(_QUIET_SECONDS / self._settings.workers)
+
+    def _fresh_statuses(self) -> list[Status]:
+        entries = status_files.read(self._status_dir, max(self._launch.began, time.time() - 5))
+        return [status for _, status, _ in entries if not status["error"]]
 
     def _ask_status(self, timeout: float) -> Status | None:
         connection = http.client.HTTPConnection(*self._inference.local, timeout=timeout)
@@ -181,6 +216,17 @@ class Launcher:
             return None
         finally:
             connection.close()
+
+
+def _check_free(address: Address) -> None:
+    if not (problem := address.why_unusable()):
+        return
+    holder = address.holder()
+    message = f"Cannot listen on {address.url}: {problem}{f' by {holder}' if holder else ''}."
+    message += " Choose another address or port."
+    if holder and "safeserve" in holder:
+        message += " A safeserve also takes the port two above its own, for its metrics. --metrics-port moves those."
+    raise StartError(message)
 
 
 def _absolute_paths(environ: dict[str, str]) -> dict[str, str]:

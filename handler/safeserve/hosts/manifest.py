@@ -36,7 +36,8 @@ def host_files(name: str, version: str, settings: Settings, continuous: bool) ->
         # Left alone, TorchServe starts a worker per core, each with its own copy of the model.
         "minWorkers": settings.workers or 1,
         "maxWorkers": settings.workers or 1,
-        "batchSize": 128 if continuous else 32,
+        # With room to spare, so that a request that does not fit reaches us and is refused, and does not wait unseen.
+        "batchSize": settings.max_open_requests + 128 if continuous else 32,
         "continuousBatching": json.dumps(continuous),
         "maxBatchDelay": 1,  # 0 would be read as 100 ms
         "responseTimeout": math.ceil(settings.request_timeout + RESPONSE_MARGIN),

@@ -15,7 +15,7 @@ from safeserve.core.errors import Kind
 from safeserve.core.requests import Result
 from safeserve.supervisor.supervisor import Status
 
-ABANDONED = "abandoned"  # the outcome of a stream whose caller left
+ABANDONED = "abandoned"  # the outcome of a request whose caller left
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
@@ -31,7 +31,9 @@ class Update(NamedTuple):
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, lost_workers: int = 0) -> None:
+        """The host keeps what a worker had counted, but that worker's own end is left for its successor to count."""
+        self._lost_workers = lost_workers
         self._lock = threading.Lock()
         # A series must exist before its first event, or a rate over it misses that event.
         self._outcomes = Counter(dict.fromkeys(["ok", ABANDONED, *(kind.label for kind in Kind)], 0))
@@ -59,9 +61,12 @@ class Metrics:
         with self._lock:
             counters = self._counters(status)
         modes = {Series("safeserve_mode", ("mode", mode)): mode == status["mode"] for mode in status["ladder"]}
-        for series, value in (counters | modes).items():
+        gauges = {**modes, Series("safeserve_open_requests"): status["open_requests"]}
+        if version := status["model_version"]:
+            gauges[Series("safeserve_model_info", ("model_version", version))] = 1
+        for series, value in (counters | gauges).items():
             if value != self._reported.get(series):
-                gauge = series in modes
+                gauge = series in gauges
                 yield Update(series, float(value) - (0 if gauge else self._reported.get(series, 0)), gauge)
                 self._reported[series] = value
 
@@ -71,7 +76,8 @@ class Metrics:
             Series("safeserve_tokens_total"): self._tokens,
             Series("safeserve_generated_tokens_total"): self._generated,
             Series("safeserve_truncations_total"): self._truncated,
-            Series("safeserve_restarts_total"): status["restarts"],
+            Series("safeserve_restarts_total"): status["restarts"] + self._lost_workers,
+            Series("safeserve_worker_restarts_total"): self._lost_workers,
             Series("safeserve_fallbacks_total"): sum(each["outcome"] != "passed" for each in status["attempts"]),
             Series("safeserve_request_seconds_sum"): round(self._seconds, 3),
             Series("safeserve_request_seconds_count"): sum(self._latencies),

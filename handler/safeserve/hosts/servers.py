@@ -9,24 +9,37 @@ import contextlib
 import importlib.util
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
+import threading
 import zipfile
 from pathlib import Path
 from typing import Any, ClassVar
 
 from safeserve.checkpoint import archive
 from safeserve.checkpoint.folder import Checkpoint
+from safeserve.core import machine
 from safeserve.core.errors import StartError
 from safeserve.core.lifeline import Lifeline
+from safeserve.core.log import log
 from safeserve.core.settings import Settings
-from safeserve.hosts import manifest
-from safeserve.hosts.address import Address
+from safeserve.hosts import manifest, snapshot
+from safeserve.hosts.address import Address, unreachable_host
 
 INSTALL_JAVA = "sudo apt-get install -y default-jre-headless"
 # The JVM only moves bytes. These keep it small, and keep its compiler and collector off the model's cores.
-JVM_OPTIONS = "-XX:+UseSerialGC -XX:TieredStopAtLevel=1 -Xms32m -XX:+ExitOnOutOfMemoryError"
+JVM_OPTIONS = "-XX:+UseSerialGC -XX:TieredStopAtLevel=1 -Xms32m"
+# TorchServe cannot bound its queue in bytes, but it answers 507 to a body that its heap has no room for. So the heap
+# is the bound. These options keep all the other buffers out of it: they grow in place, and are freed at once.
+_NETTY_OPTIONS = (
+    "-Dio.netty.allocator.type=unpooled -Dio.netty.maxDirectMemory=1099511627776 "
+    "-Dio.netty.tryReflectionSetAccessible=true --add-opens=java.base/java.nio=ALL-UNNAMED"
+)
+_LEAST_HEAP, _MOST_HEAP = 256 * 2**20, 1536 * 2**20  # A batch must stay below the 2 GiB that a buffer can hold.
+_HEAP_SHARE = 8  # of the free memory. A body is also copied into the batch, and into the worker.
+_CHATTER = re.compile(r"Warning: \w+ is using|Model server started|WARNING: sun\.reflect|nvidia-smi not available")
 
 _BOOT = (
     "import sys; sys.path.insert(0, {root!r}); from safeserve.core.lifeline import hold; hold({end}); "
@@ -52,17 +65,24 @@ LOG_CONFIG = """<Configuration status="off">
 """
 
 
+def _heap_bytes(settings: Settings) -> int:
+    share = min(max(machine.free_memory() / _HEAP_SHARE, _LEAST_HEAP), _MOST_HEAP)
+    return int(max(share, 4 * settings.max_reply_bytes, 8 * settings.max_body_bytes))
+
+
 class Server:
     title: ClassVar[str]
     module: ClassVar[str]
     package: ClassVar[str]
     options: ClassVar[str]
     gate: ClassVar[str]
+    jvm_options: ClassVar[str] = ""
 
     def __init__(
         self,
         home: Path,
         model: Checkpoint,
+        copy_model: bool,
         name: str,
         settings: Settings,
         environ: dict[str, str],
@@ -76,9 +96,8 @@ class Server:
         for relative, text in manifest.host_files(name, "v1", settings, continuous=True).items():
             (folder / relative).parent.mkdir(parents=True, exist_ok=True)
             (folder / relative).write_text(text)
-        (folder / manifest.MODEL_FOLDER).symlink_to(model.root)
-        if model.code.is_dir():
-            (folder / "code").symlink_to(model.code)
+        self.model_root = folder / manifest.MODEL_FOLDER
+        snapshot.place(model, self.model_root, folder / "code", copy_model)
         (folder / "safeserve").symlink_to(manifest.PACKAGE)
         properties = {
             "inference_address": ports[0].url,
@@ -89,7 +108,7 @@ class Server:
             # Room above our own limit, because the host's refusal has an empty body and ours names the cause.
             "max_request_size": min(4 * settings.max_body_bytes + 2**20, 2**31 - 1),
             "max_response_size": settings.max_reply_bytes + 2**20,
-            "vmargs": JVM_OPTIONS,
+            "vmargs": f"{JVM_OPTIONS} -Xmx{_heap_bytes(settings) // 2**20}m {self.jvm_options}",
         } | self._own_properties(settings, ports)
         (home / "config.properties").write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
         (home / "log4j2.xml").write_text(LOG_CONFIG)
@@ -102,9 +121,19 @@ class Server:
             cwd=home,
             env=environ | {"TMPDIR": str(home), "TEMP": str(home)},  # where it keeps its pid file and sockets
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             pass_fds=[self._lifeline.end],
         )
+        self._relay = threading.Thread(target=self._relay_output, daemon=True)
+        self._relay.start()
+
+    def _relay_output(self) -> None:
+        """The JVM says on its standard output why it cannot start, or has crashed."""
+        assert self._process.stdout
+        with self._process.stdout as output:
+            for line in (each.decode(errors="replace").strip() for each in output):
+                if line and not _CHATTER.match(line):
+                    log.warning("%s says: %s", self.title, line)
 
     def _own_properties(self, settings: Settings, ports: list[Address]) -> dict[str, Any]:
         raise NotImplementedError
@@ -139,11 +168,13 @@ class Server:
         """Ends the JVM and its workers, and through their own lifelines the engines."""
         self._lifeline.cut()
         self._process.wait()
+        self._relay.join(1)
 
 
 class TorchServe(Server):
     title, module, package, options = "TorchServe", "ts", "torchserve", "--ncs --ts-config"
     gate = "gate.mar"
+    jvm_options = _NETTY_OPTIONS
 
     def _gate_url(self) -> str:
         return f"file://{self._gate}"
@@ -158,8 +189,9 @@ class TorchServe(Server):
         return {
             "allowed_urls": self._gate_url(),
             "metrics_address": ports[1].url,
-            "grpc_inference_port": 0,
-            "grpc_management_port": 0,
+            **{f"grpc_{api}_port": 0 for api in ("inference", "management")},
+            **{f"grpc_{api}_address": unreachable_host() for api in ("inference", "management")},
+            "prefer_direct_buffer": "true",
             "disable_token_authorization": "true",
             "disable_system_metrics": "true",
             "metrics_mode": "prometheus",

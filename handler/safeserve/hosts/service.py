@@ -4,16 +4,17 @@ import time
 import traceback
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from safeserve.core.errors import Kind, RequestError
+from safeserve.core.errors import Kind, Refusal, RequestError
 from safeserve.core.log import log
 from safeserve.core.requests import Result, Token
 from safeserve.core.settings import Settings
+from safeserve.hosts.admission import Admission, estimate_work
 from safeserve.hosts.hooks import Hooks
 from safeserve.hosts.metrics import ABANDONED, Metrics
 from safeserve.supervisor.ledger import Outcome
-from safeserve.supervisor.supervisor import Supervisor
+from safeserve.supervisor.supervisor import Status, Supervisor
 from safeserve.wire import encode, generated, profiles
 from safeserve.wire.decode import decode
 from safeserve.wire.message import EVENTS, Incoming, Reply, Request
@@ -21,27 +22,50 @@ from safeserve.wire.message import EVENTS, Incoming, Reply, Request
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class _Caller:
+    """What is kept of a request's headers, for its reply."""
+
+    accept: str
+    profile: str
+    is_openai: bool
+    context: Any
+
+    def error_reply(self, error: RequestError) -> Reply:
+        return encode.error_reply(error, self.profile, self.is_openai)
+
+
 @dataclass
 class _Call:
     request: Request
     number: int
-    accept: str
-    profile: str
+    caller: _Caller
     started: float
+    restarts: int  # of engines, before it came
     sent: int | None  # a stream's tokens so far
 
 
 class Service:
     """Requests are known by the host's ids. No method raises, since a host would fail a whole batch for it."""
 
-    def __init__(self, supervisor: Supervisor, settings: Settings, metrics: Metrics, hooks: Hooks) -> None:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        settings: Settings,
+        metrics: Metrics,
+        hooks: Hooks,
+        add_to_status: Callable[[Status], Status] = lambda status: status,
+    ) -> None:
         """Returns once the model has answered, or raises StartError."""
         self._supervisor = supervisor
         self._settings = settings
         self._metrics = metrics
         self._hooks = hooks
+        self._add_to_status = add_to_status
         self._traits = supervisor.wait_until_ready()
         self.generates = self._traits.budgets is not None
+        self.model_version = str(supervisor.model_version)
+        self.admission = Admission(settings)
         self._calls: dict[str, _Call] = {}
         self._requests = 0
 
@@ -49,36 +73,41 @@ class Service:
         return request_id in self._calls
 
     def keep_only(self, ids: Collection[str]) -> None:
-        """Stops work on the requests whose callers have left."""
+        """The host has dropped the others, because their callers have left."""
         for request_id in self._calls.keys() - ids:
-            call = self._calls.pop(request_id)
-            self._supervisor.cancel(call.number)
-            self._count(ABANDONED, call.started)
+            self.abandon(request_id)
+
+    def abandon(self, request_id: str) -> Reply:
+        """Stops work on a request whose caller has left. The reply is for a host that has to be given one."""
+        call = self._close(request_id)
+        self._supervisor.cancel(call.number)
+        self._count(ABANDONED, call.started)
+        log.warning(
+            "request %s was dropped after %.1f s: its caller has left", request_id, time.monotonic() - call.started
+        )
+        return call.caller.error_reply(Refusal("The request was dropped, because its connection had closed.", 1))
+
+    def refuse_the_rest(self) -> None:
+        """Any thread may call this. The replies come from `collect`."""
+        self._supervisor.fail_all(Refusal("The server stopped before the request was finished.", 1))
 
     def open(self, batch: dict[str, Incoming]) -> dict[str, Reply]:
         """Returns the replies that need no model. The others come from `collect`."""
         started, replies, admitted = time.monotonic(), {}, {}
         for request_id, incoming in batch.items():
-            request = _guarded(self._admit, incoming)
+            request = _guarded(self._admit, request_id, incoming)
             if isinstance(request, RequestError):
-                replies[request_id] = encode.error_reply(
-                    self._failed(request_id, request, started), self._profile(incoming)
-                )
+                replies[request_id] = self._caller(incoming).error_reply(self._failed(request_id, request, started))
             elif request.wants_status:
-                replies[request_id] = encode.json_reply(self._supervisor.status() | {"requests": self._requests})
+                status = self._add_to_status(self._supervisor.status())
+                replies[request_id] = encode.json_reply(status | {"requests": self._requests})
             else:
                 admitted[request_id] = request
+        restarts = self._supervisor.restarts
         numbers = self._supervisor.submit([request.job() for request in admitted.values()]) if admitted else []
         for (request_id, request), number in zip(admitted.items(), numbers, strict=True):
-            accept = batch[request_id].headers.get("accept", "")
-            self._calls[request_id] = _Call(
-                request,
-                number,
-                accept,
-                self._profile(batch[request_id]),
-                started,
-                0 if request.reply_type == EVENTS else None,
-            )
+            sent = 0 if request.reply_type == EVENTS else None
+            self._calls[request_id] = _Call(request, number, self._caller(batch[request_id]), started, restarts, sent)
         return replies
 
     def collect(self, seconds: float | None) -> dict[str, Reply]:
@@ -89,33 +118,47 @@ class Service:
         for request_id, call in [each for each in self._calls.items() if each[1].number in news]:
             reply = _guarded(self._reply, request_id, call, news[call.number])
             if isinstance(reply, RequestError):
+                self._close(request_id)
                 self._supervisor.cancel(call.number)
-                self._failed(request_id, reply, call.started)
-                reply = generated.error_event(reply) if call.sent else encode.error_reply(reply, call.profile)
+                reply = call.caller.error_reply(self._failed(request_id, reply, call.started))
+                reply = generated.error_event(reply) if call.sent else reply
             elif not reply.more:
+                # The wait for a new engine says nothing about the model's speed.
+                self._close(request_id, measures_pace=call.restarts == self._supervisor.restarts)
                 self._count("ok", call.started)
-            if not reply.more:
-                del self._calls[request_id]
             replies[request_id] = reply
         return replies
 
-    def _admit(self, incoming: Incoming) -> Request:
+    def _close(self, request_id: str, measures_pace: bool = False) -> _Call:
+        self.admission.release(request_id, time.monotonic(), measures_pace)
+        return self._calls.pop(request_id)
+
+    def _admit(self, request_id: str, incoming: Incoming) -> Request:
+        if incoming.size <= self._settings.max_body_bytes:  # A larger body would not fit later either.
+            self.admission.check_bytes(incoming.size)
         request = decode(self._hooks.before(incoming), self._settings, self._traits.task)
+        if request.wants_status:
+            return request
         if not self.generates:
             encode.check_reply_can_fit(
                 request, self._traits.labels, self._settings.max_reply_bytes, self._traits.dimensions
             )
+        work = estimate_work(request, self._traits.max_tokens)
+        self.admission.admit(request_id, incoming.size, work, time.monotonic())
         return request
 
-    def _profile(self, incoming: Incoming) -> str:
-        profile = _guarded(profiles.of, incoming.headers, self._settings)
-        return profile if isinstance(profile, str) else profiles.PIPELINE
+    def _caller(self, incoming: Incoming) -> _Caller:
+        headers = incoming.headers
+        profile = _guarded(profiles.of, headers, self._settings)
+        profile = profile if isinstance(profile, str) else profiles.PIPELINE
+        return _Caller(headers.get("accept", ""), profile, profiles.is_openai_client(headers), incoming.context)
 
     def _reply(self, request_id: str, call: _Call, news: Outcome | list[Token]) -> Reply:
         request, limit = call.request, self._settings.max_reply_bytes
         if isinstance(news, RequestError):
-            subject = "" if news.index is None else request.name(news.index) + " "
-            raise RequestError(news.kind, subject + news.message, news.got)
+            if news.index is None:
+                raise news
+            raise RequestError(news.kind, f"{request.name(news.index)} {news.message}", news.got)
         if not isinstance(news, Result):
             seen, call.sent = call.sent or 0, (call.sent or 0) + len(news)
             return generated.events(request.records[0], news, seen, None, request_id)
@@ -127,11 +170,12 @@ class Service:
             reply = generated.reply(request, news.predictions, request_id, limit)
         else:
             reply = encode.encode(request, news.predictions, limit)
-        return self._hooks.after(reply, call.accept, limit)
+        reply = reply._replace(warning=f"{request.skipped.warning} {reply.warning}".strip())
+        return self._hooks.after(reply, call.caller.accept, call.caller.context, limit)
 
     def _failed(self, request_id: str, error: RequestError, started: float) -> RequestError:
         self._count(error.kind.label, started)
-        level = log.error if error.kind.status >= 500 else log.warning
+        level = log.error if error.kind.status >= 500 and error.kind is not Kind.OVERLOADED else log.warning
         level("request %s failed with %d %s: %s", request_id, error.kind.status, error.kind.label, error.message)
         return error
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from safeserve.core.errors import Kind, RequestError, StartError
-from safeserve.hosts import batches
+from safeserve.hosts import contexts
 from safeserve.hosts.worker import Worker
 from safeserve.wire import encode
 
@@ -28,7 +28,7 @@ class _Model:
         self._batch = context.request_ids
         if isinstance(self._worker, StartError):
             reply = encode.error_reply(RequestError(Kind.UNAVAILABLE, f"The model cannot serve: {self._worker}"))
-            batches.describe(context, self._place, reply)
+            contexts.describe_reply(context, self._place, reply)
             return reply.body
         return self._worker.handle_one(body.encode() if isinstance(body, str) else body, context, self._place)
 

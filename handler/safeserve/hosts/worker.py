@@ -1,6 +1,5 @@
 """The host adapter: finds the model, starts the service, and reports to the host."""
 
-import contextlib
 import dataclasses
 import os
 import re
@@ -12,16 +11,18 @@ from safeserve.checkpoint import hub
 from safeserve.checkpoint.folder import inspect
 from safeserve.checkpoint.locate import has_model
 from safeserve.core import machine
-from safeserve.core.cache import write_json
 from safeserve.core.errors import StartError
 from safeserve.core.log import log, log_to_stderr
 from safeserve.core.protocol import Model
 from safeserve.core.settings import Settings, trusts_code
-from safeserve.hosts import manifest
-from safeserve.hosts.batches import Batches, is_torchserve
+from safeserve.hosts import manifest, status_files
+from safeserve.hosts.batches import Batches
+from safeserve.hosts.contexts import is_torchserve
 from safeserve.hosts.hooks import Hooks, find_hooks
+from safeserve.hosts.launch import Launch
 from safeserve.hosts.metrics import Metrics
 from safeserve.hosts.service import Service
+from safeserve.hosts.status_files import Losses
 from safeserve.supervisor.supervisor import Status, Supervisor
 
 _HOST_START_TIMEOUT = 120  # TorchServe's, for an archive that sets none
@@ -33,28 +34,33 @@ class Worker:
         # We want the bytes: the host's own decoding loses charsets, and on MMS a bad body kills the worker.
         os.environ["TS_DECODE_INPUT_REQUEST"] = os.environ["MMS_DECODE_INPUT_REQUEST"] = "false"
         self._context = context
-        self._metrics = Metrics()
         self._status_dir = os.environ.get("SAFESERVE_STATUS_DIR", "")
+        self._launch = launch = Launch.read()
+        self._inherited = status_files.take_over(Path(self._status_dir), launch.began) if launch else Losses()
+        self._metrics = Metrics(lost_workers=min(1, self._inherited.workers))
         self._published: tuple[float, Status] = (0.0, {})
-        self._loaded = False
+        self._service: Service | None = None
         self._busy_until = 0.0
         supervisor = None
         try:
-            model, code = _find_model(context, prefer_hub)
+            model, code = _find_model(context, prefer_hub, launch)
             # Our code may have come in SageMaker's code folder, and the model from elsewhere.
             beside = manifest.PACKAGE.parent
-            hooks = Hooks(find_hooks(beside if beside.name == "code" else code), context)
+            hooks = Hooks(find_hooks(beside if beside.name == "code" else code))
             self._settings, self._status_dir = model.settings, model.settings.status_dir
             supervisor = Supervisor(model, self._observe)
-            service = Service(supervisor, model.settings, self._metrics, hooks)
-            self._batches = Batches(service, bool(_host_config(context).get("continuousBatching")))
+            service = Service(supervisor, model.settings, self._metrics, hooks, self._with_losses)
+            if launch and launch.proven_version not in (None, service.model_version):
+                raise StartError("The model's files have changed since the server started. Restart it to serve them.")
+            continuous = bool(_host_config(context).get("continuousBatching"))
+            self._batches = Batches(service, continuous, hooks.defined, launch.port if launch else None)
         except StartError as error:
             if supervisor:
                 supervisor.close()
             log.error("the model cannot serve: %s", error)
             self._write_status({"ready": False, "error": str(error)})
             raise StartError(str(error)) from None
-        self._loaded = True
+        self._service = service
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
         self._busy_until = time.monotonic() + self._settings.request_timeout + manifest.RESPONSE_MARGIN
@@ -66,26 +72,36 @@ class Worker:
     def handle_one(self, body: bytes | None, context: Any, place: int) -> bytes:
         return self._batches.handle_one(body, context, place)
 
+    def _with_losses(self, status: Status) -> Status:
+        return status | {
+            "restarts": status["restarts"] + self._inherited.engines,
+            "worker_restarts": self._inherited.workers,
+        }
+
     def _observe(self, status: Status) -> None:
         """Called on the supervisor's thread."""
-        if leaving := status["error"] and self._loaded:
+        service = self._service
+        if leaving := status["error"] and service:
             log.error("the model can no longer serve, so this worker exits: %s", status["error"])
             time.sleep(1)  # for the replies to the open requests, since the launcher ends the host on reading the error
+        if service and self._launch and (launch := Launch.read()) and launch.stop_at:
+            service.admission.stop_by(launch.stop_at)
         now = time.monotonic()
-        status = status | {"ready": status["ready"] and self._loaded}
+        drained = bool(service and service.admission.drained(now))
+        if service and service.admission.out_of_time(now):  # A reply that says so is better than a reset.
+            service.refuse_the_rest()
+        status = status | {"ready": status["ready"] and bool(service), "drained": drained}
         then, before = self._published
-        if now - then >= 1 or any(status[name] != before[name] for name in ("ready", "mode", "error")):
+        if now - then >= 1 or any(status[name] != before[name] for name in ("ready", "mode", "error", "drained")):
             self._published = (now, status)
-            self._write_status(status | {"busy": now < self._busy_until or not self._loaded})
+            self._write_status(self._with_losses(status) | {"busy": now < self._busy_until or not service})
             self._send_metrics(status)
         if leaving:
             os._exit(1)
 
     def _write_status(self, status: Status) -> None:
         if self._status_dir:
-            with contextlib.suppress(OSError):
-                Path(self._status_dir).mkdir(parents=True, exist_ok=True)
-                write_json(Path(self._status_dir, f"{os.getpid()}.json"), status)
+            status_files.write(Path(self._status_dir), status)
 
     def _send_metrics(self, status: Status) -> None:
         if not is_torchserve(self._context):
@@ -103,7 +119,7 @@ class Worker:
             self._context.metrics.add_metric(name, round(value, 3), "count", None, dimensions, kind)
 
 
-def _find_model(context: Any, prefer_hub: bool) -> tuple[Model, Path]:
+def _find_model(context: Any, prefer_hub: bool, launch: Launch | None) -> tuple[Model, Path]:
     model_dir, named = Path(context.system_properties["model_dir"]).resolve(), os.environ.get("HF_MODEL_ID")
     if named and (prefer_hub or not has_model(model_dir)):
         model_dir = hub.download(named, trusts_code(os.environ))
@@ -115,7 +131,8 @@ def _find_model(context: Any, prefer_hub: bool) -> tuple[Model, Path]:
     if is_torchserve(context):  # It kills a worker that is still loading at its own limit, so ours has to come first.
         limit = 0.9 * config.get("startupTimeout", _HOST_START_TIMEOUT)
         settings = dataclasses.replace(settings, start_timeout=min(settings.start_timeout, limit))
-    return Model(checkpoint.root.resolve(), settings, gpu or 0), checkpoint.code
+    version = launch.archive_version if launch else checkpoint.version  # The launcher writes a manifest of its own.
+    return Model(checkpoint.root.resolve(), settings, gpu or 0, version), checkpoint.code
 
 
 def _host_config(context: Any) -> dict[str, Any]:

@@ -21,6 +21,10 @@ class Ladder:
         self._built: dict[str, bool] = {}  # whether each mode's artifact was already in the cache
         self._rebuilt: set[str] = set()
         self._kills = dict.fromkeys(self.modes, 0)
+        for mode in self.modes:
+            if isinstance(mode, modes.Untrusted):
+                cause = "the model's own files name it, and importing it would run their code"
+                self._close(mode, "skipped", Failure(cause, remedies.TRUST_BACKEND))
         for obstacle in findings.obstacles:
             self._rule_out(obstacle)
         self._check_storage()

@@ -1,17 +1,20 @@
 """Every request that is not answered yet: where it is, and how many engines have died holding it."""
 
+import dataclasses
 import hashlib
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.requests import Job, Result, Token
+from safeserve.core.requests import Decoding, Job, Result, Token
 
 Outcome = Result | RequestError
 
 _ALONE_AFTER = 2  # deaths
 _CONVICTED_AFTER = 2  # deaths of an eager engine that held nothing else
 _PARDONS = 3
+_PROBATION_SECONDS = 1.0
 _REFUSAL_SECONDS = 600
 _MOST_REFUSED = 1024
 
@@ -21,10 +24,20 @@ class _Entry:
     job: Job
     deadline: float
     engine: int | None = None
+    sent_at: float = 0.0
     deaths: int = 0
     strikes: int = 0
     pardons: int = 0
     tokens: list[Token] = field(default_factory=list)
+
+    @property
+    def suspect(self) -> bool:
+        return self.deaths >= _ALONE_AFTER
+
+    def pardon(self, deaths_left: int) -> None:
+        """Only so often, or a request that ends engines late in its work would never be found."""
+        if self.deaths > deaths_left and self.pardons < _PARDONS and not self.strikes:
+            self.deaths, self.pardons = deaths_left, self.pardons + 1
 
 
 class Ledger:
@@ -52,9 +65,15 @@ class Ledger:
     def extend(self, number: int, tokens: list[Token]) -> None:
         if entry := self._open.get(number):
             entry.tokens += tokens
-            # A long stream may outlive several engines. If it goes on after a death, that death was not its doing.
-            if 0 < entry.deaths < _ALONE_AFTER and entry.pardons < _PARDONS:
-                entry.deaths, entry.pardons = 0, entry.pardons + 1
+            # A generation resumes where it was. If it gets past that place, the death was not its doing.
+            entry.pardon(deaths_left=0)
+
+    def survived_a_step(self, engine: int, now: float) -> None:
+        """A long request that has run on its own for a while stops keeping the others out."""
+        if any(entry.engine is None for entry in self._open.values()):
+            for entry in self._open.values():
+                if entry.engine == engine and now - entry.sent_at >= _PROBATION_SECONDS:
+                    entry.pardon(deaths_left=_ALONE_AFTER - 1)
 
     def add(self, number: int, job: Job, deadline: float, now: float) -> None:
         self._refused = {digest: refusal for digest, refusal in self._refused.items() if refusal[0] > now}
@@ -65,13 +84,18 @@ class Ledger:
         else:
             self._open[number] = _Entry(job, deadline)
 
-    def assign(self, engine: int) -> dict[int, Job]:
-        """The requests to send now. After two deaths a request runs alone, so that the next death names its cause."""
+    def assign(self, engine: int, now: float) -> dict[int, Job]:
+        """The requests to send now.
+
+        After two deaths a request is a suspect. Suspects go one at a time, and the others wait until each is answered
+        or pardoned. The one with the most deaths meets a new engine first, and so alone: the next death is its own.
+        """
         chosen = [number for number, entry in self._open.items() if entry.engine is None]
-        if suspects := [number for number, entry in self._open.items() if entry.deaths >= _ALONE_AFTER]:
-            chosen = [] if self.held_by(engine) else [number for number in suspects if number in chosen][:1]
+        if suspects := {number: entry for number, entry in self._open.items() if entry.suspect}:
+            running = any(entry.engine is not None for entry in suspects.values())
+            chosen = [] if running else [max(suspects, key=lambda number: suspects[number].deaths)]
         for number in chosen:
-            self._open[number].engine = engine
+            self._open[number].engine, self._open[number].sent_at = engine, now
         return {number: self._open[number].job._replace(resume=tuple(self.tokens(number))) for number in chosen}
 
     def close(self, number: int, outcome: Outcome, now: float) -> None:
@@ -95,16 +119,24 @@ class Ledger:
         held = self.held_by(engine)
         for number in held:
             entry = self._open[number]
-            entry.strikes += eager and len(held) == 1 and entry.deaths >= _ALONE_AFTER
+            entry.strikes += eager and len(held) == 1 and entry.suspect
             entry.deaths += 1
             entry.engine = None
             if entry.strikes >= _CONVICTED_AFTER:
                 message = (
                     f"This request ended the engine twice on its own ({cause}). "
-                    f"The same texts are refused for {_REFUSAL_SECONDS // 60} minutes."
+                    f"The same request is refused for {_REFUSAL_SECONDS // 60} minutes."
                 )
                 self.close(number, RequestError(Kind.MODEL_FAILED, message), now)
 
 
 def _digest(job: Job) -> bytes:
-    return hashlib.sha256(repr(job.texts).encode(errors="replace")).digest()
+    """Of the texts and the parameters, but for the seed, which is drawn anew for each request."""
+    digest = hashlib.sha256(repr(job.texts).encode(errors="replace"))
+    for options, _ in itertools.groupby(map(_unseeded, job.options)):
+        digest.update(repr(options).encode(errors="replace"))
+    return digest.digest()
+
+
+def _unseeded(options: object) -> object:
+    return dataclasses.replace(options, seed=None, rank=0) if isinstance(options, Decoding) else options

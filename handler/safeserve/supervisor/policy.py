@@ -4,6 +4,7 @@ Every event only updates the state; `_reconcile` then does whatever that state c
 and a fallback are the same thing: serve eagerly, then climb to the best mode that is left.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,18 +23,19 @@ from safeserve.core.protocol import (
     Findings,
     Plan,
     Ready,
-    Threads,
     Trying,
     Work,
 )
 from safeserve.core.requests import Job, Result
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import catalogue, remedies
+from safeserve.supervisor import liveness
 from safeserve.supervisor.ladder import Ladder
 from safeserve.supervisor.ledger import Ledger, Outcome
 from safeserve.supervisor.processes import Usage
 
 _START_DELAYS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0)  # after each failed start in a row; one more is fatal
+_LONGEST_OUTAGE = 3  # times what one replacement may take
 _RECENT = 60.0
 _LONGEST_CLIMB_DELAY = 30.0
 
@@ -57,9 +59,8 @@ class Engine:
     number: int
     plan: Plan
     role: Role
-    progress_at: float
+    watch: liveness.Watch
     cpu_seconds: float = 0.0
-    threads: int | None = None
     precision: str | None = None  # on trial in the first engine
     cpu_before: float = 0.0  # that trial
 
@@ -92,7 +93,9 @@ class Policy:
         self._spoiled: dict[str, Failure] = {}
         self._deaths: list[float] = []
         self._failed_starts = 0
-        self._start_at = self._climb_at = self._began = now
+        self._start_at = self._climb_at = self._began = self._lost_at = now
+        self._first_start: float | None = None  # seconds
+        self._slowest_step = 0.0
         self.ledger = Ledger(self._answered)
         self.ladder: Ladder | None = None
         self.findings: Findings | None = None
@@ -125,15 +128,17 @@ class Policy:
 
     def hear(self, number: int, message: Any, now: float) -> None:
         engine = self._engines[number]
-        engine.progress_at = now
+        engine.watch.alive_at = now
         match message:
             case Answers(outcomes, tokens):
                 for request, fresh in tokens.items():
                     self.ledger.extend(request, fresh)
                 for request, outcome in outcomes.items():
                     self.ledger.close(request, outcome, now)
-            case Ready(findings, speedup):
-                self._promote(engine, findings, speedup)
+                self.ledger.survived_a_step(number, now)
+                engine.watch.delivered(now, owes_more=bool(self.ledger.held_by(number)))
+            case Ready():
+                self._promote(engine, message, now)
             case Trying(precision):
                 engine.precision, engine.cpu_before = precision, engine.cpu_seconds
             case Built(cached) if self.ladder:
@@ -153,38 +158,47 @@ class Policy:
         for engine in list(self._engines.values()):
             if engine.number in self._engines:
                 self._watch(engine, now)
-        if not self.ready and not self.fatal and now - self._began > self._settings.start_timeout:
-            self.fatal = Failure(
-                f"the model did not load in {self._settings.start_timeout:g} s", "Raise start_timeout."
-            )
+        self.fatal = self.fatal or self._outage(now)
         self._reconcile(now)
 
+    def _outage(self, now: float) -> Failure | None:
+        """A server that cannot get an engine has to exit, since its host's ping would go on saying that it is well."""
+        if not self.ready and now - self._began > self._settings.start_timeout:
+            return Failure(f"the model did not load in {self._settings.start_timeout:g} s", "Raise start_timeout.")
+        limit = _LONGEST_OUTAGE * self._limits(Role.STARTING).deadline
+        if self.ready and not self.engine(Role.SERVING) and now - self._lost_at > limit:
+            return Failure(f"no engine could be started in {limit:.0f} s", remedies.HUNG)
+        return None
+
+    def _limits(self, role: Role) -> liveness.Limits:
+        if role is Role.STARTING:
+            return liveness.for_start(self._settings, self._first_start)
+        if role is Role.TRIAL:
+            return liveness.for_trial(self._settings)
+        return liveness.for_step(self._settings, self._slowest_step)
+
     def _watch(self, engine: Engine, now: float) -> None:
-        limit = self._settings.hang_timeout
-        if engine.role in (Role.SERVING, Role.RETIRING):
-            # A stuck kernel spins the CPU, so only a finished step counts as progress.
-            limit = max(limit, 5 * self.findings.traits.slowest_step if self.findings else 0)
-            if not self.ledger.held_by(engine.number):
-                engine.progress_at = now
-        else:
-            # A low-priority compile may be starved for minutes, so its deadline is in CPU time.
+        # Loading and compiling send no heartbeats, so there the use of a core is the sign of life. In a step it is
+        # not, because a stuck kernel spins.
+        if engine.role in (Role.STARTING, Role.TRIAL):
             cpu_seconds, _, runnable = self._processes.usage(engine.number)
             if runnable or abs(cpu_seconds - engine.cpu_seconds) > 0.015:
-                engine.cpu_seconds, engine.progress_at = cpu_seconds, now
-            if (
-                engine.role is Role.TRIAL or engine.precision
-            ) and cpu_seconds - engine.cpu_before > self._settings.compile_timeout:
+                engine.cpu_seconds, engine.watch.alive_at = cpu_seconds, now
+            on_trial = engine.role is Role.TRIAL or engine.precision
+            if on_trial and cpu_seconds - engine.cpu_before > self._settings.compile_timeout:
                 cause = f"it timed out after {self._settings.compile_timeout:g} s of CPU time"
-                self._lose(engine, Failure(cause, "Raise compile_timeout, or leave this mode out."), now)
+                self._lose(engine, Failure(cause, remedies.SLOW_COMPILE), now)
                 return
-        if now - engine.progress_at > limit:
-            cause = f"it hung, and timed out after {limit:.0f} s without progress"
+        if failure := engine.watch.failure(self._limits(engine.role), now):
             stopped = self._processes.usage(engine.number).stopped
-            self._lose(engine, Failure(cause, remedies.HUNG, outside=stopped), now, hung=True)
+            self._lose(engine, dataclasses.replace(failure, outside=stopped), now, hung=True)
 
-    def _promote(self, engine: Engine, findings: Findings, speedup: float | None) -> None:
+    def _promote(self, engine: Engine, ready: Ready, now: float) -> None:
+        findings, speedup = ready.findings, ready.speedup
+        engine.watch.delivered(now, owes_more=False)
+        self._slowest_step = max(self._slowest_step, ready.slowest_step)
         if self.ladder is None:
-            self.findings = findings
+            self.findings, self._first_start = findings, now - self._began
             for warning in findings.warnings:
                 log.warning("%s", warning)
             self.ladder = Ladder(findings, self._settings.compile, self._remember)
@@ -226,6 +240,8 @@ class Policy:
                 self._suspicions.append(_Suspicion(mode, failure, set(held)))
             self.ledger.take_back(engine.number, mode == EAGER, failure.cause, now)
             self.restarts += 1
+            if engine.role is Role.SERVING:
+                self._lost_at = now
             self._deaths = [*(then for then in self._deaths if now - then < _RECENT), now]
             self._climb_at = now + min(2.0 ** min(len(self._deaths) - 1, 10), _LONGEST_CLIMB_DELAY)
             # Replays have to meet an eager engine, so one that is about to take over has to wait.
@@ -243,7 +259,7 @@ class Policy:
         self._answer(number, outcome)
 
     def _start(self, plan: Plan, role: Role, now: float) -> None:
-        engine = Engine(next(self._numbers), plan, role, now)
+        engine = Engine(next(self._numbers), plan, role, liveness.Watch(owes_since=now, alive_at=now))
         self._engines[engine.number] = engine
         self._processes.start(engine.number, plan)
 
@@ -264,11 +280,8 @@ class Policy:
                 self._start(plan, Role.STARTING, now)
             return
         self.ready |= self.settled or not self._settings.wait_for_compile or self._waited_enough(now)
-        self._leave_a_core(serving)
-        idle = not self.ledger.held_by(serving.number)
-        if jobs := self.ledger.assign(serving.number):
-            if idle:
-                serving.progress_at = now
+        if jobs := self.ledger.assign(serving.number, now):
+            serving.watch.expect(now)
             self._processes.send(serving.number, Work(jobs))
 
     def _waited_enough(self, now: float) -> bool:
@@ -297,11 +310,3 @@ class Policy:
             log.info("%s %s", "preparing" if plan.build else "probing", plan.mode)
             self._start(plan, Role.TRIAL, now)
         return alone
-
-    def _leave_a_core(self, serving: Engine) -> None:
-        """Threads that share a core with a compiler spin waiting for each other."""
-        if self.findings is not None:
-            threads = max(1, self.findings.threads - bool(self.engine(Role.TRIAL)))
-            if threads != (serving.threads or self.findings.threads):
-                serving.threads = threads
-                self._processes.send(serving.number, Threads(threads))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import select
 import socket
 import threading
@@ -28,6 +29,7 @@ class Supervisor:
     def __init__(self, model: Model, observe: Callable[[Status], None] = lambda _: None, remember: bool = True) -> None:
         """`observe` gets the status a few times a second. Without `remember`, cached failures are tried again."""
         self._observe = observe
+        self._archive_version = model.version
         self._changed = threading.Condition()
         self._numbers = itertools.count(1)
         self._outcomes: dict[int, Outcome] = {}
@@ -53,6 +55,14 @@ class Supervisor:
     @property
     def findings(self) -> Findings | None:
         return self._policy.findings
+
+    @property
+    def model_version(self) -> str | None:
+        return self._archive_version or (self.findings.identity.version if self.findings else None)
+
+    @property
+    def restarts(self) -> int:
+        return self._policy.restarts
 
     def submit(self, jobs: list[Job]) -> list[int]:
         with self._changed:
@@ -85,6 +95,12 @@ class Supervisor:
             self._policy.cancel(number, RequestError(Kind.UNAVAILABLE, "The caller has left."), time.monotonic())
             self._outcomes.pop(number, None)
 
+    def fail_all(self, error: RequestError) -> None:
+        with self._changed:
+            for number in self._policy.ledger.overdue(math.inf):
+                self._policy.cancel(number, error, time.monotonic())
+            self._changed.notify_all()
+
     def status(self) -> Status:
         with self._changed:
             policy = self._policy
@@ -92,6 +108,7 @@ class Supervisor:
             traits = findings.traits if findings else None
             return {
                 "version": __version__,
+                "model_version": self.model_version,
                 **{
                     name: getattr(traits, name, None)
                     for name in ("task", "precision", "layout", "max_tokens", "labels", "dimensions")
@@ -106,6 +123,7 @@ class Supervisor:
                 "trying": trial.plan.mode if trial else None,
                 "engine_pid": self._processes.pid(serving.number) if serving else None,
                 "restarts": policy.restarts,
+                "worker_restarts": 0,  # Only a worker can know of those before it.
                 "open_requests": len(policy.ledger),
                 "error": str(policy.fatal) if policy.fatal else None,
                 "warnings": findings.warnings if findings else [],

@@ -1,6 +1,5 @@
 """Causal and sequence-to-sequence models: a prompt becomes tokens and a budget that fit the model's tables."""
 
-import bisect
 import dataclasses
 import json
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from safeserve.core.errors import Kind, RequestError
 from safeserve.core.protocol import Budgets
 from safeserve.core.requests import Decoding, Limits
 from safeserve.core.settings import Settings
-from safeserve.tasks import pretrained, sampling, versions
+from safeserve.tasks import chat, pretrained, sampling, versions
 from safeserve.tasks.tokenizing import Tokenizer, Tokens
 
 _NEW_TOKENS, _NEW_CHAT_TOKENS = 256, 1024
@@ -88,10 +87,11 @@ class Generation:
                 raise RequestError(Kind.INVALID_PARAMETER, message, asked[name])
 
         most = min(options.max_tokens or limits.max_input_tokens, limits.max_input_tokens)
-        tokens = self._tokenize(text, options, most)
-        if tokens.truncated and not self.seq2seq:  # Cutting just enough would leave room for a single token.
-            room = min(wanted, limits.max_total_tokens // 2)
-            tokens = self._tokenize(text, options, min(most, limits.max_total_tokens - room))
+        tokens = self._tokenize(self._render(json.loads(text)) if options.chat else self._prefix + text, options, most)
+        if tokens.truncated:
+            # Cutting just enough would leave room for a single token.
+            room = 0 if self.seq2seq else min(wanted, limits.max_total_tokens // 2)
+            tokens = self._cut(text, options, min(most, limits.max_total_tokens - room), most)
         source, ids = (tokens.ids, [config["decoder_start_token_id"]]) if self.seq2seq else ([], tokens.ids)
         if "max_length" in asked and "max_new_tokens" not in asked:
             wanted = asked["max_length"] - len(ids)
@@ -105,7 +105,9 @@ class Generation:
         budget = min(wanted, limits.max_total_tokens - len(ids))
         own = "max_new_tokens" in asked or "max_length" in asked or budget < wanted
         warnings = []
-        if tokens.truncated:
+        if tokens.truncated and options.chat:
+            warnings.append(f"The chat was cut to {len(tokens.ids):,} tokens, by leaving out its oldest text.")
+        elif tokens.truncated:
             end = "last" if self.tokenizer.truncation_side == "left" else "first"
             warnings.append(f"The prompt was cut to its {end} {len(tokens.ids):,} tokens.")
         if budget < wanted:
@@ -128,29 +130,23 @@ class Generation:
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
-    def _tokenize(self, text: str, options: Decoding, most: int) -> Tokens:
+    def _tokenizer(self, options: Decoding, most: int) -> Tokenizer:
         special = options.add_special_tokens and not options.chat  # A chat template writes its own.
-        start = self._defaults.get("bos_token_id")
-        limits = bounds.Bounds(self._readable, 0, 0, most, 0)
-        tokenize = Tokenizer(self.tokenizer, limits, special=special, if_empty=None if self.seq2seq else start)
+        start = None if self.seq2seq else self._defaults.get("bos_token_id")
+        return Tokenizer(self.tokenizer, bounds.Bounds(self._readable, 0, 0, most, 0), special=special, if_empty=start)
 
-        def read(whole: str) -> Tokens:
-            [tokens] = tokenize([whole], Limits(truncate=options.truncate))
-            if isinstance(tokens, RequestError):
-                raise tokens
-            return tokens
+    def _tokenize(self, text: str, options: Decoding, most: int) -> Tokens:
+        [tokens] = self._tokenizer(options, most)([text], Limits(truncate=options.truncate))
+        if isinstance(tokens, RequestError):
+            raise tokens
+        return tokens
 
+    def _cut(self, text: str, options: Decoding, wanted: int, most: int) -> Tokens:
         if not options.chat:
-            return read(self._prefix + text)
-        messages = json.loads(text)
-        if not (tokens := read(self._render(messages))).truncated:
-            return tokens
-        # Cutting tokens would take the system prompt and the template's marks. So the oldest talk goes instead.
-        talk = sum(len(each["content"]) for each in messages if each["role"] != "system")
-        cut = bisect.bisect(
-            range(talk), False, key=lambda size: not read(self._render(_without(messages, size))).truncated
-        )
-        return read(self._render(_without(messages, cut)))._replace(truncated=True)
+            return self._tokenize(self._prefix + text, options, wanted)
+        tokenizer = self._tokenizer(options, most)
+        messages = chat.shorten(json.loads(text), lambda each: tokenizer.count(self._render(each), most), wanted, most)
+        return self._tokenize(self._render(messages), options, most)._replace(truncated=True)
 
     def _render(self, messages: list[dict[str, str]]) -> str:
         if not getattr(self.tokenizer, "chat_template", None):
@@ -163,19 +159,6 @@ class Generation:
             raise RequestError(
                 Kind.INVALID_INPUT, "The model's chat template refuses these messages.", str(error)
             ) from None
-
-
-def _without(messages: list[dict[str, str]], characters: int) -> list[dict[str, str]]:
-    """Without the first so many characters of the talk, which still starts with the user."""
-    kept: list[dict[str, str]] = []
-    for message in messages:
-        content, role = message["content"], message["role"]
-        if role != "system":
-            content, characters = content[characters:], max(0, characters - len(content))
-        begun = any(each["role"] != "system" for each in kept[-1:])
-        if role == "system" or begun or (content and role == "user") or message is messages[-1]:
-            kept.append({"role": role, "content": content})
-    return kept
 
 
 def _rows(part: Any, model: Any) -> int:

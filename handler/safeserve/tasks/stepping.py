@@ -6,7 +6,7 @@ and attends to the slots that its owner filled before. Only the attention functi
 
 import copy
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +30,7 @@ class _Step:
         self.pool = pool  # keys and values by turns, a pair to a layer, each [slots, heads, size]; empty: a dry run
         self.turns = turns  # the slots to write and the mask, for each attention of a layer
         self.shapes: list[torch.Size] = []
+        self.beat: Callable[[], None] | None = None
 
 
 def _attend(
@@ -38,6 +39,8 @@ def _attend(
     """[1, heads, tokens, size] in, and [1, tokens, heads, size] out."""
     if more.get("softcap") is not None or more.get("s_aux") is not None:
         raise NotImplementedError("its attention has a cap or sinks")
+    if step.beat:
+        step.beat()
     layer, turn = divmod(len(step.shapes) // 2, len(step.turns))
     slots, mask = step.turns[turn]
     key, value = key[0].transpose(0, 1), value[0].transpose(0, 1)
@@ -100,9 +103,12 @@ class Stepper(torch.nn.Module):
         picks: torch.Tensor | None,
         pool: Sequence[torch.Tensor],
         sources: Sources | None = None,
+        beat: Callable[[], None] | None = None,
     ) -> torch.Tensor:
         """[4, tokens] and [3, slots in use] to the logits of the picked tokens, or of all."""
-        return self._call(grid, self._step(grid, table, pool, sources), picks, sources)
+        step = self._step(grid, table, pool, sources)
+        step.beat = beat
+        return self._call(grid, step, picks, sources)
 
     def _step(
         self, grid: torch.Tensor, table: torch.Tensor, pool: Sequence[torch.Tensor], sources: Sources | None

@@ -5,44 +5,64 @@ import io
 import itertools
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.requests import Text
+from safeserve.wire.media import MARK
+from safeserve.wire.message import SkippedLines
 
 _HEADINGS = ("inputs", "text")
 _QUESTION = ["question", "context"]
 _DELIMITERS = ",;\t|"
 _NO_SEPARATOR = "\ud800"  # half an emoji, which decoded text never holds
+_COLUMN_NAME = re.compile(r"|.*[_\d].*|inputs|question|id|index|label|category|class|intent|date")
 _HEADER_WITHIN = 10  # rows; a report may have a title above its table
 _REMEDY = 'Put a header row on top that names the column of texts "inputs", and quote texts that hold a separator.'
 
 Row = tuple[int, list[str]]
 
+
+class _Header(NamedTuple):
+    delimiter: str
+    line: int
+    cells: list[str]
+    names: list[str]
+
+
 csv.field_size_limit(max(csv.field_size_limit(), 2**30))  # max_text_chars is the limit, and says so
 
 
-def texts(body: str, questions: bool = False) -> Iterator[tuple[int, Text]]:
-    """Each text, with its line."""
-    body = body.rstrip("\x1a")
+def texts(body: str, skipped: SkippedLines, questions: bool = False) -> Iterator[tuple[int, Text]]:
+    """Each text, with its line. Every other row but the header is added to `skipped`."""
+    body = body.rstrip("\r\n\x1a")
     delimiters = _DELIMITERS
-    if hint := re.match(r'"?sep=([,;\t|])"?\n', body):  # Excel's
-        body, delimiters = body[hint.end() - 1 :], hint[1]
+    if hint := re.match(r'"?sep=([,;\t|])"?(?=[\r\n])', body):  # Excel's
+        body, delimiters = body[hint.end() :], hint[1]
     tables = [found for delimiter in delimiters if (found := _find_header(body, delimiter, questions))]
     if not tables and questions:
         raise RequestError(Kind.INVALID_BODY, 'The CSV needs a header row with the columns "question" and "context".')
     if not tables:
-        return _without_header(body, delimiters[0])
-    return _below_header(body, *max(tables, key=lambda found: (-found[1], len(found[2]))), questions)
+        return _without_header(body, delimiters[0], skipped)
+    header = max(tables, key=lambda found: (-found.line, len(found.names)))
+    if not hint and _may_be_a_sentence(header):
+        message = f"Line {header.line} of the CSV may be a header or a text. {_REMEDY}"
+        raise RequestError(Kind.INVALID_BODY, message)
+    return _below_header(body, header, questions, skipped)
 
 
-def _rows(body: str, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(body), delimiter=delimiter, strict=True)
-    line = 1
+def _rows(body: str, delimiter: str, skipped: SkippedLines | None = None) -> Iterator[Row]:
+    line = 1  # on which the next row starts
+    lines = enumerate(io.StringIO(body, newline=""), 1)
+    unmarked = (text.removeprefix(MARK) if number == line else text for number, text in lines)
+    reader = csv.reader(unmarked, delimiter=delimiter, strict=True)
     try:
         for cells in reader:
             # A quoted empty string is a text. Blank lines, and rows of bare separators, are not.
             if cells == [""] or any(cell.strip() for cell in cells):
                 yield line, cells
+            elif skipped:
+                skipped.add(line)
             line = reader.line_num + 1
     except csv.Error:
         message = f'The CSV has an unmatched quote at line {line}. Quote the whole text, and write " inside it as "".'
@@ -57,24 +77,29 @@ def _headings(cells: list[str]) -> list[str]:
     return [cell.strip().strip('"').lower().replace(" ", "_").replace("-", "_") for cell in _trimmed(cells)]
 
 
-def _find_header(body: str, delimiter: str, questions: bool) -> tuple[str, int, list[str]] | None:
+def _find_header(body: str, delimiter: str, questions: bool) -> _Header | None:
     above = 0
     try:
         for line, cells in itertools.islice(_rows(body[:65536], delimiter), _HEADER_WITHIN):
             names = _headings(cells)
-            # Below the first row, a lone "text" is just a text.
+            # Below the first row, a lone "text" may be just a text.
             has_texts = "inputs" in names or ("text" in names and (len(names) > 1 or not above))
             if set(_QUESTION) <= set(names) if questions else has_texts:
-                return delimiter, line, names
+                return _Header(delimiter, line, _trimmed(cells), names)
             above += 1
     except RequestError:  # under the wrong delimiter, quotes land in the wrong places
         pass
     return None
 
 
-def _below_header(
-    body: str, delimiter: str, header_line: int, names: list[str], questions: bool
-) -> Iterator[tuple[int, Text]]:
+def _may_be_a_sentence(header: _Header) -> bool:
+    """As "call; text" may. It is spaced like prose, and no other name in it is one that tables have."""
+    spaced = header.delimiter in ";|" and any(cell.startswith(" ") for cell in header.cells[1:])
+    return spaced and not any(map(_COLUMN_NAME.fullmatch, header.names))
+
+
+def _below_header(body: str, header: _Header, questions: bool, skipped: SkippedLines) -> Iterator[tuple[int, Text]]:
+    delimiter, header_line, _, names = header
     headings = _QUESTION
     if not questions:
         headings = [next(name for name in _HEADINGS if name in names), *["text_pair"] * ("text_pair" in names)]
@@ -84,16 +109,18 @@ def _below_header(
     columns = list(map(names.index, headings))
     if len(names) == 1:
         delimiter = _separator_of_one_column(body, header_line)
-    for line, row in _rows(body, delimiter):
+    for line, row in _rows(body, delimiter, skipped):
         cells = _trimmed(row)
         if line < header_line and (len(names) == 1 or len(cells) >= len(names)):
             message = (
                 f"Line {line} of the CSV stands above the header, and may be a title or a text. Remove or move it."
             )
             raise RequestError(Kind.INVALID_BODY, message)
-        if line <= header_line or (_headings(cells) == names and names != ["text"]):  # joined files repeat it
+        if line == header_line:
             continue
-        if len(names) == 1:  # With one column, a separator can only be part of the text.
+        if line < header_line or (len(names) > 1 and _headings(cells) == names):  # Joined files repeat the header.
+            skipped.add(line)
+        elif len(names) == 1:  # With one column, a separator can only be part of the text.
             yield line, delimiter.join(cells)
         elif len(cells) > len(names):
             message = f"Line {line} of the CSV has {len(cells)} cells, and the header has {len(names)}. Quote the text."
@@ -107,16 +134,21 @@ def _below_header(
 
 def _separator_of_one_column(body: str, header_line: int) -> str:
     """Spreadsheets pad a lone column with separators. Without any, each line is whole, trailing comma and all."""
-    header = body.split("\n", header_line)[header_line - 1].rstrip(" ")
+    header = next(itertools.islice(io.StringIO(body, newline=""), header_line - 1, None)).rstrip(" \r\n")
     return header[-1] if header[-1] in _DELIMITERS else _NO_SEPARATOR
 
 
-def _without_header(body: str, delimiter: str) -> Iterator[tuple[int, str]]:
-    first = [cells[0] for _, cells in itertools.islice(_rows(body, delimiter), _HEADER_WITHIN)]
+def _without_header(body: str, delimiter: str, skipped: SkippedLines) -> Iterator[tuple[int, str]]:
+    top = list(itertools.islice(_rows(body, delimiter), _HEADER_WITHIN))
+    for line, cells in top[:-1]:
+        if _headings(cells) == ["text"]:
+            message = f"Line {line} of the CSV may be a header below a title, or a text. {_REMEDY}"
+            raise RequestError(Kind.INVALID_BODY, message)
+    first = [cells[0] for _, cells in top]
     for other in _DELIMITERS[1:]:
         if len(first) > 1 and all(other in text for text in first) and '"' not in body[:1]:
             raise RequestError(Kind.INVALID_BODY, f"The CSV seems to have columns separated by {other!r}. {_REMEDY}")
-    for line, cells in _rows(body, delimiter):
+    for line, cells in _rows(body, delimiter, skipped):
         if len(cells := _trimmed(cells)) > 1:
             message = f"Line {line} of the CSV has {len(cells)} cells, and no header says which is the text. {_REMEDY}"
             raise RequestError(Kind.INVALID_BODY, message)

@@ -8,18 +8,20 @@ from typing import Any, TypeVar
 
 from safeserve.core import tasks
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.requests import Answering, Embedding, Options, Tagging, cost
+from safeserve.core.requests import Answering, Embedding, Options, Tagging, cost, parameter_cost
 from safeserve.core.settings import Settings
-from safeserve.wire import csv_body, example, json_body, media, profiles
-from safeserve.wire.message import CSV, EVENTS, JSON, JSON_LINES, TEXT, Incoming, Part, Record, Request
+from safeserve.wire import csv_body, example, fields, json_body, media, profiles
+from safeserve.wire.message import CSV, EVENTS, JSON, JSON_LINES, TEXT, Incoming, Record, Request, SkippedLines
 
 T = TypeVar("T")
 
 # curl and browsers label JSON as plain text, or not at all, unless they are told otherwise.
-_LOOKS_LIKE_JSON = re.compile(r"""\s*(\{\s*["'}]|\[\s*["'{\]])""")
-_FORM_FIELDS = ("data", "body", "inputs", "text")
+_LOOKS_LIKE_JSON = re.compile(r"""\s*(\{\s*["'}]|\[\s*["'{\]]|"\s*[{\[]\s*\\")""")
+# Prose may start like that too. These are JSON even if broken: an object, or a list that is closed or cut off.
+_MEANT_AS_JSON = re.compile(
+    r"""[\s\[]*\{\s*["']|\s*\[.*\][\s,;\x1a]*$|\s*\[\s*"[^"]*("\s*(,\s*("|$)|$)|$)""", re.DOTALL
+)
 _MOST_REPEATS = 8  # of the largest body's worth of characters
-_CURL_ADVICE = "With curl -d, add -H 'Content-Type: application/json'."
 
 
 def decode(incoming: Incoming, settings: Settings, task: str = tasks.CLASSIFICATION) -> Request:
@@ -28,38 +30,43 @@ def decode(incoming: Incoming, settings: Settings, task: str = tasks.CLASSIFICAT
         return Request(wants_status=True)
     if headers.get("explain") == "True":  # its /explanations/NAME
         raise RequestError(Kind.NOT_SUPPORTED, "Explanations are not supported. Post to /predictions instead.")
-    if (size := sum(len(part.content) for part in incoming.parts.values())) > settings.max_body_bytes:
+    if (size := incoming.size) > settings.max_body_bytes:
         message = f"The body has {size:,} bytes; the limit is {settings.max_body_bytes:,} (max_body_bytes). Split it."
         raise RequestError(Kind.TOO_LARGE, message)
     if (encoding := headers.get("content-encoding", "").lower()) not in ("", "identity", "utf-8", "utf8"):
         raise RequestError(Kind.UNSUPPORTED_TYPE, "Content-Encoding is not supported. Send it uncompressed.", encoding)
     profile = profiles.of(headers, settings)
-    part, default = _choose_part(incoming, profiles.default_record(settings, task, profile))
+    part, shared = fields.split(incoming)
+    defaults = json_body.Defaults(profiles.default_record(settings, task, profile), shared)
     declared = media.body_format(part.content_type)
     text = media.to_text(part.content, part.content_type)
     if not text.replace("\x1a", "").strip():  # DOS ends a file with 0x1A
-        raise RequestError(Kind.INVALID_BODY, 'The body is empty. Send {"inputs": "a text"}.')
+        raise RequestError(Kind.INVALID_BODY, fields.EMPTY)
     request = Request(by_line=declared in (JSON_LINES, CSV))
     bare = False  # the body is in a form that TorchServe's example takes
     several_lines = False
 
     records: Iterable[Record]
     if declared == CSV:
-        cells = _at_most(csv_body.texts(text, isinstance(default.options, Answering)), settings.max_texts)
-        records = (json_body.checked(default._replace(texts=[cell], line=line)) for line, cell in cells)
-    elif declared in (JSON, JSON_LINES) or _LOOKS_LIKE_JSON.match(text):
-        values = _json_values(text, settings.max_texts, profile)
+        default = defaults.plain
+        cells = csv_body.texts(text, request.skipped, isinstance(default.options, Answering))
+        rows = _at_most(cells, settings.max_texts)
+        records = (json_body.checked(default._replace(texts=[cell], line=line)) for line, cell in rows)
+    elif values := _json_values(text, declared, settings.max_texts, profile, blank := SkippedLines()):
         if len(values) == 1 and _asks_for_status(values[0][1]):
             return Request(wants_status=True)
         request.by_line |= len(values) > 1
-        bare = len(values) == 1 and example.takes(values[0][1], default)
+        if request.by_line:
+            request.skipped = blank
+        bare = len(values) == 1 and example.takes(values[0][1], defaults.profile)
         records = (
-            json_body.to_record(value, line if request.by_line else None, default, settings.max_texts)
+            json_body.to_record(value, line if request.by_line else None, defaults, settings.max_texts)
             for line, value in values
         )
     else:
-        text = text.rstrip("\x1a").strip()
-        records, bare, several_lines = [json_body.checked(default._replace(texts=[text]))], True, "\n" in text
+        text = text.rstrip("\r\n\x1a")  # Editors end a file with these. No offset in a reply depends on them.
+        records, bare = [json_body.checked(defaults.plain._replace(texts=[text]))], True
+        several_lines = bool(re.search("[\r\n]", text.strip()))
     _collect(records, request, settings)
 
     offered: tuple[str, ...] = (JSON_LINES if declared == JSON_LINES else JSON, JSON, JSON_LINES, CSV)
@@ -73,13 +80,23 @@ def decode(incoming: Incoming, settings: Settings, task: str = tasks.CLASSIFICAT
     return request
 
 
-def _json_values(text: str, most: int, profile: str) -> list[tuple[int, Any]]:
+def _json_values(
+    text: str, declared: str | None, most: int, profile: str, skipped: SkippedLines
+) -> list[tuple[int, Any]]:
+    """Each value with its line, or none if the body is plain text."""
+    is_json = declared in (JSON, JSON_LINES)
+    if not is_json and not _LOOKS_LIKE_JSON.match(text):
+        return []
     try:
-        return _at_most(json_body.values(text, most), most)
-    except RequestError:
+        if not (values := _at_most(json_body.values(text, most, skipped), most)):
+            raise RequestError(Kind.INVALID_BODY, fields.EMPTY)
+        return values
+    except RequestError as error:
         if profile == profiles.TORCHSERVE and (value := example.literal(text)):
             return [(1, value)]
-        raise
+        if is_json or error.kind is not Kind.INVALID_BODY or _MEANT_AS_JSON.match(text):
+            raise
+        return []
 
 
 def _for_encoder(request: Request, incoming: Incoming, offered: tuple[str, ...], bare: bool) -> tuple[str, ...]:
@@ -138,31 +155,12 @@ def _collect(records: Iterable[Record], request: Request, settings: Settings) ->
             if (size := len(text) if isinstance(text, str) else max(map(len, text))) > settings.max_text_chars:
                 limit = f"the limit is {settings.max_text_chars:,} (max_text_chars)"
                 raise RequestError(Kind.TOO_LARGE, f"{record.name(position)} has {size:,} characters; {limit}.")
-            characters += cost(text, record.options)
+            characters += record.options.count * cost(text, record.options)
+        characters += max(1, record.answers) * parameter_cost(record.options)
         if characters > (most := _MOST_REPEATS * settings.max_body_bytes):
             message = (
-                f"With the query, prompt or labels repeated for each text, the request has more than {most:,} "
-                f"characters ({_MOST_REPEATS} times max_body_bytes). Split it."
+                f"With the query, prompt or parameters repeated for each text, the request has more than {most:,} "
+                f"characters ({_MOST_REPEATS} times max_body_bytes). Split it, or shorten the parameters."
             )
             raise RequestError(Kind.TOO_LARGE, message)
         request.records.append(record)
-
-
-def _choose_part(incoming: Incoming, default: Record) -> tuple[Part, Record]:
-    """The host has already split a form into fields. With no Content-Type, curl -d claims to be one."""
-    parts = dict(incoming.parts)
-    content_type = incoming.headers.get("content-type", "")
-    encoded_form = content_type.lower().startswith("application/x-www-form-urlencoded")
-    if not encoded_form and not content_type.lower().startswith("multipart/") and list(parts) == ["body"]:
-        return Part(parts["body"].content, content_type or parts["body"].content_type), default
-    if encoded_form and not (parts and set(parts) <= {*_FORM_FIELDS, "parameters"}):
-        raise RequestError(Kind.INVALID_BODY, f'The body came as a form with no field named "data". {_CURL_ADVICE}')
-    if given := parts.pop("parameters", None):
-        found = [value for _, value in json_body.values(media.to_text(*given), most=1)]
-        if len(found) != 1 or not isinstance(found[0], dict):
-            raise RequestError(Kind.INVALID_PARAMETER, 'The form field "parameters" must hold one JSON object.')
-        default = json_body.with_parameters(found[0], default)
-    if len(parts) != 1:
-        message = f'The form has {len(parts)} fields. Send the texts in one field, and any options in "parameters".'
-        raise RequestError(Kind.INVALID_BODY, message if parts else 'The body is empty. Send {"inputs": "a text"}.')
-    return next(iter(parts.values())), default

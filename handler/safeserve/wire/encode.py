@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from safeserve.core.errors import Kind, RequestError
+from safeserve.core.errors import Kind, Refusal, RequestError
 from safeserve.wire import example, keyed, profiles, shapes
 from safeserve.wire.message import CSV, JSON, TEXT, Reply, Request
 
@@ -21,14 +21,24 @@ def json_reply(value: Any, status: int = 200) -> Reply:
     return Reply(status, JSON, dump(value).encode())
 
 
-def error_reply(error: RequestError, profile: str = profiles.PIPELINE) -> Reply:
-    """One body for every client: the SageMaker toolkit's keys, and Hugging Face's."""
+def error_reply(error: RequestError, profile: str = profiles.PIPELINE, for_openai: bool = False) -> Reply:
+    """The SageMaker toolkit's keys, and Hugging Face's. OpenAI's clients show `error` only if it is an object."""
     kind, text = error.kind, error.reply
     status, error_type = kind.status, kind.error_type
     if profile == profiles.TEI:
         status, error_type = {400: 422}.get(status, status), error_type.replace("generation", "backend").capitalize()
-    body = {"code": status, "type": kind.label, "message": text, "error": text, "error_type": error_type}
-    return json_reply(body, status)
+    body: dict[str, Any] = {
+        "code": status,
+        "type": kind.label,
+        "message": text,
+        "error": text,
+        "error_type": error_type,
+    }
+    if for_openai:
+        openai_type = "invalid_request_error" if status < 500 else "server_error"
+        body["error"] = {"message": text, "type": openai_type, "param": None, "code": kind.label}
+    headers = {"Retry-After": str(error.retry_after)} if isinstance(error, Refusal) else {}
+    return json_reply(body, status)._replace(headers=headers)
 
 
 def check_reply_can_fit(request: Request, labels: Sequence[str], limit: int, dimensions: int = 0) -> None:

@@ -3,7 +3,6 @@
 import itertools
 from typing import Any
 
-from safeserve.core.errors import RequestError
 from safeserve.core.requests import Completion, Token
 from safeserve.wire import encode, openai
 from safeserve.wire.message import CSV, EVENTS, JSON, TEXT, Record, Reply, Request
@@ -46,9 +45,9 @@ def events(record: Record, tokens: list[Token], seen: int, done: Completion | No
     return Reply(200, EVENTS, "".join(f"data: {line}\n\n" for line in lines).encode(), more=not done)
 
 
-def error_event(error: RequestError) -> Reply:
+def error_event(error: Reply) -> Reply:
     """For a stream whose status has already gone out."""
-    return Reply(200, EVENTS, b"data: " + encode.error_reply(error).body + b"\n\n")
+    return Reply(200, EVENTS, b"data: " + error.body + b"\n\n")
 
 
 def _texts(record: Record, completions: list[Completion]) -> list[str]:

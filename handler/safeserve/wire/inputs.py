@@ -55,7 +55,7 @@ def _as_text(item: Any, record: Record, position: int, mend_once: Callable[[str]
     wanted = "a string" if record.is_list else "a string or a list of strings"
     if isinstance(options, Answering):
         wanted = 'like {"question": "Who?", "context": "A text."}'
-    elif record.style.dialect == keyed.RERANK:
+    elif record.style.dialect in (keyed.RERANK, keyed.DOCUMENTS):
         item = item[1]
     elif isinstance(options, Ranking):
         wanted = "a list of two strings"

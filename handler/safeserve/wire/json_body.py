@@ -1,5 +1,6 @@
 """JSON and JSON Lines. Both are a run of JSON values, so one reader serves, whichever was declared."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -10,15 +11,33 @@ from safeserve.core.requests import Decoding, Entailment
 from safeserve.wire import keyed, openai
 from safeserve.wire.decoding import read_decoding
 from safeserve.wire.inputs import as_items, as_texts
-from safeserve.wire.message import Record
+from safeserve.wire.message import Record, SkippedLines
 from safeserve.wire.options import read_options
 from safeserve.wire.profiles import TORCHSERVE
 
-_BLANK = re.compile(r"[\s\x1a]*")  # DOS ends a file with 0x1A
+_BLANK = re.compile(r"[\s\x1a\ufeff]*")  # DOS ends a file with 0x1A, and joined files keep their marks.
+# A client that serialises twice sends the source of its JSON as one string.
+_JSON_SOURCE = re.compile(r"""\s*(\{\s*["'][\w-]+["']\s*:.*\}|\[\s*["{].*["}]\s*\])\s*""", re.DOTALL)
 _EXAMPLE = 'Send {"inputs": "a text"} or {"inputs": ["a text", "another"]}.'
 
 
-def values(text: str, most: int) -> Iterator[tuple[int, Any]]:
+class Defaults:
+    """What applies where a value says nothing: the profile's options, and the parameters of the URL or the form."""
+
+    def __init__(self, profile: Record, shared: dict[str, Any]) -> None:
+        self.profile = profile
+        self._shared = shared
+
+    @functools.cached_property
+    def plain(self) -> Record:
+        """For the texts that bring no parameters, and so can all have the same options."""
+        return _with_parameters(self._shared, self.profile)
+
+    def under(self, given: dict[str, Any], dialect: Record) -> Record:
+        return self.plain if dialect is self.profile and not given else _with_parameters(self._shared | given, dialect)
+
+
+def values(text: str, most: int, skipped: SkippedLines | None = None) -> Iterator[tuple[int, Any]]:
     """Each value, with the line that it starts on. `most` bounds the objects, each of which costs a call."""
     objects = 0
 
@@ -36,7 +55,9 @@ def values(text: str, most: int) -> Iterator[tuple[int, Any]]:
     decoder = json.JSONDecoder(object_pairs_hook=unique, strict=False)
     end, line, counted = 0, 1, 0
     while (start := _BLANK.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, start), start
+        line, counted = line + _line_breaks(text, counted, start), start
+        if skipped and (blank := _line_breaks(text, end, start) - (end > 0)) > 0:
+            skipped.add(line - blank, blank)
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
@@ -50,11 +71,14 @@ def values(text: str, most: int) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
-def to_record(value: Any, line: int | None, default: Record, most: int) -> Record:
-    """`default` has the options and style that apply where the value gives none."""
+def _line_breaks(text: str, start: int, end: int) -> int:
+    return text.count("\n", start, end) + text.count("\r", start, end) - text.count("\r\n", start, end)
+
+
+def to_record(value: Any, line: int | None, defaults: Defaults, most: int) -> Record:
     try:
-        inputs, given, default = _split(value, default)
-        default = with_parameters(given, default) if given else default
+        inputs, given, default = _split(value, defaults.profile)
+        default = defaults.under(given, default)
         items, is_list = as_items(inputs, default)
     except RequestError as error:
         raise RequestError(error.kind, f"line {line}: " * (line is not None) + error.message, error.got) from None
@@ -70,7 +94,9 @@ def checked(record: Record) -> Record:
     return record._replace(texts=as_texts(record))
 
 
-def with_parameters(given: dict[str, Any], default: Record) -> Record:
+def _with_parameters(given: dict[str, Any], default: Record) -> Record:
+    if not given:
+        return default
     read: Any = read_decoding if isinstance(default.options, Decoding) else read_options
     options, style = read(given, default.options, default.style)
     return default._replace(options=options, style=style)
@@ -83,6 +109,12 @@ def too_many(most: int, count: int | None = None) -> RequestError:
 
 def _split(value: Any, default: Record) -> tuple[Any, dict[str, Any], Record]:
     """The inputs, the parameters, and the defaults of the body's dialect."""
+    if isinstance(value, str) and _JSON_SOURCE.fullmatch(value):
+        message = (
+            "The body is a JSON string that holds JSON, so it was probably serialised twice. Serialise it once. "
+            'To have such a text read as it is, send it as {"inputs": ...}.'
+        )
+        raise RequestError(Kind.INVALID_BODY, message)
     if not isinstance(value, dict):
         return value, {}, default
     generating = isinstance(default.options, Decoding)

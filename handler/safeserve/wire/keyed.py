@@ -8,7 +8,7 @@ from safeserve.core.requests import Answering, Embedding, Entailment, Options, R
 from safeserve.wire.message import Record
 
 # A dialect is named for the key that holds its texts.
-RERANK, PAIRS, SIMILARITY, OPENAI = "texts", "text_pairs", "sentences", "input"
+RERANK, DOCUMENTS, PAIRS, SIMILARITY, OPENAI = "texts", "documents", "text_pairs", "sentences", "input"
 
 
 class Split(NamedTuple):
@@ -24,10 +24,10 @@ def split(body: dict[str, Any], default: Record) -> Split | None:
         sentences, rest = _list(inner, SIMILARITY), _rest(body, inner, keys, "source_sentence", SIMILARITY)
         record = _as(default, SIMILARITY, "Similarity", Embedding, Embedding(pooled=True, normalize=True))
         return Split([*sentences, inner["source_sentence"]], rest, record)
+    if "query" in body and DOCUMENTS in body and "inputs" not in body:
+        return _documents(body, default)
     if "query" in inner and RERANK in inner:
-        if not isinstance(inner["query"], str):
-            raise RequestError(Kind.INVALID_INPUT, "query must be a string.", inner["query"])
-        pairs = [[inner["query"], text] for text in _list(inner, RERANK)]
+        pairs = _with_query(inner["query"], _list(inner, RERANK))
         record = _as(default, RERANK, "Reranking", Options | Entailment, Ranking(raw_scores=False))
         return Split(pairs, _rest(body, inner, keys, "query", RERANK), record)
     if "inputs" in body:
@@ -36,14 +36,36 @@ def split(body: dict[str, Any], default: Record) -> Split | None:
         record = _as(default, PAIRS, "Scoring pairs", Options | Entailment, Ranking())
         return Split(_list(body, PAIRS), _rest(body, body, (), PAIRS), record)
     if OPENAI in body and isinstance(default.options, Embedding):
-        record = _as(default, OPENAI, "", Embedding, Embedding(pooled=True, normalize=True))
-        model = body["model"][:256] if isinstance(body.get("model"), str) else record.style.model
-        record = record._replace(style=dataclasses.replace(record.style, model=model))
+        record = _named(_as(default, OPENAI, "", Embedding, Embedding(pooled=True, normalize=True)), body)
         return Split(body[OPENAI], _rest(body, body, (), OPENAI, "model", "user"), record)
     if "question" in body and isinstance(default.options, Answering):
         asked = {key: body[key] for key in ("question", "context") if key in body}
         return Split(asked, _rest(body, body, (), *asked, "target"), default)
     return None
+
+
+def _documents(body: dict[str, Any], default: Record) -> Split:
+    """Cohere's and Jina's reranking, where a document is a text or {"text": ...}."""
+    record = _as(default, DOCUMENTS, "Reranking", Options | Entailment, Ranking(raw_scores=False))
+    texts = [each["text"] if isinstance(each, dict) and "text" in each else each for each in _list(body, DOCUMENTS)]
+    rest = _rest(body, body, (), "query", DOCUMENTS, "model", "user")
+    if rest.pop("rank_fields", None) not in (None, ["text"]):
+        raise RequestError(Kind.INVALID_PARAMETER, 'rank_fields can only be ["text"]. Join the fields into that one.')
+    if rest.get("top_n") == 0:  # vLLM's way to ask for all
+        del rest["top_n"]
+    return Split(_with_query(body["query"], texts), rest, _named(record, body))
+
+
+def _with_query(query: Any, texts: list[Any]) -> list[list[Any]]:
+    if not isinstance(query, str):
+        raise RequestError(Kind.INVALID_INPUT, "query must be a string.", query)
+    return [[query, text] for text in texts]
+
+
+def _named(record: Record, body: dict[str, Any]) -> Record:
+    """The reply repeats the model's name as the caller gave it."""
+    model = body["model"][:256] if isinstance(body.get("model"), str) else record.style.model
+    return record._replace(style=dataclasses.replace(record.style, model=model))
 
 
 def _as(default: Record, dialect: str, what: str, needs: Any, options: Any) -> Record:

@@ -1,11 +1,14 @@
 """Content-Type and Accept, and bytes to text."""
 
 import codecs
+import contextlib
 import json
 import re
 
 from safeserve.core.errors import Kind, RequestError
 from safeserve.wire.message import CSV, JSON, JSON_LINES, TEXT
+
+MARK = "\ufeff"  # Files that were joined keep a byte-order mark at the start of each.
 
 _ALIASES = {
     JSON: ("text/json", "application/x-json"),
@@ -19,10 +22,7 @@ _ALIASES = {
 _FORMATS = {name: known for known, aliases in _ALIASES.items() for name in (known, *aliases)}
 _UNTYPED = ("", "*/*", "application/octet-stream", "binary/octet-stream", "application/x-www-form-urlencoded")
 # Python's other codecs are not character sets, and some take quadratic time.
-_CHARSETS = re.compile(r"utf-(8|16|32)(-[bl]e)?|iso8859-\d+|cp\d+|mac-\w+|koi8-\w|shift_jis|euc_\w+|gb\w+|big5\w*")
-# As browsers read them, because that is what senders mean by them.
-_MEANT = {"ascii": "utf-8", "utf-8-sig": "utf-8", "iso8859-1": "cp1252"}
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_CHARSETS = re.compile(r"ascii|utf-(8|16|32)(-\w+)?|iso8859-\d+|cp\d+|mac-\w+|koi8-\w|shift_jis|euc_\w+|gb\w+|big5\w*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -62,19 +62,11 @@ def reply_format(accept: str, offered: tuple[str, ...]) -> str:
     return min(ranked)[-1]
 
 
-def to_text(body: bytes, content_type: str) -> str:
-    """A byte-order mark outranks the declared charset. Without either, UTF-16 and UTF-32 show by their zero bytes."""
-    declared = _split(content_type)[1].get("charset")
-    charset: str = json.detect_encoding(body)
-    if declared and not body.startswith(_MARKS):
-        try:
-            named = codecs.lookup(declared).name
-        except (LookupError, ValueError):
-            named = ""
-        named = _MEANT.get(named, named)
-        if not _CHARSETS.fullmatch(named):
-            raise RequestError(Kind.UNSUPPORTED_TYPE, "The charset is not known. Send UTF-8.", declared)
-        charset = charset if charset.startswith(named) else named
+def to_text(body: bytes | bytearray, content_type: str) -> str:
+    """The text as it was sent, line endings included, since offsets in a reply count its characters."""
+    declared, seen = _declared_charset(content_type), json.detect_encoding(body)
+    # Clients declare a charset without looking at the file, so a byte-order mark outranks it.
+    charset = seen if seen in ("utf-8-sig", "utf-16", "utf-32") or seen.startswith(declared) else declared
     try:
         text = body.decode(charset, "surrogatepass")
     except UnicodeDecodeError as error:
@@ -85,8 +77,17 @@ def to_text(body: bytes, content_type: str) -> str:
         raise RequestError(Kind.INVALID_BODY, message) from None
     if "\0" in text:
         raise RequestError(Kind.INVALID_BODY, "The body holds zero bytes, so it is not text. Send uncompressed UTF-8.")
-    # Files that were joined keep a mark at the start of each.
-    return mend(text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n"))
+    return mend(text.lstrip(MARK))
+
+
+def _declared_charset(content_type: str) -> str:
+    """Python's name for it. It is empty if there is none, and for ASCII, which is a part of the default."""
+    if not (declared := _split(content_type)[1].get("charset")):
+        return ""
+    with contextlib.suppress(LookupError, ValueError):
+        if _CHARSETS.fullmatch(name := codecs.lookup(declared).name):
+            return "" if name in ("ascii", "utf-8-sig") else name
+    raise RequestError(Kind.UNSUPPORTED_TYPE, "The charset is not known. Send UTF-8.", declared)
 
 
 def mend(text: str) -> str:

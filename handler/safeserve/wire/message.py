@@ -1,5 +1,6 @@
 """A request as a host hands it over, what it decodes to, and the reply."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -7,17 +8,23 @@ from safeserve.core.requests import Job
 
 JSON, JSON_LINES, CSV, TEXT = "application/json", "application/jsonlines", "text/csv", "text/plain"
 EVENTS = "text/event-stream"
+_LINES_NAMED = 8
 
 
 class Part(NamedTuple):
-    content: bytes
+    content: bytes | bytearray  # as the host has it, since a burst of bodies should not be copied
     content_type: str = ""
 
 
 class Incoming(NamedTuple):
-    parts: dict[str, Part]  # one named "body", or a form's fields
+    parts: dict[str, Part]  # one named "body", or a form's fields; and the parameters in the URL
     headers: dict[str, str]  # by lower-case name
     can_stream: bool = True
+    context: Any = None  # for the user's hooks: the host's, as if this request were its only one
+
+    @property
+    def size(self) -> int:
+        return sum(len(part.content) for part in self.parts.values())
 
 
 class Reply(NamedTuple):
@@ -26,6 +33,7 @@ class Reply(NamedTuple):
     body: bytes
     more: bool = False  # a stream goes on
     warning: str = ""  # for a header, where the body has no place for it
+    headers: Mapping[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -65,11 +73,34 @@ class Record(NamedTuple):
 
 
 @dataclass
+class SkippedLines:
+    """The lines of a body that get no answer. A caller who joins the reply to the body by position has to know."""
+
+    first: list[int] = field(default_factory=list)
+    count: int = 0
+
+    def add(self, line: int, count: int = 1) -> None:
+        self.first += range(line, line + min(count, _LINES_NAMED - len(self.first)))
+        self.count += count
+
+    @property
+    def warning(self) -> str:
+        if not self.count:
+            return ""
+        lines = ", ".join(map(str, self.first))
+        if more := self.count - len(self.first):
+            lines += f" and {more:,} more"
+        noun = "line" if self.count == 1 else "lines"
+        return f"No answer is given for {noun} {lines} (empty, a title or a repeated header)."
+
+
+@dataclass
 class Request:
     records: list[Record] = field(default_factory=list)
     reply_type: str = JSON
     by_line: bool = False  # it came as lines or rows, rather than as one value
     wants_status: bool = False
+    skipped: SkippedLines = field(default_factory=SkippedLines)
 
     def job(self) -> Job:
         pairs = [(text, each) for record in self.records for text in record.texts for each in record.options.copies()]

@@ -12,6 +12,7 @@ from safeserve.wire.message import Record
 from safeserve.wire.parameters import flag
 
 KEYS = ("messages", "prompt")
+_MOST_MESSAGES = 8192
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
@@ -36,6 +37,9 @@ def split(body: dict[str, Any], default: Record) -> tuple[Any, dict[str, Any], R
 def _chat(messages: Any) -> str:
     if not isinstance(messages, list) or not messages:
         raise RequestError(Kind.INVALID_INPUT, 'messages must be like [{"role": "user", "content": "Hi"}].', messages)
+    if len(messages) > _MOST_MESSAGES:
+        problem = f"The chat has {len(messages):,} messages; the limit is {_MOST_MESSAGES:,}. Leave the oldest out."
+        raise RequestError(Kind.TOO_LARGE, problem)
     turns = []
     for place, message in enumerate(messages):
         role, content = (message.get("role"), message.get("content")) if isinstance(message, dict) else (None, None)

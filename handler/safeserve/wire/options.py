@@ -69,7 +69,12 @@ _OTHERS: dict[type, tuple[str, ...]] = {
     Embedding: ("encoding_format",),
 }
 _LIMITS = ("truncate", "truncation", "truncation_direction", "max_length")
-_ALIASES = {"normalize_embeddings": "normalize", "max_seq_len": "max_length", "top_n": "top_k", "topk": "top_k"}
+_ALIASES = {
+    **dict.fromkeys(("top_n", "topk"), "top_k"),
+    "normalize_embeddings": "normalize",
+    "max_seq_len": "max_length",
+    "return_documents": "return_text",
+}
 
 
 def read_options(given: dict[str, Any], default: Limits, style: Style) -> tuple[Limits, Style]:

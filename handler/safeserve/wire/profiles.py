@@ -29,6 +29,11 @@ def of(headers: Mapping[str, str], settings: Settings) -> str:
     return PIPELINE if profile == "auto" else profile
 
 
+def is_openai_client(headers: Mapping[str, str]) -> bool:
+    """Programs that wrap one of OpenAI's libraries may change its User-Agent, but they leave its other headers."""
+    return "OpenAI/" in headers.get("user-agent", "") or "x-stainless-lang" in headers
+
+
 def default_record(settings: Settings, task: str, profile: str) -> Record:
     limits: dict[str, Any] = {"truncate": settings.truncate}
     if tasks.generates(task):

@@ -1,7 +1,8 @@
 """An encoder's results as JSON values and as rows, in the shape that each dialect and profile has."""
 
 import base64
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from safeserve.core.requests import Answering, Embedding, Entailment, Filling, Options, Ranking, Tagging
@@ -19,16 +20,13 @@ def of_keyed(record: Record, results: list[Any]) -> Any:
     if style.dialect == keyed.PAIRS:
         return {"scores": [each.scores[0][1] for each in results]}
     if style.dialect == keyed.RERANK:
-        ranks = [
-            {
-                "index": index,
-                "score": each.scores[0][1],
-                **({"text": pair[1]} if style.with_prompt else {}),
-                **_cut(each),
-            }
-            for index, (pair, each) in enumerate(zip(record.texts, results, strict=True))
-        ]
-        return sorted(ranks, key=lambda rank: -rank["score"])[: style.most]
+        return _ranks(record, results, "score", lambda text: {"text": text})
+    if style.dialect == keyed.DOCUMENTS:
+        return {
+            "id": str(uuid.uuid4()),
+            "model": style.model,
+            "results": _ranks(record, results, "relevance_score", lambda text: {"document": {"text": text}}),
+        }
     if style.dialect == keyed.OPENAI:
         data = [
             {"object": "embedding", "index": index, "embedding": _vector(each.value, style.base64)}
@@ -37,6 +35,17 @@ def of_keyed(record: Record, results: list[Any]) -> Any:
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(each.tokens for each in results))
         return {"object": "list", "data": data, "model": style.model, "usage": usage}
     return None
+
+
+def _ranks(
+    record: Record, results: list[Any], score_key: str, show: Callable[[str], dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """Best first."""
+    ranks = [
+        {"index": index, score_key: each.scores[0][1], **(show(text) if record.style.with_prompt else {}), **_cut(each)}
+        for index, ((_, text), each) in enumerate(zip(record.texts, results, strict=True))
+    ]
+    return sorted(ranks, key=lambda rank: -rank[score_key])[: record.style.most]
 
 
 def of_text(record: Record, text: Any, result: Any) -> Any:

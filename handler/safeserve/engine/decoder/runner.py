@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from safeserve.engine.decoder.pool import PADDING, Pool
 from safeserve.engine.device import Device, Forward
+from safeserve.engine.heartbeat import Beat
 from safeserve.tasks.generation import Generation
 from safeserve.tasks.stepping import IDS, OWNERS, POSITIONS, SLOTS, SOURCE, Sources, Stepper
 
@@ -49,6 +50,7 @@ class Runner:
     forward: Forward  # takes the steps that hold one token of each sequence
     bucketed: bool = False
     reads_prompts: bool = False  # it takes the others too, and is told which tokens' logits are wanted
+    beat: Beat | None = None
 
     @torch.no_grad()
     def __call__(self, parts: list[tuple[Row, int]]) -> torch.Tensor:
@@ -63,7 +65,7 @@ class Runner:
             if joining or grid.shape[1] > len(parts) + self.reads_prompts * usual_prefill(self.device):
                 sources = self._encode(joining) if joining else None
                 inputs = map(self._tensor, (grid, self.pool.table[:, : self.pool.span], picks))
-                logits = self._fetch(self.stepper(*inputs, self.pool.tensors, sources))
+                logits = self._fetch(self.stepper(*inputs, self.pool.tensors, sources, self.beat))
             else:
                 logits = self.decode(grid, self.pool.table, self.pool.span, picks)
         except BaseException:

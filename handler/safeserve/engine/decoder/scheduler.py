@@ -5,15 +5,17 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
+
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.protocol import Answers
-from safeserve.core.requests import Completion, Job, Result
+from safeserve.core.requests import Completion, Job, Result, Token
 from safeserve.diagnostics import catalogue
 from safeserve.engine.decoder.runner import MOST_ROWS, Row, Runner
 from safeserve.engine.decoder.stock import Stock
 from safeserve.engine.device import Device
 from safeserve.tasks.continuation import Continuation
-from safeserve.tasks.generation import Generation
+from safeserve.tasks.generation import Generation, Prompt
 
 _PREPARE_SECONDS = 0.05  # of each step, so that a huge request does not stall the running ones
 _OVERTAKE_SECONDS = 10.0  # how long others may pass a prompt that is waiting for room
@@ -23,7 +25,8 @@ _KEPT_SHARE = 8  # an eighth
 @dataclass
 class _Open:
     job: Job
-    waiting: deque[tuple[int, Continuation]] = field(default_factory=deque)
+    waiting: deque[tuple[int, Prompt]] = field(default_factory=deque)
+    resumed: dict[int, list[Token]] = field(default_factory=dict)  # by the prompt's place
     prepared: int = 0
     completions: dict[int, Completion] = field(default_factory=dict)
     blocked_at: float | None = None
@@ -38,10 +41,18 @@ class _Running:
     reported: int  # tokens
     small: bool
     retried: bool = False
+    suspect: bool = False  # it was in a step that failed, and runs alone until its next token
 
 
 def _reserved(running: list[_Running]) -> int:
     return sum(each.text.prompt.cache_tokens for each in running)
+
+
+def _blamed(error: Exception, place: int, what: str) -> RequestError:
+    """The failure of one prompt's own work. Another library's message may quote the text, so only its type is told."""
+    if isinstance(error, RequestError):
+        return RequestError(error.kind, error.message, error.got, None if error.index is None else place)
+    return RequestError(Kind.MODEL_FAILED, f"{what} ({type(error).__name__}).", index=place)
 
 
 class Scheduler:
@@ -59,7 +70,10 @@ class Scheduler:
         return not self._open
 
     def add(self, jobs: dict[int, Job]) -> None:
-        self._open.update((number, _Open(job)) for number, job in jobs.items())
+        for number, job in jobs.items():
+            request = self._open[number] = _Open(job)
+            for token in job.resume:
+                request.resumed.setdefault(token.row, []).append(token)
 
     def cancel(self, number: int) -> None:
         self._open.pop(number, None)
@@ -81,7 +95,7 @@ class Scheduler:
 
     def _fail(self, number: int, error: RequestError) -> None:
         self.cancel(number)
-        self._answers.outcomes[number] = error
+        self._answers.outcomes.setdefault(number, error)
 
     def _prepare(self) -> None:
         """A request is checked whole before any of it runs. The one with least left to check goes first."""
@@ -90,43 +104,42 @@ class Scheduler:
             job = request.job
             while (place := request.prepared) < len(job.texts) and time.monotonic() < deadline:
                 try:
-                    prompt = self._task.prepare(job.texts[place], job.options[place])
-                    request.waiting.append((place, Continuation(self._task, prompt, place)))
-                except RequestError as error:
-                    self._fail(
-                        number,
-                        RequestError(error.kind, error.message, error.got, None if error.index is None else place),
-                    )
-                    break
-                except Exception as error:  # Its message may quote the text.
-                    message = f"could not be prepared ({type(error).__name__})."
-                    self._fail(number, RequestError(Kind.MODEL_FAILED, message, index=place))
+                    request.waiting.append((place, self._task.prepare(job.texts[place], job.options[place])))
+                except Exception as error:
+                    self._fail(number, _blamed(error, place, "could not be prepared"))
                     break
                 request.prepared += 1
-                if request.prepared == len(job.texts):
-                    texts = dict(request.waiting)
-                    for token in job.resume:
-                        texts[token.row].append(token.id, token.logprob)
 
     def _admit(self) -> None:
         """No request takes more than half of the rows or of the cache, unless with its first prompt."""
         capacity, now = self._task.budgets.max_batch_total_tokens, time.monotonic()
         blocked = [(each.blocked_at, number) for number, each in self._open.items() if each.blocked_at]
         starving = min(blocked)[1] if blocked and now - min(blocked)[0] > _OVERTAKE_SECONDS else None
-        owed = self._open[starving].waiting[0][1].prompt.cache_tokens if starving is not None else 0
+        owed = self._open[starving].waiting[0][1].cache_tokens if starving is not None else 0
         rows = Counter(each.number for each in self._running)
         for number, request in sorted(self._open.items(), key=lambda item: rows[item[0]]):
             while request.waiting and request.prepared == len(request.job.texts):
-                place, text = request.waiting[0]
-                needed, own = text.prompt.cache_tokens, [each for each in self._running if each.number == number]
+                place, prompt = request.waiting[0]
+                needed = prompt.cache_tokens
+                own = [each for each in self._running if each.number == number] if rows[number] else []
                 if own and (len(own) >= MOST_ROWS // 2 or _reserved(own) + needed > capacity // 2):
                     break
                 small = not own and needed <= capacity // _KEPT_SHARE
-                if not self._has_room(needed, small, 0 if number == starving else owed):
+                if len(self._running) >= MOST_ROWS or not self._has_room(
+                    needed, small, 0 if number == starving else owed
+                ):
                     request.blocked_at = request.blocked_at or now
                     break
                 request.waiting.popleft()
                 request.blocked_at = None
+                rows[number] += 1
+                try:  # Only now, because a sampler may be large, and a request may have thousands of prompts.
+                    text = Continuation(self._task, prompt, place)
+                    for token in request.resumed.pop(place, []):
+                        text.append(token.id, token.logprob)
+                except Exception as error:
+                    self._fail(number, _blamed(error, place, "could not be prepared"))
+                    break
                 self._running.append(_Running(number, place, text, self._lane(text), len(text.tokens), small))
         self._report()  # A resumed text may be finished already.
 
@@ -137,7 +150,7 @@ class Scheduler:
             [each for each in self._running if each.small == small],
         )
         kept = capacity // _KEPT_SHARE
-        if len(self._running) >= MOST_ROWS or _reserved(self._running) + needed > capacity:
+        if _reserved(self._running) + needed > capacity:
             return False
         if small:
             return not owed or (
@@ -155,6 +168,7 @@ class Scheduler:
     def _fill(self) -> list[tuple[_Running, Row, int]]:
         """A token of each sequence under way, then prompts, shortest first, up to the step's budget."""
         pooled = [(each, each.lane) for each in self._running if isinstance(each.lane, Row)]
+        pooled = [pair for pair in pooled if pair[0].suspect][:1] or pooled
         parts = []
         room = budget = self._task.budgets.max_batch_prefill_tokens
         for running, row in sorted(pooled, key=lambda pair: pair[1].unread + len(pair[1].unread_source)):
@@ -167,6 +181,10 @@ class Scheduler:
 
     def _run_pooled(self, parts: list[tuple[_Running, Row, int]]) -> None:
         assert self._runner
+        if not (
+            parts := [part for part in parts if part[0].number in self._open]
+        ):  # Half of a step may fail a request.
+            return
         try:
             logits = self._runner([(row, count) for _, row, count in parts])
         except Exception as error:
@@ -177,7 +195,7 @@ class Scheduler:
         else:
             for (running, row, _), scores in zip(parts, logits, strict=True):
                 if not row.unread:
-                    running.text.choose(scores)
+                    self._choose(running, scores)
             return
         self._device.release_memory()
         self._beat()
@@ -190,14 +208,30 @@ class Scheduler:
             self._run_pooled([(running, row, max(1, count // 2))])
         elif out_of_memory:
             raise MemoryError("there is no memory for a step of one token")
-        else:  # Through generate() each runs alone, so the next failure names its cause.
-            self._runner.pool.wipe()
-            suspects = [part[0] for part in parts]
-            for each in self._running:
-                if each in suspects:
-                    each.lane = Stock(self._task, each.text, self._device)
-                elif isinstance(each.lane, Row):
-                    each.lane.cached = 0
+        else:
+            self._isolate([part[0] for part in parts])
+
+    def _choose(self, running: _Running, logits: torch.Tensor) -> None:
+        running.suspect = False
+        try:
+            running.text.choose(logits)
+        except Exception as error:  # This runs on the CPU, so the device and the other requests are sound.
+            self._fail(running.number, _blamed(error, running.place, "made the sampler fail"))
+
+    def _isolate(self, failed: list[_Running]) -> None:
+        """One sequence's NaN spreads to all through the pool, so each runs alone until the one at fault is found.
+
+        That one goes through generate(), where it has a cache of its own. The others then share their steps again.
+        """
+        assert self._runner
+        self._runner.pool.wipe()
+        for each in self._running:
+            if isinstance(each.lane, Row):
+                each.lane.cached = 0
+        for each in failed:
+            each.suspect = len(failed) > 1
+        if len(failed) == 1:
+            failed[0].lane = Stock(self._task, failed[0].text, self._device)
 
     def _run_stock(self, running: _Running) -> None:
         assert isinstance(running.lane, Stock)

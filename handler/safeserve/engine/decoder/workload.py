@@ -4,7 +4,6 @@ import dataclasses
 import math
 import os
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from safeserve.core.modes import Need
 from safeserve.core.protocol import Failure, Traits
 from safeserve.core.requests import Decoding, Job
 from safeserve.diagnostics import catalogue
-from safeserve.engine import precision, proof
+from safeserve.engine import heartbeat, memory, precision, proof
 from safeserve.engine.decoder.pool import Pool
 from safeserve.engine.decoder.probe import Probe
 from safeserve.engine.decoder.runner import Runner, usual_prefill
@@ -71,12 +70,17 @@ class Generator(Workload):
         task = Generation(self._setup.checkpoint, self._setup.settings, dtype, _placement(self._setup))
         if not self._setup.settings.model_parallel:
             task.model.to(self._setup.device.target)
+        memory.detach_from_files(task.model)
         return task
 
     def _convert(self, precision: str) -> None:
         if precision == "int16":
             self.load_kernel()
         layers.convert(self.task.model, precision, self._setup.device, self._probe.read)
+
+    @property
+    def slowest_step(self) -> float:
+        return self._probe.slowest_step
 
     def prove(self, mode: Mode | None, thorough: bool = False) -> None:
         if (runner := self._runner(mode)) and self.eager:
@@ -101,8 +105,10 @@ class Generator(Workload):
         return torch.export.export(self.eager.stepper, (*inputs, self.state), dynamic_shapes=shapes, strict=False)
 
     def scheduler(self, mode: Mode | None, beat: Callable[[], None]) -> Scheduler:
-        _beat_between_layers(self.task.model, beat)
-        return Scheduler(self.task, self._setup.device, self._runner(mode), mode is None, beat)
+        heartbeat.between_layers(self.task.model, beat)  # for generate(), and for an encoder-decoder's encoder
+        if runner := self._runner(mode):
+            runner = dataclasses.replace(runner, beat=beat)
+        return Scheduler(self.task, self._setup.device, runner, mode is None, beat)
 
     def _runner(self, mode: Mode | None) -> Runner | None:
         if mode and self.eager:
@@ -170,7 +176,6 @@ class Generator(Workload):
             max_tokens=limits.max_input_tokens,
             warnings=task.warnings + precision.warnings(trials, asked, chosen),
             memory=weights + token_bytes * limits.max_batch_total_tokens // 2,
-            slowest_step=self._probe.slowest_step,
             budgets=limits,
             obstacle=Failure(cause, "Nothing needs mending.", Need.NETWORK) if reason else None,
         )
@@ -221,19 +226,3 @@ def _placement(setup: Setup) -> dict[str, Any]:
     if offload.is_symlink() or offload.stat().st_uid != os.getuid():
         raise StartError(f"{offload} belongs to someone else. Set TMPDIR to a private folder.")
     return {"device_map": "auto", "max_memory": limits or None, "offload_folder": str(offload)}
-
-
-def _beat_between_layers(model: torch.nn.Module, beat: Callable[[], None]) -> None:
-    """generate() and an encoder read a whole prompt in one call, which can outlast the supervisor's patience."""
-    beaten_at = 0.0
-
-    def hook(*_: Any) -> None:
-        nonlocal beaten_at
-        if time.monotonic() - beaten_at > 1:
-            beaten_at = time.monotonic()
-            beat()
-
-    for stack in model.modules():
-        if isinstance(stack, torch.nn.ModuleList):
-            for layer in stack:
-                layer.register_forward_hook(hook)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from safeserve.engine.device import Device, Forward
 from safeserve.engine.encoder.packing import Arrangement, Packer
+from safeserve.engine.heartbeat import Beat
 from safeserve.tasks.task import IDS, POSITIONS, SEGMENTS, TYPES, Batch, Task
 from safeserve.tasks.tokenizing import Tokens
 
@@ -19,12 +20,15 @@ class Runner:
     device: Device
     packer: Packer
     forward: Forward
+    beat: Beat | None = None
 
     def __call__(self, texts: list[Tokens]) -> list[NDArray[Any]]:
         found: dict[int, NDArray[Any]] = {}
         for arrangement in self.packer.arrange([len(text.ids) for text in texts]):
             order = (index for row in arrangement.rows for index in row)
             found.update(zip(order, self.run(texts, arrangement), strict=True))
+            if self.beat:
+                self.beat()
         return [found[index] for index in range(len(texts))]
 
     @torch.no_grad()

@@ -1,8 +1,7 @@
 """Fills each step from all waiting requests, and keeps one text's failure away from the others."""
 
-import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,7 +17,8 @@ from safeserve.tasks.task import Reading
 from safeserve.tasks.tokenizing import Tokens
 
 _TOKENIZE_TEXTS, _TOKENIZE_WINDOWED = 256, 16  # of each request, in a step
-_TOKENIZE_CHARACTERS = 200_000  # of each request in a step, and of all between two beats
+_TOKENIZE_SHARES = 4  # of all requests in a step, as so many times one request's share
+_TOKENIZE_CHARACTERS = 200_000  # in a step
 
 
 @dataclass
@@ -31,6 +31,12 @@ class _Open:
     vectors: dict[int, dict[int, NDArray[Any]]] = field(default_factory=dict)
     answers: dict[int, Prediction | Answer] = field(default_factory=dict)
     answer_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        self.unread_characters = sum(map(self.size, range(len(self.job.texts))))
+
+    def size(self, position: int) -> int:
+        return 1 + cost(self.job.texts[position], self.job.options[position])  # An empty text has to be read too.
 
 
 class _Item(NamedTuple):
@@ -49,7 +55,7 @@ class Scheduler:
         self._runner = runner
         self._eager = eager
         self._beat = beat
-        self._beaten_at = 0.0
+        self._shortest_first = False
         self._settings = settings or Settings()
         self._open: dict[int, _Open] = {}
         self._done: dict[int, Result | RequestError] = {}
@@ -65,17 +71,11 @@ class Scheduler:
         self._open.pop(number, None)
 
     def step(self) -> Answers:
-        self._beaten_at = time.monotonic()
         self._tokenize()
         if items := self._fill():
             self._run(items)
         done, self._done = self._done, {}
         return Answers(done)
-
-    def _keep_beating(self) -> None:
-        if time.monotonic() - self._beaten_at > 1:
-            self._beaten_at = time.monotonic()
-            self._beat()
 
     def _close(self, number: int, outcome: Result | RequestError) -> None:
         if self._open.pop(number, None):
@@ -84,14 +84,15 @@ class Scheduler:
     def _tokenize(self) -> None:
         """A request is tokenized whole before any of it runs, so that a refusal costs no forward pass."""
         most = self._settings.max_body_bytes + 4 * self._settings.max_texts  # as many as plain texts can have
-        for options, items in list(self._unread()):
-            self._keep_beating()
+        for options, items in self._unread().items():
+            self._beat()
             for (number, request, position, _), reading in zip(items, self._read(items, options), strict=True):
                 if isinstance(reading, RequestError):
                     index = None if reading.index is None else position
                     self._close(number, RequestError(reading.kind, reading.message, reading.got, index))
                     continue
                 request.readings[position] = reading
+                request.unread_characters -= request.size(position)
                 request.read, request.tokens = request.read + 1, request.tokens + reading.tokens
                 if request.tokens > most:
                     message = f"With its windows and pairs, the request has more than {most:,} tokens. Split it."
@@ -100,20 +101,19 @@ class Scheduler:
                     order = sorted(request.readings.items(), key=lambda pair: len(pair[1].windows[0].ids))
                     request.waiting.extend((at, window) for at, each in order for window in range(len(each.windows)))
 
-    def _unread(self) -> Iterator[tuple[Limits, list[_Item]]]:
-        """This step's share of each request, in groups that take one call to the tokenizer."""
+    def _unread(self) -> dict[Limits, list[_Item]]:
+        """This step's texts, in groups that take one call to the tokenizer. The request with least left goes first."""
         groups: dict[Limits, list[_Item]] = {}
-        pending, share = 0, _TOKENIZE_WINDOWED if self._runner.task.per_token else _TOKENIZE_TEXTS
-        for number, request in self._open.items():
-            job, characters = request.job, 0
+        texts, characters, share = 0, 0, _TOKENIZE_WINDOWED if self._runner.task.per_token else _TOKENIZE_TEXTS
+        unread = [(number, request) for number, request in self._open.items() if request.unread_characters]
+        for number, request in sorted(unread, key=lambda pair: pair[1].unread_characters):
+            job = request.job
             for position in range(request.read, min(len(job.texts), request.read + share)):
                 groups.setdefault(job.options[position], []).append(_Item(number, request, position))
-                if (characters := characters + cost(job.texts[position], job.options[position])) > _TOKENIZE_CHARACTERS:
-                    break
-            if (pending := pending + characters) > _TOKENIZE_CHARACTERS:
-                yield from groups.items()
-                groups, pending = {}, 0
-        yield from groups.items()
+                texts, characters = texts + 1, characters + request.size(position)
+                if texts >= _TOKENIZE_SHARES * share or characters > _TOKENIZE_CHARACTERS:
+                    return groups
+        return groups
 
     def _read(self, items: list[_Item], options: Limits) -> list[Reading | RequestError]:
         try:
@@ -127,10 +127,16 @@ class Scheduler:
             return [RequestError(Kind.MODEL_FAILED, f"made the tokenizer fail ({type(error).__name__}).", index=0)]
 
     def _fill(self) -> list[_Item]:
-        """One window from each request in turn, up to the token budget."""
+        """Windows up to the token budget.
+
+        Every other step takes one from each request in turn, so that none starves. The steps between go to the requests
+        that have least left. Under overload, turns alone would have all the requests time out together.
+        """
         items: list[_Item] = []
         room = self._runner.packer.budget
-        turns = deque((number, request) for number, request in self._open.items() if request.waiting)
+        ready = [(number, request) for number, request in self._open.items() if request.waiting]
+        self._shortest_first = not self._shortest_first
+        turns = deque(sorted(ready, key=lambda pair: len(pair[1].waiting)) if self._shortest_first else ready)
         while turns:
             number, request = turns.popleft()
             item = _Item(number, request, *request.waiting[0])
@@ -139,7 +145,7 @@ class Scheduler:
             items.append(item)
             request.waiting.popleft()
             if request.waiting:
-                turns.append((number, request))
+                turns.insert(0 if self._shortest_first else len(turns), (number, request))
         for number in dict.fromkeys(item.number for item in items):  # Whoever got a turn goes to the back.
             self._open[number] = self._open.pop(number)
         return items
@@ -180,7 +186,7 @@ class Scheduler:
                 whole[item.number, item.position] = item
         # A label costs least in a batch. An answer that goes through every token may take a second.
         for group in [[item] for item in whole.values()] if self._runner.task.per_token else [list(whole.values())]:
-            self._keep_beating()
+            self._beat()
             if group := [item for item in group if item.number in self._open]:
                 self._answer(group)
 

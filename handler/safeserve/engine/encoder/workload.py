@@ -13,7 +13,8 @@ from safeserve.core import tasks
 from safeserve.core.protocol import PrecisionTrial, Traits
 from safeserve.core.requests import Job, Limits
 from safeserve.core.settings import Settings
-from safeserve.engine import precision, proof
+from safeserve.diagnostics import catalogue, remedies
+from safeserve.engine import heartbeat, memory, precision, proof
 from safeserve.engine.encoder.packing import NARROWEST, Packer
 from safeserve.engine.encoder.probe import Probe
 from safeserve.engine.encoder.runner import Runner
@@ -59,6 +60,10 @@ class Encoder(Workload):
         self.eager = self._eager()
         self.network, self.state = self.eager.forward, []
 
+    @property
+    def slowest_step(self) -> float:
+        return self._probe.slowest_step
+
     def prove(self, mode: Mode | None, thorough: bool = False) -> None:
         self._probe.check(self._runner(mode), self._allowed(), thorough)
 
@@ -80,7 +85,9 @@ class Encoder(Workload):
             return torch.export.export(module, (grid,), dynamic_shapes=({1: rows, 2: width},), strict=False)
 
     def scheduler(self, mode: Mode | None, beat: Callable[[], None]) -> Scheduler:
-        runner = self._runner(mode)
+        runner = dataclasses.replace(self._runner(mode), beat=beat)
+        if mode is None:
+            heartbeat.between_layers(self._task.model, beat)
         if isinstance(mode, Aot) and self.traits.precision != "int8":  # It holds its own weights.
             del self._task.model
         return Scheduler(runner, mode is None, beat, self._setup.settings)
@@ -101,6 +108,7 @@ class Encoder(Workload):
         checkpoint = self._setup.checkpoint
         task = SetFit(checkpoint) if checkpoint.head else _TASKS[checkpoint.task](checkpoint, self._setup.settings)
         task.model.to(self._setup.device.target)
+        memory.detach_from_files(task.model)
         return task
 
     def _convert(self, precision: str) -> None:
@@ -154,7 +162,7 @@ class Encoder(Workload):
         # A tiny model gains nothing on a CPU, so noise would choose, and differently at each start.
         may_round = self._task.smooth and not (device.name == "cpu" and layers.is_tiny(model))
         del model
-        rounding, chosen = self._choose_layout(), settings.precision
+        rounding, chosen = self._choose_layout(warnings), settings.precision
         trials: list[PrecisionTrial] = []
         if chosen in ("auto", *layers.INTEGERS):
             native, int16 = device.lower_precisions(), ["int16"] * suits_kernel
@@ -180,16 +188,22 @@ class Encoder(Workload):
             trial=Job([task.trial[0]], [task.trial[1]]),
             warnings=warnings,
             memory=weights,
-            slowest_step=self._probe.slowest_step,
             rounding=rounding[:],
             kernel=self.kernel_for(chosen, suits_kernel),
         )
 
-    def _choose_layout(self) -> Error:
-        """The densest layout that gives the stock model's numbers."""
-        for self._layout in LAYOUTS[:-1]:
-            # An architecture that cannot take a block mask may say so in any way at all.
-            with contextlib.suppress(Exception):
+    def _choose_layout(self, warnings: list[str]) -> Error:
+        """The densest layout that gives the stock model's numbers. Adds to `warnings`."""
+        for layout in LAYOUTS[:-1]:
+            self._layout = layout
+            try:
                 return self._probe.check(self._eager(), EXACT)
+            except Exception as error:  # An architecture that cannot take a block mask may say so in any way at all.
+                if not self._setup.device.usable():
+                    raise
+                if catalogue.is_out_of_memory(error):
+                    cause = f"The {layout} layout ran out of memory in its probe, so a slower one is used."
+                    warnings.append(f"{cause} {remedies.MORE_MEMORY}")
+            self._setup.device.release_memory()
         self._layout = LAYOUTS[-1]
         return self._probe.check(self._eager(), EXACT)

@@ -1,0 +1,87 @@
+"""Which files a model is made of, and what they held when it was proven."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from safeserve.checkpoint.folder import Checkpoint
+from safeserve.checkpoint.locate import ADAPTER_CONFIG
+from safeserve.checkpoint.weights import find_files
+from safeserve.core.cache import key, sha256
+from safeserve.core.errors import StartError
+from safeserve.core.protocol import Identity
+
+# By name, since a folder may also hold logs and results, which are free to change.
+_DESCRIPTIONS = (
+    *("config.json", "*_config.json", "config_se*.json", "modules.json", "*.index.json", "model-config.yaml"),
+    *("tokenizer*.json", "vocab*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
+    *("*.model", "*.spm", "*.codes", "index_to_name.json"),
+)
+_REMEDY = "Put it back, or restart the server to serve the new files."
+
+
+def model_files(checkpoint: Checkpoint) -> list[Path]:
+    folders, files = {checkpoint.root, checkpoint.body}, set(checkpoint.weights.files)
+    if isinstance(checkpoint.tokenizer, Path):
+        folders.add(checkpoint.tokenizer)
+    if checkpoint.adapter:
+        folders.add(checkpoint.adapter.folder)
+        files.update(checkpoint.adapter.weights.files)
+    if checkpoint.sentence:
+        folders.add(checkpoint.sentence.folder)
+        for module in checkpoint.sentence.modules[1:]:
+            folders.add(module)
+            files.update(find_files(module))
+    if checkpoint.head:
+        files.add(checkpoint.head)
+    patterns = (*_DESCRIPTIONS, "*.py") if checkpoint.trusted else _DESCRIPTIONS
+    files.update(path for folder in folders for pattern in patterns for path in folder.glob(pattern))
+    return sorted(path for path in files if path.is_file() and not path.name.startswith("."))
+
+
+def take(checkpoint: Checkpoint) -> Identity:
+    stamps = {path: _stamp(path) for path in model_files(checkpoint)}
+    return Identity({path: sha256(path) for path in stamps}, stamps)
+
+
+@contextlib.contextmanager
+def unchanged(identity: Identity) -> Iterator[None]:
+    """Around the loading of a model. Raises StartError if a file differs from the proven one, or changes meanwhile."""
+    before = {path: _stamp(path) for path in identity.sums}
+    for path, stamp in before.items():
+        if stamp is None or (stamp != identity.stamps[path] and sha256(path) != identity.sums[path]):
+            raise StartError(f"{path} has changed or gone since the model was proven. {_REMEDY}")
+    try:
+        yield
+    finally:  # Also in place of whatever error a half-written file has caused.
+        for path, stamp in before.items():
+            if _stamp(path) != stamp:
+                raise StartError(f"{path} changed while the model was being loaded. Start again once it is written.")
+
+
+def check_no_new_files(identity: Identity, checkpoint: Checkpoint) -> None:
+    """A new file may be read in place of a proven one, as model.safetensors is in place of pytorch_model.bin."""
+    if new := set(model_files(checkpoint)) - identity.sums.keys():
+        raise StartError(f"{min(new)} has been added since the model was proven. Remove it, or restart the server.")
+
+
+def compile_key(identity: Identity, checkpoint: Checkpoint) -> str:
+    """Covers what a compiled model depends on. A SetFit head is left out, so training it again needs no compile."""
+    own_code = checkpoint.trusted and "auto_map" in checkpoint.config
+    paths = [*checkpoint.weights.files, *(sorted(checkpoint.body.glob("*.py")) if own_code else ())]
+    if isinstance(checkpoint.tokenizer, Path):
+        paths.append(checkpoint.tokenizer / "tokenizer_config.json")
+    if checkpoint.adapter:
+        paths += [checkpoint.adapter.folder / ADAPTER_CONFIG, *checkpoint.adapter.weights.files]
+    longest = checkpoint.sentence and checkpoint.sentence.max_tokens
+    described = repr((checkpoint.task, own_code, checkpoint.config, checkpoint.labels, longest))
+    return key(described, [identity.sums.get(path) for path in paths])
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    """It changes with any write, and is much quicker to read than the file."""
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
