@@ -53,10 +53,14 @@ def served(tiny):
         yield served
 
 
-def test_a_word_is_answered_before_the_megabytes_that_came_first(served, tiny):
-    assert served.open("busy", {"inputs": models.texts(20_000)}) is None
-    assert served.open("large", {"inputs": ["my card " * 60] * 12_000}) is None
-    assert served.open("word", {"inputs": "refund"}) is None
+def test_a_word_is_answered_before_the_work_and_the_megabytes_that_came_first(served, tiny):
+    served.signal_engine(signal.SIGSTOP)
+    try:
+        served.open("busy", {"inputs": models.texts(1200)})  # about 20 steps
+        served.open("large", {"inputs": ["my card " * 60] * 12_000})
+        served.open("word", {"inputs": "refund"})
+    finally:
+        served.signal_engine(signal.SIGCONT)
     [(name, reply)] = served.service.collect(None).items()
     assert name == "word"
     assert_right(tiny, "refund", json.loads(reply.body)[0], 1e-4)
