@@ -1,4 +1,4 @@
-"""Every difference between the torch and transformers versions that we run on."""
+"""The differences between the torch and transformers versions that we run on, but for a few that stay in place."""
 
 import copy
 import tempfile

@@ -110,7 +110,7 @@ ENTRIES = (
         "remote-code",
         ("trust_remote_code=True",),
         "The model needs its own code to be run.",
-        "Read that code before allowing it. safeserve does not run it.",
+        "Read that code before allowing it. safeserve runs it only with trust_remote_code.",
         Rank.SYMPTOM,
         LIKELY,
     ),
