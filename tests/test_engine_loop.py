@@ -157,7 +157,7 @@ def threads_in_use(most, free_cores_by_second):
     governor = ThreadGovernor(most, in_use.append, read_wait)
     for tick in range(10 * len(free_cores_by_second)):
         waited[0] += 0.1 * (0.1 + 0.8 * max(0, in_use[-1] - free_cores_by_second[tick // 10]))
-        governor.after_step(0.1, tick / 10)
+        governor.after_step(0.1)
         counts.append(in_use[-1])
     return counts
 

@@ -31,8 +31,9 @@ def run(channel: Channel, start: Start) -> None:
         memory.give_back()
         gc.freeze()  # A full collection would otherwise walk torch and transformers in the middle of a request.
         channel.send(ready)
-        # torch.compile's code is tied to the number of threads that it was traced with.
-        adjustable = torch.get_num_threads() if plan.mode in (modes.EAGER, modes.AOT) else 1
+        # torch.compile's code is tied to its number of threads, and runs eagerly with fewer. On a CPU that is still
+        # much quicker than threads that wait for each other.
+        adjustable = torch.get_num_threads() if ready.findings.device == "cpu" else 1
         serve(channel, scheduler, ThreadGovernor(adjustable, torch.set_num_threads, CoreWait()))
     except Rejected as rejection:
         channel.send(rejection.failure)
@@ -61,5 +62,4 @@ def serve(channel: Channel, scheduler: Scheduler, threads: ThreadGovernor) -> No
             continue
         began = time.monotonic()
         channel.send(scheduler.step())
-        ended = time.monotonic()
-        threads.after_step(ended - began, ended)
+        threads.after_step(time.monotonic() - began)

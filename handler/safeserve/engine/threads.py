@@ -10,9 +10,11 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
-_WINDOW = 0.2  # seconds of steps between two decisions
-_TOLERATED = 0.45  # threads that wait for a core, on average. The host and the worker cause up to about 0.3.
-_FIRST_RETRY, _LAST_RETRY = 1.0, 8.0  # seconds after which all the threads are tried again
+# All times are seconds of steps, so the share of the work that is spent on trying is the same at any load.
+_WINDOW = 0.2
+_LOOK_EVERY = 0.05
+_TOLERATED = 0.45  # threads that wait for a core, on average
+_FIRST_RETRY, _LAST_RETRY = 0.25, 4.0
 
 
 class ThreadGovernor:
@@ -20,23 +22,28 @@ class ThreadGovernor:
         """`read_wait` gives the seconds that this process's threads have waited for a core since its last call."""
         self._most = self._count = most
         self._apply, self._read_wait = apply, read_wait
-        self._stepped = 0.0
-        self._retry_after, self._retry_at = _FIRST_RETRY, 0.0
+        self._clock = self._looked_at = self._window_began = self._retry_at = 0.0
+        self._waited = 0.0  # in this window
+        self._retry_after = _FIRST_RETRY
         read_wait()
 
-    def after_step(self, seconds: float, now: float) -> None:
-        self._stepped += seconds
-        if self._most == 1 or self._stepped < _WINDOW:
+    def after_step(self, seconds: float) -> None:
+        self._clock += seconds
+        if self._most == 1 or self._clock - self._looked_at < _LOOK_EVERY:
             return
-        waiting, self._stepped = self._read_wait() / self._stepped, 0.0
-        if waiting > _TOLERATED and self._count > 1:
-            self._use(max(1, self._count - math.ceil(waiting)))
-            self._retry_at = now + self._retry_after
+        self._looked_at, self._waited = self._clock, self._waited + self._read_wait()
+        window = self._clock - self._window_began
+        if self._count > 1 and self._waited > _TOLERATED * max(window, _WINDOW):
+            self._use(max(1, self._count - math.ceil(self._waited / window)))
+            self._retry_at = self._clock + self._retry_after
             self._retry_after = min(2 * self._retry_after, _LAST_RETRY)
+        elif window < _WINDOW:
+            return
         elif self._count == self._most:
-            self._retry_after = _FIRST_RETRY
-        elif now >= self._retry_at:
+            self._retry_after = max(self._retry_after / 2, _FIRST_RETRY)
+        elif self._clock >= self._retry_at:
             self._use(self._most)
+        self._window_began, self._waited = self._clock, 0.0
 
     def _use(self, count: int) -> None:
         self._count = count

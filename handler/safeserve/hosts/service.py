@@ -134,8 +134,8 @@ class Service:
         return self._calls.pop(request_id)
 
     def _admit(self, request_id: str, incoming: Incoming) -> Request:
-        if incoming.size <= self._settings.max_body_bytes:  # A larger body would not fit later either.
-            self.admission.check_bytes(incoming.size)
+        if (size := incoming.size) <= self._settings.max_body_bytes:  # A larger body would not fit later either.
+            self.admission.check_bytes(size)
         request = decode(self._hooks.before(incoming), self._settings, self._traits.task)
         if request.wants_status:
             return request
@@ -144,7 +144,7 @@ class Service:
                 request, self._traits.labels, self._settings.max_reply_bytes, self._traits.dimensions
             )
         work = estimate_work(request, self._traits.max_tokens)
-        self.admission.admit(request_id, incoming.size, work, time.monotonic())
+        self.admission.admit(request_id, size, work, time.monotonic())
         return request
 
     def _caller(self, incoming: Incoming) -> _Caller:

@@ -23,7 +23,6 @@ _BOOT = (
 )
 _DEFAULTS = {
     "OPENBLAS_NUM_THREADS": "1",  # heads are small, and a second pool would spin against torch's
-    "GOMP_SPINCOUNT": "1000",  # the default, 300,000, keeps a core from the very thread that is waited for
     "TOKENIZERS_PARALLELISM": "false",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # an import that asks for CUDA must not initialise it
@@ -169,7 +168,7 @@ class Processes:
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # standard output may be carrying a JSON report
                 pass_fds=(theirs.fileno(), lifeline.end),
-                env=_environment(),
+                env=_DEFAULTS | dict(os.environ),
             )
         self._spare = _Spare(process, Channel(ours), lifeline)
         return self._spare
@@ -182,10 +181,3 @@ class Processes:
         spare.lifeline.cut()
         spare.process.kill()
         return spare.process.wait()
-
-
-def _environment() -> dict[str, str]:
-    defaults = dict(_DEFAULTS)
-    if "OMP_WAIT_POLICY" in os.environ:  # The spin count would overrule the operator's choice.
-        del defaults["GOMP_SPINCOUNT"]
-    return defaults | dict(os.environ)

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import functools
 import json
 import re
 
@@ -25,6 +26,8 @@ _UNTYPED = ("", "*/*", "application/octet-stream", "binary/octet-stream", "appli
 _CHARSETS = re.compile(r"ascii|utf-(8|16|32)(-\w+)?|iso8859-\d+|cp\d+|mac-\w+|koi8-\w|shift_jis|euc_\w+|gb\w+|big5\w*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
+_remembered = functools.lru_cache(maxsize=64)  # Most requests have the headers of the one before.
+
 
 def _split(header: str) -> tuple[str, dict[str, str]]:
     name, *rest = header.lower().split(";")
@@ -32,6 +35,7 @@ def _split(header: str) -> tuple[str, dict[str, str]]:
     return name.strip(), {key.strip(): value.strip(" \t\"'") for key, _, value in pairs}
 
 
+@_remembered
 def body_format(content_type: str) -> str | None:
     """None where the sender did not say."""
     name = _split(content_type)[0]
@@ -43,6 +47,7 @@ def body_format(content_type: str) -> str | None:
     raise RequestError(Kind.UNSUPPORTED_TYPE, message, name)
 
 
+@_remembered
 def reply_format(accept: str, offered: tuple[str, ...]) -> str:
     """The first of `offered` is the default."""
     default, any_text = offered[0], next((each for each in offered if each.startswith("text/")), None)
@@ -80,6 +85,7 @@ def to_text(body: bytes | bytearray, content_type: str) -> str:
     return mend(text.lstrip(MARK))
 
 
+@_remembered
 def _declared_charset(content_type: str) -> str:
     """Python's name for it. It is empty if there is none, and for ASCII, which is a part of the default."""
     if not (declared := _split(content_type)[1].get("charset")):

@@ -1,5 +1,6 @@
 """Whose replies a caller expects, and the defaults that follow. Some identical requests need different replies."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -34,6 +35,7 @@ def is_openai_client(headers: Mapping[str, str]) -> bool:
     return "OpenAI/" in headers.get("user-agent", "") or "x-stainless-lang" in headers
 
 
+@functools.lru_cache(maxsize=16)
 def default_record(settings: Settings, task: str, profile: str) -> Record:
     limits: dict[str, Any] = {"truncate": settings.truncate}
     if tasks.generates(task):
