@@ -167,3 +167,9 @@ def test_a_reader_that_has_left_causes_no_traceback(unbuffered, monkeypatch):
         command = [harness.BIN / "safeserve", "explain", "-"]
         done = subprocess.run(command, input=b"CUDA out of memory", stdout=closed, stderr=subprocess.PIPE, check=False)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_a_line_that_the_terminal_cannot_show_is_escaped():
+    log = "RuntimeError: device kernel image is invalid in café\n".encode()
+    command, env = [harness.BIN / "safeserve", "explain", "-"], {"PYTHONIOENCODING": "ascii"}
+    assert b"caf\\xe9" in subprocess.run(command, input=log, env=env, capture_output=True, check=True).stdout

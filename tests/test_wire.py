@@ -55,7 +55,7 @@ def reply(body, content_type=JSON, accept="", limit=10**6, labels=("yes", "no"))
         ('["No" he said] and left', TEXT, ['["No" he said] and left']),
         ('["No"] he said', "", ['["No"] he said']),
         ("[] buy milk", TEXT, ["[] buy milk"]),
-        ("  I am Alex \r\n", TEXT, ["  I am Alex "]),
+        ("  I am Alex \r\n  \r\n", TEXT, ["  I am Alex "]),
         ('inputs\r\n"Hi\r\nHi\rI am Alex"\r\n', CSV, ["Hi\r\nHi\rI am Alex"]),
         ('{"inputs": "Hi\r\n\ufeffthere"}', JSON, ["Hi\r\n\ufeffthere"]),
         ("id,text\r1,a\r\ufeffid,text\r2,b\r", CSV, ["a", "b"]),

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import io
 import os
 import select
 import sys
@@ -26,6 +27,8 @@ def main(arguments: list[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return 2
     log_to_stderr()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A report may quote a log that the terminal's charset cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code = parsed.run(parsed)
         print(end="", flush=True)  # A closed pipe fails here, and not at exit, where nothing can catch it.

@@ -64,7 +64,7 @@ def decode(incoming: Incoming, settings: Settings, task: str = tasks.CLASSIFICAT
             for line, value in values
         )
     else:
-        text = text.rstrip("\r\n\x1a")  # Editors end a file with these. No offset in a reply depends on them.
+        text = _without_last_line_breaks(text)
         records, bare = [json_body.checked(defaults.plain._replace(texts=[text]))], True
         several_lines = bool(re.search("[\r\n]", text.strip()))
     _collect(records, request, settings)
@@ -78,6 +78,12 @@ def decode(incoming: Incoming, settings: Settings, task: str = tasks.CLASSIFICAT
         message = f"{TEXT} is one text, and this has several lines. For a text per line, send {JSON_LINES} or {CSV}."
         raise RequestError(Kind.INVALID_BODY, message)
     return request
+
+
+def _without_last_line_breaks(text: str) -> str:
+    """Editors end a file with a line break, or with blank lines. No offset in a reply depends on those."""
+    end = re.compile(r"[\r\n\x1a]|$").search(text, len(text.rstrip(" \t\r\n\x1a")))
+    return text[: end.start()] if end else text
 
 
 def _json_values(
