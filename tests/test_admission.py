@@ -9,16 +9,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeserve.core.errors import Refusal
-from safeserve.core.requests import Decoding, Options, Tagging
+from safeserve.core.requests import Decoding, Options, Result, Tagging
 from safeserve.core.settings import Settings
-from safeserve.hosts.admission import Admission, estimate_work
+from safeserve.engine.speed import Speedometer
+from safeserve.hosts import callers
+from safeserve.hosts.admission import Admission
 from safeserve.hosts.callers import Callers
 from safeserve.wire.message import Record, Request
 
 
-def refusal(admission, name, size=10, work=1, now=0):
+def refusal(admission, name, size=10, work=1, speed=None, now=0):
     try:
-        admission.admit(name, size, work, now)
+        admission.admit(name, size, work, speed, now)
     except Refusal as error:
         return error
     return None
@@ -26,7 +28,7 @@ def refusal(admission, name, size=10, work=1, now=0):
 
 @given(st.lists(st.integers(2000, 100_000) | st.none(), max_size=80))
 def test_the_limits_hold_and_a_tiny_request_is_refused_only_by_the_count(events):
-    admission, held = Admission(Settings(max_body_bytes=100_000, max_open_requests=20)), {}
+    admission, held = Admission(Settings(max_open_bytes=600_000, max_open_requests=20), 100), {}
     for name, size in enumerate(events):
         if size is None and held:
             del held[first := next(iter(held))]
@@ -43,43 +45,45 @@ def test_the_limits_hold_and_a_tiny_request_is_refused_only_by_the_count(events)
 
 
 def test_large_bodies_leave_room_for_smaller_ones():
-    admission = Admission(Settings())
+    admission = Admission(Settings(), 100)
     refusals = [refusal(admission, name, 6_500_000) for name in range(8)]
     assert [bool(each) for each in refusals] == [False] * 5 + [True] * 3
     assert "(max_open_bytes)" in refusals[-1].message
     assert not refusal(admission, "smaller", 1_000_000)
 
 
-def paced(**chosen):
-    """It has seen two requests of 100 units share the engine for 2 s, so a unit takes 10 ms."""
-    admission = Admission(Settings(**chosen))
-    for name in "ab":
-        admission.admit(name, 10, 100, 0)
-    for name in "ab":
-        admission.release(name, 2, measures_pace=True)
-    return admission
+def test_a_lower_limit_on_one_body_does_not_limit_how_many_are_open():
+    admission = Admission(Settings(max_body_bytes=10_000), 100)
+    assert not any(refusal(admission, name, 10_000) for name in range(1000))
 
 
 def test_work_that_could_not_be_finished_in_time_is_refused_but_small_work_is_not():
-    admission = paced(request_timeout=60)
-    refusals = [refusal(admission, name, work=1000, now=2) for name in range(6)]  # 10 s each
+    admission = Admission(Settings(request_timeout=60), 100)
+    refusals = [refusal(admission, name, work=1000, speed=100) for name in range(6)]  # 10 s each
     assert [bool(each) for each in refusals] == [False] * 4 + [True] * 2
     assert ("for about 40 s" in refusals[-1].message, refusals[-1].retry_after) == (True, 20)
-    assert not refusal(admission, "small", work=10, now=2)
-    assert not refusal(admission, "later", work=1000, now=20)
+    assert not refusal(admission, "small", work=10, speed=100)
+    assert not refusal(admission, "later", work=1000, speed=100, now=18)
 
 
 def test_one_huge_request_shuts_nobody_out():
-    admission = paced(request_timeout=60)
-    assert not refusal(admission, "huge", work=10**7, now=2)
-    assert not refusal(admission, "large", work=1000, now=2)
+    admission = Admission(Settings(request_timeout=60), 100)
+    assert not refusal(admission, "huge", work=10**7, speed=100)
+    assert not refusal(admission, "large", work=1000, speed=100)
+
+
+def test_the_speed_is_known_only_during_a_backlog_of_some_seconds_and_follows_it():
+    speedometer = Speedometer()
+    assert [speedometer.after_step(50, 0.5) for _ in range(5)] == [None, None, None, 100, 100]
+    assert [speedometer.after_step(500, 0.5) for _ in range(25)][-1] == 1000
+    assert (speedometer.after_step(None, 0.5), speedometer.after_step(1, 0.5)) == (None, None)
 
 
 @pytest.mark.parametrize(("latency", "closes_at"), [(1, 109), (10, 104)])
 def test_a_stopping_server_closes_in_time_for_its_slowest_requests(latency, closes_at):
-    admission = Admission(Settings())
-    admission.admit("a", 10, 1, 0)
-    admission.release("a", latency, measures_pace=True)
+    admission = Admission(Settings(), 100)
+    admission.admit("a", 10, 1, None, 0)
+    admission.release("a", latency, Result([], 0))
     admission.stop_by(123.5)
     assert not refusal(admission, "b", now=closes_at - 1)
     assert "stopping" in refusal(admission, "c", now=closes_at).message
@@ -90,11 +94,16 @@ def test_a_stopping_server_closes_in_time_for_its_slowest_requests(latency, clos
 
 def test_work_counts_what_the_model_will_do():
     def work(text, options):
-        return estimate_work(Request([Record([text], options)]), 100)
+        return admission.estimate_work(Request([Record([text], options)]))
 
+    admission = Admission(Settings(), 100)
     assert work("a" * 10**6, Options()) == work("a" * 1000, Options()) == 100
     assert work("a" * 10**6, Tagging()) > 10**5
-    assert work("a", Decoding({"max_new_tokens": 50, "num_beams": 2}, count=2)) == pytest.approx(200, abs=1)
+    for _ in range(40):
+        admission.admit("a", 10, 1, None, 0)
+        admission.release("a", 1, Result([None, None], 5, generated=20))
+    asked = [{"max_new_tokens": 4096}, {"max_new_tokens": 3}, {"min_new_tokens": 50}]
+    assert [round(work("a", Decoding(each, count=2))) for each in asked] == [20, 6, 100]
 
 
 @pytest.fixture
@@ -138,6 +147,18 @@ def test_an_idle_connection_hides_nobody_and_counts_again_with_its_next_request(
     own.sendall(bytes(200))
     kept_alive.sendall(b"the next request, in the same tick as that answer")
     assert not has_left(time.monotonic())
+
+
+def test_a_worker_that_is_held_up_while_it_looks_drops_nobody(listener, monkeypatch):
+    def slowly(port):
+        found = list(sockets(port))
+        time.sleep(0.2)
+        return found
+
+    call, has_left = listener
+    sockets, (_, _, seen_at) = callers._sockets, call()
+    monkeypatch.setattr(callers, "_sockets", slowly)
+    assert not has_left(seen_at)
 
 
 def test_100_continue_is_no_answer(listener):

@@ -64,6 +64,8 @@ def test_sending_to_an_engine_that_does_not_read_never_blocks():
 class Endless:
     """A scheduler that never finishes a job, and takes a step only when it is let."""
 
+    full_step_tokens = None
+
     def __init__(self):
         self.jobs, self.steps, self.turns = {}, [], threading.Semaphore(0)
 

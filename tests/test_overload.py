@@ -28,6 +28,8 @@ def input_fn(body, content_type, context):
     ticket = json.loads(body)
     context.ticket = context.system_properties["ticket"] = ticket["id"]
     context.set_response_header(0, "X-Ticket", ticket["id"])
+    context.set_response_header(0, 7, "a name that is no text")
+    context.set_response_header(0, "X-Long", "a" * 10_000)
     return {"inputs": ticket["texts"]}
 
 def output_fn(prediction, accept, context):
@@ -186,7 +188,8 @@ def test_what_the_jvm_says_on_its_standard_output_is_shown(tiny, tmp_path):
     assert "TorchServe says: Too small" in server.log
 
 
-def test_each_request_has_a_context_of_its_own_in_the_hooks(tiny, tmp_path):
+@pytest.mark.parametrize("host", ["torchserve", "mms"])
+def test_each_request_has_a_context_of_its_own_in_the_hooks(tiny, tmp_path, host):
     folder = shutil.copytree(tiny, tmp_path / "model")
     (folder / "code").mkdir()
     (folder / "code/hooks.py").write_text(HOOKS)
@@ -196,7 +199,10 @@ def test_each_request_has_a_context_of_its_own_in_the_hooks(tiny, tmp_path):
         reply, body = exchange(server, ticket, **{"X-Sent": str(number)})
         return [*body, reply.getheader("X-Ticket")]
 
-    with harness.safeserve(folder, tmp_path, "--compile=off") as server, ThreadPoolExecutor(8) as pool:
+    with (
+        harness.safeserve(folder, tmp_path, "--compile=off", f"--server={host}") as server,
+        ThreadPoolExecutor(8) as pool,
+    ):
         server.wait()
         assert list(pool.map(call, range(200))) == [[str(number)] * 4 for number in range(200)]
 
@@ -223,6 +229,19 @@ def test_the_proven_model_outlives_its_files_its_engine_and_its_worker(tiny, tmp
         assert answer() == before
         assert status["model_version"] == before[1]
         harness.wait_for(lambda: metric(server, "safeserve_model_info", before[1]) == 1, 20, "the metric")
+
+
+def test_a_new_worker_refuses_other_files_under_the_same_version(tiny, tmp_path):
+    """A model in the Hub's cache is read in place, as a large one is."""
+    folder = shutil.copytree(tiny, tmp_path / "models--a--b/snapshots/c")
+    (folder / "safeserve-archive.json").write_text('{"model": {"modelVersion": "7"}}')
+    other = models.save_classifier(tmp_path / "other", initializer_range=0.5)
+    with harness.safeserve(folder, tmp_path, "--compile=off") as server:
+        assert server.wait()["model_version"] == "7"
+        shutil.copyfile(other / "model.safetensors", folder / "model.safetensors")
+        server.find("model_service_worker").kill()
+        assert server.process.wait(120) == 1
+    assert "files have changed since the server started" in server.log.splitlines()[-1]
 
 
 def test_a_killed_worker_is_logged_and_counted(tiny, tmp_path):

@@ -99,6 +99,19 @@ def test_a_frozen_engine_is_replaced_though_every_request_times_out_first(tiny):
         assert served.supervisor.status()["restarts"] == 1
 
 
+def test_a_backlog_refuses_more_large_work_but_no_small_work_and_leaves_no_trace(tiny):
+    large = {"inputs": ["my card " * 30] * 20_000}
+    with contextlib.closing(Served(tiny, request_timeout=120, max_open_bytes=10**9, batch_tokens=64)) as served:
+        served.open("first", large)
+        harness.wait_for(lambda: served.supervisor.speed, 120, "the backlog")
+        refused = next(filter(None, (served.open(str(number), large) for number in range(100))))
+        assert "would hold this one up" in json.loads(refused.body)["error"]
+        assert served.ask({"inputs": "a"}).status == 200
+        served.service.keep_only([])
+        harness.wait_for(lambda: not served.supervisor.speed, 60, "the engine to idle")
+        assert [served.open(str(number), large) for number in range(3)] == [None] * 3
+
+
 def test_files_that_change_under_an_engine_never_change_its_answers(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     weights, other = folder / "model.safetensors", models.save_classifier(tmp_path / "other", initializer_range=0.5)

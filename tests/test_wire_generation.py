@@ -73,7 +73,7 @@ def test_refusals_name_their_cause(body, cause):
     assert re.search(cause, caught.value.message)
 
 
-_NAMES = [*decoding._CONFIG, *decoding._OTHERS, *decoding._ALIASES, *decoding._IDLE]
+_NAMES = [*decoding._CONFIG, *decoding._OTHERS, *decoding.ALIASES, *decoding._IDLE]
 _KEYS = st.sampled_from([*_NAMES, "parameters", "model", "stream_options", "include_usage", "role", "content", "text"])
 _VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.integers(0, 3) | st.floats() | st.text(max_size=3) | st.just("user"),
@@ -119,3 +119,9 @@ def test_what_would_multiply_in_the_engine_gets_a_413(body, cause):
     with pytest.raises(RequestError) as caught:
         reply(body)
     assert (caught.value.kind.status, cause in caught.value.message) == (413, True)
+
+
+def test_the_body_outranks_the_url_under_any_name_and_a_stop_string_stays_text():
+    parts = {"max_new_tokens": Part(b"5"), "stop": Part(b"1"), "body": Part(b'{"prompt": "a", "max_tokens": 3}')}
+    [options] = decode(Incoming(parts, {"content-type": JSON}), Settings(), CAUSAL).job().options
+    assert (options.config, options.stop) == ({"max_new_tokens": 3}, ("1",))

@@ -183,3 +183,4 @@ class Answers:
 
     outcomes: dict[int, Result | RequestError]
     tokens: dict[int, list[Token]] = field(default_factory=dict)
+    speed: float | None = None  # tokens a second, while there is a backlog

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 Text = str | tuple[str, str]
 
+PROMPT_WEIGHT = 0.1  # the work of reading a token of a prompt, against that of generating one
 _ITEM_BYTES = 8
 
 

@@ -128,7 +128,7 @@ class Settings:
     max_texts: int = _setting(300_000, _count(1), "most texts in a request")
     max_text_chars: int = _setting(2_000_000, _count(1), "most characters in a text")
     max_open_requests: int = _setting(1024, _count(1), "most requests that a worker holds; more get a 503")
-    max_open_bytes: int = _setting(0, _count(0), "most bytes of their bodies; 0 gives 6 times max_body_bytes")
+    max_open_bytes: int = _setting(0, _count(0), "most bytes of their bodies; 0 leaves room for five of the largest")
     max_windows: int = _setting(256, _count(1), "most forward passes for a text: its windows, or its candidate labels")
     max_new_tokens: int = _setting(0, _count(0), "for a request that gives none; 0 follows the checkpoint")
     max_input_tokens: int = _setting(0, _count(0), "longest prompt; 0 follows the model")

@@ -25,7 +25,11 @@ class Heartbeat:
 
 def between_layers(model: torch.nn.Module, beat: Beat) -> None:
     """For a model that runs eagerly, since one forward pass can outlast hang_timeout."""
+
+    def hook(*_: object) -> None:  # Anything that a hook returns would replace the layer's output.
+        beat()
+
     for stack in model.modules():
         if isinstance(stack, torch.nn.ModuleList):
             for layer in stack:
-                layer.register_forward_hook(lambda *_: beat())
+                layer.register_forward_hook(hook)

@@ -1,5 +1,6 @@
 """An engine's life: one plan, one report, then steps until the supervisor hangs up."""
 
+import dataclasses
 import faulthandler
 import gc
 import time
@@ -15,6 +16,7 @@ from safeserve.diagnostics import catalogue, remedies
 from safeserve.engine import memory, startup
 from safeserve.engine.heartbeat import Heartbeat
 from safeserve.engine.proof import Rejected
+from safeserve.engine.speed import Speedometer
 from safeserve.engine.threads import CoreWait, ThreadGovernor
 from safeserve.engine.workload import Scheduler
 
@@ -46,6 +48,7 @@ def run(channel: Channel, start: Start) -> None:
 
 
 def serve(channel: Channel, scheduler: Scheduler, threads: ThreadGovernor) -> None:
+    speedometer = Speedometer()
     while True:
         try:
             messages: list[Any] = channel.receive(wait=scheduler.idle)
@@ -58,8 +61,10 @@ def serve(channel: Channel, scheduler: Scheduler, threads: ThreadGovernor) -> No
                 case Cancel(number):
                     scheduler.cancel(number)
         if scheduler.idle:  # Its last request was cancelled, and the supervisor still waits to hear from it.
-            channel.send(Answers({}))
+            channel.send(Answers({}, speed=speedometer.after_step(None, 0)))
             continue
         began = time.monotonic()
-        channel.send(scheduler.step())
-        threads.after_step(time.monotonic() - began)
+        answers = scheduler.step()
+        seconds = time.monotonic() - began
+        channel.send(dataclasses.replace(answers, speed=speedometer.after_step(scheduler.full_step_tokens, seconds)))
+        threads.after_step(seconds)

@@ -20,6 +20,8 @@ from safeserve.engine.products import kernel, layers
 
 
 class Scheduler(Protocol):
+    full_step_tokens: float | None  # what the last step did, if it had to leave other work waiting
+
     @property
     def idle(self) -> bool: ...
     def add(self, jobs: dict[int, Job]) -> None: ...

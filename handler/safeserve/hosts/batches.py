@@ -104,17 +104,24 @@ class Batches:
         now = time.monotonic()
         if self._port is None or now - self._looked_at < _LOOK_FOR_CALLERS_EVERY:
             return []
-        waiting = {name: each for name, each in self._open.items() if self._service.holds(name) and not each.streaming}
-        if all(now - each.seen_at < _LOOK_FOR_CALLERS_EVERY for each in waiting.values()):
+        suspects = {name: each for name, each in self._open.items() if self._service.holds(name) and not each.streaming}
+        if all(now - each.seen_at < _LOOK_FOR_CALLERS_EVERY for each in suspects.values()):
             return []
         self._looked_at = now
         try:
-            callers = Callers(self._port)
+            # Twice, because the kernel's list can miss a connection while others close.
+            for _ in range(2):
+                callers = Callers(self._port)
+                suspects = {
+                    name: each for name, each in suspects.items() if callers.has_left(each.seen_at, each.queued_for)
+                }
+                if not suspects:
+                    break
         except OSError as error:
             log.warning("the work of callers who leave cannot be dropped on this machine: %s", error)
             self._port = None
             return []
-        return [name for name, each in waiting.items() if callers.has_left(each.seen_at, each.queued_for)]
+        return list(suspects)
 
     def _answer_all(self, context: Any, places: dict[str, int], replies: dict[str, Reply]) -> None:
         while len(replies) < len(places):

@@ -38,6 +38,7 @@ class Callers:
         """Raises OSError where the kernel does not tell, as in some sandboxes."""
         self._waiting: list[_Connection] = []
         listening = False
+        now = time.monotonic()  # Read first, so that if we are held up, a caller only seems to have waited longer.
         for state, info in _sockets(port):
             if state == _LISTENING:
                 listening = True
@@ -48,7 +49,7 @@ class Callers:
             answered_before = sent > _CONTINUE_BYTES
             if received and not (answered_before and since_sent < since_received):
                 in_doubt = answered_before and since_sent == since_received
-                self._waiting.append(_Connection(time.monotonic() - since_received / 1000, in_doubt))
+                self._waiting.append(_Connection(now - since_received / 1000, in_doubt))
         if not listening:
             raise OSError(f"the kernel does not list port {port}")
         self._waiting.sort()

@@ -5,9 +5,11 @@ import json
 import re
 from typing import Any
 
+from safeserve.core.log import log
 from safeserve.wire.message import JSON, Incoming, Part, Reply
 
 _MMS_HEADER_BYTES = 256
+_MMS_HOOK_BYTES, _TORCHSERVE_HOOK_BYTES = 120, 8192
 _LENGTH_BYTES = 8  # that go with each header
 
 
@@ -55,10 +57,14 @@ def for_one_request(context: Any, place: int) -> Any:
 
 
 def reply_headers(own: Any) -> dict[str, str]:
-    """Those that a hook has set on its request's context. A host's worker dies of any that is not plain text."""
-    headers = own.get_response_headers(0)
-    return {
-        name: re.sub(r"[^ -~]", "?", str(value))
-        for name, value in headers.items()
-        if re.fullmatch(r"[\w-]+", name, re.ASCII) and name.lower() != "content-type"
-    }
+    """Those that a hook has set on its request's context, as far as the host's worker survives them."""
+    kept, room = {}, _TORCHSERVE_HOOK_BYTES if is_torchserve(own) else _MMS_HOOK_BYTES
+    for name, value in own.get_response_headers(0).items():
+        name, value = str(name), re.sub(r"[^ -~]", "?", str(value))
+        if name.lower() == "content-type":
+            continue
+        if re.fullmatch(r"[A-Za-z0-9-]+", name) and (size := _LENGTH_BYTES + len(name) + len(value)) <= room:
+            kept[name], room = value, room - size
+        else:
+            log.warning("a header that a hook has set is left out: its name is not plain, or the host has no room")
+    return kept

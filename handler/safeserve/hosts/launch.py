@@ -15,7 +15,7 @@ class Launch:
     port: int
     began: float  # A status file from before this time is another server's.
     archive_version: str | None
-    proven_version: str | None = None  # the model_version of the first worker, which every later one has to have
+    files_version: str | None = None  # the digest of the files that the first worker proved, and every later one must
     stop_at: float | None = None  # by the monotonic clock, which all of a machine's processes share
 
     def write(self, path: Path) -> None:

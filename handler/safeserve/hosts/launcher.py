@@ -131,9 +131,9 @@ class Launcher:
             elif time.monotonic() - seen_at > 6 * self._settings.hang_timeout:
                 raise StartError(f"{host.title} could not start its worker. Its own messages, if any, are above.")
             if sum(status["ready"] for status in workers) >= self._settings.workers:
-                if len(versions := {status["model_version"] for status in workers}) > 1:
+                if len(versions := {status["files_version"] for status in workers}) > 1:
                     raise StartError("The model's files changed while the workers were loading them. Start again.")
-                self._tell_workers(proven_version=versions.pop())
+                self._tell_workers(files_version=versions.pop())
                 return True
             time.sleep(_POLL)
         return False

@@ -10,7 +10,7 @@ from safeserve.core.errors import Kind, Refusal, RequestError
 from safeserve.core.log import log
 from safeserve.core.requests import Result, Token
 from safeserve.core.settings import Settings
-from safeserve.hosts.admission import Admission, estimate_work
+from safeserve.hosts.admission import Admission
 from safeserve.hosts.hooks import Hooks
 from safeserve.hosts.metrics import ABANDONED, Metrics
 from safeserve.supervisor.ledger import Outcome
@@ -41,7 +41,6 @@ class _Call:
     number: int
     caller: _Caller
     started: float
-    restarts: int  # of engines, before it came
     sent: int | None  # a stream's tokens so far
 
 
@@ -65,7 +64,7 @@ class Service:
         self._traits = supervisor.wait_until_ready()
         self.generates = self._traits.budgets is not None
         self.model_version = str(supervisor.model_version)
-        self.admission = Admission(settings)
+        self.admission = Admission(settings, self._traits.max_tokens)
         self._calls: dict[str, _Call] = {}
         self._requests = 0
 
@@ -103,11 +102,10 @@ class Service:
                 replies[request_id] = encode.json_reply(status | {"requests": self._requests})
             else:
                 admitted[request_id] = request
-        restarts = self._supervisor.restarts
         numbers = self._supervisor.submit([request.job() for request in admitted.values()]) if admitted else []
         for (request_id, request), number in zip(admitted.items(), numbers, strict=True):
             sent = 0 if request.reply_type == EVENTS else None
-            self._calls[request_id] = _Call(request, number, self._caller(batch[request_id]), started, restarts, sent)
+            self._calls[request_id] = _Call(request, number, self._caller(batch[request_id]), started, sent)
         return replies
 
     def collect(self, seconds: float | None) -> dict[str, Reply]:
@@ -123,19 +121,19 @@ class Service:
                 reply = call.caller.error_reply(self._failed(request_id, reply, call.started))
                 reply = generated.error_event(reply) if call.sent else reply
             elif not reply.more:
-                # The wait for a new engine says nothing about the model's speed.
-                self._close(request_id, measures_pace=call.restarts == self._supervisor.restarts)
+                result = news[call.number]
+                self._close(request_id, result if isinstance(result, Result) else None)
                 self._count("ok", call.started)
             replies[request_id] = reply
         return replies
 
-    def _close(self, request_id: str, measures_pace: bool = False) -> _Call:
-        self.admission.release(request_id, time.monotonic(), measures_pace)
+    def _close(self, request_id: str, result: Result | None = None) -> _Call:
+        self.admission.release(request_id, time.monotonic(), result)
         return self._calls.pop(request_id)
 
     def _admit(self, request_id: str, incoming: Incoming) -> Request:
         if (size := incoming.size) <= self._settings.max_body_bytes:  # A larger body would not fit later either.
-            self.admission.check_bytes(size)
+            self.admission.check_bytes(size, self._supervisor.speed, time.monotonic())
         request = decode(self._hooks.before(incoming), self._settings, self._traits.task)
         if request.wants_status:
             return request
@@ -143,8 +141,8 @@ class Service:
             encode.check_reply_can_fit(
                 request, self._traits.labels, self._settings.max_reply_bytes, self._traits.dimensions
             )
-        work = estimate_work(request, self._traits.max_tokens)
-        self.admission.admit(request_id, size, work, time.monotonic())
+        work = self.admission.estimate_work(request)
+        self.admission.admit(request_id, size, work, self._supervisor.speed, time.monotonic())
         return request
 
     def _caller(self, incoming: Incoming) -> _Caller:

@@ -40,6 +40,7 @@ class Worker:
         self._metrics = Metrics(lost_workers=min(1, self._inherited.workers))
         self._published: tuple[float, Status] = (0.0, {})
         self._service: Service | None = None
+        self._files_version: str | None = None
         self._busy_until = 0.0
         supervisor = None
         try:
@@ -50,7 +51,7 @@ class Worker:
             self._settings, self._status_dir = model.settings, model.settings.status_dir
             supervisor = Supervisor(model, self._observe)
             service = Service(supervisor, model.settings, self._metrics, hooks, self._with_losses)
-            if launch and launch.proven_version not in (None, service.model_version):
+            if launch and launch.files_version not in (None, supervisor.files_version):
                 raise StartError("The model's files have changed since the server started. Restart it to serve them.")
             continuous = bool(_host_config(context).get("continuousBatching"))
             self._batches = Batches(service, continuous, hooks.defined, launch.port if launch else None)
@@ -60,7 +61,7 @@ class Worker:
             log.error("the model cannot serve: %s", error)
             self._write_status({"ready": False, "error": str(error)})
             raise StartError(str(error)) from None
-        self._service = service
+        self._files_version, self._service = supervisor.files_version, service
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
         self._busy_until = time.monotonic() + self._settings.request_timeout + manifest.RESPONSE_MARGIN
@@ -90,7 +91,11 @@ class Worker:
         drained = bool(service and service.admission.drained(now))
         if service and service.admission.out_of_time(now):  # A reply that says so is better than a reset.
             service.refuse_the_rest()
-        status = status | {"ready": status["ready"] and bool(service), "drained": drained}
+        status = status | {
+            "ready": status["ready"] and bool(service),
+            "drained": drained,
+            "files_version": self._files_version,
+        }
         then, before = self._published
         if now - then >= 1 or any(status[name] != before[name] for name in ("ready", "mode", "error", "drained")):
             self._published = (now, status)

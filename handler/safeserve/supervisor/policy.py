@@ -102,6 +102,7 @@ class Policy:
         self.ready = False  # it has begun to take requests
         self.fatal: Failure | None = None
         self.restarts = 0
+        self.speed: float | None = None  # the serving engine's, while it has a backlog
         self._reconcile(now)
 
     def engine(self, role: Role) -> Engine | None:
@@ -130,7 +131,9 @@ class Policy:
         engine = self._engines[number]
         engine.watch.alive_at = now
         match message:
-            case Answers(outcomes, tokens):
+            case Answers(outcomes, tokens, speed):
+                if engine.role is Role.SERVING:
+                    self.speed = speed
                 for request, fresh in tokens.items():
                     self.ledger.extend(request, fresh)
                 for request, outcome in outcomes.items():
@@ -207,7 +210,7 @@ class Policy:
         if serving := self.engine(Role.SERVING):
             serving.role = Role.RETIRING
         engine.role = Role.SERVING
-        self._failed_starts = 0
+        self._failed_starts, self.speed = 0, None
         gain = f", {speedup:.2f} times as fast as eager" if speedup else ""
         log.info(
             "%s passed its probe on %s in %s%s", engine.plan.mode, findings.device, findings.traits.precision, gain

@@ -58,11 +58,15 @@ class Supervisor:
 
     @property
     def model_version(self) -> str | None:
-        return self._archive_version or (self.findings.identity.version if self.findings else None)
+        return self._archive_version or self.files_version
 
     @property
-    def restarts(self) -> int:
-        return self._policy.restarts
+    def files_version(self) -> str | None:
+        return self.findings.identity.version if self.findings else None
+
+    @property
+    def speed(self) -> float | None:
+        return self._policy.speed
 
     def submit(self, jobs: list[Job]) -> list[int]:
         with self._changed:

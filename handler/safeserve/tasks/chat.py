@@ -34,8 +34,8 @@ def shorten(messages: Messages, count: Callable[[Messages], int], wanted: int, m
         if limit - fixed < limit / _LEAST_SHARE:
             message = (
                 f"has at least {needed:,} tokens without its earlier turns, and the limit is {most:,} "
-                f"(max_input_tokens). The system prompt and the template take {fixed:,} of them, which leaves too few "
-                "for the last message. Shorten the system prompt."
+                f"(max_input_tokens). The template, any system prompt and any begun reply take {fixed:,} of them, "
+                "which leaves too few for the user's last message. Shorten those."
             )
             raise RequestError(Kind.TEXT_TOO_LONG, message, index=0)
     return without(bisect.bisect(range(whole_size), False, key=lambda size: count(without(size)) <= limit))

@@ -16,7 +16,10 @@ _HEADINGS = ("inputs", "text")
 _QUESTION = ["question", "context"]
 _DELIMITERS = ",;\t|"
 _NO_SEPARATOR = "\ud800"  # half an emoji, which decoded text never holds
-_COLUMN_NAME = re.compile(r"|.*[_\d].*|inputs|question|id|index|label|category|class|intent|date")
+_COLUMN_NAMES = {
+    *("inputs", "question", "id", "index", "row", "no", "name", "user", "author", "date", "time", "title", "subject"),
+    *("label", "category", "class", "intent", "sentiment", "topic", "score", "language", "source"),
+}
 _HEADER_WITHIN = 10  # rows; a report may have a title above its table
 _REMEDY = 'Put a header row on top that names the column of texts "inputs", and quote texts that hold a separator.'
 
@@ -46,8 +49,10 @@ def texts(body: str, skipped: SkippedLines, questions: bool = False) -> Iterator
         return _without_header(body, delimiters[0], skipped)
     header = max(tables, key=lambda found: (-found.line, len(found.names)))
     if not hint and _may_be_a_sentence(header):
-        message = f"Line {header.line} of the CSV may be a header or a text. {_REMEDY}"
-        raise RequestError(Kind.INVALID_BODY, message)
+        # With commas no reading gives each row one text, and a sentence seldom starts with the word "text".
+        if header.delimiter in ";|" and header.names[0] != "text":
+            raise RequestError(Kind.INVALID_BODY, f"Line {header.line} of the CSV may be a header or a text. {_REMEDY}")
+        skipped.add(header.line)
     return _below_header(body, header, questions, skipped)
 
 
@@ -94,8 +99,9 @@ def _find_header(body: str, delimiter: str, questions: bool) -> _Header | None:
 
 def _may_be_a_sentence(header: _Header) -> bool:
     """As "call; text" may. It is spaced like prose, and no other name in it is one that tables have."""
-    spaced = header.delimiter in ";|" and any(cell.startswith(" ") for cell in header.cells[1:])
-    return spaced and not any(map(_COLUMN_NAME.fullmatch, header.names))
+    spaced = any(cell.startswith(" ") for cell in header.cells[1:])
+    words = {word for name in header.names for word in name.split("_")}
+    return spaced and not words & _COLUMN_NAMES and not any("_" in cell for cell in header.cells)
 
 
 def _below_header(body: str, header: _Header, questions: bool, skipped: SkippedLines) -> Iterator[tuple[int, Text]]:

@@ -17,10 +17,8 @@ T = TypeVar("T")
 
 # curl and browsers label JSON as plain text, or not at all, unless they are told otherwise.
 _LOOKS_LIKE_JSON = re.compile(r"""\s*(\{\s*["'}]|\[\s*["'{\]]|"\s*[{\[]\s*\\")""")
-# Prose may start like that too. These are JSON even if broken: an object, or a list that is closed or cut off.
-_MEANT_AS_JSON = re.compile(
-    r"""[\s\[]*\{\s*["']|\s*\[.*\][\s,;\x1a]*$|\s*\[\s*"[^"]*("\s*(,\s*("|$)|$)|$)""", re.DOTALL
-)
+# Prose may start like that too. It has a word after the first quotation or the empty brackets, and JSON has none.
+_PROSE = re.compile(r"""\s*("|(\[\s*("[^"\\]*"|'[^'\\]*')( *\])?|\[\s*\]|\{\s*\}) *[^\s,:"'\[\]{}])""")
 _MOST_REPEATS = 8  # of the largest body's worth of characters
 
 
@@ -100,7 +98,7 @@ def _json_values(
     except RequestError as error:
         if profile == profiles.TORCHSERVE and (value := example.literal(text)):
             return [(1, value)]
-        if is_json or error.kind is not Kind.INVALID_BODY or _MEANT_AS_JSON.match(text):
+        if is_json or error.kind is not Kind.INVALID_BODY or not _PROSE.match(text):
             raise
         return []
 

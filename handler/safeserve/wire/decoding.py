@@ -55,7 +55,7 @@ _OTHERS = (
     *("seed", "stop", "num_return_sequences", "truncate", "add_special_tokens"),
     *("return_full_text", "details", "stream", "clean_up_tokenization_spaces"),
 )
-_ALIASES = {
+ALIASES = {
     **dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens"),
     **dict.fromkeys(("stop_sequences", "stop_sequence", "stop_strings"), "stop"),
     "n": "num_return_sequences",
@@ -105,7 +105,7 @@ def _set(values: dict[str, Any]) -> dict[str, Any]:
 def _by_our_names(given: dict[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for written, value in given.items():
-        name = _ALIASES.get(written, written)
+        name = ALIASES.get(written, written)
         if name not in _CONFIG and name not in _OTHERS and name not in _IDLE and name not in WITHOUT_EFFECT:
             message = f"Unknown parameter. The known are: {', '.join([*_CONFIG, *_OTHERS])}."
             raise RequestError(Kind.INVALID_PARAMETER, message, written)

@@ -10,6 +10,7 @@ from safeserve.wire.message import Incoming, Part
 EMPTY = 'The body is empty. Send {"inputs": "a text"}.'
 
 _TEXT_FIELDS = ("data", "body", "inputs", "text")
+_TEXT_PARAMETERS = ("stop", "prompt", "prompt_name", "candidate_labels", "targets", "ignore_labels")
 _CURL_ADVICE = "With curl -d, add -H 'Content-Type: application/json'."
 
 
@@ -27,7 +28,7 @@ def split(incoming: Incoming) -> tuple[Part, dict[str, Any]]:
         body = parts.pop(_text_field(parts, encoded_form))
     if twice := parameters.keys() & parts.keys():
         raise RequestError(Kind.INVALID_PARAMETER, "A parameter is given twice. Send it once.", min(twice))
-    return body, parameters | {name: _read_value(part) for name, part in parts.items()}
+    return body, parameters | {name: _read_value(name, part) for name, part in parts.items()}
 
 
 def _text_field(parts: dict[str, Part], encoded_form: bool) -> str:
@@ -48,9 +49,11 @@ def _read_object(part: Part) -> dict[str, Any]:
     return found[0]
 
 
-def _read_value(part: Part) -> Any:
+def _read_value(name: str, part: Part) -> Any:
     """As JSON if it is that, like 3 or false, and else as the text itself."""
     text = media.to_text(*part)
+    if name in _TEXT_PARAMETERS and not text.startswith("["):
+        return text
     try:
         return json.loads(text.lower() if text in ("True", "False") else text)  # as Python's clients write them
     except (ValueError, RecursionError):

@@ -8,16 +8,14 @@ from typing import Any
 
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.requests import Decoding, Entailment
-from safeserve.wire import keyed, openai
-from safeserve.wire.decoding import read_decoding
+from safeserve.wire import decoding, keyed, openai, options
 from safeserve.wire.inputs import as_items, as_texts
 from safeserve.wire.message import Record, SkippedLines
-from safeserve.wire.options import read_options
 from safeserve.wire.profiles import TORCHSERVE
 
 _BLANK = re.compile(r"[\s\x1a\ufeff]*")  # DOS ends a file with 0x1A, and joined files keep their marks.
-# A client that serialises twice sends the source of its JSON as one string.
-_JSON_SOURCE = re.compile(r"""\s*(\{\s*["'][\w-]+["']\s*:.*\}|\[\s*["{].*["}]\s*\])\s*""", re.DOTALL)
+_PYTHON_DICT = re.compile(r"\{'\w+': ")
+_TRUNCATE = {"truncation": "truncate"}
 _EXAMPLE = 'Send {"inputs": "a text"} or {"inputs": ["a text", "another"]}.'
 
 
@@ -34,7 +32,12 @@ class Defaults:
         return _with_parameters(self._shared, self.profile)
 
     def under(self, given: dict[str, Any], dialect: Record) -> Record:
-        return self.plain if dialect is self.profile and not given else _with_parameters(self._shared | given, dialect)
+        if dialect is self.profile and not given:
+            return self.plain
+        aliases = decoding.ALIASES if isinstance(dialect.options, Decoding) else options.ALIASES | _TRUNCATE
+        overridden = {aliases.get(name, name) for name in given}
+        shared = {name: value for name, value in self._shared.items() if aliases.get(name, name) not in overridden}
+        return _with_parameters(shared | given, dialect)
 
 
 def values(text: str, most: int, skipped: SkippedLines | None = None) -> Iterator[tuple[int, Any]]:
@@ -97,9 +100,9 @@ def checked(record: Record) -> Record:
 def _with_parameters(given: dict[str, Any], default: Record) -> Record:
     if not given:
         return default
-    read: Any = read_decoding if isinstance(default.options, Decoding) else read_options
-    options, style = read(given, default.options, default.style)
-    return default._replace(options=options, style=style)
+    read: Any = decoding.read_decoding if isinstance(default.options, Decoding) else options.read_options
+    chosen, style = read(given, default.options, default.style)
+    return default._replace(options=chosen, style=style)
 
 
 def too_many(most: int, count: int | None = None) -> RequestError:
@@ -109,7 +112,7 @@ def too_many(most: int, count: int | None = None) -> RequestError:
 
 def _split(value: Any, default: Record) -> tuple[Any, dict[str, Any], Record]:
     """The inputs, the parameters, and the defaults of the body's dialect."""
-    if isinstance(value, str) and _JSON_SOURCE.fullmatch(value):
+    if isinstance(value, str) and _is_serialised(value.strip()):
         message = (
             "The body is a JSON string that holds JSON, so it was probably serialised twice. Serialise it once. "
             'To have such a text read as it is, send it as {"inputs": ...}.'
@@ -133,6 +136,19 @@ def _split(value: Any, default: Record) -> tuple[Any, dict[str, Any], Record]:
         if "text_pair" in given:
             inputs = {"text": inputs, "text_pair": given.pop("text_pair")}
     return inputs, _flattened(given, generating), default
+
+
+def _is_serialised(text: str) -> bool:
+    """Whether it is the source of a body. A list without texts, such as the footnote [1], is none."""
+    if _PYTHON_DICT.match(text):
+        return text.endswith("}")
+    if not text.startswith(("{", "[")) or '"' not in text:
+        return False
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _flattened(given: dict[str, Any], generating: bool) -> dict[str, Any]:

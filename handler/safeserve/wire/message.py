@@ -87,11 +87,11 @@ class SkippedLines:
     def warning(self) -> str:
         if not self.count:
             return ""
-        lines = ", ".join(map(str, self.first))
+        lines = ", ".join(map(str, sorted(self.first)))
         if more := self.count - len(self.first):
             lines += f" and {more:,} more"
         noun = "line" if self.count == 1 else "lines"
-        return f"No answer is given for {noun} {lines} (empty, a title or a repeated header)."
+        return f"No answer is given for {noun} {lines} (empty, a title or a header)."
 
 
 @dataclass

@@ -69,7 +69,7 @@ _OTHERS: dict[type, tuple[str, ...]] = {
     Embedding: ("encoding_format",),
 }
 _LIMITS = ("truncate", "truncation", "truncation_direction", "max_length")
-_ALIASES = {
+ALIASES = {
     **dict.fromkeys(("top_n", "topk"), "top_k"),
     "normalize_embeddings": "normalize",
     "max_seq_len": "max_length",
@@ -98,7 +98,7 @@ def read_options(given: dict[str, Any], default: Limits, style: Style) -> tuple[
 def _by_our_names(given: dict[str, Any], known: tuple[str, ...], aliased: bool) -> dict[str, Any]:
     found = {}
     for written, value in given.items():
-        name = _ALIASES.get(written, written) if aliased else written
+        name = ALIASES.get(written, written) if aliased else written
         if name not in known and name not in WITHOUT_EFFECT:
             raise RequestError(
                 Kind.INVALID_PARAMETER, f"Unknown parameter. The known are: {', '.join(known)}.", written

@@ -9,7 +9,7 @@ import torch
 
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.protocol import Answers
-from safeserve.core.requests import Completion, Job, Result, Token
+from safeserve.core.requests import PROMPT_WEIGHT, Completion, Job, Result, Token
 from safeserve.diagnostics import catalogue
 from safeserve.engine.decoder.runner import MOST_ROWS, Row, Runner
 from safeserve.engine.decoder.stock import Stock
@@ -64,6 +64,7 @@ class Scheduler:
         self._open: dict[int, _Open] = {}
         self._running: list[_Running] = []
         self._answers = Answers({}, {})
+        self.full_step_tokens: float | None = None
 
     @property
     def idle(self) -> bool:
@@ -91,6 +92,9 @@ class Scheduler:
             self._run_stock(stock)
         self._report()
         answers, self._answers = self._answers, Answers({}, {})
+        backlog = any(each.waiting and each.prepared == len(each.job.texts) for each in self._open.values())
+        tokens = sum(map(len, answers.tokens.values())) + PROMPT_WEIGHT * sum(count - 1 for _, _, count in parts)
+        self.full_step_tokens = tokens if backlog else None
         return answers
 
     def _fail(self, number: int, error: RequestError) -> None:

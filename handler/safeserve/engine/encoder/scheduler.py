@@ -56,6 +56,7 @@ class Scheduler:
         self._eager = eager
         self._beat = beat
         self._shortest_first = False
+        self.full_step_tokens: float | None = None
         self._settings = settings or Settings()
         self._open: dict[int, _Open] = {}
         self._done: dict[int, Result | RequestError] = {}
@@ -72,7 +73,10 @@ class Scheduler:
 
     def step(self) -> Answers:
         self._tokenize()
-        if items := self._fill():
+        items = self._fill()
+        backlog = any(request.waiting for request in self._open.values())
+        self.full_step_tokens = sum(len(item.tokens.ids) for item in items) if backlog else None
+        if items:
             self._run(items)
         done, self._done = self._done, {}
         return Answers(done)
