@@ -13,7 +13,9 @@ from pathlib import Path
 # All times are seconds of steps, so the share of the work that is spent on trying is the same at any load.
 _WINDOW = 0.2
 _LOOK_EVERY = 0.05
-_TOLERATED = 0.45  # threads that wait for a core, on average
+# Threads that wait for a core, on average. On two cores the host and its callers cause about 0.5, where two threads
+# are still the quicker, and one busy process causes 1.
+_TOLERATED = 0.7
 _FIRST_RETRY, _LAST_RETRY = 0.25, 4.0
 
 
