@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 import harness
-from safeserve.deploy.source import open_model
+from safeserve.archives.source import open_model
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from models import Reference

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from safeserve.hosts.address import free_port
-from safeserve.hosts.servers import JVM_OPTIONS, LOG_CONFIG
+from safeserve.launcher.address import free_port
+from safeserve.launcher.jvm import JVM_OPTIONS, LOG_CONFIG
 
 BIN = Path(sys.executable).parent
 

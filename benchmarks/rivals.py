@@ -101,17 +101,18 @@ def sentence_transformers(model: Path, threads: int, home: Path, precision: str)
 def safeserve(model: Path, threads: int, home: Path, precision: str) -> Run:
     """The engine that a server would settle on, without the processes around it."""
     from safeserve.cli.check import climb
-    from safeserve.core import protocol, requests, settings, tasks
+    from safeserve.core import jobs, settings, task_names
     from safeserve.engine import startup
+    from safeserve.ipc import messages
 
-    chosen = settings.Settings(threads=threads, precision=precision, task=tasks.EMBEDDING)
-    served = protocol.Model(model, chosen)
+    chosen = settings.Settings(threads=threads, precision=precision, task=task_names.EMBEDDING)
+    served = messages.Model(model, chosen)
     status, findings = climb(served)
     mode = status["mode"]
-    scheduler = startup.start(served, protocol.Plan(mode, findings, findings.cache_folders[0]), lambda: None)[0]
+    scheduler = startup.start(served, messages.Plan(mode, findings, findings.cache_folders[0]), lambda: None)[0]
 
     def run(texts: list[str], batch: int) -> Any:
-        scheduler.add({0: requests.Job(texts, [requests.Embedding(pooled=True)] * len(texts))})
+        scheduler.add({0: jobs.Job(texts, [jobs.Embedding(pooled=True)] * len(texts))})
         while not (done := scheduler.step().outcomes):
             pass
         return [each.value for each in done[0].predictions]

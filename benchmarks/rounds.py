@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from safeserve.engine.device import Device
-from safeserve.engine.products import kernel, panels
+from safeserve.engine.kernels import library, linear
 
 PEERS = Path(__file__).resolve().parent.parent / ".venv-peers" / "bin"
 QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -106,8 +106,8 @@ def matrix_limit(precision: str) -> Callable[[int], float]:
     rows, inputs, outputs = 192, 768, 3072
     x, weight, products = torch.randn(rows, inputs), torch.randn(outputs, inputs), []
     if precision in ("float32", "int16") and Device().runs_kernel:
-        kernel.load(kernel.built(None))
-        layer = (panels.in_int16 if precision == "int16" else panels.PanelLinear)(weight, None)
+        library.load(library.built(None))
+        layer = (linear.in_int16 if precision == "int16" else linear.PanelLinear)(weight, None)
         products.append((functools.partial(layer, x), rows * inputs * outputs))
     if precision != "int16":
         square = torch.randn(1024, 1024).to(getattr(torch, precision))
@@ -120,7 +120,7 @@ def bandwidth_limit() -> Callable[[int], float]:
     block = torch.ones(100_000, 768)
     readers = [block.sum]
     if Device().runs_kernel:
-        kernel.load(kernel.built(None))
-        layer = panels.PanelLinear(block, None)
+        library.load(library.built(None))
+        layer = linear.PanelLinear(block, None)
         readers.append(lambda: layer(block[:1]))
     return lambda _: min(_quickest(each, 3) for each in readers) / block.nbytes

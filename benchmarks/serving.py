@@ -13,7 +13,7 @@ import harness
 import rounds
 from rounds import Lead, Rival
 from safeserve.checkpoint import hub
-from safeserve.hosts.address import free_port
+from safeserve.launcher.address import free_port
 
 _OURS, _SECONDS = "safeserve", 2
 _PLAIN = {"plain, unbatched": (1, 1), "plain, 16 in 1 ms": (16, 1), "plain, 16 in 5 ms": (16, 5)}

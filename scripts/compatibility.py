@@ -3,7 +3,8 @@
 import sys
 from pathlib import Path
 
-from safeserve.diagnostics import doctor, imagined, tables
+from safeserve.diagnostics import tables
+from safeserve.diagnostics.offline import doctor, what_if
 
 PAGE = Path(__file__).parent.parent / "docs" / "compatibility.md"
 MARK = "<!-- The rest is written by scripts/compatibility.py. -->\n"
@@ -11,7 +12,7 @@ WORDS = {"reduce-overhead": "all", "cuda-graphs": "no Triton", None: "none"}
 
 
 def verdict(torch: str, driver: int, sm: int) -> str:
-    checkup = doctor.predict(imagined.imagine(sm, str(driver), torch), "cuda")
+    checkup = doctor.predict(what_if.imagine(sm, str(driver), torch), "cuda")
     best = next((each.mode for each in checkup.verdicts if each.works), None)
     return WORDS[best] + "?" * bool(checkup.warnings and WORDS[best] == "all")
 
@@ -24,7 +25,7 @@ def table(title: str, head: list[object], rows: list[list[object]]) -> str:
 def generated() -> str:
     releases, drivers, sms = list(tables.TORCH.values()), [470, 535, 550, 580], [60, 70, 75, 86, 89, 90, 100, 120]
     builds = sorted(
-        ["2.1.0+cu118", "2.6.0+cu118", "2.13.0+cu126", *(each.version for each in releases)], key=imagined.release
+        ["2.1.0+cu118", "2.6.0+cu118", "2.13.0+cu126", *(each.version for each in releases)], key=what_if.release
     )
     return "".join(
         [

@@ -10,7 +10,7 @@ import psutil
 import harness
 from conftest import ROOT, assert_right
 from safeserve.cli.main import main
-from safeserve.hosts.address import free_port
+from safeserve.launcher.address import free_port
 
 HOOKS = """
 import json

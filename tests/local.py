@@ -4,12 +4,13 @@ import json
 
 from safeserve.checkpoint.folder import inspect
 from safeserve.core.errors import RequestError
-from safeserve.core.protocol import Model, Plan
 from safeserve.core.settings import Settings
 from safeserve.engine import startup
-from safeserve.wire import encode, generated
-from safeserve.wire.decode import decode
+from safeserve.ipc.messages import Model, Plan
+from safeserve.wire import render
+from safeserve.wire.dialects import tgi
 from safeserve.wire.message import JSON, Incoming, Part
+from safeserve.wire.parse import decode
 
 
 class Local:
@@ -29,10 +30,10 @@ class Local:
             request = decode(Incoming({"body": Part(body.encode())}, headers), self.settings, self.traits.task)
             results = self._run(request.job())
             if self.traits.budgets:
-                return generated.reply(request, results, "id", self.settings.max_reply_bytes)
-            return encode.encode(request, results, self.settings.max_reply_bytes)
+                return tgi.reply(request, results, "id", self.settings.max_reply_bytes)
+            return render.encode(request, results, self.settings.max_reply_bytes)
         except RequestError as error:
-            return encode.error_reply(error)
+            return render.error_reply(error)
 
     def _run(self, job):
         if not job.texts:

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeserve.core.errors import Refusal
-from safeserve.core.requests import Decoding, Options, Result, Tagging
+from safeserve.core.jobs import Decoding, Options, Result, Tagging
 from safeserve.core.settings import Settings
 from safeserve.engine.speed import Speedometer
 from safeserve.hosts import callers
-from safeserve.hosts.admission import Admission
 from safeserve.hosts.callers import Callers
+from safeserve.service.admission import Admission
 from safeserve.wire.message import Record, Request
 
 

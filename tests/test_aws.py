@@ -16,11 +16,11 @@ import harness
 import hosts
 import models
 from conftest import assert_right
+from safeserve.aws import endpoint, images
 from safeserve.cli import check
 from safeserve.cli.main import main
 from safeserve.core.errors import StartError
-from safeserve.deploy import endpoint, images
-from safeserve.hosts.address import free_port
+from safeserve.launcher.address import free_port
 
 ROLE = "arn:aws:iam::123456789012:role/SageMaker"
 SCALING = ["--instance-count=2", "--max-instances=4", "--target-invocations=600"]

@@ -10,7 +10,7 @@ import pytest
 
 import harness
 import models
-from safeserve.core import cache
+from safeserve.cache import store
 
 
 def check(model, root, *flags, **options):
@@ -52,7 +52,7 @@ def test_a_truncated_cache_on_a_full_disk_is_built_again_elsewhere(filled, tiny,
 
 
 def test_a_cache_that_cannot_be_written_gives_way_to_a_temporary_one(filled, tiny, tmp_path):
-    shutil.copytree(filled[0], tmp_path / cache.fallback_root().name)  # spares this test a build
+    shutil.copytree(filled[0], tmp_path / store.fallback_root().name)  # spares this test a build
     output, log = check(tiny, "/proc/safeserve", env=os.environ | {"TMPDIR": str(tmp_path)}).communicate(timeout=900)
     assert json.loads(output)["mode"] == "aot"
     assert "/proc/safeserve is unusable" in log
@@ -77,7 +77,7 @@ def test_torch_compile_is_cached_too(tmp_path):
 @pytest.mark.parametrize("name", ["model.so", "manifest.json"])
 @pytest.mark.parametrize("damage", [lambda data: data[:-3], lambda data: data.replace(b"0", b"1"), lambda _: b""])
 def test_any_change_to_an_artifact_shows(tmp_path, name, damage):
-    artifact = cache.Artifact(tmp_path / "v1" / "key", "aot", "float32")
+    artifact = store.Artifact(tmp_path / "v1" / "key", "aot", "float32")
     with artifact.locked(lambda: None), artifact.building():
         (artifact.path / "model.so").write_bytes(b"0123456789")
         assert not artifact.intact()
@@ -87,9 +87,9 @@ def test_any_change_to_an_artifact_shows(tmp_path, name, damage):
 
 
 def test_a_folder_that_others_can_write_to_is_not_used(tmp_path):
-    assert cache.problem_with(tmp_path) is None
-    (tmp_path / cache.FORMAT).chmod(0o777)
-    assert cache.problem_with(tmp_path) == "other users can write to it"
+    assert store.problem_with(tmp_path) is None
+    (tmp_path / store.FORMAT).chmod(0o777)
+    assert store.problem_with(tmp_path) == "other users can write to it"
 
 
 def test_a_root_that_others_could_swap_is_refused(tmp_path):
@@ -97,6 +97,6 @@ def test_a_root_that_others_could_swap_is_refused(tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name).chmod(mode)
     (tmp_path / "link").symlink_to(tmp_path / "private")
-    assert cache.problem_with(tmp_path / "open") == "other users can write to it"
-    assert "a link" in cache.problem_with(tmp_path / "link")
-    assert (cache.problem_with(tmp_path / "sticky"), cache.problem_with(tmp_path / "private")) == (None, None)
+    assert store.problem_with(tmp_path / "open") == "other users can write to it"
+    assert "a link" in store.problem_with(tmp_path / "link")
+    assert (store.problem_with(tmp_path / "sticky"), store.problem_with(tmp_path / "private")) == (None, None)

@@ -19,9 +19,9 @@ import transformers
 from sklearn.linear_model import LogisticRegression
 
 from conftest import FAULTS
-from safeserve.core.protocol import Model
-from safeserve.core.requests import Decoding, Job, Options
+from safeserve.core.jobs import Decoding, Job, Options
 from safeserve.core.settings import Settings
+from safeserve.ipc.messages import Model
 from safeserve.supervisor.supervisor import Supervisor
 
 REAL = pytest.param("real", marks=pytest.mark.gpu)

@@ -18,8 +18,8 @@ from sentence_transformers.sentence_transformer.modules import Dense, Normalize,
 import models
 from local import Local
 from references import assert_close
-from safeserve.tasks import windows
-from safeserve.wire import options
+from safeserve.models import windows
+from safeserve.wire.params import encoder
 
 TEXTS = models.texts(9)
 TAGS = {0: "O", 1: "B-PER", 2: "I-PER"}
@@ -264,8 +264,8 @@ def test_windows_cover_every_token_within_the_limit(served, words, limit, share,
     assert all(len(covered.window(span).ids) <= limit and covered.window(span).ids[-1] == 102 for span in spans)
 
 
-_NAMES = {name for fields in (*options._FIELDS.values(), *options._OTHERS.values()) for name in fields}
-_KEYS = st.sampled_from(sorted(_NAMES | {*options._LIMITS, "parameters", "text_pair", "model"}))
+_NAMES = {name for fields in (*encoder._FIELDS.values(), *encoder._OTHERS.values()) for name in fields}
+_KEYS = st.sampled_from(sorted(_NAMES | {*encoder._LIMITS, "parameters", "text_pair", "model"}))
 _TEXT = st.sampled_from(
     ["", " ", "a [MASK]", "my card, {}", "a " * 70, "\ud83d", "simple", "left", "only_second", "base64"]
 )

@@ -16,13 +16,13 @@ from hypothesis import strategies as st
 
 import models
 from safeserve.checkpoint.folder import inspect
-from safeserve.core.channel import Channel
-from safeserve.core.protocol import Answers, Cancel, Model, Plan, Work
-from safeserve.core.requests import Job, Options
+from safeserve.core.jobs import Job, Options
 from safeserve.core.settings import Settings
-from safeserve.engine import loop, startup
+from safeserve.engine import main, startup
 from safeserve.engine.heartbeat import Heartbeat
 from safeserve.engine.threads import CoreWait, ThreadGovernor
+from safeserve.ipc.channel import Channel
+from safeserve.ipc.messages import Answers, Cancel, Model, Plan, Work
 
 
 @contextlib.contextmanager
@@ -90,7 +90,7 @@ def engine():
     scheduler = Endless()
     with channels() as (ours, theirs):
         threads = ThreadGovernor(1, lambda _: None, lambda: 0.0)
-        (thread := threading.Thread(target=loop.serve, args=(theirs, scheduler, threads), daemon=True)).start()
+        (thread := threading.Thread(target=main.serve, args=(theirs, scheduler, threads), daemon=True)).start()
         yield ours, scheduler
         ours.socket.close()
         scheduler.turns.release(100)

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import harness
 from safeserve.cli.main import main
-from safeserve.diagnostics import logs
-from safeserve.diagnostics.explain import explain
 from safeserve.diagnostics.failures import ENTRIES
+from safeserve.diagnostics.offline import logs
+from safeserve.diagnostics.offline.explain import explain
 
 HEALTHY = [
     "Model intents loaded.",

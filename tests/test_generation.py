@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 import models
 from safeserve.checkpoint.folder import inspect
 from safeserve.core.errors import RequestError, StartError
-from safeserve.core.protocol import Model, Plan
-from safeserve.core.requests import Decoding, Job
+from safeserve.core.jobs import Decoding, Job
 from safeserve.core.settings import Settings
 from safeserve.engine import startup
-from safeserve.engine.decoder.stock import Stock
-from safeserve.tasks.continuation import Continuation, Detokenizer
-from safeserve.tasks.sampling import Sampler
+from safeserve.engine.decoder.generate_fallback import Stock
+from safeserve.engine.decoder.sampling import Sampler
+from safeserve.engine.decoder.sequence import Continuation, Detokenizer
+from safeserve.ipc.messages import Model, Plan
 
 PROMPTS = models.texts(10, longest=14)
 

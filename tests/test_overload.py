@@ -19,7 +19,7 @@ import drill
 import harness
 import models
 from conftest import FAULTS, assert_all_right, assert_right
-from safeserve.hosts.address import free_port
+from safeserve.launcher.address import free_port
 
 HOOKS = """
 import json

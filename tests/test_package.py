@@ -14,10 +14,10 @@ import pytest
 
 import harness
 from conftest import ROOT, assert_right
+from safeserve.archives.source import open_model
 from safeserve.cli.main import main
 from safeserve.core.errors import StartError
-from safeserve.deploy.source import open_model
-from safeserve.hosts.address import free_port
+from safeserve.launcher.address import free_port
 
 
 def without_safeserve(folder):

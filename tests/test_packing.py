@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeserve.engine.encoder.packing import Packer
-from safeserve.tasks.task import LAYOUTS
+from safeserve.tasks.base import LAYOUTS
 
 
 @st.composite

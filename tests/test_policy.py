@@ -8,10 +8,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from safeserve.core.errors import Kind, RequestError
+from safeserve.core.jobs import Decoding, Job, Options, Result, Token
 from safeserve.core.modes import Need
-from safeserve.core.protocol import Answers, Beat, Built, Cancel, Exited, Failure, Findings, Ready, Traits, Work
-from safeserve.core.requests import Decoding, Job, Options, Result, Token
 from safeserve.core.settings import Settings
+from safeserve.ipc.messages import Answers, Beat, Built, Cancel, Exited, Failure, Findings, Ready, Traits, Work
 from safeserve.supervisor.policy import Policy, Role
 from safeserve.supervisor.processes import Usage
 

@@ -12,10 +12,11 @@ import harness
 import models
 from conftest import assert_right
 from local import Local
+from safeserve.cache import prebuilt, store
 from safeserve.cli.main import main
-from safeserve.core import cache, machine, prebuilt
+from safeserve.core import machine
 from safeserve.engine.device import Device
-from safeserve.engine.products import layers
+from safeserve.engine.kernels import quantize
 
 NO_COMPILER = {"CXX": "/no/such/g++"}
 PRECISION = "int16" if Device().runs_kernel else "float32"
@@ -57,7 +58,7 @@ def retrain(folder, _):
 
 def describe(carried, **changes):
     about = json.loads((carried / "machine.json").read_text())["about"] | changes
-    models.edit_json(carried / "machine.json", about=about, sum=cache.key(about))
+    models.edit_json(carried / "machine.json", about=about, sum=store.key(about))
     return about
 
 
@@ -98,13 +99,13 @@ def test_auto_keeps_the_archives_precision_whatever_it_would_measure(unpacked, m
     (unpacked[1] / f"aot-{PRECISION}").rename(unpacked[1] / "aot-float32")
     describe(unpacked[1], precision="float32")
     monkeypatch.setattr(Device, "lower_precisions", lambda _: ["bfloat16"])
-    monkeypatch.setattr(layers, "_FEW_WEIGHTS", 0)
+    monkeypatch.setattr(quantize, "_FEW_WEIGHTS", 0)
     served = Local(unpacked[0], precision="auto", trust_remote_code=True)
     assert (served.traits.precisions, served.findings.prebuilt.precision) == ([], "float32")
 
 
 def test_one_that_matches_and_does_not_load_leaves_eager_and_the_cause(unpacked, tmp_path):
-    artifact = cache.Artifact(unpacked[1], "aot", PRECISION)
+    artifact = store.Artifact(unpacked[1], "aot", PRECISION)
     with artifact.building():
         (artifact.path / "model.so").write_text("not a library")
     command = [harness.BIN / "safeserve", "check", unpacked[0], "--json", "--cache-dir", tmp_path / "c"]

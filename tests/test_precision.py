@@ -19,13 +19,13 @@ import models
 from conftest import assert_right
 from local import Local
 from safeserve.core import machine
-from safeserve.core.protocol import Plan
 from safeserve.diagnostics import catalogue
-from safeserve.engine import proof
+from safeserve.engine import probing
 from safeserve.engine.device import Device
+from safeserve.engine.kernels import activation, attention, library, linear, quantize
+from safeserve.engine.kernels.int8 import Int8Linear
 from safeserve.engine.modes import Aot
-from safeserve.engine.products import activation, attention, kernel, layers, panels
-from safeserve.engine.products.int8 import Int8Linear
+from safeserve.ipc.messages import Plan
 
 needs_avx2 = pytest.mark.skipif(not Device().runs_kernel, reason="the kernel needs AVX2")
 each_width = pytest.mark.parametrize("compiler", ["g++", "g++ -mno-avx512f -mno-sse4a"], ids=["own", "Intel's AVX2"])
@@ -35,12 +35,12 @@ TEXTS = ["How to create policy?", "Send me the PDF.", *models.texts(6)]
 @pytest.fixture(autouse=True)
 def _one_round(monkeypatch):
     """Speed is not judged here."""
-    monkeypatch.setattr(proof, "race", lambda *rivals: [[1.0] * len(loads) for loads in rivals])
+    monkeypatch.setattr(probing, "race", lambda *rivals: [[1.0] * len(loads) for loads in rivals])
 
 
 @contextlib.contextmanager
 def on_kernel(count, compiler="g++"):
-    kernel.load(kernel._build(compiler))
+    library.load(library._build(compiler))
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     yield
@@ -68,7 +68,7 @@ def test_the_kernel_gives_torchs_product(compiler, rows, outputs, inputs, kind, 
             each
         )
     with on_kernel(threads, compiler):
-        found = (panels.in_int16 if whole else panels.PanelLinear)(weight, bias)(x)
+        found = (linear.in_int16 if whole else linear.PanelLinear)(weight, bias)(x)
     bound = (2e-3 if whole else 2e-4) * x.double().norm(dim=1)[:, None] * weight.double().norm(
         dim=1
     ) + 1e-6 * bias.abs()
@@ -79,7 +79,7 @@ def test_the_kernel_gives_torchs_product(compiler, rows, outputs, inputs, kind, 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("dtype", [torch.int16, torch.int8])
 def test_the_kernel_keeps_a_nan_to_its_own_row(bad, dtype):
-    x, layer = torch.ones(3, 64), panels.PanelLinear(torch.ones(5, 64, dtype=dtype), None, torch.ones(5))
+    x, layer = torch.ones(3, 64), linear.PanelLinear(torch.ones(5, 64, dtype=dtype), None, torch.ones(5))
     x[1, 4] = bad
     with on_kernel(1):
         assert layer(x).isfinite().sum(dim=1).tolist() == [5, 0, 5]
@@ -89,7 +89,7 @@ def test_the_kernel_keeps_a_nan_to_its_own_row(bad, dtype):
 
 def _starve_a_compiled_kernel(folder):
     """There is room for the output, which torch allocates, and none for the kernel's 128 MB of rounded inputs."""
-    x, layer, own = torch.ones(16384, 4096), panels.in_int16(torch.ones(1, 4096), None), psutil.Process()
+    x, layer, own = torch.ones(16384, 4096), linear.in_int16(torch.ones(1, 4096), None), psutil.Process()
     with on_kernel(1):
         Aot.build(lambda: torch.export.export(layer, (x,)), folder)
         mode = Aot(folder, Device(), [])
@@ -146,7 +146,7 @@ def test_the_kernel_gives_torchs_attention(compiler, lengths, shape, kind, scale
     with (
         on_kernel(threads, compiler),
         attention.SkipMasked(),
-        mock.patch.object(kernel, "call", wraps=kernel.call) as call,
+        mock.patch.object(library, "call", wraps=library.call) as call,
     ):
         found = functional.scaled_dot_product_attention(*inputs, attn_mask=mask, scale=scale)
     assert call.call_count == 1
@@ -170,9 +170,9 @@ def test_attention_shows_a_nan_and_leaves_to_torch_what_the_kernel_cannot_do():
 @pytest.mark.parametrize(("timings", "chosen"), [([1, 2, 2, 1], "int16"), ([1, 2] * 3, "float32")])
 def test_one_slow_timing_does_not_settle_the_precision(tmp_path, monkeypatch, timings, chosen):
     left = iter(timings)
-    monkeypatch.setattr(proof, "race", lambda *_: [[next(left)]])
+    monkeypatch.setattr(probing, "race", lambda *_: [[next(left)]])
     monkeypatch.setattr(Device, "lower_precisions", lambda _: ["int16"])
-    monkeypatch.setattr(layers, "_FEW_WEIGHTS", 0)
+    monkeypatch.setattr(quantize, "_FEW_WEIGHTS", 0)
     assert Local(models.save_classifier(tmp_path / "m"), precision="auto").traits.precision == chosen
 
 
@@ -188,8 +188,8 @@ def test_one_slow_timing_does_not_settle_the_precision(tmp_path, monkeypatch, ti
 )
 def test_auto_puts_int16_before_bfloat16_except_on_amx(tmp_path, monkeypatch, flag, compiler, weights, tried):
     monkeypatch.setattr(machine, "cpu_flags", lambda: ["avx2", "fma", flag])
-    monkeypatch.setattr(proof, "speedup", lambda *_: 2)
-    monkeypatch.setattr(layers, "_FEW_WEIGHTS", 0)
+    monkeypatch.setattr(probing, "speedup", lambda *_: 2)
+    monkeypatch.setattr(quantize, "_FEW_WEIGHTS", 0)
     monkeypatch.setenv("CXX", compiler)
     traits = Local(models.save_classifier(tmp_path / "m", initializer_range=weights), precision="auto").traits
     assert ([each.precision for each in traits.precisions], traits.precision) == (tried, tried[-1])
@@ -235,7 +235,7 @@ def test_int8_that_is_too_far_off_leaves_no_trace_and_is_not_tried_again(tmp_pat
     assert served({"inputs": TEXTS, **body}) == Local(folder)({"inputs": TEXTS, **body})
 
     tried = []
-    monkeypatch.setattr(layers, "Int8Linear", lambda *_: tried.append(1) or 1 / 0)
+    monkeypatch.setattr(quantize, "Int8Linear", lambda *_: tried.append(1) or 1 / 0)
     assert (Local(folder, precision="int8").traits.precisions[0].cached, tried) == (True, [])
     again = Local(folder, Plan("eager", remember=False), precision="int8")  # as `safeserve check` starts
     assert (again.traits.precisions[0].cause, tried) == ("ZeroDivisionError: division by zero", [1])

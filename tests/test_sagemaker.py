@@ -16,7 +16,7 @@ import hosts
 import models
 from conftest import ROOT, assert_right
 from safeserve.cli.main import main
-from safeserve.hosts.address import free_port
+from safeserve.launcher.address import free_port
 
 TEXTS = models.texts(50)
 

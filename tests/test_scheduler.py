@@ -8,13 +8,13 @@ import torch
 import models
 from safeserve.checkpoint.folder import inspect
 from safeserve.core.errors import Kind
-from safeserve.core.requests import Job, Options, Result
+from safeserve.core.jobs import Job, Options, Result
 from safeserve.core.settings import Settings
 from safeserve.engine.device import Device
+from safeserve.engine.encoder.model import Encoder
 from safeserve.engine.encoder.scheduler import Scheduler
-from safeserve.engine.encoder.workload import Encoder
-from safeserve.engine.workload import Setup
-from safeserve.tasks import versions
+from safeserve.engine.interface import Setup
+from safeserve.models import compat
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +99,7 @@ def test_running_out_of_memory_while_choosing_the_layout_is_reported(tiny, monke
     def cramped(*_):
         raise torch.cuda.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(versions, "block_mask", cramped)
+    monkeypatch.setattr(compat, "block_mask", cramped)
     settings = Settings(precision="float32", threads=1)
     traits = Encoder(Setup(inspect(tiny).under(settings), Device(), settings)).traits
     assert traits.layout == "padded"

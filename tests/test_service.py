@@ -12,11 +12,11 @@ import harness
 import models
 from conftest import assert_right
 from safeserve.checkpoint.folder import inspect
-from safeserve.core.protocol import Model
 from safeserve.core.settings import Settings
-from safeserve.hosts.hooks import Hooks
-from safeserve.hosts.metrics import Metrics
-from safeserve.hosts.service import Service
+from safeserve.ipc.messages import Model
+from safeserve.service.hooks import Hooks
+from safeserve.service.metrics import Metrics
+from safeserve.service.service import Service
 from safeserve.supervisor.supervisor import Supervisor
 from safeserve.wire.message import CSV, JSON, Incoming, Part
 

@@ -25,15 +25,15 @@ import models
 import references
 from conftest import assert_right
 from local import Local
+from safeserve.archives.source import open_model
 from safeserve.core import machine
 from safeserve.core.errors import Kind, StartError
-from safeserve.core.protocol import Model, Plan
-from safeserve.core.requests import Job, Options
+from safeserve.core.jobs import Job, Options
 from safeserve.core.settings import Settings
-from safeserve.deploy.source import open_model
-from safeserve.engine import proof, startup
+from safeserve.engine import probing, startup
 from safeserve.engine.device import Device
-from safeserve.engine.products import layers
+from safeserve.engine.kernels import quantize
+from safeserve.ipc.messages import Model, Plan
 
 TEXTS = [*models.texts(24), "", "   ", "word " * 400, "Ünïcödé 😀 مرحبا"]
 EVERY = Options(top_k=None, ranked=False)
@@ -268,7 +268,7 @@ def test_auto_lowers_precision_only_where_it_pays_and_the_head_is_smooth(
     reference.model_head = head.fit(reference.encode(models.texts(20)), [0, 1] * 10)
     joblib.dump(head, folder / "model_head.pkl")
     monkeypatch.setattr(machine, "cpu_flags", lambda: ["amx_bf16"])
-    monkeypatch.setattr(proof, "speedup", lambda *_: gain)
+    monkeypatch.setattr(probing, "speedup", lambda *_: gain)
     engine = Engine(folder, precision="auto")
     assert engine.traits.precision == chosen
     assert engine.scheduler._runner.task.model.dtype == getattr(torch, chosen)
@@ -278,15 +278,15 @@ def test_auto_lowers_precision_only_where_it_pays_and_the_head_is_smooth(
 
 def test_no_timing_moves_a_tiny_model_out_of_float32(tiny, monkeypatch):
     monkeypatch.setattr(Device, "lower_precisions", lambda _: ["bfloat16"])
-    monkeypatch.setattr(proof, "speedup", lambda *_: 2)
+    monkeypatch.setattr(probing, "speedup", lambda *_: 2)
     assert Engine(tiny, precision="auto").traits.precision == "float32"
 
 
 def test_auto_keeps_float32_where_rounding_would_change_the_scores(tmp_path, monkeypatch):
     folder = models.save_classifier(tmp_path / "m", initializer_range=2.0)
     monkeypatch.setattr(machine, "cpu_flags", lambda: ["amx_bf16"])
-    monkeypatch.setattr(proof, "speedup", lambda *_: 2)
-    monkeypatch.setattr(layers, "_FEW_WEIGHTS", 0)
+    monkeypatch.setattr(probing, "speedup", lambda *_: 2)
+    monkeypatch.setattr(quantize, "_FEW_WEIGHTS", 0)
     traits = Engine(folder, precision="auto").traits
     assert (traits.precision, traits.precisions[0].outcome) == ("float32", "failed")
     assert "more than precision=auto would accept" in Engine(folder, precision="bfloat16").traits.warnings[0]

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeserve.core.errors import RequestError
-from safeserve.core.requests import Options, Prediction
+from safeserve.core.jobs import Options, Prediction
 from safeserve.core.settings import Settings
-from safeserve.wire import encode
-from safeserve.wire.decode import decode
+from safeserve.wire import render
 from safeserve.wire.message import CSV, JSON, JSON_LINES, TEXT, Incoming, Part
+from safeserve.wire.parse import decode
 
 FORM = "application/x-www-form-urlencoded"
 
@@ -31,12 +31,12 @@ def refusal(*args, **kwargs):
 
 def reply(body, content_type=JSON, accept="", limit=10**6, labels=("yes", "no")):
     request = read(body, content_type, accept)
-    encode.check_reply_can_fit(request, labels, limit)
+    render.check_reply_can_fit(request, labels, limit)
     pairs = list(zip(labels, (0.75, 0.25), strict=True))
     predictions = [
         Prediction(pairs[: each.top_k], text == "long") for text, each in zip(*request.job()[:2], strict=True)
     ]
-    return encode.encode(request, predictions, limit).body.decode()
+    return render.encode(request, predictions, limit).body.decode()
 
 
 @pytest.mark.parametrize(
@@ -320,7 +320,7 @@ def test_any_body_gets_an_answer_or_a_4xx(body, content_type, charset, accept, p
         if not read(body, content_type + charset, accept).wants_status:
             reply(body, content_type + charset, accept)
     except RequestError as error:
-        assert 400 <= json.loads(encode.error_reply(error).body)["code"] < 500
+        assert 400 <= json.loads(render.error_reply(error).body)["code"] < 500
 
 
 @given(st.sampled_from([JSON, JSON_LINES, CSV, ""]), st.lists(_PIECES | st.just("SECRET"), max_size=12))

@@ -8,11 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeserve.core.errors import RequestError
-from safeserve.core.requests import Completion, Token
+from safeserve.core.jobs import Completion, Token
 from safeserve.core.settings import Settings
-from safeserve.wire import decoding, encode, generated
-from safeserve.wire.decode import decode
+from safeserve.wire import render
+from safeserve.wire.dialects import tgi
 from safeserve.wire.message import CSV, EVENTS, JSON, JSON_LINES, TEXT, Incoming, Part
+from safeserve.wire.params import sampling
+from safeserve.wire.parse import decode
 
 CAUSAL, SEQ2SEQ = "text-generation", "text2text-generation"
 
@@ -24,8 +26,8 @@ def reply(body, task=CAUSAL, accept="", content_type=JSON, **chosen):
     request = decode(incoming, Settings(**chosen), task)
     done = [Completion([Token(0, 5, "!", -0.5, False)], "length", 1, False, [], None) for _ in request.job().texts]
     if request.reply_type == EVENTS:
-        return generated.events(request.records[0], done[0].tokens, 0, done[0], "id").body.decode()
-    return generated.reply(request, done, "id", 10**6).body.decode()
+        return tgi.events(request.records[0], done[0].tokens, 0, done[0], "id").body.decode()
+    return tgi.reply(request, done, "id", 10**6).body.decode()
 
 
 @pytest.mark.parametrize(
@@ -73,7 +75,7 @@ def test_refusals_name_their_cause(body, cause):
     assert re.search(cause, caught.value.message)
 
 
-_NAMES = [*decoding._CONFIG, *decoding._OTHERS, *decoding.ALIASES, *decoding._IDLE]
+_NAMES = [*sampling._CONFIG, *sampling._OTHERS, *sampling.ALIASES, *sampling._IDLE]
 _KEYS = st.sampled_from([*_NAMES, "parameters", "model", "stream_options", "include_usage", "role", "content", "text"])
 _VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.integers(0, 3) | st.floats() | st.text(max_size=3) | st.just("user"),
@@ -98,7 +100,7 @@ def test_any_body_gets_an_answer_or_a_4xx(lines, task, accept):
     try:
         reply("\n".join(lines), task, accept)
     except RequestError as error:
-        assert 400 <= json.loads(encode.error_reply(error).body)["code"] < 500
+        assert 400 <= json.loads(render.error_reply(error).body)["code"] < 500
 
 
 _MANY_WORDS = [[1] * 1024] * 1024

@@ -24,4 +24,4 @@ def compile(model: Any, example_inputs: list[Any] | None = None, modes: str | Se
         example_inputs = [example_inputs]
     named = modes.replace(",", " ").split() if isinstance(modes, str) else modes
     # By name, so that importing safeserve never imports torch.
-    return importlib.import_module("safeserve.engine.guard").guard(model, example_inputs, named)
+    return importlib.import_module("safeserve.inprocess.guard").guard(model, example_inputs, named)

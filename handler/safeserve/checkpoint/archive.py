@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from safeserve import __version__
-from safeserve.core.cache import read_json
+from safeserve.cache.store import read_json
 from safeserve.core.errors import StartError
 
 FORMAT = 1

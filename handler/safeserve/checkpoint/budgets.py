@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from safeserve.core.errors import StartError
-from safeserve.core.protocol import Budgets
 from safeserve.core.settings import Settings
+from safeserve.ipc.messages import Budgets
 
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 _WITHOUT_TABLE = 2048

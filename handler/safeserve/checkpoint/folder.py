@@ -9,14 +9,14 @@ from typing import Any
 
 from safeserve.checkpoint.adapter import Adapter, read_adapter
 from safeserve.checkpoint.archive import check_format, is_packaged, read_version
-from safeserve.checkpoint.example import as_settings, read_example
 from safeserve.checkpoint.files import AGAIN, check_present, read_config, read_shapes
 from safeserve.checkpoint.labels import MAP_FILE, find_labels
 from safeserve.checkpoint.locate import ADAPTER_CONFIG, find_root
 from safeserve.checkpoint.sentence import SentenceModel, read_modules, read_sentence_model
+from safeserve.checkpoint.torchserve_example import as_settings, read_example
 from safeserve.checkpoint.vocabulary import check_tokenizer, tokenizer_files
 from safeserve.checkpoint.weights import Weights, check_against, find_files, read_weights
-from safeserve.core import tasks
+from safeserve.core import task_names
 from safeserve.core.errors import StartError
 from safeserve.core.settings import Settings, gather
 
@@ -24,12 +24,12 @@ SETFIT_HEAD = "model_head.pkl"
 LINEAR_HEAD = "model_head.safetensors"  # what packaging makes of it
 # By the end of the name of the model's class. The first that fits counts.
 _TASKS = {
-    "ForSequenceClassification": tasks.CLASSIFICATION,
-    "ForTokenClassification": tasks.TAGGING,
-    "ForQuestionAnswering|ForQuestionAnsweringSimple": tasks.ANSWERING,
-    "ForMaskedLM|XLMWithLMHeadModel|FlaubertWithLMHeadModel": tasks.FILLING,
-    "ForCausalLM|LMHeadModel|ForConditionalGeneration|MTModel|DecoderModel": tasks.CAUSAL,
-    "Model|ForPreTraining": tasks.EMBEDDING,
+    "ForSequenceClassification": task_names.CLASSIFICATION,
+    "ForTokenClassification": task_names.TAGGING,
+    "ForQuestionAnswering|ForQuestionAnsweringSimple": task_names.ANSWERING,
+    "ForMaskedLM|XLMWithLMHeadModel|FlaubertWithLMHeadModel": task_names.FILLING,
+    "ForCausalLM|LMHeadModel|ForConditionalGeneration|MTModel|DecoderModel": task_names.CAUSAL,
+    "Model|ForPreTraining": task_names.EMBEDDING,
 }
 
 
@@ -53,11 +53,11 @@ class Checkpoint:
 
     @property
     def generates(self) -> bool:
-        return tasks.generates(self.task)
+        return task_names.generates(self.task)
 
     @property
     def seq2seq(self) -> bool:
-        return self.task in tasks.SEQ2SEQ
+        return self.task in task_names.SEQ2SEQ
 
     def chosen(self, environ: Mapping[str, str], flags: Mapping[str, str] = {}) -> dict[str, Any]:
         """The settings that someone has set, once they are known to suit the model."""
@@ -71,7 +71,7 @@ class Checkpoint:
 
     def under(self, settings: Settings) -> "Checkpoint":
         """As these settings have it served. Any encoder can give embeddings, whatever head it has."""
-        task = self.task if settings.task == "auto" else tasks.kind(settings.task)
+        task = self.task if settings.task == "auto" else task_names.kind(settings.task)
         unnamed = not self.config.get("architectures") and not self.sentence
         if (
             unnamed
@@ -81,16 +81,16 @@ class Checkpoint:
             raise StartError(
                 f"{self.body / 'config.json'} names no architecture, and the weights have a head. Set task."
             )
-        pretrained = task == tasks.FILLING and any(name.endswith("PreTraining") for name in _classes(self.config))
-        if task != self.task and not (unnamed or pretrained) and (task != tasks.EMBEDDING or self.seq2seq):
+        pretrained = task == task_names.FILLING and any(name.endswith("PreTraining") for name in _classes(self.config))
+        if task != self.task and not (unnamed or pretrained) and (task != task_names.EMBEDDING or self.seq2seq):
             raise StartError(f"The task is set to {settings.task}, and {self.root} holds a model for {self.task}.")
-        if settings.model_parallel and not tasks.generates(task):
+        if settings.model_parallel and not task_names.generates(task):
             raise StartError("model_parallel is for generators. To use several GPUs for this model, set workers.")
-        head = self.head if task == tasks.CLASSIFICATION else None
+        head = self.head if task == task_names.CLASSIFICATION else None
         served = dataclasses.replace(self, task=task, head=head, trusted=settings.trust_remote_code)
         if head:
             _check_setfit_head(head)
-        elif task in (tasks.CLASSIFICATION, tasks.TAGGING, tasks.ANSWERING):
+        elif task in (task_names.CLASSIFICATION, task_names.TAGGING, task_names.ANSWERING):
             return dataclasses.replace(served, labels=served._check_head())
         return served
 
@@ -101,7 +101,7 @@ class Checkpoint:
                 f"{parts[0].files[0]} has no head for {self.task}, so its labels would be random. Save the trained "
                 "model itself, not its base. To serve embeddings instead, set task to feature-extraction."
             )
-        if self.task == tasks.ANSWERING:
+        if self.task == task_names.ANSWERING:
             return None
         rows = next(filter(None, (part.head_rows() for part in parts)), None)
         return find_labels(self.root, self.config, rows, prefer_map="mode" in self.example)
@@ -126,19 +126,24 @@ def inspect(folder: Path) -> Checkpoint:
         notes.append(f"The adapter in {own} is merged into the weights of {body}.")
 
     example, head = read_example(root), _find_setfit_head(root)
-    task = tasks.CLASSIFICATION if head else _task(config)
+    task = task_names.CLASSIFICATION if head else _task(config)
     sentence = None
     # A head outranks the modules of the sentence-transformers model that it was trained from.
-    if head or task not in (tasks.CLASSIFICATION, tasks.TAGGING, tasks.ANSWERING):
-        holder = body if adapter and not modules and not head and task == tasks.EMBEDDING else root
+    if head or task not in (task_names.CLASSIFICATION, task_names.TAGGING, task_names.ANSWERING):
+        holder = body if adapter and not modules and not head and task == task_names.EMBEDDING else root
         kinds = [kind for kind, _ in read_modules(holder)]
-        if head or "Pooling" in kinds or (holder / "1_Pooling").is_dir() or (kinds[1:] and task == tasks.EMBEDDING):
-            sentence, task = read_sentence_model(holder), tasks.CLASSIFICATION if head else tasks.EMBEDDING
+        if (
+            head
+            or "Pooling" in kinds
+            or (holder / "1_Pooling").is_dir()
+            or (kinds[1:] and task == task_names.EMBEDDING)
+        ):
+            sentence, task = read_sentence_model(holder), task_names.CLASSIFICATION if head else task_names.EMBEDDING
     if task is None:
         raise StartError(
             f"{body / 'config.json'} names {', '.join(_classes(config))}, which is for none of the tasks that "
             "safeserve "
-            f"serves: {', '.join(tasks.NAMES)}."
+            f"serves: {', '.join(task_names.NAMES)}."
         )
     # TorchServe's example packs no tokenizer, and fetches that of model_name.
     run = [own.parent] if adapter and own.name.startswith(("adapter", "checkpoint")) else []
@@ -162,7 +167,7 @@ def _classes(config: dict[str, Any]) -> list[str]:
 def _task(config: dict[str, Any]) -> str | None:
     names = _classes(config)
     task = next((task for ends, task in _TASKS.items() if any(re.search(f"({ends})$", name) for name in names)), None)
-    return tasks.SEQ2SEQ[0] if task == tasks.CAUSAL and config.get("is_encoder_decoder") else task
+    return task_names.SEQ2SEQ[0] if task == task_names.CAUSAL and config.get("is_encoder_decoder") else task
 
 
 def _adapted(config: dict[str, Any], adapter: Adapter) -> dict[str, Any]:

@@ -5,8 +5,8 @@ import os
 import re
 from pathlib import Path
 
+from safeserve.cache import prebuilt
 from safeserve.checkpoint.weights import find_files
-from safeserve.core import prebuilt
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
 

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from safeserve.cache.store import key, sha256
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.checkpoint.locate import ADAPTER_CONFIG
 from safeserve.checkpoint.weights import find_files
-from safeserve.core.cache import key, sha256
 from safeserve.core.errors import StartError
-from safeserve.core.protocol import Identity
+from safeserve.ipc.messages import Identity
 
 # By name, since a folder may also hold logs and results, which are free to change.
 _DESCRIPTIONS = (

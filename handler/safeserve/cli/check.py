@@ -5,12 +5,12 @@ import json
 import os
 import time
 
+from safeserve.archives.source import open_model
 from safeserve.cli import flags, report
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
-from safeserve.core.protocol import Findings, Model
 from safeserve.core.settings import Settings
-from safeserve.deploy.source import open_model
+from safeserve.ipc.messages import Findings, Model
 from safeserve.supervisor.supervisor import Status, Supervisor
 
 

@@ -9,16 +9,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from safeserve.archives.source import open_model
+from safeserve.archives.writer import write_archive
+from safeserve.aws import client, endpoint, images
 from safeserve.cli import check, flags, loadtest
+from safeserve.cli import load_generator as load
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
-from safeserve.core.protocol import Model
 from safeserve.core.settings import Settings
-from safeserve.deploy import aws, endpoint, images
-from safeserve.deploy import loadtest as load
-from safeserve.deploy.archives import write_archive
-from safeserve.deploy.source import open_model
-from safeserve.hosts import hooks
+from safeserve.ipc.messages import Model
+from safeserve.service import hooks
 
 _FIRST_ANSWER_TRIES = 10  # A stock image is healthy before its model has loaded.
 
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(parsed: argparse.Namespace) -> int:
     with (
         open_model(parsed.model, flags.given(parsed)) as source,
-        aws.session(parsed.region) as session,
+        client.session(parsed.region) as session,
         tempfile.TemporaryDirectory() as home,
     ):
         chosen = source.checkpoint.chosen({}, flags.given(parsed))
@@ -101,7 +101,7 @@ def _plan(parsed: argparse.Namespace, name: str, region: str | None, chosen: dic
     return endpoint.Deployment(
         name,
         parsed.role,
-        aws.Location.parse(parsed.bucket),
+        client.Location.parse(parsed.bucket),
         image,
         parsed.ami or images.choose_ami(parsed.instance_type, image, parsed.cuda),
         parsed.instance_type,

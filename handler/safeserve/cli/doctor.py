@@ -8,7 +8,8 @@ from typing import Any
 
 from safeserve.cli import report
 from safeserve.core.errors import StartError
-from safeserve.diagnostics import doctor, imagined, tables
+from safeserve.diagnostics import tables
+from safeserve.diagnostics.offline import doctor, what_if
 from safeserve.diagnostics.stack import Stack, cuda_of_tag
 
 
@@ -48,14 +49,14 @@ def run(parsed: argparse.Namespace) -> int:
 def _described(parsed: argparse.Namespace) -> Stack | None:
     if not any(getattr(parsed, name) for name in ("instance_type", "image", "ami", "sm", "driver", "torch", "triton")):
         return None
-    instance = imagined.on_instance(parsed.instance_type) if parsed.instance_type else None
+    instance = what_if.on_instance(parsed.instance_type) if parsed.instance_type else None
     sm = parsed.sm or (instance and instance.sm)
     driver = parsed.driver or tables.AMIS.get(parsed.ami) or (instance and instance.driver)
-    torch = parsed.torch or (parsed.image and imagined.torch_of_image(parsed.image))
+    torch = parsed.torch or (parsed.image and what_if.torch_of_image(parsed.image))
     for value, flags in ((sm, "--instance-type or --sm"), (driver, "--driver or --ami"), (torch, "--image or --torch")):
         if not value:
             raise StartError(f"The stack is not fully described. Give {flags} too.")
-    stack = imagined.imagine(int(sm or 0), str(driver), torch, parsed.triton, instance and instance.gpu)
+    stack = what_if.imagine(int(sm or 0), str(driver), torch, parsed.triton, instance and instance.gpu)
     if parsed.image and "transformers" in parsed.image and cuda_of_tag(parsed.image) == "11.8":
         stack = dataclasses.replace(stack, other_ptxas={"/usr/local/cuda-11.8/bin/ptxas": "11.8"})
     return stack

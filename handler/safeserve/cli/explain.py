@@ -8,7 +8,7 @@ from typing import Any
 
 from safeserve.core.errors import StartError
 from safeserve.diagnostics.entry import CERTAIN, LIKELY, POSSIBLE, UNKNOWN
-from safeserve.diagnostics.explain import Explanation, Finding, explain
+from safeserve.diagnostics.offline.explain import Explanation, Finding, explain
 
 _HEADINGS = {CERTAIN: "Cause", LIKELY: "Likely cause", POSSIBLE: "Possible cause (not sure)", UNKNOWN: "Cause unknown"}
 _RESTART = {

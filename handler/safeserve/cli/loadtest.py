@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from safeserve.cli import flags
-from safeserve.core import tasks
+from safeserve.aws import client
+from safeserve.cli import flags, load_generator
+from safeserve.core import task_names
 from safeserve.core.errors import RequestError, StartError
 from safeserve.core.settings import Settings
-from safeserve.deploy import aws, loadtest
-from safeserve.wire import media
-from safeserve.wire.decode import decode
+from safeserve.wire.formats import media
 from safeserve.wire.message import CSV, JSON, JSON_LINES, Incoming, Part
+from safeserve.wire.parse import decode
 
 _TEXTS = ["How to create policy?", "Where can I download last month's invoice?", "The card has still not arrived."]
 _BY_SUFFIX = {".csv": CSV, ".tsv": CSV, ".json": JSON, ".jsonl": JSON_LINES, ".ndjson": JSON_LINES}
@@ -54,17 +54,17 @@ def run(parsed: argparse.Namespace) -> int:
         headers[name.strip().lower()] = value.strip()
     seconds = parsed.seconds or (86400 if parsed.requests else 10)
     if ":" in parsed.target or "/" in parsed.target:
-        send = loadtest.to_url(parsed.target if "://" in parsed.target else f"http://{parsed.target}", headers)
-        report = loadtest.run(send, bodies, parsed.clients, seconds, parsed.requests)
+        send = load_generator.to_url(parsed.target if "://" in parsed.target else f"http://{parsed.target}", headers)
+        report = load_generator.run(send, bodies, parsed.clients, seconds, parsed.requests)
     else:
-        with aws.session(parsed.region) as session:
-            send = loadtest.to_endpoint(session, parsed.target, parsed.clients, headers["content-type"])
-            report = loadtest.run(send, bodies, parsed.clients, seconds, parsed.requests)
+        with client.session(parsed.region) as session:
+            send = load_generator.to_endpoint(session, parsed.target, parsed.clients, headers["content-type"])
+            report = load_generator.run(send, bodies, parsed.clients, seconds, parsed.requests)
     judge(report, parsed, parsed.json)
     return 0
 
 
-def judge(report: loadtest.Report, parsed: argparse.Namespace, as_json: bool = False) -> None:
+def judge(report: load_generator.Report, parsed: argparse.Namespace, as_json: bool = False) -> None:
     summary = report.summary()
     if as_json:
         print(json.dumps(summary))
@@ -77,7 +77,7 @@ def judge(report: loadtest.Report, parsed: argparse.Namespace, as_json: bool = F
         raise StartError(f"The load test failed: {'; '.join(breaches)}.")
 
 
-def read_bodies(parsed: argparse.Namespace, task: str = tasks.CLASSIFICATION) -> tuple[list[bytes], str]:
+def read_bodies(parsed: argparse.Namespace, task: str = task_names.CLASSIFICATION) -> tuple[list[bytes], str]:
     texts: Sequence[Any] = _TEXTS
     if path := parsed.body or parsed.texts:
         content_type = _BY_SUFFIX.get(path.suffix.lower())
@@ -96,4 +96,4 @@ def read_bodies(parsed: argparse.Namespace, task: str = tasks.CLASSIFICATION) ->
             raise StartError(f"{path}: {error.reply}") from None
         if not texts:
             raise StartError(f"{path} holds no texts.")
-    return [json.dumps(tasks.sample_body(task, text)).encode() for text in texts], JSON
+    return [json.dumps(task_names.sample_body(task, text)).encode() for text in texts], JSON

@@ -7,21 +7,21 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from safeserve.archives.registry import check_version
+from safeserve.archives.source import open_model
+from safeserve.archives.writer import MAR, TAR, write_archive
+from safeserve.cache.prebuilt import Prebuilt
+from safeserve.cache.store import Artifact
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.cli import flags
 from safeserve.cli.check import climb
 from safeserve.core import modes
-from safeserve.core.cache import Artifact
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
-from safeserve.core.prebuilt import Prebuilt
-from safeserve.core.protocol import Failure, Model
 from safeserve.core.settings import Settings
-from safeserve.deploy.archives import MAR, TAR, write_archive
-from safeserve.deploy.registry import check_version
-from safeserve.deploy.source import open_model
 from safeserve.diagnostics import driver
 from safeserve.hosts.manifest import model_name
+from safeserve.ipc.messages import Failure, Model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,10 +3,11 @@
 import argparse
 from pathlib import Path
 
+from safeserve.archives import registry
+from safeserve.archives.writer import TAR
+from safeserve.aws import client, images
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
-from safeserve.deploy import aws, images, registry
-from safeserve.deploy.archives import TAR
 from safeserve.hosts.manifest import model_name
 
 
@@ -26,9 +27,9 @@ def run(parsed: argparse.Namespace) -> int:
         raise StartError(
             f"A model package needs a model.tar.gz. Run: safeserve package {parsed.archive} -o model.tar.gz"
         )
-    root = aws.Location.parse(parsed.destination)
+    root = client.Location.parse(parsed.destination)
     release = registry.plan_release(parsed.archive, root, parsed.name and model_name(parsed.name), parsed.version)
-    with aws.session(parsed.region) as session:
+    with client.session(parsed.region) as session:
         from botocore.config import Config
 
         image = parsed.group and (parsed.image or images.stock_image(session.region_name, gpu=True))

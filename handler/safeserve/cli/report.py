@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from safeserve.core.log import log
-from safeserve.diagnostics.doctor import Checkup
+from safeserve.diagnostics.offline.doctor import Checkup
 from safeserve.supervisor.supervisor import Status
 
 _EVERY = 15.0

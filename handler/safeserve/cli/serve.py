@@ -4,15 +4,15 @@ import argparse
 import json
 import os
 
+from safeserve.archives.source import open_model
 from safeserve.cli import flags, report
-from safeserve.core import tasks
+from safeserve.core import task_names
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
-from safeserve.deploy.source import open_model
-from safeserve.hosts.address import LOOPBACK, Address, free_port
-from safeserve.hosts.launcher import Launcher
 from safeserve.hosts.manifest import model_name
-from safeserve.hosts.servers import SERVERS
+from safeserve.launcher.address import LOOPBACK, Address, free_port
+from safeserve.launcher.jvm import SERVERS
+from safeserve.launcher.launcher import Launcher
 from safeserve.supervisor.supervisor import Status
 
 
@@ -61,7 +61,7 @@ def run(parsed: argparse.Namespace) -> int:
         log.info("serving on %s%s", inference.url, "" if on_mms else f", with metrics at {metrics.url}/metrics")
         if not inference.host.startswith(("127.", "localhost", "::1")):
             log.warning("token auth is off, so anyone who can reach %s can use the model", inference.url)
-        sample = tasks.sample_body(chosen.get("task", source.checkpoint.task), "How to create policy?")
+        sample = task_names.sample_body(chosen.get("task", source.checkpoint.task), "How to create policy?")
         header, body = "'Content-Type: application/json'", f"'{json.dumps(sample)}'"
         print(f"\n  curl {inference.local.url}/predictions/{name} -H {header} -d {body}\n", flush=True)
 

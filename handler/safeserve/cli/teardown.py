@@ -2,7 +2,7 @@
 
 import argparse
 
-from safeserve.deploy import aws, endpoint
+from safeserve.aws import client, endpoint
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,8 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
-    root, removed = aws.Location.parse(parsed.bucket) if parsed.bucket else None, None
-    with aws.session(parsed.region) as session:
+    root, removed = client.Location.parse(parsed.bucket) if parsed.bucket else None, None
+    with client.session(parsed.region) as session:
         for removed in endpoint.tear_down(session, parsed.name, root):
             print(f"Removed {removed}", flush=True)
         if removed is None:

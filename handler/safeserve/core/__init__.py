@@ -1,1 +1,1 @@
-"""Settings, errors, requests and what processes say to each other. Standard library only."""
+"""Settings, errors, options and results: the types that every other package shares."""

@@ -10,7 +10,7 @@ from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from safeserve.core import modes, tasks
+from safeserve.core import modes, task_names
 from safeserve.core.errors import StartError
 from safeserve.core.log import log
 
@@ -79,8 +79,8 @@ def _task(text: str) -> str:
     if re.fullmatch(r"translation_[a-z]+_to_[a-z]+", text.lower()):
         return text.lower()
     name = text.lower().replace("_", "-")
-    if (name := tasks.ALIASES.get(name, name)) not in ("auto", *tasks.NAMES):
-        raise ValueError(f"one of auto, {', '.join(tasks.NAMES)}, or like translation_en_to_de")
+    if (name := task_names.ALIASES.get(name, name)) not in ("auto", *task_names.NAMES):
+        raise ValueError(f"one of auto, {', '.join(task_names.NAMES)}, or like translation_en_to_de")
     return name
 
 

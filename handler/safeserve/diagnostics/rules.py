@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Iterator
 
 from safeserve.core.modes import Need
-from safeserve.core.protocol import Failure
 from safeserve.diagnostics import remedies, tables
 from safeserve.diagnostics.stack import Stack, release
+from safeserve.ipc.messages import Failure
 
 
 def obstacles(stack: Stack, device: str, repaired: bool = False) -> list[Failure]:

@@ -3,15 +3,15 @@
 from safeserve.checkpoint.folder import SETFIT_HEAD, Checkpoint
 from safeserve.core import machine
 from safeserve.core.settings import Settings
-from safeserve.engine.decoder.workload import Generator
-from safeserve.engine.encoder.workload import Encoder
-from safeserve.engine.workload import Setup, Workload
-from safeserve.tasks import pretrained
+from safeserve.engine.decoder.model import Generator
+from safeserve.engine.encoder.model import Encoder
+from safeserve.engine.interface import Setup, Workload
+from safeserve.models import pretrained
 
 
 def import_for(checkpoint: Checkpoint) -> None:
     if checkpoint.head and checkpoint.head.name == SETFIT_HEAD:
-        import safeserve.tasks.heads  # noqa: F401
+        import safeserve.tasks.setfit.pickled_head  # noqa: F401
     pretrained.import_classes(checkpoint)
 
 

@@ -12,8 +12,8 @@ import torch
 
 from safeserve.core import modes
 from safeserve.engine.device import Device, Forward
-from safeserve.engine.products import kernel
-from safeserve.tasks import versions
+from safeserve.engine.kernels import library
+from safeserve.models import compat
 
 
 class Mode:
@@ -30,7 +30,7 @@ class Mode:
 
 class Aot(Mode):
     def __init__(self, folder: Path, device: Device, state: list[torch.Tensor]) -> None:
-        self._run = versions.load_aot(folder, device.target)
+        self._run = compat.load_aot(folder, device.target)
         self._state = state
 
     def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
@@ -38,7 +38,7 @@ class Aot(Mode):
         try:
             return self._run([*inputs, *self._state])[0]
         except RuntimeError as error:
-            if kernel.ran_out_of_memory(error):
+            if library.ran_out_of_memory(error):
                 raise MemoryError("out of memory") from None
             raise
 
@@ -46,11 +46,11 @@ class Aot(Mode):
     def build(export: Callable[[], Any], folder: Path) -> None:
         use_cache(folder / "scratch")
         with torch.no_grad():
-            own = versions.inductor_options(
-                aot_inductor__custom_ops_to_c_shims=kernel.SHIMS,
+            own = compat.inductor_options(
+                aot_inductor__custom_ops_to_c_shims=library.SHIMS,
                 cpp__dynamic_threads=torch.get_num_threads() > 1,  # so that an engine can give some up
             )
-            versions.build_aot(export(), _inductor_options() | own, folder)
+            compat.build_aot(export(), _inductor_options() | own, folder)
         shutil.rmtree(folder / "scratch", ignore_errors=True)
 
 
@@ -77,7 +77,7 @@ class TorchCompile(Mode):
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
         if self.bucketed:
-            versions.begin_graph_step()
+            compat.begin_graph_step()
         return self._forward(*inputs, **keywords)
 
     def seal(self) -> None:
@@ -116,7 +116,7 @@ def use_cache(folder: Path) -> None:
 
 def _inductor_options() -> dict[str, Any]:
     # Precompiled headers would be kept outside our cache, unchecked, and take longer to make than they save.
-    return versions.inductor_options(
+    return compat.inductor_options(
         freezing=True,
         cpp__enable_concat_linear=True,  # query, key and value as one product
         cpp__enable_floating_point_contract_flag="fast",  # fused multiply-adds

@@ -5,10 +5,10 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from safeserve.core.protocol import PrecisionTrial
 from safeserve.diagnostics import catalogue
-from safeserve.engine import proof
-from safeserve.engine.workload import Setup
+from safeserve.engine import probing
+from safeserve.engine.interface import Setup
+from safeserve.ipc.messages import PrecisionTrial
 
 _WORTH_ROUNDING = 1.1
 _TIMINGS = 3  # Converting is in place, so the two cannot take turns, and one busy second can make either look slow.
@@ -95,7 +95,7 @@ def _try(
     try:
         before = baseline() if baseline else None
         error = subject.lower(precision)
-        gain = proof.speedup(before, subject.seconds()) if before else None
+        gain = probing.speedup(before, subject.seconds()) if before else None
     except Exception as raised:
         if not setup.device.usable():
             raise

@@ -6,16 +6,16 @@ from collections.abc import Callable
 
 import torch
 
+from safeserve.cache.store import Artifact
 from safeserve.checkpoint import folder, identity
 from safeserve.core import modes
-from safeserve.core.cache import Artifact
-from safeserve.core.protocol import Built, Failure, Findings, Model, Plan, Ready
 from safeserve.diagnostics import catalogue, remedies
-from safeserve.engine import loading, memory, proof
+from safeserve.engine import loading, memory, probing
 from safeserve.engine.device import open_device
+from safeserve.engine.interface import Scheduler, Setup, Workload
 from safeserve.engine.modes import Aot, CudaGraphs, Mode, TorchCompile, use_cache
 from safeserve.engine.survey import survey
-from safeserve.engine.workload import Scheduler, Setup, Workload
+from safeserve.ipc.messages import Built, Failure, Findings, Model, Plan, Ready
 
 
 def start(
@@ -35,7 +35,7 @@ def start(
     workload.prove(mode, thorough=True)
     mode.seal()
     workload.prove(mode)
-    speedup = proof.require_faster(workload.loads(None), workload.loads(mode)) if plan.timed else None
+    speedup = probing.require_faster(workload.loads(None), workload.loads(mode)) if plan.timed else None
     return workload.scheduler(mode, beat), Ready(plan.findings, speedup, workload.slowest_step)
 
 
@@ -95,7 +95,7 @@ def _make_mode(plan: Plan, setup: Setup, workload: Workload) -> Mode:
         return CudaGraphs(workload.network, setup.device)
     artifact = _artifact(plan)[1]
     if not plan.build and not artifact.intact():
-        raise proof.Rejected(Failure("the compiled files are damaged", "Check the cache's disk.", stale=True))
+        raise probing.Rejected(Failure("the compiled files are damaged", "Check the cache's disk.", stale=True))
     if plan.mode == modes.AOT:
         if workload.traits.kernel:
             workload.load_kernel()
@@ -105,6 +105,6 @@ def _make_mode(plan: Plan, setup: Setup, workload: Workload) -> Mode:
             if catalogue.is_out_of_memory(error):
                 raise
             failure = catalogue.diagnose(catalogue.describe(error), remedies.LEAVE_OUT)
-            raise proof.Rejected(dataclasses.replace(failure, stale=True)) from None
+            raise probing.Rejected(dataclasses.replace(failure, stale=True)) from None
     use_cache(artifact.path)
     return TorchCompile(plan.mode, workload.network, setup.checkpoint.root, setup.bucketed)

@@ -7,25 +7,26 @@ from collections.abc import Callable
 from pathlib import Path
 
 from safeserve import __version__
+from safeserve.cache import prebuilt, store
 from safeserve.checkpoint import archive, identity
 from safeserve.checkpoint.folder import Checkpoint
-from safeserve.core import cache, machine, prebuilt
-from safeserve.core.protocol import Findings, Model, Plan
+from safeserve.core import machine
 from safeserve.diagnostics import driver, rules, stack
 from safeserve.engine import loading
 from safeserve.engine.device import built_archs, open_device
-from safeserve.engine.workload import Setup, Workload
+from safeserve.engine.interface import Setup, Workload
+from safeserve.ipc.messages import Findings, Model, Plan
 
 
 def survey(
     model: Model, checkpoint: Checkpoint, plan: Plan, announce: Callable[[str | None], None]
 ) -> tuple[Workload, Findings]:
     settings = model.settings
-    root = cache.chosen_root(settings.cache_dir)
+    root = store.chosen_root(settings.cache_dir)
 
     def read_stack(gpu: driver.Gpu | None) -> stack.Stack:
         gpu = gpu or next(iter(driver.gpus()[model.gpu :]), None)
-        return stack.read(gpu, built_archs(), root, cache.problem_with(root))
+        return stack.read(gpu, built_archs(), root, store.problem_with(root))
 
     device = open_device(settings.device, model.gpu, lambda: rules.why_no_cuda(read_stack(None)))
     report = read_stack(device.gpu)
@@ -35,14 +36,14 @@ def survey(
         identity.compile_key(files, checkpoint), report, device.name, threads, settings.batch_tokens
     )
     tools = dataclasses.asdict(report) | {"cache_dir": None, "cache_problem": None, "CXX": os.environ.get("CXX")}
-    key = cache.key(fingerprint, tools)
-    folders = [each / cache.FORMAT / key for each in (root, cache.fallback_root()) if not cache.problem_with(each)]
+    key = store.key(fingerprint, tools)
+    folders = [each / store.FORMAT / key for each in (root, store.fallback_root()) if not store.problem_with(each)]
     place = checkpoint.code / prebuilt.FOLDER
     found = prebuilt.find(place, fingerprint) if place.is_dir() else ""
     carried = found if isinstance(found, prebuilt.Prebuilt) else None
     unusable = "" if carried else found
 
-    verdicts = cache.Verdicts(folders[0]) if folders else None
+    verdicts = store.Verdicts(folders[0]) if folders else None
     first = Setup(checkpoint, device, settings, None, verdicts, remember=plan.remember, spoiled=plan.spoiled)
     with identity.unchanged(files):
         workload = loading.load(dataclasses.replace(first, announce=announce, prebuilt=carried))
@@ -71,15 +72,15 @@ def survey(
 def _fingerprint(weights: str, report: stack.Stack, device: str, threads: int, budget: int) -> dict[str, str]:
     # The code that gets compiled can differ between two installs of one version.
     package = Path(__file__).parent.parent
-    sources = sorted(path for part in ("engine", "tasks") for path in (package / part).rglob("*"))
-    code = cache.key([path.read_text(encoding="utf-8") for path in sources if path.suffix in archive.SOURCES])
+    sources = sorted(path for part in ("engine", "models", "tasks") for path in (package / part).rglob("*"))
+    code = store.key([path.read_text(encoding="utf-8") for path in sources if path.suffix in archive.SOURCES])
     return {
         "weights": weights,
         "safeserve": f"{__version__}+{code[:12]}",
         "torch": str(report.torch),
         "transformers": str(report.transformers),
         "C library": " ".join(platform.libc_ver()),
-        "instruction set": f"{platform.machine()}-{cache.key(machine.instruction_sets())[:12]}",
+        "instruction set": f"{platform.machine()}-{store.key(machine.instruction_sets())[:12]}",
         "device": f"sm_{report.sm}" if device == "cuda" else device,
         "threads": str(threads),
         "batch_tokens": str(budget),

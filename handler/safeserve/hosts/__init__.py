@@ -1,1 +1,1 @@
-"""What TorchServe calls, and the launcher that runs TorchServe."""
+"""The code that TorchServe, MMS and SageMaker's toolkits call, inside their worker process."""

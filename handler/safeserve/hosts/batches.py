@@ -8,7 +8,7 @@ from typing import Any
 from safeserve.core.log import log
 from safeserve.hosts import contexts
 from safeserve.hosts.callers import Callers
-from safeserve.hosts.service import Service
+from safeserve.service.service import Service
 from safeserve.wire.message import Incoming, Reply
 
 # TorchServe sends every open request again with each call, so the more is open, the less often we return.

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from safeserve.core.cache import read_json, write_json
+from safeserve.cache.store import read_json, write_json
 from safeserve.supervisor.supervisor import Status
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from safeserve.core.errors import Kind, RequestError, StartError
 from safeserve.hosts import contexts
 from safeserve.hosts.worker import Worker
-from safeserve.wire import encode
+from safeserve.wire import render
 
 
 class _Model:
@@ -27,7 +27,7 @@ class _Model:
         self._place = self._place + 1 if context.request_ids is self._batch else 0
         self._batch = context.request_ids
         if isinstance(self._worker, StartError):
-            reply = encode.error_reply(RequestError(Kind.UNAVAILABLE, f"The model cannot serve: {self._worker}"))
+            reply = render.error_reply(RequestError(Kind.UNAVAILABLE, f"The model cannot serve: {self._worker}"))
             contexts.describe_reply(context, self._place, reply)
             return reply.body
         return self._worker.handle_one(body.encode() if isinstance(body, str) else body, context, self._place)

@@ -13,16 +13,16 @@ from safeserve.checkpoint.locate import has_model
 from safeserve.core import machine
 from safeserve.core.errors import StartError
 from safeserve.core.log import log, log_to_stderr
-from safeserve.core.protocol import Model
 from safeserve.core.settings import Settings, trusts_code
 from safeserve.hosts import manifest, status_files
 from safeserve.hosts.batches import Batches
 from safeserve.hosts.contexts import is_torchserve
-from safeserve.hosts.hooks import Hooks, find_hooks
 from safeserve.hosts.launch import Launch
-from safeserve.hosts.metrics import Metrics
-from safeserve.hosts.service import Service
 from safeserve.hosts.status_files import Losses
+from safeserve.ipc.messages import Model
+from safeserve.service.hooks import Hooks, find_hooks
+from safeserve.service.metrics import Metrics
+from safeserve.service.service import Service
 from safeserve.supervisor.supervisor import Status, Supervisor
 
 _HOST_START_TIMEOUT = 120  # TorchServe's, for an archive that sets none

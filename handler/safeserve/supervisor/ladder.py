@@ -2,12 +2,12 @@
 
 import dataclasses
 
+from safeserve.cache.store import Artifact, Verdicts
 from safeserve.core import modes
-from safeserve.core.cache import Artifact, Verdicts
 from safeserve.core.log import log
 from safeserve.core.modes import EAGER, Attempt, Need
-from safeserve.core.protocol import Failure, Findings, Plan
 from safeserve.diagnostics import remedies, rules
+from safeserve.ipc.messages import Failure, Findings, Plan
 
 _KILLS_FORGIVEN = 2
 

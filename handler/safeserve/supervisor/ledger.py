@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.requests import Decoding, Job, Result, Token
+from safeserve.core.jobs import Decoding, Job, Result, Token
 
 Outcome = Result | RequestError
 

@@ -12,23 +12,12 @@ from enum import Enum, auto
 from typing import Any, Protocol
 
 from safeserve.core.errors import Kind, RequestError
+from safeserve.core.jobs import Job, Result
 from safeserve.core.log import log
 from safeserve.core.modes import EAGER
-from safeserve.core.protocol import (
-    Answers,
-    Built,
-    Cancel,
-    Exited,
-    Failure,
-    Findings,
-    Plan,
-    Ready,
-    Trying,
-    Work,
-)
-from safeserve.core.requests import Job, Result
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import catalogue, remedies
+from safeserve.ipc.messages import Answers, Built, Cancel, Exited, Failure, Findings, Plan, Ready, Trying, Work
 from safeserve.supervisor import liveness
 from safeserve.supervisor.ladder import Ladder
 from safeserve.supervisor.ledger import Ledger, Outcome

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safeserve.core.channel import Channel
-from safeserve.core.lifeline import Lifeline
-from safeserve.core.protocol import FORK_ORDER, Exited, Forked, Model, Plan, Start
+from safeserve.ipc.channel import Channel
+from safeserve.ipc.lifeline import Lifeline
+from safeserve.ipc.messages import FORK_ORDER, Exited, Forked, Model, Plan, Start
 
 # Imports the worker's own copy of the package, wherever that is, and leaves neither it nor the cwd on the path.
 _BOOT = (
     "import sys; sys.path.insert(0, {root!r}); import safeserve; "
-    "sys.path[:] = filter(None, sys.path[1:]); from safeserve.engine.spare import main; main()"
+    "sys.path[:] = filter(None, sys.path[1:]); from safeserve.engine.forkserver import main; main()"
 )
 _DEFAULTS = {
     "OPENBLAS_NUM_THREADS": "1",  # heads are small, and a second pool would spin against torch's

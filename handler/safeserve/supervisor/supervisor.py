@@ -13,9 +13,9 @@ from typing import Any
 
 from safeserve import __version__
 from safeserve.core.errors import Kind, RequestError, StartError
-from safeserve.core.protocol import Failure, Findings, Model, Traits
-from safeserve.core.requests import Job, Token
+from safeserve.core.jobs import Job, Token
 from safeserve.diagnostics.catalogue import describe
+from safeserve.ipc.messages import Failure, Findings, Model, Traits
 from safeserve.supervisor.ledger import Outcome
 from safeserve.supervisor.policy import Policy, Role
 from safeserve.supervisor.processes import Processes

@@ -1,1 +1,1 @@
-"""What each kind of model does before and after its forward pass."""
+"""What each encoder task does before and after its forward pass."""

@@ -8,14 +8,14 @@ import torch
 from numpy.typing import NDArray
 
 from safeserve.checkpoint.folder import Checkpoint
-from safeserve.core import tasks
+from safeserve.core import task_names
 from safeserve.core.errors import RequestError, StartError
-from safeserve.core.requests import Entailment, Options, Prediction, Ranking
+from safeserve.core.jobs import Entailment, Options, Prediction, Ranking
 from safeserve.core.settings import Settings
 from safeserve.tasks import scores
-from safeserve.tasks.headed import Headed
+from safeserve.tasks.base import PACKED, PADDED, TRIAL, Batch, Network, Reading, sigmoid, softmax
 from safeserve.tasks.ranking import Ranker
-from safeserve.tasks.task import PACKED, PADDED, TRIAL, Batch, Network, Reading, sigmoid, softmax
+from safeserve.tasks.transformers_task import Headed
 from safeserve.tasks.zero_shot import ZeroShot
 
 
@@ -36,7 +36,7 @@ class SequenceClassification(Headed):
         self._last_token_head = getattr(self.model, "classification_head", None)
         zero_shot, ranker = ZeroShot(self.prepare, self.labels, settings.max_windows), Ranker(self.prepare, checkpoint)
         self._uses: dict[type, ZeroShot | Ranker] = {Entailment: zero_shot, Ranking: ranker}
-        unfit = {tasks.ZERO_SHOT: zero_shot.unfit, tasks.RANKING: ranker.unfit}
+        unfit = {task_names.ZERO_SHOT: zero_shot.unfit, task_names.RANKING: ranker.unfit}
         if reason := unfit.get(settings.task):
             raise StartError(reason)
         self.also = [name for name, reason in unfit.items() if not reason]

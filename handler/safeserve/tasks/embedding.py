@@ -8,16 +8,17 @@ import torch
 from numpy.typing import NDArray
 
 from safeserve.checkpoint.folder import Checkpoint
-from safeserve.core import tasks
+from safeserve.core import task_names
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.requests import Answer, Embedding, Limits, Prediction
-from safeserve.tasks import pooling, pretrained
-from safeserve.tasks.task import PACKED, TRIAL, Batch, Network, Reading, Task
-from safeserve.tasks.tokenizing import Tokenizer, Tokens
+from safeserve.core.jobs import Answer, Embedding, Limits, Prediction
+from safeserve.models import pretrained
+from safeserve.models.tokenizer import Tokenizer, Tokens
+from safeserve.tasks import pooling
+from safeserve.tasks.base import PACKED, TRIAL, Batch, Network, Reading, Task
 
 
 class Embedder(Task):
-    also: Sequence[str] = (tasks.SIMILARITY,)
+    also: Sequence[str] = (task_names.SIMILARITY,)
     trial: tuple[str, Limits] = (TRIAL, Embedding())
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -10,8 +10,8 @@ from safeserve.checkpoint.files import read_config
 from safeserve.checkpoint.sentence import SentenceModel
 from safeserve.checkpoint.weights import find_files
 from safeserve.core.errors import StartError
-from safeserve.tasks import state
-from safeserve.tasks.task import Batch
+from safeserve.models import state_dict
+from safeserve.tasks.base import Batch
 
 Stage = Callable[[torch.Tensor], torch.Tensor]
 
@@ -46,7 +46,7 @@ def _dense(folder: Path) -> Stage:
     if not name.startswith("torch.") or not hasattr(torch.nn, name.rpartition(".")[2]):
         raise StartError(f"{folder / 'config.json'} names the activation {name}, which is not one of torch.nn's.")
     activation = getattr(torch.nn, name.rpartition(".")[2])()
-    weights = {key: value.float() for key, value in state.read(find_files(folder)).items()}
+    weights = {key: value.float() for key, value in state_dict.read(find_files(folder)).items()}
 
     def dense(vectors: torch.Tensor) -> torch.Tensor:
         output = activation(functional.linear(vectors, weights["linear.weight"], weights.get("linear.bias")))

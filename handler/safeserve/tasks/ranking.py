@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from safeserve.checkpoint.files import read_config
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.requests import Prediction, Ranking, Text
-from safeserve.tasks.task import Reading, plain, sigmoid, softmax
-from safeserve.tasks.tokenizing import Tokenizer
+from safeserve.core.jobs import Prediction, Ranking, Text
+from safeserve.models.tokenizer import Tokenizer
+from safeserve.tasks.base import Reading, plain, sigmoid, softmax
 
 
 class Ranker:

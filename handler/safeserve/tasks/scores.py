@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from safeserve.core.requests import Prediction
-from safeserve.tasks.task import Reading, plain
+from safeserve.core.jobs import Prediction
+from safeserve.tasks.base import Reading, plain
 
 
 class Scores(NamedTuple):

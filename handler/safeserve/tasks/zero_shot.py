@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.requests import Entailment, Prediction
-from safeserve.tasks.task import Reading, plain, softmax
-from safeserve.tasks.tokenizing import Tokenizer, Tokens
+from safeserve.core.jobs import Entailment, Prediction
+from safeserve.models.tokenizer import Tokenizer, Tokens
+from safeserve.tasks.base import Reading, plain, softmax
 
 _MOST_CHARACTERS = 4_000_000  # Only a text of very few tokens for its length comes near.
 

@@ -11,13 +11,13 @@ import torch
 from numpy.typing import NDArray
 
 from safeserve.core.errors import RequestError, StartError
-from safeserve.core.requests import Decoding
-from safeserve.engine import proof
+from safeserve.core.jobs import Decoding
+from safeserve.engine import probing
+from safeserve.engine.decoder.attention import IDS, OWNERS, POSITIONS, SLOTS, SOURCE
+from safeserve.engine.decoder.prompts import Generation
 from safeserve.engine.decoder.runner import MOST_ROWS, Row, Runner
 from safeserve.engine.device import Device
 from safeserve.engine.precision import Error
-from safeserve.tasks.generation import Generation
-from safeserve.tasks.stepping import IDS, OWNERS, POSITIONS, SLOTS, SOURCE
 
 _EXACT, _ROUNDED = 0.002, 0.06  # relative distance between logits, in float32 and below it
 
@@ -32,7 +32,7 @@ class Probe:
     def __init__(self, task: Generation, device: Device, lengths: list[int]) -> None:
         self._task, self._device = task, device
         self.rounding = 0.0  # how far an integer precision has moved the logits
-        self._steps = min(proof.ROUNDS + 1, task.budgets.max_total_tokens)
+        self._steps = min(probing.ROUNDS + 1, task.budgets.max_total_tokens)
         self._samples = [self._sample(length) for length in lengths]
         self.slowest_step = 0.0
 
@@ -40,7 +40,7 @@ class Probe:
         task = self._task
         try:
             prompt = task.prepare(
-                proof.text(length + self._steps, length), Decoding({"max_new_tokens": 1, "num_beams": 1})
+                probing.text(length + self._steps, length), Decoding({"max_new_tokens": 1, "num_beams": 1})
             )
         except RequestError as error:
             raise StartError(f"The tokenizer does not fit the model: an ordinary text {error.message}") from None
@@ -96,7 +96,7 @@ class Probe:
             for step in range(self._steps):
                 parts = [(row, row.unread - self._steps + step + 1) for row in rows]
                 work = functools.partial(self._timed, functools.partial(runner, parts))
-                logits = proof.run_compiled(runner.forward if step else None, where, work)
+                logits = probing.run_compiled(runner.forward if step else None, where, work)
                 self._compare(logits, torch.stack([sample.logits[step] for sample in samples]), where)
         finally:
             for row in rows:
@@ -106,10 +106,10 @@ class Probe:
         """The smallest and largest steps, and each bucket, at the model's last position, against eager."""
         for rows, span in self._shapes(runner, thorough):
             where = f"{rows} sequence{'s' * (rows > 1)} in a cache of {span:,} tokens"
-            for turn in range(proof.ROUNDS if runner.bucketed else 1):
+            for turn in range(probing.ROUNDS if runner.bucketed else 1):
                 step = (*self.made_up_step(runner, rows, span, turn), span)
                 work = functools.partial(self._timed, functools.partial(runner.decode, *step))
-                logits = proof.run_compiled(runner.forward, where, work)
+                logits = probing.run_compiled(runner.forward, where, work)
                 if runner is not eager:
                     self._compare(logits, eager.decode(*step), where)
 
@@ -150,7 +150,7 @@ class Probe:
         (error, offset), dtype = _distance(logits, expected), self._task.model.dtype
         allowed = max(_EXACT if dtype == torch.float32 else _ROUNDED, 3 * self.rounding)
         if (error > allowed + 2 * torch.finfo(dtype).eps * offset).any():
-            raise proof.wrong_numbers(where, f"the logits differ from the stock model's by {error.max():.2%}")
+            raise probing.wrong_numbers(where, f"the logits differ from the stock model's by {error.max():.2%}")
 
 
 def _distance(logits: torch.Tensor, expected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from safeserve.engine.decoder.pool import PADDING, Pool
+from safeserve.engine.decoder.attention import IDS, OWNERS, POSITIONS, SLOTS, SOURCE, Sources, Stepper
+from safeserve.engine.decoder.kv_cache import PADDING, Pool
+from safeserve.engine.decoder.prompts import Generation
 from safeserve.engine.device import Device, Forward
 from safeserve.engine.heartbeat import Beat
-from safeserve.tasks.generation import Generation
-from safeserve.tasks.stepping import IDS, OWNERS, POSITIONS, SLOTS, SOURCE, Sources, Stepper
 
 MOST_ROWS = 64
 _SMALLEST_SPAN = 256

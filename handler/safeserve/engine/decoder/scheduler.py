@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 import torch
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.protocol import Answers
-from safeserve.core.requests import PROMPT_WEIGHT, Completion, Job, Result, Token
+from safeserve.core.jobs import PROMPT_WEIGHT, Completion, Job, Result, Token
 from safeserve.diagnostics import catalogue
+from safeserve.engine.decoder.generate_fallback import Stock
+from safeserve.engine.decoder.prompts import Generation, Prompt
 from safeserve.engine.decoder.runner import MOST_ROWS, Row, Runner
-from safeserve.engine.decoder.stock import Stock
+from safeserve.engine.decoder.sequence import Continuation
 from safeserve.engine.device import Device
-from safeserve.tasks.continuation import Continuation
-from safeserve.tasks.generation import Generation, Prompt
+from safeserve.ipc.messages import Answers
 
 _PREPARE_SECONDS = 0.05  # of each step, so that a huge request does not stall the running ones
 _OVERTAKE_SECONDS = 10.0  # how long others may pass a prompt that is waiting for room

@@ -11,14 +11,14 @@ import torch
 from numpy.typing import NDArray
 
 from safeserve.core.errors import RequestError, StartError
-from safeserve.core.requests import Limits
-from safeserve.engine import proof
+from safeserve.core.jobs import Limits
+from safeserve.engine import probing
 from safeserve.engine.device import Device
 from safeserve.engine.encoder.packing import Arrangement
 from safeserve.engine.encoder.runner import Runner
 from safeserve.engine.precision import Error
-from safeserve.tasks.task import SINGLE, Task
-from safeserve.tasks.tokenizing import Tokens
+from safeserve.models.tokenizer import Tokens
+from safeserve.tasks.base import SINGLE, Task
 
 _SHORT = (5, 9, 12, 13, 17, 24, 33)
 _WIDEST = 8192  # Of a vector for each token that is larger, as a vocabulary is, only two are kept.
@@ -32,7 +32,7 @@ class Sample(NamedTuple):
 class Probe:
     """Made while the model is still in float32, because the references come from it."""
 
-    def __init__(self, task: Task, device: Device, lengths: list[int], rounds: int = proof.ROUNDS) -> None:
+    def __init__(self, task: Task, device: Device, lengths: list[int], rounds: int = probing.ROUNDS) -> None:
         self._rounds = rounds
         self.slowest_step = 0.0
         lengths = sorted({min(length, task.prepare.bounds.max_tokens) for length in (0, *_SHORT, *lengths)})
@@ -87,12 +87,12 @@ class Probe:
                     else functools.partial(runner, tokens)
                 )
                 started = time.perf_counter()
-                vectors = proof.run_compiled(runner.forward, where, work)
+                vectors = probing.run_compiled(runner.forward, where, work)
                 self.slowest_step = max(self.slowest_step, time.perf_counter() - started)
                 error = self._compare(runner.task, vectors, samples)
                 if allowed and not error.within(allowed):
                     how = f"the output differs from the stock model's by {error.vectors:.2%}"
-                    raise proof.wrong_numbers(where, f"{how}, and the scores by {error.scores:.2g}")
+                    raise probing.wrong_numbers(where, f"{how}, and the scores by {error.scores:.2g}")
                 worst = Error(max(worst.vectors, error.vectors), max(worst.scores, error.scores))
         return worst
 
@@ -115,9 +115,9 @@ class Probe:
 
 
 def _sample(task: Task, device: Device, length: int, seed: int) -> Sample:
-    text, limit = proof.text(length + 1, length * proof.ROUNDS + seed), max(length, task.prepare.min_tokens)
+    text, limit = probing.text(length + 1, length * probing.ROUNDS + seed), max(length, task.prepare.min_tokens)
     paired = task.pairs and length % 2 and length > _SHORT[0]  # so that the second token type is proven too
-    [tokens] = task.prepare([(proof.text(2, seed), text) if paired else text], Limits(max_tokens=limit))
+    [tokens] = task.prepare([(probing.text(2, seed), text) if paired else text], Limits(max_tokens=limit))
     if isinstance(tokens, RequestError):
         raise StartError(f"The tokenizer does not fit the model: an ordinary text {tokens.message}")
     inputs = {"input_ids": tokens.ids, "attention_mask": [1] * len(tokens.ids), "token_type_ids": tokens.types}

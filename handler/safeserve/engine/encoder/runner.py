@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from safeserve.engine.device import Device, Forward
 from safeserve.engine.encoder.packing import Arrangement, Packer
 from safeserve.engine.heartbeat import Beat
-from safeserve.tasks.task import IDS, POSITIONS, SEGMENTS, TYPES, Batch, Task
-from safeserve.tasks.tokenizing import Tokens
+from safeserve.models.tokenizer import Tokens
+from safeserve.tasks.base import IDS, POSITIONS, SEGMENTS, TYPES, Batch, Task
 
 
 @dataclass(frozen=True)

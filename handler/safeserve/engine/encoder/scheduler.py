@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.protocol import Answers
-from safeserve.core.requests import Answer, Job, Limits, Prediction, Result, cost
+from safeserve.core.jobs import Answer, Job, Limits, Prediction, Result, cost
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import catalogue
 from safeserve.engine.encoder.runner import Runner
-from safeserve.tasks.task import Reading
-from safeserve.tasks.tokenizing import Tokens
+from safeserve.ipc.messages import Answers
+from safeserve.models.tokenizer import Tokens
+from safeserve.tasks.base import Reading
 
 _TOKENIZE_TEXTS, _TOKENIZE_WINDOWED = 256, 16  # of each request, in a step
 _TOKENIZE_SHARES = 4  # of all requests in a step, as so many times one request's share

@@ -1,0 +1,1 @@
+"""Writes, fetches and publishes model archives."""

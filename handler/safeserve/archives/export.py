@@ -1,0 +1,40 @@
+"""`python -m safeserve.archives.export MODEL FOLDER TASK TRUSTED` writes an archive's versions of the model's files.
+
+They are an adapter's merged weights, and a SetFit head as tensors if it is linear.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+from safeserve.checkpoint.folder import LINEAR_HEAD, Checkpoint, inspect
+from safeserve.core.errors import StartError
+from safeserve.core.settings import Settings
+from safeserve.models import pretrained
+from safeserve.tasks.setfit.linear_head import Linear
+from safeserve.tasks.setfit.task import SetFit
+
+
+def export(checkpoint: Checkpoint, folder: Path) -> None:
+    if checkpoint.head and isinstance(head := SetFit(checkpoint).head, Linear):
+        head.save(folder / LINEAR_HEAD)
+    if not checkpoint.adapter:
+        return
+    saved = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    model, tokenizer, _ = pretrained.load(checkpoint, saved if checkpoint.generates and saved else "float32")
+    if (sentence := checkpoint.sentence) and sentence.folder != checkpoint.root:  # The modules are the base's.
+        for path in sentence.folder.iterdir():
+            if path.is_dir() and path.name[0].isdecimal():
+                shutil.copytree(path, folder / path.name)
+            elif path.name in ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"):
+                shutil.copy(path, folder)
+    for part in (model, tokenizer):
+        part.save_pretrained(folder / checkpoint.adapter.folder.relative_to(checkpoint.root))
+
+
+if __name__ == "__main__":
+    try:
+        settings = Settings(task=sys.argv[3], trust_remote_code=sys.argv[4] == "True")
+        export(inspect(Path(sys.argv[1])).under(settings), Path(sys.argv[2]))
+    except StartError as error:
+        sys.exit(str(error))

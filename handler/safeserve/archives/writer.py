@@ -1,0 +1,161 @@
+"""Writes a .mar or a model.tar.gz that carries the model, its settings and our code. Equal inputs give equal bytes."""
+
+import contextlib
+import gzip
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from safeserve.cache import prebuilt
+from safeserve.checkpoint import archive
+from safeserve.checkpoint.folder import LINEAR_HEAD, SETFIT_HEAD, Checkpoint
+from safeserve.core import modes, settings
+from safeserve.core.errors import StartError
+from safeserve.core.log import log
+from safeserve.hosts import manifest
+from safeserve.service import hooks
+
+MAR, TAR = ".mar", ".tar.gz"
+# What a training run leaves beside a model, and what an earlier packaging did.
+_LEFT_OUT = (
+    *(".*", "__pycache__", "checkpoint-*", "runs", "onnx", "openvino", "optimizer.pt", "scheduler.pt", "rng_state*"),
+    *("training_args.bin", "tf_model.h5", "flax_model.msgpack", "rust_model.ot", "*.mar", "*.tar.gz"),
+    *("MAR-INF", archive.STAMP),
+)
+_COMMAND_LINE_ONLY = ("cli", "archives", "aws", "launcher", "__main__.py")
+_ENTRY = (
+    '"""Written by `safeserve package`. Your own input_fn and output_fn go in hooks.py, beside this file."""\n\n'
+    "from safeserve.hosts.toolkit import model_fn, transform_fn\n"
+)
+
+Entries = dict[str, Path | str]  # by name in the archive: a file, or the text itself
+
+
+def write_archive(
+    checkpoint: Checkpoint,
+    output: Path,
+    name: str,
+    version: str | None,
+    chosen: dict[str, Any],
+    compiled: Path | None = None,
+) -> None:
+    """`chosen` holds the settings to store, and `compiled` is a folder that `Prebuilt.export` has filled."""
+    checkpoint, chosen = checkpoint.under(settings.Settings(**chosen)), dict(chosen)
+    if chosen.pop("trust_remote_code", False) or any(map(modes.is_import_path, chosen.get("compile", ()))):
+        log.warning("an archive cannot vouch for its own code: set SAFESERVE_TRUST_REMOTE_CODE on the server")
+    draft = output.with_name(f".{output.name}.{os.getpid()}")
+    with tempfile.TemporaryDirectory() as scratch:
+        model = _model_entries(checkpoint, Path(scratch)) | {settings.FILE_NAME: settings.to_file(chosen)}
+        if compiled:
+            place = Path("code", prebuilt.FOLDER)
+            model = {name: content for name, content in model.items() if not Path(name).is_relative_to(place)}
+            model |= {str(place / path.relative_to(compiled)): path for path in compiled.rglob("*") if path.is_file()}
+        model = dict(sorted(model.items()))
+        if output.name.endswith(MAR):
+            # One of TorchServe's management calls wedges continuous batching, so only a model that needs it gets it.
+            stored = settings.Settings(**chosen)
+            entries: Entries = {**manifest.host_files(name, version or "1.0", stored, checkpoint.generates)}
+            entries |= _under(manifest.MODEL_FOLDER, model) | _own_code()
+        else:
+            stamp = archive.mark() | ({"model": {"modelVersion": version}} if version else {})
+            entries = {archive.STAMP: json.dumps(stamp) + "\n", **model}
+            entries |= _under("code", _own_code() | {hooks.TOOLKIT_FILE_NAME: _ENTRY})
+        try:
+            output.parent.mkdir(parents=True, exist_ok=True)
+            (_write_zip if output.name.endswith(MAR) else _write_tar)(draft, entries)
+            draft.replace(output)
+        except OSError as error:
+            raise StartError(f"{output} cannot be written: {error}.") from None
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+
+def _under(folder: str, entries: Entries) -> Entries:
+    return {f"{folder}/{name}": content for name, content in entries.items()}
+
+
+def _own_code() -> Entries:
+    paths = {path.relative_to(manifest.PACKAGE): path for path in sorted(manifest.PACKAGE.rglob("*"))}
+    paths = {name: path for name, path in paths.items() if name.suffix in archive.SOURCES}
+    return {f"safeserve/{name}": path for name, path in paths.items() if name.parts[0] not in _COMMAND_LINE_ONLY}
+
+
+def _model_entries(checkpoint: Checkpoint, scratch: Path) -> Entries:
+    root, code = checkpoint.root, checkpoint.code
+    entries: Entries = {str(path.relative_to(root)): path for path in _model_files(root, code)}
+    if code.is_dir():
+        entries |= {str(path.relative_to(code.parent)): path for path in _model_files(code, code)}
+    entries.pop(f"code/{hooks.TOOLKIT_FILE_NAME}", None)
+    if theirs := hooks.find_hooks(code):
+        log.info("the input_fn and output_fn of %s are kept, in code/%s", theirs, hooks.FILE_NAME)
+        entries[f"code/{hooks.FILE_NAME}"] = theirs
+    if checkpoint.adapter:  # Merged, the archive needs neither the base nor peft.
+        log.info("merging the adapter into %s", checkpoint.body)
+        stale = {*checkpoint.adapter.weights.files, *checkpoint.weights.files}
+        names = ("adapter_config.json", "adapter_model.*", "*.index.json")
+        entries = {
+            name: path for name, path in entries.items() if path not in stale and not any(map(Path(name).match, names))
+        }
+    if (checkpoint.head and SETFIT_HEAD in entries) or checkpoint.adapter:
+        command = [sys.executable, "-m", "safeserve.archives.export", str(root), str(scratch)]
+        command += [checkpoint.task, str(checkpoint.trusted)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise StartError((done.stderr.strip().splitlines() or [f"{root} crashed on loading."])[-1])
+        entries |= {str(path.relative_to(scratch)): path for path in scratch.rglob("*") if path.is_file()}
+    if SETFIT_HEAD in entries and (scratch / LINEAR_HEAD).exists():
+        del entries[SETFIT_HEAD]
+    elif checkpoint.head and SETFIT_HEAD in entries:
+        log.warning("the head is not linear, so it stays a pickle: serve it with the scikit-learn that trained it")
+    return entries
+
+
+def _model_files(folder: Path, code: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.is_relative_to(code):  # It may hold whole libraries, whose folders can have any name.
+            unwanted = path.name == "__pycache__" or path == code / "safeserve"
+        else:
+            doubled = path.name == "pytorch_model.bin" and (folder / "model.safetensors").exists()
+            unwanted = doubled or any(map(path.match, _LEFT_OUT))
+        if not unwanted:
+            yield from _model_files(path, code) if path.is_dir() else [path]
+
+
+def _opened(content: Path | str) -> tuple[IO[bytes], int]:
+    if isinstance(content, str):
+        return io.BytesIO(content.encode()), len(content.encode())
+    return content.open("rb"), content.stat().st_size
+
+
+def _write_zip(path: Path, entries: Entries) -> None:
+    """Stored, not deflated: weights hardly compress, and every start would pay to inflate them."""
+    with zipfile.ZipFile(path, "w") as zipped:
+        for name, content in entries.items():
+            entry = zipfile.ZipInfo(name)
+            source, entry.file_size = _opened(content)
+            entry.external_attr = 0o644 << 16
+            with source, zipped.open(entry, "w") as target:
+                shutil.copyfileobj(source, target, 1 << 20)
+
+
+def _write_tar(path: Path, entries: Entries) -> None:
+    with (
+        path.open("wb") as file,
+        gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed,
+        tarfile.open(fileobj=packed, mode="w") as tarred,
+    ):
+        for name, content in entries.items():
+            entry = tarfile.TarInfo(name)
+            source, entry.size = _opened(content)
+            with source:
+                tarred.addfile(entry, source)

@@ -1,0 +1,1 @@
+"""Compiled models and probe results, on disk and in archives."""

@@ -1,1 +1,0 @@
-"""Archives and where models come from."""

@@ -1,0 +1,87 @@
+"""One prompt's growing text: whole characters only, up to its first reason to stop."""
+
+from collections.abc import Callable
+
+import torch
+
+from safeserve.core.jobs import Completion, Token
+from safeserve.engine.decoder.prompts import Generation, Prompt
+from safeserve.engine.decoder.sampling import Sampler
+
+_INCOMPLETE = "\ufffd"  # what a decoder gives for the first bytes of a character
+
+
+class Detokenizer:
+    """A token's text depends on the one before it, so each is decoded behind the last piece that was given out."""
+
+    def __init__(self, decode: Callable[[list[int]], str], prompt: list[int]) -> None:
+        self._decode = decode
+        tails = (prompt[-length:] for length in range(4, 9))
+        self._ids = next((tail for tail in tails if not decode(tail).startswith(_INCOMPLETE)), prompt[-4:])
+        self._given = len(self._ids)
+
+    def add(self, token: int, last: bool) -> str:
+        self._ids.append(token)
+        before, text = self._decode(self._ids[: self._given]), self._decode(self._ids)
+        if len(text) <= len(before) or (text.endswith(_INCOMPLETE) and not last):
+            return ""
+        self._ids = self._ids[self._given :]
+        self._given = len(self._ids)
+        return text[len(before) :]
+
+
+class Continuation:
+    def __init__(self, task: Generation, prompt: Prompt, row: int) -> None:
+        options = prompt.options
+        self.prompt = prompt
+        self.ids = list(prompt.ids)
+        self.tokens: list[Token] = []
+        self.finish: str | None = None
+        seed = f"{options.seed}:{options.rank}"
+        self.sampler = Sampler(prompt.config, prompt.source, len(prompt.ids), prompt.budget, seed)
+        self._row = row
+        self._specials = task.specials
+        self._pieces = Detokenizer(task.decode, prompt.ids if prompt.continued else [])
+        self._text = ""
+        self._given = 0
+
+    def choose(self, logits: torch.Tensor) -> None:
+        token = self.sampler.choose(self.ids, logits)
+        self.append(token, round(float(logits[token] - logits.logsumexp(0)), 6))
+
+    def append(self, token: int, logprob: float | None) -> None:
+        self.ids.append(token)
+        config, spent = self.prompt.config, len(self.tokens) + 1 >= self.prompt.budget
+        if token in config.get("eos_token_id", ()) and not (spent and "forced_eos_token_id" in config):
+            self.finish = "eos_token"
+        elif self._specials.get(token) in self.prompt.options.stop:  # It never shows in the text.
+            self.finish = "stop_sequence"
+        elif spent:
+            self.finish = "length"
+        searched = len(self._text)
+        self._text += self._pieces.add(token, last=self.finish is not None)
+        end = self._end(searched)
+        text, self._given = self._text[self._given : end], end
+        # Clients drop a special token, so one that brings text that was held back does not count as one.
+        self.tokens.append(Token(self._row, token, text, logprob, token in self._specials and not text))
+
+    def _end(self, searched: int) -> int:
+        """How much of the text may be given out."""
+        text, options = self._text, self.prompt.options
+        starts = ((text.find(stop, max(0, searched - len(stop) + 1)), stop) for stop in options.stop)
+        if found := [(start + len(stop), start) for start, stop in starts if start >= 0]:
+            self.finish = "stop_sequence"
+            return min(found)[0 if options.keep_stop else 1]
+        if self.finish or options.keep_stop:
+            return len(text)
+        begun = (size for stop in options.stop for size in range(len(stop)) if text.endswith(stop[:size]))
+        return len(text) - max(begun, default=0)
+
+    def completion(self) -> Completion:
+        prompt = self.prompt
+        warnings = list(prompt.warnings)
+        if self.finish == "length" and not prompt.own_budget:
+            warnings.append(f"The text stops at {prompt.budget:,} new tokens, since max_new_tokens was not given.")
+        seed = prompt.options.seed if prompt.config["do_sample"] else None
+        read = len(prompt.source or prompt.ids)
+        return Completion(self.tokens, self.finish or "length", read, prompt.truncated, warnings, seed)

@@ -1,0 +1,106 @@
+"""The spare: a process with the imports done and the device untouched, from which every engine is forked.
+
+Imports take most of an engine's start. Done once, here, they are shared by every engine, and a replacement needs only
+to load the weights. The spare runs no tensor operation, so it holds no thread pool or CUDA context that a fork breaks.
+"""
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from safeserve.checkpoint.folder import inspect
+from safeserve.core import modes
+from safeserve.diagnostics import catalogue, driver
+from safeserve.ipc import lifeline
+from safeserve.ipc.channel import Channel
+from safeserve.ipc.messages import FORK_ORDER, Exited, Forked, Start
+
+
+def main() -> None:
+    """Arguments: the descriptors of the control socket and the lifeline, and the model folder to import for, if any."""
+    control = Channel(socket.socket(fileno=int(sys.argv[1])))
+    lifeline.hold(int(sys.argv[2]))
+    _name_process("safeserve-spare")
+    if len(sys.argv) > 3:
+        _preload(Path(sys.argv[3]))
+        if driver.cuda_initialised():
+            print("safeserve: warning: an import initialised CUDA, so each engine imports anew", file=sys.stderr)
+            os.execv(sys.executable, sys.orig_argv[:-1])
+    engines: dict[int, int] = {}
+    wake, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.set_wakeup_fd(waker.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    while True:
+        readable = select.select([control.socket, wake], [], [])[0]
+        if wake in readable:
+            wake.recv(4096)
+        for pid in list(engines):
+            if (ended := os.waitpid(pid, os.WNOHANG))[0]:
+                control.send(Exited(engines.pop(pid), os.waitstatus_to_exitcode(ended[1])))
+        if control.socket in readable:
+            order, descriptors, *_ = socket.recv_fds(control.socket, FORK_ORDER.size, 2)
+            if not order:
+                return
+            if (pid := os.fork()) == 0:
+                signal.set_wakeup_fd(-1)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                for inherited in (control.socket, wake, waker):
+                    inherited.close()
+                _become_engine(*descriptors)
+            engines[pid] = FORK_ORDER.unpack(order)[0]
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+
+def _preload(folder: Path) -> None:
+    gc.disable()  # Imports make almost no garbage, and looking for it takes a fifth of their time.
+    with contextlib.suppress(Exception):  # The engine meets the same error, and reports it.
+        from safeserve.engine import (
+            loading,
+            main,  # noqa: F401
+        )
+
+        loading.import_for(inspect(folder))
+    gc.freeze()  # Collections in an engine would write to these objects, and so copy the pages that it shares.
+    gc.enable()
+
+
+def _become_engine(connection: int, lifeline_end: int) -> NoReturn:
+    try:
+        lifeline.hold(lifeline_end)
+        os.set_inheritable(connection, False)  # A compiler that held it open would hide this process's death.
+        channel = Channel(socket.socket(fileno=connection))
+        channel.send(Forked(os.getpid()))
+        messages: list[Start] = []
+        while not messages:
+            messages = channel.receive(wait=True)
+        plan = messages[0].plan
+        _name_process(
+            "safeserve-build" if plan.build else "safeserve-" + ("eager" if plan.mode == modes.EAGER else "fast")
+        )
+        try:
+            from safeserve.engine import main
+        except Exception as error:
+            channel.send(catalogue.diagnose(catalogue.describe(error), "Install the versions in requirements.txt."))
+        else:
+            main.run(channel, messages[0])
+    except EOFError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def _name_process(name: str) -> None:
+    """Forks share a command line, so this is what tells them apart in top and ps."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/comm").write_text(name)

@@ -1,0 +1,106 @@
+"""Linear layers on torch's 8-bit products: oneDNN's on a CPU, and cuBLAS's on a GPU.
+
+Each output's weights have a scale of their own, and so has each token's input. That is not enough: a few channels of a
+transformer are far larger than the rest. So each channel's mean is moved into the bias, where it stays exact, and its
+spread is shared with the weights that it meets, as in SmoothQuant.
+"""
+
+import weakref
+from typing import ClassVar
+
+import torch
+from torch.nn import functional
+
+from safeserve.core import machine
+from safeserve.diagnostics.stack import release
+from safeserve.engine.kernels.linear import PanelLinear
+
+_LEAST_ROWS = 17  # cuBLAS takes no fewer
+
+
+class _Packed:
+    """Weights in oneDNN's layout, which a compiler cannot hold. So compiled code asks for them by number."""
+
+    by_number: "ClassVar[weakref.WeakValueDictionary[int, _Packed]]" = weakref.WeakValueDictionary()  # noqa: RUF012
+
+    def __init__(self, rounded: torch.Tensor, scales: torch.Tensor, number: int) -> None:
+        self.parts = (torch.ops.onednn.qlinear_prepack(rounded, None), scales, torch.zeros_like(scales).long(), None)
+        self.by_number[number] = self
+
+    def __deepcopy__(self, _: object) -> "_Packed":
+        return self
+
+
+def _product(levels: torch.Tensor, number: int, outputs: int) -> torch.Tensor:
+    parts = _Packed.by_number[number].parts
+    return torch.ops.onednn.qlinear_pointwise(
+        levels.contiguous(), 1.0, 0, *parts, 1.0, 0, torch.float32, "none", [], ""
+    )
+
+
+_library = torch.library.Library("safeserve", "FRAGMENT")
+_library.define("int8_product(Tensor levels, int number, int outputs) -> Tensor")
+_library.impl("int8_product", _product, "CPU")
+_library.impl("int8_product", lambda x, _, outputs: x.new_empty((x.shape[0], outputs), dtype=torch.float32), "Meta")
+
+
+class Int8Linear(torch.nn.Module):
+    weight = None  # T5 looks at it
+    means: torch.Tensor
+    gains: torch.Tensor
+    rounded: torch.Tensor
+    scales: torch.Tensor
+    sums: torch.Tensor
+    offsets: torch.Tensor
+
+    def __init__(
+        self, weight: torch.Tensor, bias: torch.Tensor | None, seen: torch.Tensor, number: int, on_gpu: bool
+    ) -> None:
+        """`weight` is [outputs, inputs], and `seen` is [tokens, inputs], from ordinary texts."""
+        super().__init__()
+        if not on_gpu and release(torch.__version__) < (2, 2):
+            raise NotImplementedError("on a CPU it needs torch 2.2 or later")
+        self.outputs, self.number, self.on_gpu = len(weight), number, on_gpu
+        self.laid_out: PanelLinear | None = None
+        weight, seen = weight.float(), seen.float()
+        spreads, sizes = (seen - seen.mean(0)).abs().amax(0), weight.abs().amax(0)
+        # A channel that was quiet in these texts may not be in others, so none is taken for less than the usual.
+        spreads, sizes = spreads.clamp(min=spreads.median()), sizes.clamp(min=sizes.median() / 10)
+        balance = ((spreads + 1e-6) / (sizes + 1e-6)).sqrt()
+        self.register_buffer("means", seen.mean(0))
+        self.register_buffer("gains", 1 / balance)
+        self.register_buffer("offsets", weight @ self.means + (0 if bias is None else bias))
+        weight = functional.pad(weight * balance, (0, 0, 0, -self.outputs % 8 * on_gpu))
+        # Without VNNI, x86 adds two products in 16 bits, where full weights would overflow.
+        flags = set(machine.cpu_flags())
+        top = 63 if not on_gpu and "avx2" in flags and not {"avx512_vnni", "avx_vnni"} & flags else 127
+        scales = weight.abs().amax(1).clamp(min=1e-30) / top
+        rounded = (weight / scales[:, None]).round_()
+        self.register_buffer("scales", scales)
+        self.register_buffer("sums", (rounded.sum(1) * scales)[: self.outputs])
+        rounded = rounded.to(torch.int8).contiguous()
+        if on_gpu:
+            self.register_buffer("rounded", rounded)
+        else:
+            self.packed = _Packed(rounded, scales, number)
+
+    def lay_in_panels(self) -> None:
+        """Compiled code reaches oneDNN only through Python, which costs a lone text more than the product does."""
+        flags = set(machine.cpu_flags())
+        # AMX is far faster than the kernel, which has VNNI only at 512 bits.
+        if "amx_int8" not in flags and ("avx512_vnni" in flags or "avx_vnni" not in flags):
+            self.laid_out = PanelLinear(self.packed.parts[0].to_dense().T, self.offsets, self.scales)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        rows = (x.reshape(-1, x.shape[-1]).float() - self.means) * self.gains
+        if self.laid_out:
+            return self.laid_out(rows).to(x.dtype).view(*x.shape[:-1], self.outputs)
+        low = rows.amin(1, keepdim=True)
+        step = (rows.amax(1, keepdim=True) - low).clamp(min=1e-30) / 255
+        levels = ((rows - low) / step).round()  # 0 to 255
+        if self.on_gpu:
+            signed, low = functional.pad(levels - 128, (0, 0, 0, _LEAST_ROWS)).to(torch.int8), low + 128 * step
+            product = (torch._int_mm(signed, self.rounded.T) * self.scales)[: rows.shape[0], : self.outputs]
+        else:
+            product = torch.ops.safeserve.int8_product(levels.to(torch.uint8), self.number, self.outputs)
+        return (product * step + low * self.sums + self.offsets).to(x.dtype).view(*x.shape[:-1], self.outputs)

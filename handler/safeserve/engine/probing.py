@@ -1,0 +1,71 @@
+"""What every probe shares: its texts, its verdicts and its stopwatch."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from safeserve.diagnostics import remedies
+from safeserve.engine.modes import Mode
+from safeserve.ipc.messages import Failure
+
+ROUNDS = 3  # inductor records a CUDA graph on a shape's second call, and replays it from the third
+_WORTH_SWITCHING = 1.03
+_WORDS = (
+    "how do I find the new policy for my card when a payment is late and why was this report not sent to our team "
+    "great terrible film service slow happy refund open document 42 please thanks yesterday ? , . café 東京"
+)
+
+T = TypeVar("T")
+
+
+class Rejected(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(str(failure))
+        self.failure = failure
+
+
+def wrong_numbers(where: str, how: str) -> Rejected:
+    return Rejected(Failure(f"wrong numbers for {where}: {how}", remedies.LEAVE_OUT, lasting=True))
+
+
+def text(words: int, seed: int) -> str:
+    return " ".join(random.Random(seed).choices(_WORDS.split(), k=words))
+
+
+def run_compiled(forward: object, where: str, work: Callable[[], T]) -> T:
+    """Does the work and, if `forward` is a fast mode, proves that its compiled code ran."""
+    runs = forward.runs if isinstance(forward, Mode) else None
+    result = work()
+    if isinstance(forward, Mode) and forward.runs == runs:
+        remedy = "Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE, or name a backend that compiles."
+        raise Rejected(Failure(f"compiling did nothing: no compiled code ran for {where}", remedy))
+    return result
+
+
+def race(*rivals: Sequence[Callable[[], object]]) -> list[list[float]]:
+    """Each rival's seconds for each of its loads. They take turns, and the best run of each counts."""
+    best = [[math.inf] * len(loads) for loads in rivals]
+    began = time.perf_counter()
+    for turn in range(15):
+        if turn >= ROUNDS and time.perf_counter() - began > 3:
+            break
+        for column in range(len(rivals[0])):
+            for times, loads in zip(best, rivals, strict=True):
+                started = time.perf_counter()
+                loads[column]()
+                times[column] = min(times[column], time.perf_counter() - started)
+    return best
+
+
+def require_faster(eager: Sequence[Callable[[], object]], fast: Sequence[Callable[[], object]]) -> float:
+    if (gain := speedup(*race(eager, fast))) < _WORTH_SWITCHING:
+        verdict = "slower than" if gain < 1 else "no faster than"
+        remedy = "Nothing needs mending. To skip this attempt, leave the mode out of the compile setting."
+        raise Rejected(Failure(f"{verdict} eager: it ran at {gain:.2f} times eager's speed", remedy))
+    return gain
+
+
+def speedup(before: list[float], after: list[float]) -> float:
+    return round(math.prod(old / new for old, new in zip(before, after, strict=True)) ** (1 / len(before)), 2)

@@ -1,1 +1,0 @@
-"""Faster matrix products for a model's linear layers and its attention."""

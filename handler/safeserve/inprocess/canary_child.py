@@ -1,0 +1,52 @@
+"""The process that diagnostics.canary starts, with MODE and DEVICE as arguments. Even importing torch may fail."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from safeserve.core import modes
+from safeserve.diagnostics import catalogue
+from safeserve.diagnostics.canary import MARK
+
+
+def _sing(mode: str, wanted: str) -> dict[str, Any]:
+    import torch
+
+    from safeserve.engine.device import built_archs, open_device
+
+    name, _, index = wanted.partition(":")
+    device = open_device(name, int(index or 0), lambda: None)
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.GELU(), torch.nn.LayerNorm(16)).to(device.target)
+    examples = torch.randn(3, 4, 16, device=device.target)
+    with torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
+        forward = network if mode == modes.EAGER else _compiled(mode, network, examples[0], device, Path(scratch))
+        for example in examples:
+            if abs(forward(example).cpu().numpy() - network(example).cpu().numpy()).max() > 0.01:
+                raise ArithmeticError("a tiny kernel gave wrong numbers")
+    if getattr(forward, "runs", None) == 0:
+        raise RuntimeError("compiling did nothing: no compiled code ran")
+    return {"device": device.name, "archs": built_archs()}
+
+
+def _compiled(mode: str, network: Any, example: Any, device: Any, scratch: Path) -> Any:
+    import torch
+
+    from safeserve.engine.modes import Aot, CudaGraphs, TorchCompile
+
+    if mode == modes.CUDA_GRAPHS:
+        return CudaGraphs(network, device)
+    if mode == modes.AOT:
+        Aot.build(lambda: torch.export.export(network, (example,)), scratch)
+        return Aot(scratch, device, [])
+    return TorchCompile(mode, network, Path.cwd(), modes.Need.GRAPH_CAPTURE in modes.needs(mode, device.name))
+
+
+if __name__ == "__main__":
+    try:
+        report = _sing(*sys.argv[1:3])
+    except Exception as error:
+        report = {"error": catalogue.with_causes(error)}
+    print(f"\n{MARK}{json.dumps(report)}", flush=True)

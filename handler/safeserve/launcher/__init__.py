@@ -1,0 +1,1 @@
+"""`safeserve serve`: the process that starts and watches TorchServe or MMS."""

@@ -1,0 +1,235 @@
+"""Runs a host in the foreground, so that an open port means a model that has answered and still can."""
+
+import dataclasses
+import http.client
+import json
+import os
+import re
+import shutil
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from safeserve.checkpoint.folder import Checkpoint
+from safeserve.core import settings as settings_module
+from safeserve.core.errors import StartError
+from safeserve.core.log import log
+from safeserve.core.settings import Settings
+from safeserve.diagnostics import driver
+from safeserve.hosts import launch, status_files
+from safeserve.launcher.address import Address
+from safeserve.launcher.jvm import Server
+from safeserve.supervisor.supervisor import Status
+
+_DRAIN_SECONDS = 25.0  # SageMaker and Kubernetes follow SIGTERM with SIGKILL after 30
+_QUIET_SECONDS = 0.5
+_POLL = 0.1
+_MAX_REPLY_BYTES = 64 * 2**20
+_HOME_BYTES = 16 * 2**20  # The host unpacks its native libraries there.
+
+
+class Launcher:
+    def __init__(
+        self,
+        server: type[Server],
+        model: Checkpoint,
+        name: str,
+        chosen: dict[str, Any],
+        inference: Address,
+        metrics: Address,
+        copy_model: bool,
+    ) -> None:
+        """`chosen` holds the settings that someone has set. Owning the host lets us give the others better defaults."""
+        server.check_installed()
+        self._server = server
+        for address in (inference, metrics):
+            _check_free(address)
+        self._chosen: dict[str, Any] = {"max_reply_bytes": _MAX_REPLY_BYTES} | chosen
+        if not chosen.get("workers"):
+            self._chosen["workers"] = (
+                1 if chosen.get("device") == "cpu" or chosen.get("model_parallel") else max(1, len(driver.gpus()))
+            )
+        self._settings = Settings(**self._chosen)
+        self._model, self._name, self._inference, self._metrics = model, name, inference, metrics
+        self._copy_model = copy_model
+        self._pids: set[int] = set()  # of the workers
+        self._signals = 0
+        self._answered_at = 0.0
+        self._done = threading.Event()
+
+    def run(self, on_open: Callable[[], None], on_status: Callable[[Status], None]) -> None:
+        """Returns after a signal and a drain. Raises StartError when the model cannot serve, at the start or later."""
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._on_signal)
+        # The host's sockets live here, and their paths must be short and plain.
+        parent = tempfile.gettempdir() if re.fullmatch(r"[\w/.-]{1,48}", tempfile.gettempdir(), re.ASCII) else "/tmp"
+        if (free := shutil.disk_usage(parent).free) < _HOME_BYTES:
+            raise StartError(
+                f"{parent} has {free / 1e3:,.0f} kB free, and the host needs {_HOME_BYTES / 1e6:.0f} MB there. "
+                "Free some space, or point TMPDIR at a larger disk."
+            )
+        with tempfile.TemporaryDirectory(prefix="safeserve-", dir=parent, ignore_cleanup_errors=True) as home:
+            self._status_dir = Path(self._settings.status_dir or Path(home, "status"))
+            self._launch_file = Path(home, "launch.json")
+            self._launch = launch.Launch(self._inference.port, time.time(), self._model.version)
+            self._launch.write(self._launch_file)
+            environ = _absolute_paths(os.environ | settings_module.to_environ(self._chosen))
+            environ |= {"SAFESERVE_STATUS_DIR": str(self._status_dir), launch.VARIABLE: str(self._launch_file)}
+            ports = [self._inference, self._metrics]
+            host = self._server(Path(home), self._model, self._copy_model, self._name, self._settings, environ, ports)
+            try:
+                if self._start(host, on_status):
+                    self._watch(host, on_open, on_status)
+                    self._drain()
+            finally:
+                self._done.set()
+                host.stop()
+
+    def _tell_workers(self, **changes: Any) -> None:
+        self._launch = dataclasses.replace(self._launch, **changes)
+        try:
+            self._launch.write(self._launch_file)
+        except OSError as error:
+            log.warning("the workers cannot be told anything more: %s", error)
+
+    def _on_signal(self, *_: object) -> None:
+        self._signals += 1
+
+    def _workers(self, host: Server) -> list[Status]:
+        """The status of each live worker. Raises if any has given up."""
+        entries = status_files.read(self._status_dir, self._launch.began)
+        for _, status, _ in entries:
+            if status["error"]:  # The user knows the model by its own folder, and not by our copy.
+                raise StartError(status["error"].replace(str(host.model_root), str(self._model.root)))
+        if not host.running:
+            raise StartError(f"{host.title} exited. If it left no message above and nobody killed it, memory ran out.")
+        alive = {entry.pid for entry in entries if status_files.is_alive(entry.pid)}
+        for pid in self._pids - alive:
+            log.error(
+                "the worker with pid %d died, and its open requests have failed. %s starts another, and new requests "
+                "wait for that. %s",
+                pid,
+                host.title,
+                "If nobody killed it, memory ran out: add memory, or lower max_open_bytes.",
+            )
+        self._pids = alive
+        return [status for pid, status, written in entries if pid in alive and written >= time.time() - 5]
+
+    def _start(self, host: Server, on_status: Callable[[Status], None]) -> bool:
+        """Waits, with the ports shut, until every worker's model has answered."""
+        seen_at = time.monotonic()
+        while not self._signals:
+            workers = self._workers(host)
+            if workers:
+                seen_at = time.monotonic()
+                on_status(workers[0])
+            elif time.monotonic() - seen_at > 6 * self._settings.hang_timeout:
+                raise StartError(f"{host.title} could not start its worker. Its own messages, if any, are above.")
+            if sum(status["ready"] for status in workers) >= self._settings.workers:
+                if len(versions := {status["files_version"] for status in workers}) > 1:
+                    raise StartError("The model's files changed while the workers were loading them. Start again.")
+                self._tell_workers(files_version=versions.pop())
+                return True
+            time.sleep(_POLL)
+        return False
+
+    def _watch(self, host: Server, on_open: Callable[[], None], on_status: Callable[[Status], None]) -> None:
+        """A status request queues like any other. So unless a worker is busy, one without a reply means a wedge.
+
+        The clock starts before the ports open, because a caller may be answered before we are.
+        """
+        busy_at, announced = time.monotonic(), False
+        threading.Thread(target=self._open_and_keep_asking, args=[host], daemon=True).start()
+        limit = max(30.0, 1.5 * self._settings.hang_timeout)
+        while not self._signals:
+            workers = self._workers(host)
+            if workers:
+                on_status(workers[0])
+            if self._answered_at and not announced:
+                on_open()
+                announced = True
+            if any(status["busy"] for status in workers):
+                busy_at = time.monotonic()
+            if time.monotonic() - max(self._answered_at, busy_at) > limit:
+                raise StartError(
+                    f"{host.title} has answered nothing for {limit:g} s, and no worker is busy: it is stuck."
+                )
+            time.sleep(5 * _POLL if announced else _POLL)
+
+    def _open_and_keep_asking(self, host: Server) -> None:
+        while not self._done.is_set():
+            if not self._answered_at:
+                host.open_ports()
+            if self._ask_status(timeout=self._settings.request_timeout):
+                self._answered_at = time.monotonic()
+            self._done.wait(3 if self._answered_at else _POLL)
+
+    def _drain(self) -> None:
+        """Serves on while requests keep coming, until the workers refuse new ones so as to finish the rest in time."""
+        log.info("stopping once open requests are answered, in %g s at most", _DRAIN_SECONDS)
+        deadline = time.monotonic() + _DRAIN_SECONDS - 1
+        self._tell_workers(stop_at=deadline - 1)
+        quiet = threading.Event()
+        threading.Thread(target=self._wait_for_quiet, args=[quiet], daemon=True).start()
+        while not quiet.wait(_POLL) and self._signals < 2:
+            statuses = self._fresh_statuses()
+            if statuses and all(status["drained"] for status in statuses):
+                time.sleep(_QUIET_SECONDS)  # for the last replies to leave
+                break
+            if time.monotonic() > deadline:
+                log.warning("stopping with requests still open")
+                break
+
+    def _wait_for_quiet(self, quiet: threading.Event) -> None:
+        """Until each worker has given its status twice, with nothing in between and nothing open."""
+        served: dict[int | None, int] = {}  # Workers take turns to answer, and each counts its own requests.
+        unchanged = 0
+        while not self._done.is_set():
+            status = self._ask_status(_DRAIN_SECONDS)
+            still = status and served.get(status["engine_pid"]) == status["requests"]
+            unchanged = unchanged + 1 if status and still and not status["open_requests"] else 0
+            if status:
+                served[status["engine_pid"]] = status["requests"]
+            # With several workers, a status request may pass through an idle one.
+            busy = self._settings.workers > 1 and any(each["busy"] for each in self._fresh_statuses())
+            if unchanged >= self._settings.workers and not busy:
+                quiet.set()
+            time.sleep(_QUIET_SECONDS / self._settings.workers)
+
+    def _fresh_statuses(self) -> list[Status]:
+        entries = status_files.read(self._status_dir, max(self._launch.began, time.time() - 5))
+        return [status for _, status, _ in entries if not status["error"]]
+
+    def _ask_status(self, timeout: float) -> Status | None:
+        connection = http.client.HTTPConnection(*self._inference.local, timeout=timeout)
+        try:
+            body, headers = '{"safeserve": "status"}', {"Content-Type": "application/json"}
+            connection.request("POST", f"/predictions/{self._name}", body, headers)
+            reply = connection.getresponse()
+            return json.load(reply) if reply.status == 200 else None
+        except (OSError, ValueError, http.client.HTTPException):
+            return None
+        finally:
+            connection.close()
+
+
+def _check_free(address: Address) -> None:
+    if not (problem := address.why_unusable()):
+        return
+    holder = address.holder()
+    message = f"Cannot listen on {address.url}: {problem}{f' by {holder}' if holder else ''}."
+    message += " Choose another address or port."
+    if holder and "safeserve" in holder:
+        message += " A safeserve also takes the port two above its own, for its metrics. --metrics-port moves those."
+    raise StartError(message)
+
+
+def _absolute_paths(environ: dict[str, str]) -> dict[str, str]:
+    """The host runs in another folder."""
+    paths = [str(Path(path).absolute()) for path in environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    return environ | ({"PYTHONPATH": os.pathsep.join(paths)} if paths else {})

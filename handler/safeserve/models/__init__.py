@@ -1,0 +1,1 @@
+"""Loads a transformers model and its tokenizer, and turns texts into token ids."""

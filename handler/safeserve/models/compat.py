@@ -1,0 +1,138 @@
+"""The differences between the torch and transformers versions that we run on, but for a few that stay in place."""
+
+import copy
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+
+from safeserve.cache.store import read_json, write_json
+from safeserve.core.errors import StartError
+from safeserve.diagnostics.stack import release
+
+_TRANSFORMERS = release(transformers.__version__)
+
+
+def dtype_option(precision: str) -> dict[str, Any]:
+    return {"dtype" if _TRANSFORMERS >= (4, 56) else "torch_dtype": getattr(torch, precision)}
+
+
+def model_class(auto_class: Any, config: Any, trusted: bool) -> Any:
+    """An automatic class cannot be given weights in place of a folder."""
+    with torch.device("meta"):
+        return type(auto_class.from_config(copy.deepcopy(config), trust_remote_code=trusted))
+
+
+def config_changes(config: dict[str, Any]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if _TRANSFORMERS < (5, 0) and (rope := dict(config.get("rope_parameters") or {})):
+        # Version 4 does not know this key, and would serve with its default positions instead.
+        theta, scaled = rope.pop("rope_theta", None), rope.get("rope_type") != "default"
+        if theta is None or rope.get("partial_rotary_factor", 1) != 1 or (scaled and _TRANSFORMERS < (4, 45)):
+            raise StartError(
+                f"config.json has rope_parameters that transformers {transformers.__version__} cannot follow. Upgrade "
+                "it."
+            )
+        options |= {"rope_theta": theta} | ({"rope_scaling": rope} if scaled else {})
+    return options
+
+
+def load_tokenizer(source: Path | str, **options: Any) -> Any:
+    """What version 5 saved is put into the older form for version 4, in a copy."""
+    folder = Path(source)
+    config = read_json(folder / "tokenizer_config.json") if _TRANSFORMERS < (5, 0) else {}
+    if not (folder / "tokenizer.json").is_file() or not (config and "added_tokens_decoder" not in config):
+        return transformers.AutoTokenizer.from_pretrained(source, **options)
+    described = read_json(folder / "tokenizer.json")
+    if release(tokenizers.__version__) < (0, 20):
+        _for_old_tokenizers(described)
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if (template := folder / "chat_template.jinja").is_file():
+        config["chat_template"] = template.read_text(encoding="utf-8")
+    with tempfile.TemporaryDirectory() as older:
+        for path in folder.iterdir():
+            Path(older, path.name).symlink_to(path.resolve())
+        write_json(Path(older, "tokenizer.json"), described)
+        write_json(Path(older, "tokenizer_config.json"), config)
+        return transformers.AutoTokenizer.from_pretrained(older, **options)
+
+
+def _for_old_tokenizers(part: Any) -> None:
+    if isinstance(part, dict):
+        if part.get("type") == "Metaspace":
+            part.setdefault("add_prefix_space", part.get("prepend_scheme") != "never")
+        if part.get("type") == "BPE":
+            part["merges"] = [each if isinstance(each, str) else " ".join(each) for each in part["merges"]]
+        for name, inner in part.items():
+            if name not in ("vocab", "merges"):
+                _for_old_tokenizers(inner)
+    elif isinstance(part, list):
+        for inner in part:
+            _for_old_tokenizers(inner)
+
+
+def bare_generation_config(decoder_start: int | None) -> Any:
+    """Plain greedy search that never stops by itself. On a GPU, a newer generate() would compile if allowed to."""
+    config = transformers.GenerationConfig(decoder_start_token_id=decoder_start, use_cache=True)
+    if hasattr(config, "disable_compile"):
+        config.disable_compile = True
+    return config
+
+
+def render_chat(tokenizer: Any, messages: list[dict[str, str]], unfinished: bool) -> str:
+    ending = "continue_final_message" if unfinished and _TRANSFORMERS >= (4, 45) else "add_generation_prompt"
+    return tokenizer.apply_chat_template(messages, tokenize=False, **{ending: True})
+
+
+def block_mask(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """From a boolean [rows, width, width]. Each major version raises on the other's form."""
+    if _TRANSFORMERS < (5, 0):
+        return allowed.to(dtype)
+    # Additive, because eager attention takes a boolean mask without complaint and gets it wrong.
+    # Every token may see itself, so -inf is safe, and a finite minimum sends exp down its slow underflow path.
+    return torch.where(allowed, 0.0, -torch.inf).to(dtype)[:, None]
+
+
+def inductor_options(**wanted: Any) -> dict[str, Any]:
+    """The wanted options that this torch has. A double underscore stands for a dot."""
+    import torch._inductor
+
+    known = set(torch._inductor.list_options())
+    return {name: value for key, value in wanted.items() if (name := key.replace("__", ".")) in known}
+
+
+def begin_graph_step() -> None:
+    if hasattr(torch.compiler, "cudagraph_mark_step_begin"):
+        torch.compiler.cudagraph_mark_step_begin()
+
+
+def build_aot(program: Any, options: dict[str, Any], folder: Path) -> None:
+    """Leaves the package unpacked: torch's own loader unpacks it on every load, and needs a compiler to do so."""
+    import torch._inductor
+
+    package = folder / "model.pt2"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch._inductor.aoti_compile_and_package(program, package_path=str(package), inductor_configs=options)
+    with zipfile.ZipFile(package) as archive:
+        for name in archive.namelist():
+            if name.endswith((".so", ".cubin", ".json")):
+                (folder / Path(name).name).write_bytes(archive.read(name))
+    package.unlink()
+
+
+def load_aot(folder: Path, device: torch.device) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
+    library = str(next(folder.glob("*.so")))
+    runners: Any = torch._C._aoti
+    if device.type == "cuda":
+        return runners.AOTIModelContainerRunnerCuda(library, 1, str(device), str(folder)).run
+    return runners.AOTIModelContainerRunnerCpu(library, 1).run

@@ -1,0 +1,150 @@
+"""Loads a transformers model and its tokenizer from a folder, and refuses to serve random weights."""
+
+import contextlib
+import re
+from typing import Any
+
+import transformers
+
+from safeserve.checkpoint import bounds, vocabulary
+from safeserve.checkpoint.folder import Checkpoint
+from safeserve.checkpoint.weights import LOW_RANK
+from safeserve.core import task_names
+from safeserve.core.errors import StartError
+from safeserve.models import compat, lora, state_dict
+
+_CLASSES = {
+    task_names.CLASSIFICATION: "AutoModelForSequenceClassification",
+    task_names.EMBEDDING: "AutoModel",
+    task_names.TAGGING: "AutoModelForTokenClassification",
+    task_names.ANSWERING: "AutoModelForQuestionAnswering",
+    task_names.FILLING: "AutoModelForMaskedLM",
+    task_names.CAUSAL: "AutoModelForCausalLM",
+    task_names.SEQ2SEQ[0]: "AutoModelForSeq2SeqLM",
+}
+# Left over from pre-training, or kept as weights by older versions.
+_HARMLESS = re.compile(
+    r"(^|\.)(pooler|cls|lm_head|lm_predictions|mask_predictions|vocab_\w+|discriminator_\w+|(\w+_)?predictions)\."
+    r"|(position_ids|token_type_ids|attn\.bias|attention\.bias|masked_bias|inv_freq|version)$"
+)
+_IN_A_LAYER = re.compile(r"(^|\.)(layers?|h|block)\.\d+\.")
+_TRUST = "It comes with code of its own. If you trust that, set trust_remote_code."
+
+
+def import_classes(checkpoint: Checkpoint) -> None:
+    """transformers imports lazily. This does the imports that loading would, and touches no tensor."""
+    with contextlib.suppress(Exception):  # The engine meets the same error, and reports it.
+        transformers.logging.set_verbosity_error()
+        config = transformers.AutoConfig.from_pretrained(
+            checkpoint.body, local_files_only=True, trust_remote_code=False
+        )
+        transformers.MODEL_MAPPING[type(config)]
+        _auto_class(checkpoint)
+        compat.load_tokenizer(checkpoint.tokenizer, local_files_only=True, trust_remote_code=False)
+        if checkpoint.adapter:
+            import peft  # noqa: F401
+
+
+def load(checkpoint: Checkpoint, precision: str = "float32", **placement: Any) -> tuple[Any, Any, list[str]]:
+    """The model, its tokenizer, and what there is to say about them."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    own_code = checkpoint.config.get("auto_map") and not checkpoint.trusted
+    if (kind := checkpoint.config.get("model_type")) not in transformers.CONFIG_MAPPING and not checkpoint.trusted:
+        remedy = _TRUST if own_code else "Upgrade transformers, or check the file."
+        raise StartError(
+            f"{checkpoint.body / 'config.json'} has model_type {kind}, which transformers "
+            f"{transformers.__version__} does not know. {remedy}"
+        )
+    adapter, path = checkpoint.adapter, checkpoint.weights.files[0]
+    model, report = _read(checkpoint, precision, placement)
+    missing = {
+        *report["missing_keys"],
+        *(each if isinstance(each, str) else each[0] for each in report["mismatched_keys"]),
+    }
+    if adapter:
+        trained = state_dict.read(adapter.weights.files)
+        missing -= lora.merge(model, adapter, trained, adapter.weights.embedding_rows())
+    embeds = _auto_class(checkpoint) is transformers.AutoModel
+    idle = ("pooler.", *["decoder."] * model.config.is_encoder_decoder) if embeds else ()  # These are never run.
+    if missing := {name for name in missing if not name.startswith(idle)}:
+        remedy = "Train with it in modules_to_save." if adapter else "Save the trained model with save_pretrained."
+        raise StartError(
+            f"{path} lacks {len(missing)} of the model's weights, or has them in another shape than config.json gives, "
+            f"such as {min(missing)}. They would be random. {_TRUST if own_code else remedy}"
+        )
+    unexpected = sorted(name for name in report["unexpected_keys"] if not _HARMLESS.search(name))
+    if layered := [name for name in unexpected if _IN_A_LAYER.search(name) and not name.startswith(idle)]:
+        raise StartError(
+            f"{path} has {len(layered)} weights that config.json has no place for, such as {layered[0]}, so the model "
+            f"would not be the one that was trained. {_TRUST if own_code else 'Save it again with save_pretrained.'}"
+        )
+    warnings = list(checkpoint.notes)
+    if own_code and _auto_class(checkpoint).__name__ in checkpoint.config["auto_map"]:
+        warnings.append(f"{checkpoint.root} is run by transformers' {type(model).__name__}, which may differ. {_TRUST}")
+    if unexpected and not embeds and not adapter:
+        warnings.append(f"{path.name} has {len(unexpected)} weights that are not used, such as {unexpected[0]}.")
+    return model.eval().requires_grad_(False), _load_tokenizer(checkpoint), warnings
+
+
+def _auto_class(checkpoint: Checkpoint) -> Any:
+    return getattr(transformers, _CLASSES[task_names.EMBEDDING if checkpoint.head else checkpoint.task])
+
+
+def _read(checkpoint: Checkpoint, precision: str, placement: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    changes = compat.config_changes(checkpoint.config)
+    if labels := checkpoint.labels:
+        changes |= {"id2label": dict(enumerate(labels)), "label2id": {label: row for row, label in enumerate(labels)}}
+    if checkpoint.adapter:
+        changes |= {key: checkpoint.config[key] for key in ("problem_type", "pad_token_id") if key in checkpoint.config}
+    # Its own code may live in another repository.
+    source = {"local_files_only": not checkpoint.trusted, "trust_remote_code": checkpoint.trusted}
+    config = transformers.AutoConfig.from_pretrained(checkpoint.body, **source)
+    config.update(changes)
+    options = {"output_loading_info": True, "ignore_mismatched_sizes": True, **compat.dtype_option(precision)}
+    # Beside an adapter's config, transformers would load that adapter by itself.
+    if not checkpoint.weights.mends and not (checkpoint.body / "adapter_config.json").exists():
+        return _auto_class(checkpoint).from_pretrained(checkpoint.body, config=config, **source, **options, **placement)
+    vars(config).pop("quantization_config", None)
+    weights = {
+        name: each for name, each in state_dict.read(checkpoint.weights.files).items() if not LOW_RANK.search(name)
+    }
+    stock = compat.model_class(_auto_class(checkpoint), config, checkpoint.trusted)
+    model, report = stock.from_pretrained(None, config=config, state_dict=weights, **options, **placement)
+    if checkpoint.generates and (checkpoint.body / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.body)
+    return model, report
+
+
+def _load_tokenizer(checkpoint: Checkpoint) -> Any:
+    options: dict[str, Any] = {"trust_remote_code": checkpoint.trusted}
+    if "do_lower_case" in checkpoint.example and not checkpoint.generates:
+        options["do_lower_case"] = str(checkpoint.example["do_lower_case"]).lower() == "true"
+    remedy = f"Save the model's own into {checkpoint.root} with tokenizer.save_pretrained(folder)."
+    try:
+        tokenizer = compat.load_tokenizer(checkpoint.tokenizer, local_files_only=True, **options)
+    except Exception as error:  # tokenizers raises bare Exceptions.
+        if not isinstance(checkpoint.tokenizer, str):
+            reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+            raise StartError(f"The tokenizer in {checkpoint.tokenizer} cannot be loaded ({reason}). {remedy}") from None
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.tokenizer, **options)
+        except OSError:
+            message = f"{checkpoint.body} has no tokenizer, and the Hub did not give that of {checkpoint.tokenizer}."
+            raise StartError(f"{message} {remedy}") from None
+    return tokenizer
+
+
+def first_position(model: Any) -> int:
+    """RoBERTa, MPNet and their kin keep their first position rows for padding."""
+    table = getattr(getattr(getattr(model, "base_model", model), "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return 0 if padding is None else padding + 1
+
+
+def find_bounds(model: Any, tokenizer: Any, warnings: list[str], stated: int | None = None) -> bounds.Bounds:
+    """Adds to `warnings`."""
+    rows = model.get_input_embeddings().num_embeddings
+    warnings += vocabulary.check_sizes(rows, tokenizer.vocab_size, len(tokenizer))
+    stated = stated or tokenizer.model_max_length
+    return bounds.work_out(model.config.to_dict(), rows, first_position(model), stated, tokenizer.pad_token_id)

@@ -1,0 +1,110 @@
+"""Decides whether a request fits beside those that are open: by their number, their bytes and their work.
+
+Each rule leaves room for a request that is smaller than those that fill the server. It has no clock of its own.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+from safeserve.core.errors import Refusal
+from safeserve.core.jobs import PROMPT_WEIGHT, Answering, Decoding, Entailment, Limits, Result, Tagging, Text, cost
+from safeserve.core.settings import HOST_MESSAGE_LIMIT, Settings
+from safeserve.wire.message import Request
+
+_LARGEST_BODIES = 6  # the default of max_open_bytes
+_TINY_BODY = 1024  # max_open_requests bounds these well enough
+_CHARACTERS_PER_TOKEN = 4
+_FIRST_COMPLETION_TOKENS = 32  # the guess until some have been seen
+_RECENT = 32  # requests
+_LONGEST_RETRY = 30
+_LEAST_DRAIN_SECONDS = 15.0
+
+
+@dataclass(frozen=True)
+class _Open:
+    size: int
+    work: float  # tokens
+    opened_at: float
+
+
+class Admission:
+    def __init__(self, settings: Settings, max_tokens: int) -> None:
+        self._settings = settings
+        self._max_tokens = max_tokens
+        self._most_bytes = settings.max_open_bytes or _LARGEST_BODIES * max(settings.max_body_bytes, HOST_MESSAGE_LIMIT)
+        self._open: dict[str, _Open] = {}
+        self._bytes = 0
+        self._latencies: deque[float] = deque(maxlen=_RECENT)
+        self._completion_tokens: deque[float] = deque([_FIRST_COMPLETION_TOKENS], maxlen=_RECENT)
+        self._stop_at = math.inf
+
+    def check_bytes(self, size: int, speed: float | None, now: float) -> None:
+        """A body may take half of what is free. This needs no decoding, so a refusal costs almost nothing."""
+        if self._open and size > max(_TINY_BODY, (self._most_bytes - self._bytes) / 2):
+            message = (
+                f"The server holds {self._bytes:,} bytes of open requests, which leaves no room for {size:,} more; "
+                f"the limit is {self._most_bytes:,} (max_open_bytes)."
+            )
+            raise self._refusal(message, speed, now)
+
+    def admit(self, request_id: str, size: int, work: float, speed: float | None, now: float) -> None:
+        """Raises Refusal. `speed` is the engine's in tokens a second, and is known only while it has a backlog."""
+        if self._closed(now):
+            raise Refusal("The server is stopping.", 1)
+        if len(self._open) >= (most := self._settings.max_open_requests):
+            message = f"The server has {most:,} open requests, which is the limit (max_open_requests)."
+            raise self._refusal(message, speed, now)
+        self.check_bytes(size, speed, now)
+        # Requests take turns, so another holds this one up for no longer than this one's own work takes.
+        wait = sum(min(left, work / speed) for left in self._seconds_left(speed, now)) if speed else 0
+        if wait > self._settings.request_timeout / 2:
+            message = f"The open requests would hold this one up for about {wait:.0f} s, over half of request_timeout."
+            raise self._refusal(message, speed, now)
+        self._open[request_id] = _Open(size, work, now)
+        self._bytes += size
+
+    def release(self, request_id: str, now: float, result: Result | None = None) -> None:
+        entry = self._open.pop(request_id)
+        self._bytes -= entry.size
+        if result:
+            self._latencies.append(now - entry.opened_at)
+        if result and result.generated:
+            self._completion_tokens.append(result.generated / len(result.predictions))
+
+    def estimate_work(self, request: Request) -> float:
+        usual = sum(self._completion_tokens) / len(self._completion_tokens)
+        return sum(self._work(text, record.options, usual) for record in request.records for text in record.texts)
+
+    def stop_by(self, deadline: float) -> None:
+        self._stop_at = deadline
+
+    def drained(self, now: float) -> bool:
+        return self._closed(now) and not self._open
+
+    def out_of_time(self, now: float) -> bool:
+        return now >= self._stop_at
+
+    def _closed(self, now: float) -> bool:
+        """Whether the server is stopping, and a new request might not be finished in time."""
+        return self._stop_at - now < max(_LEAST_DRAIN_SECONDS, 2 * max(list(self._latencies), default=0.0))
+
+    def _work(self, text: Text, options: Limits | Decoding, usual_completion: float) -> float:
+        tokens = 2 + cost(text, options) / _CHARACTERS_PER_TOKEN
+        if isinstance(options, Decoding):  # Clients ask for far more new tokens than a model usually gives.
+            new_tokens = min(options.config.get("max_new_tokens") or math.inf, usual_completion)
+            new_tokens = max(new_tokens, min(options.config.get("min_new_tokens", 0), self._max_tokens))
+            return options.count * (PROMPT_WEIGHT * min(tokens, self._max_tokens) + new_tokens)
+        if isinstance(options, Tagging | Answering):  # Windows cover the whole text.
+            return tokens
+        return min(tokens, self._max_tokens * (len(options.candidate_labels) if isinstance(options, Entailment) else 1))
+
+    def _seconds_left(self, speed: float, now: float) -> list[float]:
+        """Of the engine's time, for each open request, if it has had an equal share since it came."""
+        entries = self._open.values()
+        return [max(0.0, each.work / speed - (now - each.opened_at) / len(entries)) for each in entries]
+
+    def _refusal(self, message: str, speed: float | None, now: float) -> Refusal:
+        """There is room again once the first of the open requests is done, and it gets about half of the steps."""
+        soonest = 2 * min(self._seconds_left(speed, now), default=0.0) if speed else 0.0
+        return Refusal(message, min(max(1, math.ceil(soonest)), _LONGEST_RETRY))

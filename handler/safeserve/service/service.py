@@ -1,0 +1,197 @@
+"""Requests in, replies out. Nothing here knows which host it runs in."""
+
+import time
+import traceback
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from safeserve.core.errors import Kind, Refusal, RequestError
+from safeserve.core.jobs import Result, Token
+from safeserve.core.log import log
+from safeserve.core.settings import Settings
+from safeserve.service.admission import Admission
+from safeserve.service.hooks import Hooks
+from safeserve.service.metrics import ABANDONED, Metrics
+from safeserve.supervisor.ledger import Outcome
+from safeserve.supervisor.supervisor import Status, Supervisor
+from safeserve.wire import render
+from safeserve.wire.dialects import profiles, tgi
+from safeserve.wire.message import EVENTS, Incoming, Reply, Request
+from safeserve.wire.parse import decode
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Caller:
+    """What is kept of a request's headers, for its reply."""
+
+    accept: str
+    profile: str
+    is_openai: bool
+    context: Any
+
+    def error_reply(self, error: RequestError) -> Reply:
+        return render.error_reply(error, self.profile, self.is_openai)
+
+
+@dataclass
+class _Call:
+    request: Request
+    number: int
+    caller: _Caller
+    started: float
+    sent: int | None  # a stream's tokens so far
+
+
+class Service:
+    """Requests are known by the host's ids. No method raises, since a host would fail a whole batch for it."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        settings: Settings,
+        metrics: Metrics,
+        hooks: Hooks,
+        add_to_status: Callable[[Status], Status] = lambda status: status,
+    ) -> None:
+        """Returns once the model has answered, or raises StartError."""
+        self._supervisor = supervisor
+        self._settings = settings
+        self._metrics = metrics
+        self._hooks = hooks
+        self._add_to_status = add_to_status
+        self._traits = supervisor.wait_until_ready()
+        self.generates = self._traits.budgets is not None
+        self.model_version = str(supervisor.model_version)
+        self.admission = Admission(settings, self._traits.max_tokens)
+        self._calls: dict[str, _Call] = {}
+        self._requests = 0
+
+    def holds(self, request_id: str) -> bool:
+        return request_id in self._calls
+
+    def keep_only(self, ids: Collection[str]) -> None:
+        """The host has dropped the others, because their callers have left."""
+        for request_id in self._calls.keys() - ids:
+            self.abandon(request_id)
+
+    def abandon(self, request_id: str) -> Reply:
+        """Stops work on a request whose caller has left. The reply is for a host that has to be given one."""
+        call = self._close(request_id)
+        self._supervisor.cancel(call.number)
+        self._count(ABANDONED, call.started)
+        log.warning(
+            "request %s was dropped after %.1f s: its caller has left", request_id, time.monotonic() - call.started
+        )
+        return call.caller.error_reply(Refusal("The request was dropped, because its connection had closed.", 1))
+
+    def refuse_the_rest(self) -> None:
+        """Any thread may call this. The replies come from `collect`."""
+        self._supervisor.fail_all(Refusal("The server stopped before the request was finished.", 1))
+
+    def open(self, batch: dict[str, Incoming]) -> dict[str, Reply]:
+        """Returns the replies that need no model. The others come from `collect`."""
+        started, replies, admitted = time.monotonic(), {}, {}
+        for request_id, incoming in batch.items():
+            request = _guarded(self._admit, request_id, incoming)
+            if isinstance(request, RequestError):
+                replies[request_id] = self._caller(incoming).error_reply(self._failed(request_id, request, started))
+            elif request.wants_status:
+                status = self._add_to_status(self._supervisor.status())
+                replies[request_id] = render.json_reply(status | {"requests": self._requests})
+            else:
+                admitted[request_id] = request
+        numbers = self._supervisor.submit([request.job() for request in admitted.values()]) if admitted else []
+        for (request_id, request), number in zip(admitted.items(), numbers, strict=True):
+            sent = 0 if request.reply_type == EVENTS else None
+            self._calls[request_id] = _Call(request, number, self._caller(batch[request_id]), started, sent)
+        return replies
+
+    def collect(self, seconds: float | None) -> dict[str, Reply]:
+        """Waits this long for a reply, or for a stream's next part."""
+        wanted = {call.number: call.sent for call in self._calls.values()}
+        news = self._supervisor.collect(wanted, seconds) if wanted else {}
+        replies = {}
+        for request_id, call in [each for each in self._calls.items() if each[1].number in news]:
+            reply = _guarded(self._reply, request_id, call, news[call.number])
+            if isinstance(reply, RequestError):
+                self._close(request_id)
+                self._supervisor.cancel(call.number)
+                reply = call.caller.error_reply(self._failed(request_id, reply, call.started))
+                reply = tgi.error_event(reply) if call.sent else reply
+            elif not reply.more:
+                result = news[call.number]
+                self._close(request_id, result if isinstance(result, Result) else None)
+                self._count("ok", call.started)
+            replies[request_id] = reply
+        return replies
+
+    def _close(self, request_id: str, result: Result | None = None) -> _Call:
+        self.admission.release(request_id, time.monotonic(), result)
+        return self._calls.pop(request_id)
+
+    def _admit(self, request_id: str, incoming: Incoming) -> Request:
+        if (size := incoming.size) <= self._settings.max_body_bytes:  # A larger body would not fit later either.
+            self.admission.check_bytes(size, self._supervisor.speed, time.monotonic())
+        request = decode(self._hooks.before(incoming), self._settings, self._traits.task)
+        if request.wants_status:
+            return request
+        if not self.generates:
+            render.check_reply_can_fit(
+                request, self._traits.labels, self._settings.max_reply_bytes, self._traits.dimensions
+            )
+        work = self.admission.estimate_work(request)
+        self.admission.admit(request_id, size, work, self._supervisor.speed, time.monotonic())
+        return request
+
+    def _caller(self, incoming: Incoming) -> _Caller:
+        headers = incoming.headers
+        profile = _guarded(profiles.of, headers, self._settings)
+        profile = profile if isinstance(profile, str) else profiles.PIPELINE
+        return _Caller(headers.get("accept", ""), profile, profiles.is_openai_client(headers), incoming.context)
+
+    def _reply(self, request_id: str, call: _Call, news: Outcome | list[Token]) -> Reply:
+        request, limit = call.request, self._settings.max_reply_bytes
+        if isinstance(news, RequestError):
+            if news.index is None:
+                raise news
+            raise RequestError(news.kind, f"{request.name(news.index)} {news.message}", news.got)
+        if not isinstance(news, Result):
+            seen, call.sent = call.sent or 0, (call.sent or 0) + len(news)
+            return tgi.events(request.records[0], news, seen, None, request_id)
+        self._metrics.count_result(news)
+        if call.sent is not None:
+            [done] = news.predictions
+            return tgi.events(request.records[0], done.tokens[call.sent :], call.sent, done, request_id)
+        if self.generates:
+            reply = tgi.reply(request, news.predictions, request_id, limit)
+        else:
+            reply = render.encode(request, news.predictions, limit)
+        reply = reply._replace(warning=f"{request.skipped.warning} {reply.warning}".strip())
+        return self._hooks.after(reply, call.caller.accept, call.caller.context, limit)
+
+    def _failed(self, request_id: str, error: RequestError, started: float) -> RequestError:
+        self._count(error.kind.label, started)
+        level = log.error if error.kind.status >= 500 and error.kind is not Kind.OVERLOADED else log.warning
+        level("request %s failed with %d %s: %s", request_id, error.kind.status, error.kind.label, error.message)
+        return error
+
+    def _count(self, outcome: str, started: float) -> None:
+        self._requests += 1
+        self._metrics.count_request(outcome, started)
+
+
+def _guarded(step: Callable[..., T], *arguments: object) -> T | RequestError:
+    try:
+        return step(*arguments)
+    except RequestError as error:
+        return error.with_traceback(None)
+    except Exception as error:
+        # Only the place: the exception's own message may quote the request.
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{frame.filename.rpartition('/')[2]}:{frame.lineno}"
+        return RequestError(
+            Kind.INTERNAL, f"safeserve failed with {type(error).__name__} at {place}. Please report it."
+        )

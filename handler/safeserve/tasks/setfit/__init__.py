@@ -1,0 +1,1 @@
+"""SetFit: a sentence embedding, and a head that classifies it."""

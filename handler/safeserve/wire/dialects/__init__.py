@@ -1,0 +1,1 @@
+"""The request and reply shapes of other servers, which their clients expect."""

@@ -1,0 +1,161 @@
+"""CSV: a column headed `inputs` or `text`, two columns for a pair, or one text to a row with no header."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from safeserve.core.errors import Kind, RequestError
+from safeserve.core.jobs import Text
+from safeserve.wire.formats.media import MARK
+from safeserve.wire.message import SkippedLines
+
+_HEADINGS = ("inputs", "text")
+_QUESTION = ["question", "context"]
+_DELIMITERS = ",;\t|"
+_NO_SEPARATOR = "\ud800"  # half an emoji, which decoded text never holds
+_COLUMN_NAMES = {
+    *("inputs", "question", "id", "index", "row", "no", "name", "user", "author", "date", "time", "title", "subject"),
+    *("label", "category", "class", "intent", "sentiment", "topic", "score", "language", "source"),
+}
+_HEADER_WITHIN = 10  # rows; a report may have a title above its table
+_REMEDY = 'Put a header row on top that names the column of texts "inputs", and quote texts that hold a separator.'
+
+Row = tuple[int, list[str]]
+
+
+class _Header(NamedTuple):
+    delimiter: str
+    line: int
+    cells: list[str]
+    names: list[str]
+
+
+csv.field_size_limit(max(csv.field_size_limit(), 2**30))  # max_text_chars is the limit, and says so
+
+
+def texts(body: str, skipped: SkippedLines, questions: bool = False) -> Iterator[tuple[int, Text]]:
+    """Each text, with its line. Every other row but the header is added to `skipped`."""
+    body = body.rstrip("\r\n\x1a")
+    delimiters = _DELIMITERS
+    if hint := re.match(r'"?sep=([,;\t|])"?(?=[\r\n])', body):  # Excel's
+        body, delimiters = body[hint.end() :], hint[1]
+    tables = [found for delimiter in delimiters if (found := _find_header(body, delimiter, questions))]
+    if not tables and questions:
+        raise RequestError(Kind.INVALID_BODY, 'The CSV needs a header row with the columns "question" and "context".')
+    if not tables:
+        return _without_header(body, delimiters[0], skipped)
+    header = max(tables, key=lambda found: (-found.line, len(found.names)))
+    if not hint and _may_be_a_sentence(header):
+        # With commas no reading gives each row one text, and a sentence seldom starts with the word "text".
+        if header.delimiter in ";|" and header.names[0] != "text":
+            raise RequestError(Kind.INVALID_BODY, f"Line {header.line} of the CSV may be a header or a text. {_REMEDY}")
+        skipped.add(header.line)
+    return _below_header(body, header, questions, skipped)
+
+
+def _rows(body: str, delimiter: str, skipped: SkippedLines | None = None) -> Iterator[Row]:
+    line = 1  # on which the next row starts
+    lines = enumerate(io.StringIO(body, newline=""), 1)
+    unmarked = (text.removeprefix(MARK) if number == line else text for number, text in lines)
+    reader = csv.reader(unmarked, delimiter=delimiter, strict=True)
+    try:
+        for cells in reader:
+            # A quoted empty string is a text. Blank lines, and rows of bare separators, are not.
+            if cells == [""] or any(cell.strip() for cell in cells):
+                yield line, cells
+            elif skipped:
+                skipped.add(line)
+            line = reader.line_num + 1
+    except csv.Error:
+        message = f'The CSV has an unmatched quote at line {line}. Quote the whole text, and write " inside it as "".'
+        raise RequestError(Kind.INVALID_BODY, message) from None
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    return cells[: max((place for place, cell in enumerate(cells) if cell.strip()), default=0) + 1]
+
+
+def _headings(cells: list[str]) -> list[str]:
+    return [cell.strip().strip('"').lower().replace(" ", "_").replace("-", "_") for cell in _trimmed(cells)]
+
+
+def _find_header(body: str, delimiter: str, questions: bool) -> _Header | None:
+    above = 0
+    try:
+        for line, cells in itertools.islice(_rows(body[:65536], delimiter), _HEADER_WITHIN):
+            names = _headings(cells)
+            # Below the first row, a lone "text" may be just a text.
+            has_texts = "inputs" in names or ("text" in names and (len(names) > 1 or not above))
+            if set(_QUESTION) <= set(names) if questions else has_texts:
+                return _Header(delimiter, line, _trimmed(cells), names)
+            above += 1
+    except RequestError:  # under the wrong delimiter, quotes land in the wrong places
+        pass
+    return None
+
+
+def _may_be_a_sentence(header: _Header) -> bool:
+    """As "call; text" may. It is spaced like prose, and no other name in it is one that tables have."""
+    spaced = any(cell.startswith(" ") for cell in header.cells[1:])
+    words = {word for name in header.names for word in name.split("_")}
+    return spaced and not words & _COLUMN_NAMES and not any("_" in cell for cell in header.cells)
+
+
+def _below_header(body: str, header: _Header, questions: bool, skipped: SkippedLines) -> Iterator[tuple[int, Text]]:
+    delimiter, header_line, _, names = header
+    headings = _QUESTION
+    if not questions:
+        headings = [next(name for name in _HEADINGS if name in names), *["text_pair"] * ("text_pair" in names)]
+    if any(names.count(heading) > 1 for heading in headings):
+        message = f"The CSV header at line {header_line} has two columns of one name. Send one."
+        raise RequestError(Kind.INVALID_BODY, message)
+    columns = list(map(names.index, headings))
+    if len(names) == 1:
+        delimiter = _separator_of_one_column(body, header_line)
+    for line, row in _rows(body, delimiter, skipped):
+        cells = _trimmed(row)
+        if line < header_line and (len(names) == 1 or len(cells) >= len(names)):
+            message = (
+                f"Line {line} of the CSV stands above the header, and may be a title or a text. Remove or move it."
+            )
+            raise RequestError(Kind.INVALID_BODY, message)
+        if line == header_line:
+            continue
+        if line < header_line or (len(names) > 1 and _headings(cells) == names):  # Joined files repeat the header.
+            skipped.add(line)
+        elif len(names) == 1:  # With one column, a separator can only be part of the text.
+            yield line, delimiter.join(cells)
+        elif len(cells) > len(names):
+            message = f"Line {line} of the CSV has {len(cells)} cells, and the header has {len(names)}. Quote the text."
+            raise RequestError(Kind.INVALID_BODY, message)
+        elif max(columns) >= len(row):
+            message = f'Line {line} of the CSV has nothing in the column "{names[max(columns)]}".'
+            raise RequestError(Kind.INVALID_INPUT, message)
+        else:
+            yield line, row[columns[0]] if len(columns) == 1 else (row[columns[0]], row[columns[1]])
+
+
+def _separator_of_one_column(body: str, header_line: int) -> str:
+    """Spreadsheets pad a lone column with separators. Without any, each line is whole, trailing comma and all."""
+    header = next(itertools.islice(io.StringIO(body, newline=""), header_line - 1, None)).rstrip(" \r\n")
+    return header[-1] if header[-1] in _DELIMITERS else _NO_SEPARATOR
+
+
+def _without_header(body: str, delimiter: str, skipped: SkippedLines) -> Iterator[tuple[int, str]]:
+    top = list(itertools.islice(_rows(body, delimiter), _HEADER_WITHIN))
+    for line, cells in top[:-1]:
+        if _headings(cells) == ["text"]:
+            message = f"Line {line} of the CSV may be a header below a title, or a text. {_REMEDY}"
+            raise RequestError(Kind.INVALID_BODY, message)
+    first = [cells[0] for _, cells in top]
+    for other in _DELIMITERS[1:]:
+        if len(first) > 1 and all(other in text for text in first) and '"' not in body[:1]:
+            raise RequestError(Kind.INVALID_BODY, f"The CSV seems to have columns separated by {other!r}. {_REMEDY}")
+    for line, cells in _rows(body, delimiter, skipped):
+        if len(cells := _trimmed(cells)) > 1:
+            message = f"Line {line} of the CSV has {len(cells)} cells, and no header says which is the text. {_REMEDY}"
+            raise RequestError(Kind.INVALID_BODY, message)
+        yield line, cells[0]

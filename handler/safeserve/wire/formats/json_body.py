@@ -1,0 +1,165 @@
+"""JSON and JSON Lines. Both are a run of JSON values, so one reader serves, whichever was declared."""
+
+import functools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from safeserve.core.errors import Kind, RequestError
+from safeserve.core.jobs import Decoding, Entailment
+from safeserve.wire.dialects import by_keys, openai
+from safeserve.wire.dialects.profiles import TORCHSERVE
+from safeserve.wire.formats.inputs import as_items, as_texts
+from safeserve.wire.message import Record, SkippedLines
+from safeserve.wire.params import encoder, sampling
+
+_BLANK = re.compile(r"[\s\x1a\ufeff]*")  # DOS ends a file with 0x1A, and joined files keep their marks.
+_PYTHON_DICT = re.compile(r"\{'\w+': ")
+_TRUNCATE = {"truncation": "truncate"}
+_EXAMPLE = 'Send {"inputs": "a text"} or {"inputs": ["a text", "another"]}.'
+
+
+class Defaults:
+    """What applies where a value says nothing: the profile's options, and the parameters of the URL or the form."""
+
+    def __init__(self, profile: Record, shared: dict[str, Any]) -> None:
+        self.profile = profile
+        self._shared = shared
+
+    @functools.cached_property
+    def plain(self) -> Record:
+        """For the texts that bring no parameters, and so can all have the same options."""
+        return _with_parameters(self._shared, self.profile)
+
+    def under(self, given: dict[str, Any], dialect: Record) -> Record:
+        if dialect is self.profile and not given:
+            return self.plain
+        aliases = sampling.ALIASES if isinstance(dialect.options, Decoding) else encoder.ALIASES | _TRUNCATE
+        overridden = {aliases.get(name, name) for name in given}
+        shared = {name: value for name, value in self._shared.items() if aliases.get(name, name) not in overridden}
+        return _with_parameters(shared | given, dialect)
+
+
+def values(text: str, most: int, skipped: SkippedLines | None = None) -> Iterator[tuple[int, Any]]:
+    """Each value, with the line that it starts on. `most` bounds the objects, each of which costs a call."""
+    objects = 0
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        nonlocal objects
+        if (objects := objects + 1) > 3 * most:
+            raise RequestError(Kind.TOO_LARGE, f"The body has more objects than {most:,} texts (max_texts) can need.")
+        if len(found := dict(pairs)) < len(pairs):
+            seen: set[str] = set()
+            repeated = next(key for key, _ in pairs if key in seen or seen.add(key))  # type: ignore[func-returns-value]
+            raise RequestError(Kind.INVALID_BODY, "A key appears twice in one JSON object. Send it once.", repeated)
+        return found
+
+    # Not strict: a tab or a line break typed inside a string can only mean itself.
+    decoder = json.JSONDecoder(object_pairs_hook=unique, strict=False)
+    end, line, counted = 0, 1, 0
+    while (start := _BLANK.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + _line_breaks(text, counted, start), start
+        if skipped and (blank := _line_breaks(text, end, start) - (end > 0)) > 0:
+            skipped.add(line - blank, blank)
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            where = f"line {error.lineno}, column {error.colno}"
+            message = f"The body is not valid JSON: {error.msg.removesuffix(' at')} at {where}."
+            raise RequestError(Kind.INVALID_BODY, message) from None
+        except RecursionError:
+            raise RequestError(Kind.INVALID_BODY, f"The JSON is nested too deeply. {_EXAMPLE}") from None
+        except ValueError:
+            raise RequestError(Kind.INVALID_BODY, f"The JSON at line {line} holds a number that is too long.") from None
+        yield line, value
+
+
+def _line_breaks(text: str, start: int, end: int) -> int:
+    return text.count("\n", start, end) + text.count("\r", start, end) - text.count("\r\n", start, end)
+
+
+def to_record(value: Any, line: int | None, defaults: Defaults, most: int) -> Record:
+    try:
+        inputs, given, default = _split(value, defaults.profile)
+        default = defaults.under(given, default)
+        items, is_list = as_items(inputs, default)
+    except RequestError as error:
+        raise RequestError(error.kind, f"line {line}: " * (line is not None) + error.message, error.got) from None
+    if len(items) > most:
+        raise too_many(most, len(items))
+    return checked(Record(items, default.options, is_list, line, default.style))
+
+
+def checked(record: Record) -> Record:
+    """From a record that holds whatever the body gave."""
+    if isinstance(record.options, Entailment) and not record.options.candidate_labels:
+        raise RequestError(Kind.INVALID_PARAMETER, 'Send "parameters": {"candidate_labels": ["a label", "another"]}.')
+    return record._replace(texts=as_texts(record))
+
+
+def _with_parameters(given: dict[str, Any], default: Record) -> Record:
+    if not given:
+        return default
+    read: Any = sampling.read_decoding if isinstance(default.options, Decoding) else encoder.read_options
+    chosen, style = read(given, default.options, default.style)
+    return default._replace(options=chosen, style=style)
+
+
+def too_many(most: int, count: int | None = None) -> RequestError:
+    has = f"{count:,} texts" if count else "too many texts"
+    return RequestError(Kind.TOO_LARGE, f"The request has {has}; the limit is {most:,} (max_texts). Split it.")
+
+
+def _split(value: Any, default: Record) -> tuple[Any, dict[str, Any], Record]:
+    """The inputs, the parameters, and the defaults of the body's dialect."""
+    if isinstance(value, str) and _is_serialised(value.strip()):
+        message = (
+            "The body is a JSON string that holds JSON, so it was probably serialised twice. Serialise it once. "
+            'To have such a text read as it is, send it as {"inputs": ...}.'
+        )
+        raise RequestError(Kind.INVALID_BODY, message)
+    if not isinstance(value, dict):
+        return value, {}, default
+    generating = isinstance(default.options, Decoding)
+    if generating and value.keys() & openai.KEYS and "inputs" not in value:
+        return openai.split(value, default)
+    if found := by_keys.split(value, default):
+        return found.inputs, _flattened(found.rest, generating), found.default
+    key = "inputs" if "inputs" in value else "text"
+    if key not in value:
+        first = (next(iter(value)),) if value else ()
+        raise RequestError(Kind.INVALID_INPUT, f'The JSON object has no "inputs". {_EXAMPLE}', *first)
+    inputs, given = value[key], {name: each for name, each in value.items() if name != key}
+    if key == "text":
+        if generating or default.style.profile == TORCHSERVE:  # The example's clients send one for Captum.
+            given.pop("target", None)
+        if "text_pair" in given:
+            inputs = {"text": inputs, "text_pair": given.pop("text_pair")}
+    return inputs, _flattened(given, generating), default
+
+
+def _is_serialised(text: str) -> bool:
+    """Whether it is the source of a body. A list without texts, such as the footnote [1], is none."""
+    if _PYTHON_DICT.match(text):
+        return text.endswith("}")
+    if not text.startswith(("{", "[")) or '"' not in text:
+        return False
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _flattened(given: dict[str, Any], generating: bool) -> dict[str, Any]:
+    """Parameters may stand beside the inputs, or in objects of their own."""
+    for section in ("parameters", "options", *("generate_parameters", "generate_kwargs") * generating):
+        if (inner := given.pop(section, None)) is None:
+            continue
+        if not isinstance(inner, dict):
+            raise RequestError(Kind.INVALID_PARAMETER, f"{section} must be a JSON object.", inner)
+        if twice := given.keys() & inner.keys():
+            raise RequestError(Kind.INVALID_PARAMETER, "A parameter is given twice. Send it once.", min(twice))
+        given |= inner
+    return given

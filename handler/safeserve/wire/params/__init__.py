@@ -1,0 +1,1 @@
+"""A request's parameters, checked and turned into options."""

@@ -1,0 +1,132 @@
+"""An encoder request's parameters, as transformers' pipelines, the Hub's client and TEI spell them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from safeserve.core.errors import Kind, RequestError
+from safeserve.core.jobs import Answering, Embedding, Entailment, Filling, Limits, Options, Ranking, Tagging
+from safeserve.wire.dialects import by_keys
+from safeserve.wire.formats.media import mend
+from safeserve.wire.message import Style
+from safeserve.wire.params.checks import TRUNCATION, WITHOUT_EFFECT, choice, flag, whole
+
+Reader = Callable[[dict[str, Any], str], Any]
+_MOST_WORDS = 10_000
+
+
+def _text(given: dict[str, Any], name: str) -> str:
+    if not isinstance(given[name], str):
+        raise RequestError(Kind.INVALID_PARAMETER, f"{name} must be a string.", given[name])
+    return mend(given[name])
+
+
+def _words(given: dict[str, Any], name: str) -> tuple[str, ...]:
+    words = given[name] if isinstance(given[name], list) else [given[name]]
+    if len(words) > _MOST_WORDS or not all(isinstance(word, str) for word in words):
+        raise RequestError(Kind.INVALID_PARAMETER, f"{name} must be up to {_MOST_WORDS:,} strings.", given[name])
+    return tuple(map(mend, words))
+
+
+def _labels(given: dict[str, Any], name: str) -> tuple[str, ...]:
+    labels = given[name]
+    if isinstance(labels, str):
+        labels = list(filter(None, map(str.strip, labels.split(","))))
+    return tuple(dict.fromkeys(_words({name: labels}, name)))  # A label given twice would split its score.
+
+
+def _template(given: dict[str, Any], name: str) -> str:
+    if "{}" not in (template := _text(given, name).replace("{0}", "{}")):
+        raise RequestError(Kind.INVALID_PARAMETER, f"{name} must hold {{}}, where the label goes.", template)
+    return template
+
+
+def _overlap(given: dict[str, Any], name: str) -> int | None:
+    return whole(given, name, 0)
+
+
+_FIELDS: dict[type, dict[str, Reader]] = {
+    Options: {},
+    Ranking: {"raw_scores": flag},
+    Entailment: {"candidate_labels": _labels, "hypothesis_template": _template, "multi_label": flag},
+    Embedding: {"normalize": flag, "dimensions": whole, "prompt_name": _text, "prompt": _text},
+    Tagging: {
+        "aggregation_strategy": lambda given, name: choice(given, name, "none", "simple", "first", "average", "max"),
+        "ignore_labels": _words,
+        "stride": _overlap,
+    },
+    Answering: {
+        "top_k": lambda given, name: whole(given, name, 1, 1000),
+        "doc_stride": _overlap,
+        **dict.fromkeys(("max_answer_len", "max_question_len"), whole),
+        **dict.fromkeys(("handle_impossible_answer", "align_to_words"), flag),
+    },
+    Filling: {"top_k": whole, "targets": _words},
+}
+_OTHERS: dict[type, tuple[str, ...]] = {
+    Options: ("top_k", "return_all_scores", "function_to_apply", "raw_scores"),
+    Ranking: ("return_text", "top_k"),
+    Embedding: ("encoding_format",),
+}
+_LIMITS = ("truncate", "truncation", "truncation_direction", "max_length")
+ALIASES = {
+    **dict.fromkeys(("top_n", "topk"), "top_k"),
+    "normalize_embeddings": "normalize",
+    "max_seq_len": "max_length",
+    "return_documents": "return_text",
+}
+
+
+def read_options(given: dict[str, Any], default: Limits, style: Style) -> tuple[Limits, Style]:
+    if isinstance(default, Options) and "candidate_labels" in given:
+        default = Entailment(truncate=default.truncate)
+    fields = _FIELDS[type(default)]
+    known = (*fields, *_OTHERS.get(type(default), ()), *_LIMITS)
+    given = _by_our_names(given, known, aliased=not isinstance(default, Options))
+    changes = {name: read(given, name) for name, read in fields.items() if given.get(name) is not None}
+    changes |= _limits(given) | (_classifying(given) if isinstance(default, Options) else {})
+    if isinstance(default, Ranking):
+        style = dataclasses.replace(style, with_prompt=bool(flag(given, "return_text")), most=whole(given, "top_k"))
+    elif isinstance(default, Embedding):
+        style = dataclasses.replace(style, base64=choice(given, "encoding_format", "float", "base64") == "base64")
+        changes["pooled"] = default.pooled or style.base64  # Bytes have no shape.
+        if style.dialect == by_keys.SIMILARITY:
+            changes["normalize"] = True
+    return dataclasses.replace(default, **changes), style
+
+
+def _by_our_names(given: dict[str, Any], known: tuple[str, ...], aliased: bool) -> dict[str, Any]:
+    found = {}
+    for written, value in given.items():
+        name = ALIASES.get(written, written) if aliased else written
+        if name not in known and name not in WITHOUT_EFFECT:
+            raise RequestError(
+                Kind.INVALID_PARAMETER, f"Unknown parameter. The known are: {', '.join(known)}.", written
+            )
+        if name in found:
+            raise RequestError(Kind.INVALID_PARAMETER, f"{name} is given under two names. Send it once.")
+        found[name] = value
+    return found
+
+
+def _limits(given: dict[str, Any]) -> dict[str, Any]:
+    cuts = {flag(given, name, TRUNCATION) for name in ("truncate", "truncation")} - {None}
+    if len(cuts) > 1:
+        raise RequestError(Kind.INVALID_PARAMETER, "truncate and truncation disagree. Send one of them.")
+    strategy = str(given.get("truncation")).lower()
+    found = {
+        "truncate": cuts.pop() if cuts else None,
+        "strategy": strategy if strategy.startswith("only_") else None,
+        "side": choice(given, "truncation_direction", "left", "right"),
+        "max_tokens": whole(given, "max_length"),
+    }
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _classifying(given: dict[str, Any]) -> dict[str, Any]:
+    function = choice(given, "function_to_apply", "softmax", "sigmoid", "none")
+    changes: dict[str, Any] = {"function": "none" if flag(given, "raw_scores") else function}
+    every = flag(given, "return_all_scores") and "top_k" not in given
+    if every or "top_k" in given:
+        changes |= {"top_k": whole(given, "top_k"), "best_only": False, "ranked": not every}
+    return changes

@@ -1,0 +1,126 @@
+"""A generation request's parameters, as transformers, TGI and OpenAI spell them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from safeserve.core.errors import Kind, RequestError
+from safeserve.core.jobs import Decoding
+from safeserve.wire.formats.media import mend
+from safeserve.wire.message import Style
+from safeserve.wire.params.checks import TRUNCATION, WITHOUT_EFFECT, flag, number, whole
+
+_MOST_STOPS, _LONGEST_STOP = 16, 256
+_MOST_COPIES = 16
+_MOST_IDS = 1024
+
+
+def _ids(given: dict[str, Any], name: str) -> list[int]:
+    values = given[name] if isinstance(given[name], list) else [given[name]]
+    if not 0 < len(values) <= _MOST_IDS or not all(type(each) is int and each >= 0 for each in values):
+        raise RequestError(Kind.INVALID_PARAMETER, f"{name} must hold from 1 to {_MOST_IDS:,} token ids.", given[name])
+    return values
+
+
+def _words(given: dict[str, Any], name: str) -> list[list[int]]:
+    words = given[name]
+    if not isinstance(words, list) or len(words) > _MOST_IDS or not all(isinstance(word, list) for word in words):
+        raise RequestError(Kind.INVALID_PARAMETER, f"{name} must be up to {_MOST_IDS:,} lists of token ids.", words)
+    return [_ids({name: word}, name) for word in words]
+
+
+_CONFIG: dict[str, Callable[[dict[str, Any], str], Any]] = {
+    "max_new_tokens": whole,
+    "max_length": whole,
+    "min_new_tokens": lambda given, name: whole(given, name, 0, 2**30),
+    "min_length": lambda given, name: whole(given, name, 0, 2**30),
+    "do_sample": flag,
+    "temperature": lambda given, name: number(given, name, 0, 1000),
+    "top_k": lambda given, name: max(0, whole(given, name, -1) or 0),  # 0 and -1 both turn it off
+    "top_p": lambda given, name: max(number(given, name, 0, 1), 1e-9),
+    "typical_p": lambda given, name: max(number(given, name, 0, 1), 1e-9),
+    "min_p": lambda given, name: number(given, name, 0, 1),
+    "repetition_penalty": lambda given, name: number(given, name, 0.001, 1000),
+    "frequency_penalty": lambda given, name: number(given, name, -2, 2),
+    "presence_penalty": lambda given, name: number(given, name, -2, 2),
+    "no_repeat_ngram_size": lambda given, name: whole(given, name, 0, 100),
+    "num_beams": lambda given, name: whole(given, name, 1, _MOST_COPIES),
+    "length_penalty": lambda given, name: number(given, name, -10, 10),
+    "early_stopping": lambda given, name: "never" if given[name] == "never" else flag(given, name),
+    "eos_token_id": _ids,
+    "pad_token_id": lambda given, name: _ids(given, name)[0],
+    "bad_words_ids": _words,
+}
+_OTHERS = (
+    *("seed", "stop", "num_return_sequences", "truncate", "add_special_tokens"),
+    *("return_full_text", "details", "stream", "clean_up_tokenization_spaces"),
+)
+ALIASES = {
+    **dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens"),
+    **dict.fromkeys(("stop_sequences", "stop_sequence", "stop_strings"), "stop"),
+    "n": "num_return_sequences",
+    "truncation": "truncate",
+    "echo": "return_full_text",
+}
+# Clients send these with a value that asks for nothing. Any other value asks for something that we do not do.
+_IDLE: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("watermark", "decoder_input_details", "top_n_tokens", "logprobs", "top_logprobs"), (False,)),
+    **dict.fromkeys(("return_tensors", "store"), (False,)),
+    **dict.fromkeys(("return_text", "skip_special_tokens", "best_of"), (True,)),
+    **dict.fromkeys(("grammar", "adapter_id", "logit_bias", "tools", "suffix"), ({}, [], "")),
+    "tool_choice": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+}
+
+
+def read_decoding(given: dict[str, Any], default: Decoding, style: Style) -> tuple[Decoding, Style]:
+    given = _by_our_names(given)
+    config = default.config | {name: read(given, name) for name, read in _CONFIG.items() if name in given}
+    if config.get("min_new_tokens", 0) > config.get("max_new_tokens", 2**30):
+        raise RequestError(Kind.INVALID_PARAMETER, "min_new_tokens exceeds max_new_tokens.", config["min_new_tokens"])
+    changes = {
+        "config": config,
+        "count": whole(given, "num_return_sequences", 1, _MOST_COPIES),
+        "seed": whole(given, "seed", -(2**63), 2**64),
+        "stop": _stops(given["stop"]) if "stop" in given else None,
+        "add_special_tokens": flag(given, "add_special_tokens"),
+    }
+    if type(given.get("truncate")) in (int, float):  # TGI's is a number of tokens to keep.
+        changes |= {"truncate": True, "max_tokens": whole(given, "truncate")}
+    else:
+        changes["truncate"] = flag(given, "truncate", TRUNCATION)
+    presentation = {
+        "with_prompt": flag(given, "return_full_text"),
+        "details": flag(given, "details"),
+        "stream": flag(given, "stream"),
+        "tidy": flag(given, "clean_up_tokenization_spaces"),
+    }
+    return dataclasses.replace(default, **_set(changes)), dataclasses.replace(style, **_set(presentation))
+
+
+def _set(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _by_our_names(given: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for written, value in given.items():
+        name = ALIASES.get(written, written)
+        if name not in _CONFIG and name not in _OTHERS and name not in _IDLE and name not in WITHOUT_EFFECT:
+            message = f"Unknown parameter. The known are: {', '.join([*_CONFIG, *_OTHERS])}."
+            raise RequestError(Kind.INVALID_PARAMETER, message, written)
+        if value is None:
+            continue
+        if name in _IDLE and value not in _IDLE[name]:
+            raise RequestError(Kind.INVALID_PARAMETER, f"{name} is not supported. Leave it out.", value)
+        if found.setdefault(name, value) is not value and found[name] != value:
+            raise RequestError(Kind.INVALID_PARAMETER, f"{written} and {name} are one parameter. Send it once.")
+    return found
+
+
+def _stops(value: Any) -> tuple[str, ...]:
+    stops = value if isinstance(value, list) else [value]
+    if len(stops) > _MOST_STOPS or not all(isinstance(each, str) and 0 < len(each) <= _LONGEST_STOP for each in stops):
+        message = f"stop must be up to {_MOST_STOPS} strings, each of 1 to {_LONGEST_STOP} characters."
+        raise RequestError(Kind.INVALID_PARAMETER, message, value)
+    return tuple(map(mend, stops))

@@ -1,0 +1,109 @@
+"""Results and errors to bytes."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from safeserve.core.errors import Kind, Refusal, RequestError
+from safeserve.wire.dialects import by_keys, pipeline, profiles, torchserve_example
+from safeserve.wire.message import CSV, JSON, TEXT, Reply, Request
+
+dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.]*$)")
+_MOST_COMPARED_NUMBERS = 32_000_000  # Every vector is held until the last is done.
+_LEAST_BYTES = {CSV: len(",0.0\n")}
+_LEAST_JSON_BYTES = len('{"label":"","score":0.0},')
+
+
+def json_reply(value: Any, status: int = 200) -> Reply:
+    return Reply(status, JSON, dump(value).encode())
+
+
+def error_reply(error: RequestError, profile: str = profiles.PIPELINE, for_openai: bool = False) -> Reply:
+    """The SageMaker toolkit's keys, and Hugging Face's. OpenAI's clients show `error` only if it is an object."""
+    kind, text = error.kind, error.reply
+    status, error_type = kind.status, kind.error_type
+    if profile == profiles.TEI:
+        status, error_type = {400: 422}.get(status, status), error_type.replace("generation", "backend").capitalize()
+    body: dict[str, Any] = {
+        "code": status,
+        "type": kind.label,
+        "message": text,
+        "error": text,
+        "error_type": error_type,
+    }
+    if for_openai:
+        openai_type = "invalid_request_error" if status < 500 else "server_error"
+        body["error"] = {"message": text, "type": openai_type, "param": None, "code": kind.label}
+    headers = {"Retry-After": str(error.retry_after)} if isinstance(error, Refusal) else {}
+    return json_reply(body, status)._replace(headers=headers)
+
+
+def check_reply_can_fit(request: Request, labels: Sequence[str], limit: int, dimensions: int = 0) -> None:
+    """Refuses before the model runs, where even the shortest possible reply is too large."""
+    overhead = _LEAST_BYTES.get(request.reply_type, _LEAST_JSON_BYTES)
+    sizes = list(itertools.accumulate((length + overhead for length in sorted(map(len, labels))), initial=0))
+    if (least := sum(pipeline.least_bytes(record, sizes, dimensions) for record in request.records)) > limit:
+        raise _too_large(f"at least {least:,}", limit)
+    compared = sum(len(record.texts) for record in request.records if record.style.dialect == by_keys.SIMILARITY)
+    if compared * dimensions > _MOST_COMPARED_NUMBERS:
+        message = f"A request may compare {_MOST_COMPARED_NUMBERS // dimensions:,} sentences with this model. Split it."
+        raise RequestError(Kind.TOO_LARGE, message)
+
+
+def encode(request: Request, results: list[Any], limit: int) -> Reply:
+    if request.reply_type == TEXT:
+        text = torchserve_example.bare_reply(request.records[0], results[0])
+    elif request.reply_type == CSV:
+        text = to_csv(pipeline.rows(request.records, results))
+    else:
+        text = to_json(_values(request, results), request.reply_type)
+    cut = sum(each.truncated for each in results)  # Some shapes have no place to say so.
+    warning = f"{cut:,} of the {len(results):,} texts were cut to the model's limit." if cut else ""
+    return sized(text, request.reply_type, limit)._replace(warning=warning)
+
+
+def sized(text: str, content_type: str, limit: int) -> Reply:
+    check_size(len(body := text.encode(errors="replace")), limit)
+    return Reply(200, content_type + "; charset=utf-8" * content_type.startswith("text/"), body)
+
+
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise _too_large(f"{size:,}", limit)
+
+
+def to_json(values: Any, content_type: str) -> str:
+    return dump(values) if content_type == JSON else "".join(dump(value) + "\n" for value in values)
+
+
+def to_csv(rows: Iterable[list[Any]]) -> str:
+    """A spreadsheet would run a text that starts like a formula, so such a text gets an apostrophe."""
+
+    def cell(value: Any) -> str:
+        text = "'" + value if isinstance(value, str) and _FORMULA.match(value) else str(value)
+        # The csv module would leave a carriage return bare, since it is not in the line ending.
+        return '"' + text.replace('"', '""') + '"' if re.search('[",\r\n]', text) else text
+
+    return "".join((",".join(map(cell, row)) or '""') + "\n" for row in rows)
+
+
+def _too_large(size: str, limit: int) -> RequestError:
+    message = f"The reply would have {size} bytes; the limit is {limit:,} (max_reply_bytes). "
+    return RequestError(Kind.TOO_LARGE, message + "Send fewer texts, or ask for less about each.")
+
+
+def _values(request: Request, results: list[Any]) -> Any:
+    """One JSON value, or one for each line."""
+    remaining, lines = iter(results), []
+    for record in request.records:
+        own = list(itertools.islice(remaining, len(record.texts)))
+        if (value := pipeline.of_keyed(record, own)) is None:
+            each = [pipeline.of_text(record, text, result) for text, result in zip(record.texts, own, strict=True)]
+            if not request.by_line:
+                return pipeline.of_body(record, each) if request.reply_type == JSON else each
+            value = each if record.is_list else each[0]
+        lines.append(value)
+    return lines[0] if request.reply_type == JSON and not request.by_line else lines
