@@ -67,7 +67,9 @@ def distilgpt2(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
             clients * _TOKENS / statistics.median(times[clients][name]),
             rounds.lead("", times[clients], _OURS, [name]),
         )
-        return f"{rate:.0f}" + (f"; reached {lead.median:.0%}" if name not in rivals else f"; {lead}" * (name != _OURS))
+        if name == _OURS:
+            return f"{rate:.0f}"
+        return f"{rate:.0f}; {lead}" if name in rivals else f"{rate:.0f}; reached {lead.median:.0%}"
 
     def same(name: str) -> str:
         return f"{sum(map(list.__eq__, written[name], written['generate']))} of {len(written[name])}"

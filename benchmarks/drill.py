@@ -244,7 +244,7 @@ def _target(model: Path, plain: bool, fake_gpu: bool, poison_id: int) -> Iterato
         home = Path(scratch)
         model = shutil.copytree(model, home / "model")
         env = {"PYTHONPATH": str(FAKES.resolve()), "FAULTS_DIR": scratch} if fake_gpu else {}
-        flags = ["--compile=cuda-graphs,eager", "--precision=float32", "--batch-tokens=128"] * fake_gpu
+        flags = ["--compile=cuda-graphs,eager", "--precision=float32", "--batch-tokens=128"] if fake_gpu else []
         if plain:
             server = harness.plain_setfit(model, home, 1, 16, 5, env)
         else:

@@ -93,7 +93,9 @@ def _compare(
 
     rows = [
         [
-            f"{_OURS} ({rivals[name].about}{', the default' * (name == _OURS)})" if name in (_OURS, *more) else name,
+            f"{_OURS} ({rivals[name].about}{', the default' if name == _OURS else ''})"
+            if name in (_OURS, *more)
+            else name,
             f"{cosines[name]:.6f}" if name in rivals else "",
             *(cell(work, name) for work in works),
         ]

@@ -75,7 +75,8 @@ def alive(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
     found = []
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            found += [process] * (process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
     return found
 
 
@@ -153,12 +154,13 @@ class Server:
             raise TimeoutError(f"{error}:\n{self.log[-3000:]}") from None
 
     def memory(self) -> tuple[float, float]:
-        """Megabytes: resident, summed without the spare; and proportional, which counts a shared page once, with it."""
+        """Megabytes: resident, without the fork server; and proportional, which counts a shared page once, with it."""
         resident = proportional = 0.0
         for member in self.family():
             with contextlib.suppress(psutil.Error):
                 usage = member.memory_full_info()
-                resident += usage.rss / 1e6 * (member.name() != "safeserve-spare")
+                if member.name() != "safeserve-fork":
+                    resident += usage.rss / 1e6
                 proportional += usage.pss / 1e6
         return resident, proportional
 

@@ -101,23 +101,23 @@ def sentence_transformers(model: Path, threads: int, home: Path, precision: str)
 def safeserve(model: Path, threads: int, home: Path, precision: str) -> Run:
     """The engine that a server would settle on, without the processes around it."""
     from safeserve.cli.check import climb
-    from safeserve.core import jobs, settings, task_names
+    from safeserve.core import jobs, options, settings, task_names
     from safeserve.engine import startup
     from safeserve.ipc import messages
 
     chosen = settings.Settings(threads=threads, precision=precision, task=task_names.EMBEDDING)
-    served = messages.Model(model, chosen)
-    status, findings = climb(served)
+    served = messages.ModelSpec(model, chosen)
+    status, report = climb(served)
     mode = status["mode"]
-    scheduler = startup.start(served, messages.Plan(mode, findings, findings.cache_folders[0]), lambda: None)[0]
+    scheduler = startup.start(served, messages.Plan(mode, report, report.cache_folders[0]), lambda: None)[0]
 
     def run(texts: list[str], batch: int) -> Any:
-        scheduler.add({0: jobs.Job(texts, [jobs.Embedding(pooled=True)] * len(texts))})
+        scheduler.add({0: jobs.Job(texts, [options.EmbedOptions(pooled=True)] * len(texts))})
         while not (done := scheduler.step().outcomes):
             pass
-        return [each.value for each in done[0].predictions]
+        return [each.vector for each in done[0].predictions]
 
-    run.__doc__ = f"{findings.traits.precision}, {mode}"
+    run.__doc__ = f"{report.info.precision}, {mode}"
     return run
 
 

@@ -105,9 +105,9 @@ def matrix_limit(precision: str) -> Callable[[int], float]:
     """Seconds for one multiplication and its addition: the best run of the fastest product here, on a warm cache."""
     rows, inputs, outputs = 192, 768, 3072
     x, weight, products = torch.randn(rows, inputs), torch.randn(outputs, inputs), []
-    if precision in ("float32", "int16") and Device().runs_kernel:
+    if precision in ("float32", "int16") and Device().runs_kernels:
         library.load(library.built(None))
-        layer = (linear.in_int16 if precision == "int16" else linear.PanelLinear)(weight, None)
+        layer = (linear.in_int16 if precision == "int16" else linear.KernelLinear)(weight, None)
         products.append((functools.partial(layer, x), rows * inputs * outputs))
     if precision != "int16":
         square = torch.randn(1024, 1024).to(getattr(torch, precision))
@@ -119,8 +119,8 @@ def bandwidth_limit() -> Callable[[int], float]:
     """Seconds to read a byte from memory, by whichever of torch's sum and our kernel reads faster."""
     block = torch.ones(100_000, 768)
     readers = [block.sum]
-    if Device().runs_kernel:
+    if Device().runs_kernels:
         library.load(library.built(None))
-        layer = linear.PanelLinear(block, None)
+        layer = linear.KernelLinear(block, None)
         readers.append(lambda: layer(block[:1]))
     return lambda _: min(_quickest(each, 3) for each in readers) / block.nbytes

@@ -66,7 +66,7 @@ def refusals(server: harness.Server) -> None:
 
 
 def over_time(server: harness.Server, texts: list[str], requests: int) -> None:
-    print("\n| Requests so far | Resident MB, without the spare |\n|---|---|")
+    print("\n| Requests so far | Resident MB, without the fork server |\n|---|---|")
     with harness.load(server.port, 32, texts) as calls:
         for mark in (requests // 10 * tenth for tenth in (1, 2, 4, 6, 8, 10)):
             harness.wait_for(lambda: len(calls) >= mark, 3600, "requests")  # noqa: B023

@@ -99,7 +99,7 @@ def throughput(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
         memory = {name: f"{server.memory()[1]:,.0f}" for name, server in servers.items()}
 
     def cells(name: str, clients: int) -> list[str]:
-        lead = f"; {rounds.lead('', times[clients], _OURS, [name])}" * (name != _OURS)
+        lead = f"; {rounds.lead('', times[clients], _OURS, [name])}" if name != _OURS else ""
         tail = statistics.quantiles(waits[name, clients], n=100)[-1]
         return [f"{1 / statistics.median(times[clients][name]):.0f}{lead}", f"{tail:.0f}"]
 

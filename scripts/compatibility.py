@@ -12,9 +12,9 @@ WORDS = {"reduce-overhead": "all", "cuda-graphs": "no Triton", None: "none"}
 
 
 def verdict(torch: str, driver: int, sm: int) -> str:
-    checkup = doctor.predict(what_if.imagine(sm, str(driver), torch), "cuda")
+    checkup = doctor.predict(what_if.describe_stack(sm, str(driver), torch), "cuda")
     best = next((each.mode for each in checkup.verdicts if each.works), None)
-    return WORDS[best] + "?" * bool(checkup.warnings and WORDS[best] == "all")
+    return "all?" if WORDS[best] == "all" and checkup.warnings else WORDS[best]
 
 
 def table(title: str, head: list[object], rows: list[list[object]]) -> str:

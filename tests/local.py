@@ -1,49 +1,79 @@
-"""A body in and a reply out, through the real wire and a real first engine, with no process or host between them."""
+"""A real first engine inside the test's own process, with no supervisor or host around it."""
 
+import collections
+import itertools
 import json
 
 from safeserve.checkpoint.folder import inspect
-from safeserve.core.errors import RequestError
+from safeserve.core.jobs import Result
 from safeserve.core.settings import Settings
 from safeserve.engine import startup
-from safeserve.ipc.messages import Model, Plan
-from safeserve.wire import render
-from safeserve.wire.dialects import tgi
+from safeserve.ipc.messages import ModelSpec, Plan
+from safeserve.service.hooks import Hooks
+from safeserve.service.metrics import Metrics
+from safeserve.service.service import Service
 from safeserve.wire.message import JSON, Incoming, Part
-from safeserve.wire.parse import decode
 
 
-class Local:
+class Engine:
+    """Takes jobs. The keywords are settings."""
+
     def __init__(self, folder, plan=None, **chosen):
+        self.folder, self.beats = folder, []
         checkpoint = inspect(folder)
         defaults = {"precision": "float32", "threads": 1, "cache_dir": f"{folder}-cache"}
-        flags = {name: str(value) for name, value in (defaults | chosen).items()}
-        self.settings = Settings(**checkpoint.chosen({}, flags))
-        self.model = Model(checkpoint.root, self.settings)
-        self.scheduler, ready = startup.start(self.model, plan or Plan("eager"), lambda: None)
-        self.findings, self.traits = ready.findings, ready.findings.traits
+        self.settings = Settings(**checkpoint.chosen({}, defaults | chosen))
+        self.model = ModelSpec(checkpoint.root, self.settings)
+        self.scheduler, ready = startup.start(self.model, plan or Plan("eager"), lambda: self.beats.append(None))
+        self.startup_report, self.info = ready.startup_report, ready.startup_report.info
+
+    def run(self, jobs, every=1):
+        """One job joins every so many steps. The outcomes come back by place, in the order that they were finished."""
+        waiting, done, step = collections.deque(enumerate(jobs)), {}, 0
+        while waiting or not self.scheduler.idle:
+            if waiting and step % every == 0:
+                self.scheduler.add(dict([waiting.popleft()]))
+            done |= self.scheduler.step().outcomes
+            step += 1
+        return done
+
+
+class _InProcessSupervisor:
+    """What the service needs of a supervisor. A job is run when it is collected."""
+
+    model_version, speed = "local", None
+
+    def __init__(self, engine):
+        self._engine, self._jobs, self._numbers = engine, {}, itertools.count(1)
+
+    def wait_until_ready(self):
+        return self._engine.info
+
+    def submit(self, jobs):
+        numbered = {next(self._numbers): job for job in jobs}
+        self._jobs |= numbered
+        return list(numbered)
+
+    def collect(self, wanted, seconds):
+        jobs = {number: self._jobs.pop(number) for number in wanted}
+        return {number: self._engine.run([job])[0] if job.texts else Result([], 0) for number, job in jobs.items()}
+
+    def cancel(self, number):
+        self._jobs.pop(number, None)
+
+
+class Local(Engine):
+    """Takes bodies, through the real service."""
+
+    def __init__(self, folder, plan=None, **chosen):
+        super().__init__(folder, plan, **chosen)
+        self._service = Service(_InProcessSupervisor(self), self.settings, Metrics(), Hooks(None))
 
     def send(self, body, content_type=JSON, **headers):
         body = body if isinstance(body, str) else json.dumps(body)
         headers = {"content-type": content_type} | {name.replace("_", "-"): value for name, value in headers.items()}
-        try:
-            request = decode(Incoming({"body": Part(body.encode())}, headers), self.settings, self.traits.task)
-            results = self._run(request.job())
-            if self.traits.budgets:
-                return tgi.reply(request, results, "id", self.settings.max_reply_bytes)
-            return render.encode(request, results, self.settings.max_reply_bytes)
-        except RequestError as error:
-            return render.error_reply(error)
-
-    def _run(self, job):
-        if not job.texts:
-            return []
-        self.scheduler.add({1: job})
-        while not (done := self.scheduler.step().outcomes):
-            pass
-        if isinstance(done[1], RequestError):
-            raise done[1]
-        return done[1].predictions
+        replies = self._service.open({"id": Incoming({"body": Part(body.encode())}, headers)})
+        return (replies or self._service.collect(None))["id"]
 
     def __call__(self, body, status=200, **options):
         reply = self.send(body, **options)

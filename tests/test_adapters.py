@@ -15,7 +15,7 @@ import models
 from local import Local
 from references import assert_close
 from safeserve.checkpoint.folder import inspect
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 
 TEXTS = models.texts(5)
 RAW = {"inputs": TEXTS, "return_all_scores": True, "function_to_apply": "none"}
@@ -74,7 +74,7 @@ def test_an_unmerged_dump_is_merged_if_its_config_is_there(base, tmp_path, dora)
     for part in (model.config, models.tokenizer()):
         part.save_pretrained(folder)
     save_file(model.state_dict(), folder / "model.safetensors")
-    with pytest.raises(StartError, match=r"unmerged LoRA adapter.*merge_and_unload"):
+    with pytest.raises(FatalError, match=r"unmerged LoRA adapter.*merge_and_unload"):
         inspect(folder)
     model.peft_config["default"].save_pretrained(folder)
     assert_same_logits(folder, model)
@@ -88,7 +88,7 @@ def test_an_adapter_whose_targets_match_the_head_that_it_trains_whole(tmp_path):
 
 def test_an_adapter_beside_full_weights_is_not_guessed_at(base, tmp_path):
     (model := classifier(base)).save_pretrained(folder := shutil.copytree(base, tmp_path / "m"))
-    with pytest.raises(StartError, match="may or may not have it merged"):
+    with pytest.raises(FatalError, match="may or may not have it merged"):
         inspect(folder)
     models.edit_json(folder / "adapter_config.json", base_model_name_or_path=".")
     assert_same_logits(folder, model)
@@ -98,10 +98,10 @@ def test_an_archive_holds_the_merged_model_and_needs_neither_base_nor_peft(base,
     (model := classifier(shutil.copytree(base, tmp_path / "base"))).save_pretrained(tmp_path / "m")
     unpacked = hosts.unpacked(tmp_path / "m", tmp_path)
     monkeypatch.setitem(sys.modules, "peft", None)
-    with pytest.raises(StartError, match="peft is not installed"):
+    with pytest.raises(FatalError, match="peft is not installed"):
         Local(tmp_path / "m")
     shutil.rmtree(tmp_path / "base")
-    with pytest.raises(StartError, match=f"only an adapter, and its base model, {tmp_path}/base, is neither"):
+    with pytest.raises(FatalError, match=f"only an adapter, and its base model, {tmp_path}/base, is neither"):
         inspect(tmp_path / "m")
     assert not list(unpacked.glob("adapter_*"))
     assert_same_logits(unpacked, model)
@@ -118,15 +118,15 @@ def test_an_adapter_that_would_leave_weights_random_or_does_not_fit_is_refused(b
         save_file(
             {name: each for name, each in weights.items() if dropped not in name}, folder / "adapter_model.safetensors"
         )
-        with pytest.raises(StartError, match=cause):
+        with pytest.raises(FatalError, match=cause):
             Local(folder)
     save_file(weights, folder / "adapter_model.safetensors")
     wider = models.save_classifier(tmp_path / "wider", head=None, hidden_size=64)
     models.edit_json(folder / "adapter_config.json", base_model_name_or_path=str(wider))
-    with pytest.raises(StartError, match="does not fit"):
+    with pytest.raises(FatalError, match="does not fit"):
         Local(folder)
     models.edit_json(folder / "adapter_config.json", peft_type="PROMPT_TUNING")
-    with pytest.raises(StartError, match="only LoRA and DoRA"):
+    with pytest.raises(FatalError, match="only LoRA and DoRA"):
         inspect(folder)
 
 
@@ -194,5 +194,5 @@ def test_a_bitsandbytes_save_is_expanded(tmp_path, options):
             name: each.clone() for name, each in load_file(folder / "model.safetensors").items() if "_state" not in name
         }
         save_file(kept, folder / "model.safetensors")
-        with pytest.raises(StartError, match=r"bitsandbytes, and lacks some of the scales.*merge_and_unload"):
+        with pytest.raises(FatalError, match=r"bitsandbytes, and lacks some of the scales.*merge_and_unload"):
             inspect(folder)

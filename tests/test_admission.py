@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeserve.core.errors import Refusal
-from safeserve.core.jobs import Decoding, Options, Result, Tagging
+from safeserve.core.jobs import Result
+from safeserve.core.options import ClassifyOptions, EntityOptions, SamplingParams
 from safeserve.core.settings import Settings
 from safeserve.engine.speed import Speedometer
 from safeserve.hosts import callers
@@ -97,13 +98,13 @@ def test_work_counts_what_the_model_will_do():
         return admission.estimate_work(Request([Record([text], options)]))
 
     admission = Admission(Settings(), 100)
-    assert work("a" * 10**6, Options()) == work("a" * 1000, Options()) == 100
-    assert work("a" * 10**6, Tagging()) > 10**5
+    assert work("a" * 10**6, ClassifyOptions()) == work("a" * 1000, ClassifyOptions()) == 100
+    assert work("a" * 10**6, EntityOptions()) > 10**5
     for _ in range(40):
         admission.admit("a", 10, 1, None, 0)
-        admission.release("a", 1, Result([None, None], 5, generated=20))
+        admission.release("a", 1, Result([None, None], 5, generated_tokens=20))
     asked = [{"max_new_tokens": 4096}, {"max_new_tokens": 3}, {"min_new_tokens": 50}]
-    assert [round(work("a", Decoding(each, count=2))) for each in asked] == [20, 6, 100]
+    assert [round(work("a", SamplingParams(each, count=2))) for each in asked] == [20, 6, 100]
 
 
 @pytest.fixture

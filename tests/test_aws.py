@@ -19,7 +19,7 @@ from conftest import assert_right
 from safeserve.aws import endpoint, images
 from safeserve.cli import check
 from safeserve.cli.main import main
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.launcher.address import free_port
 
 ROLE = "arn:aws:iam::123456789012:role/SageMaker"
@@ -202,7 +202,7 @@ def test_the_host_image_suits_the_containers_cuda(instance, image, cuda, ami):
 
 
 def test_an_image_whose_cuda_is_unknown_is_not_guessed_at():
-    with pytest.raises(StartError, match="give --cuda"):
+    with pytest.raises(FatalError, match="give --cuda"):
         images.choose_ami("ml.g5.xlarge", "mine:latest", None)
 
 

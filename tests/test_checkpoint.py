@@ -19,7 +19,7 @@ from references import assert_close
 from safeserve.checkpoint import identity
 from safeserve.checkpoint.folder import inspect
 from safeserve.cli.main import main
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 
 BODY = {"inputs": models.texts(6), "top_k": None}
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
@@ -156,7 +156,7 @@ def test_preflight_names_the_file_and_the_fault(tiny, setfit, tmp_path, capfd, c
     folder = shutil.copytree(tiny if cause in REFUSED else setfit, tmp_path / "model")
     for fault in (REFUSED | REFUSED_SETFIT)[cause]:
         fault(folder)
-    with pytest.raises(StartError):  # so no engine is needed to find it
+    with pytest.raises(FatalError):  # so no engine is needed to find it
         inspect(folder).chosen({})
     assert main(["check", str(folder), "--json"]) == 1
     output, log = capfd.readouterr()
@@ -205,12 +205,12 @@ def test_preflight_imports_no_tensor_library(folder):
         ),
     ],
 )
-def test_what_is_unambiguous_is_mended(folder, expected, faults, said):
+def test_what_is_unambiguous_is_repaired(folder, expected, faults, said):
     for fault in faults:
         fault(folder)
     served = Local(folder)
     assert_close(served(BODY), expected)
-    assert [said in each for each in served.traits.warnings] == [True] * bool(said)
+    assert [said in each for each in served.info.warnings] == [True] * bool(said)
 
 
 @pytest.mark.parametrize(
@@ -233,17 +233,17 @@ def test_what_is_unambiguous_is_mended(folder, expected, faults, said):
 )
 def test_loading_refuses_what_headers_cannot_show(folder, fault, cause):
     fault(folder)
-    with pytest.raises(StartError, match=cause):
+    with pytest.raises(FatalError, match=cause):
         Local(folder)
 
 
 def test_an_unfitted_head_and_too_few_labels_are_refused(setfit, tmp_path):
     folder = shutil.copytree(setfit, tmp_path / "m")
     models.edit_json(folder / "config_setfit.json", labels=["a", "b"])
-    with pytest.raises(StartError, match="has 2 labels, and the head predicts classes 0 to 2"):
+    with pytest.raises(FatalError, match="has 2 labels, and the head predicts classes 0 to 2"):
         Local(folder)
     joblib.dump(LogisticRegression(), folder / "model_head.pkl")
-    with pytest.raises(StartError, match=r"model_head.pkl cannot predict \(NotFittedError"):
+    with pytest.raises(FatalError, match=r"model_head.pkl cannot predict \(NotFittedError"):
         Local(folder)
     assert len(Local(folder, task="feature-extraction")({"inputs": "a"})[0]) == 16
 
@@ -263,7 +263,7 @@ def test_a_models_own_code_runs_only_when_that_is_asked_for(folder, expected, tm
     (folder / "own.py").write_text(OWN_CODE.format(mark=str(mark := tmp_path / "ran")))
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForSequenceClassification": "own.OwnForSequenceClassification"}
     models.edit_json(folder / "config.json", model_type="own", auto_map=classes)
-    with pytest.raises(StartError, match="set trust_remote_code"):
+    with pytest.raises(FatalError, match="set trust_remote_code"):
         Local(folder)
     assert not mark.exists()
     assert_close(Local(folder, trust_remote_code=True)(BODY), expected)
@@ -290,7 +290,7 @@ def test_a_file_that_would_be_read_in_place_of_a_proven_one_is_refused(tiny, tmp
     folder = shutil.copytree(tiny, tmp_path / "copy")
     proven = identity.take(inspect(folder))
     (folder / "index_to_name.json").write_text("{}")
-    with pytest.raises(StartError, match=r"index_to_name\.json has been added"):
+    with pytest.raises(FatalError, match=r"index_to_name\.json has been added"):
         identity.check_no_new_files(proven, inspect(folder))
-    with pytest.raises(StartError, match="changed while the model was being loaded"), identity.unchanged(proven):
+    with pytest.raises(FatalError, match="changed while the model was being loaded"), identity.unchanged(proven):
         (folder / "config.json").write_text("{}")

@@ -19,9 +19,10 @@ import transformers
 from sklearn.linear_model import LogisticRegression
 
 from conftest import FAULTS
-from safeserve.core.jobs import Decoding, Job, Options
+from safeserve.core.jobs import Job
+from safeserve.core.options import ClassifyOptions, SamplingParams
 from safeserve.core.settings import Settings
-from safeserve.ipc.messages import Model
+from safeserve.ipc.messages import ModelSpec
 from safeserve.supervisor.supervisor import Supervisor
 
 REAL = pytest.param("real", marks=pytest.mark.gpu)
@@ -82,7 +83,7 @@ def serving(folder, device, monkeypatch, modes, faults=False, **chosen):
     if device == "fake" or faults:
         monkeypatch.setenv("FAULTS_DIR", str(folder))
     chosen = {"precision": "float32", "threads": 1, "cache_dir": str(folder / "cache"), "batch_tokens": 128} | chosen
-    supervisor = Supervisor(Model(folder, Settings(compile=(*modes, "eager"), device="cuda", **chosen)))
+    supervisor = Supervisor(ModelSpec(folder, Settings(compile=(*modes, "eager"), device="cuda", **chosen)))
     try:
         supervisor.wait_until_ready()
         deadline = time.monotonic() + 400
@@ -102,7 +103,7 @@ def answers(supervisor, jobs):
 
 
 def probabilities(supervisor, texts=TEXTS):
-    jobs = [Job([text], [Options(top_k=None, ranked=False)]) for text in texts]
+    jobs = [Job([text], [ClassifyOptions(top_k=None, ranked=False)]) for text in texts]
     return [[score for _, score in each.scores] for each in answers(supervisor, jobs)]
 
 
@@ -135,7 +136,9 @@ def test_each_mode_generates_as_the_stock_model_does(device, mode, tmp_path, mon
     model, tokenizer = save(transformers.LlamaForCausalLM(config), tmp_path)
     with serving(tmp_path, device, monkeypatch, [mode], max_batch_total_tokens=500) as supervisor:
         assert_passed_its_probe(supervisor)
-        jobs = [Job([text], Decoding({"max_new_tokens": 3 + place}).copies()) for place, text in enumerate(TEXTS[:11])]
+        jobs = [
+            Job([text], SamplingParams({"max_new_tokens": 3 + place}).copies()) for place, text in enumerate(TEXTS[:11])
+        ]
         for place, completion in enumerate(answers(supervisor, jobs)):
             inputs = tokenizer(TEXTS[place], return_tensors="pt")
             expected = model.generate(**inputs, max_new_tokens=3 + place)[0, inputs.input_ids.shape[1] :]

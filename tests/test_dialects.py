@@ -207,7 +207,7 @@ def test_a_cut_text_is_reported_where_the_body_has_no_place_for_it(served):
 def test_other_architectures_match_the_pipeline(tmp_path, family, head, task, layout):
     more = {"pad_token_id": 0, "local_attention": 16} if family == "modernbert" else {}
     served = Local(folder := models.save_classifier(tmp_path / "m", family, 60, head, **more))
-    assert (served.traits.task, served.traits.layout) == (task, layout or served.traits.layout)
+    assert (served.info.task, served.info.layout) == (task, layout or served.info.layout)
     texts = [f"{text} [MASK]" for text in TEXTS]
     assert_close(served({"inputs": texts}), transformers.pipeline(task, str(folder), device="cpu")(texts))
 
@@ -256,7 +256,7 @@ def test_the_modes_of_torchserves_example(saved, served, tmp_path):
 
 @given(st.integers(1, 300), st.integers(8, 64), st.integers(0, 2), st.sampled_from([None, "why is"]))
 def test_windows_cover_every_token_within_the_limit(served, words, limit, share, question):
-    prepare = served("tagger").scheduler._runner.task.prepare
+    prepare = served("tagger").scheduler._runner.task.tokenizer
     covered = windows.cover(prepare, " ".join(map(str, range(words))), 10_000, question)
     overlap = (covered.room(limit) - 1) * share // 2
     spans = covered.spans(limit, overlap, "stride", 10_000)

@@ -16,13 +16,14 @@ from hypothesis import strategies as st
 
 import models
 from safeserve.checkpoint.folder import inspect
-from safeserve.core.jobs import Job, Options
+from safeserve.core.jobs import Job
+from safeserve.core.options import ClassifyOptions
 from safeserve.core.settings import Settings
 from safeserve.engine import main, startup
 from safeserve.engine.heartbeat import Heartbeat
 from safeserve.engine.threads import CoreWait, ThreadGovernor
 from safeserve.ipc.channel import Channel
-from safeserve.ipc.messages import Answers, Cancel, Model, Plan, Work
+from safeserve.ipc.messages import Cancel, ModelSpec, Plan, StepResult, Work
 
 
 @contextlib.contextmanager
@@ -82,7 +83,7 @@ class Endless:
     def step(self):
         self.steps.append(set(self.jobs))
         self.turns.acquire()
-        return Answers({})
+        return StepResult({})
 
 
 @contextlib.contextmanager
@@ -124,7 +125,7 @@ def test_an_engine_whose_last_request_is_cancelled_says_that_it_is_alive():
         pump(ours, lambda _: scheduler.steps)
         ours.send(Cancel(1))
         scheduler.turns.release()
-        assert pump(ours, lambda heard: len(heard) == 2) == [Answers({})] * 2
+        assert pump(ours, lambda heard: len(heard) == 2) == [StepResult({})] * 2
         assert len(scheduler.steps) == 1
 
 
@@ -140,8 +141,10 @@ def test_heartbeats_are_spaced_out(monkeypatch):
 def test_an_eager_encoder_sends_a_heartbeat_from_every_layer(tmp_path):
     folder, beats = models.save_classifier(tmp_path / "m", num_hidden_layers=12), []
     settings = Settings(precision="float32", threads=1, cache_dir=str(tmp_path / "cache"))
-    scheduler, ready = startup.start(Model(inspect(folder).root, settings), Plan("eager"), lambda: beats.append(None))
-    scheduler.add({1: Job(["my card"], [Options()])})
+    scheduler, ready = startup.start(
+        ModelSpec(inspect(folder).root, settings), Plan("eager"), lambda: beats.append(None)
+    )
+    scheduler.add({1: Job(["my card"], [ClassifyOptions()])})
     assert list(scheduler.step().outcomes) == [1]
     assert len(beats) >= 12
     assert ready.slowest_step > 0

@@ -1,8 +1,6 @@
 """Generators of many families against generate(), through the engine's real start and scheduler."""
 
-import collections
 import functools
-import json
 import re
 
 import pytest
@@ -12,47 +10,27 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import models
-from safeserve.checkpoint.folder import inspect
-from safeserve.core.errors import RequestError, StartError
-from safeserve.core.jobs import Decoding, Job
-from safeserve.core.settings import Settings
-from safeserve.engine import startup
-from safeserve.engine.decoder.generate_fallback import Stock
+from local import Engine
+from safeserve.core.errors import FatalError, RequestError
+from safeserve.core.jobs import Chat, Job
+from safeserve.core.options import SamplingParams
+from safeserve.engine.decoder.generate_fallback import GenerateFallback
 from safeserve.engine.decoder.sampling import Sampler
-from safeserve.engine.decoder.sequence import Continuation, Detokenizer
-from safeserve.ipc.messages import Model, Plan
+from safeserve.engine.decoder.sequence import Detokenizer, Sequence
 
 PROMPTS = models.texts(10, longest=14)
 
 
 def job(*texts, resume=(), **parameters):
-    own = {name: parameters.pop(name) for name in list(parameters) if name in Decoding.__dataclass_fields__}
-    copies = Decoding(parameters, **own).copies()
+    own = {name: parameters.pop(name) for name in list(parameters) if name in SamplingParams.__dataclass_fields__}
+    copies = SamplingParams(parameters, **own).copies()
     return Job([text for text in texts for _ in copies], copies * len(texts), resume)
 
 
-class Engine:
-    def __init__(self, folder, **chosen):
-        self.folder = folder
-        chosen = inspect(folder).chosen({}) | {"threads": 1, "cache_dir": f"{folder}-cache"} | chosen
-        self.beats = []
-        model = Model(folder, Settings(**chosen))
-        self.scheduler, ready = startup.start(model, Plan("eager"), lambda: self.beats.append(None))
-        self.traits = ready.findings.traits
-
+class Generator(Engine):
     @functools.cached_property
     def reference(self):
         return models.Reference(self.folder)
-
-    def run(self, jobs, every=1):
-        """One job joins every so many steps. The outcomes come back in the order that they were finished."""
-        waiting, done, step = collections.deque(enumerate(jobs)), {}, 0
-        while waiting or not self.scheduler.idle:
-            if waiting and step % every == 0:
-                self.scheduler.add(dict([waiting.popleft()]))
-            done |= self.scheduler.step().outcomes
-            step += 1
-        return done
 
     def __call__(self, text, **parameters):
         outcome = self.run([job(text, **parameters)])[0]
@@ -67,7 +45,7 @@ def engines(tmp_path_factory):
     @functools.cache
     def engine(family):
         folder = models.save_generator(tmp_path_factory.mktemp(family) / "m", family)
-        return Engine(folder, max_total_tokens=64, max_batch_prefill_tokens=12, max_batch_total_tokens=400)
+        return Generator(folder, max_total_tokens=64, max_batch_prefill_tokens=12, max_batch_total_tokens=400)
 
     return engine
 
@@ -80,7 +58,7 @@ def gpt2(engines):
 @pytest.mark.parametrize("family", models.GENERATORS)
 def test_prompts_that_join_and_leave_get_generates_text(engines, family):
     engine = engines(family)
-    assert engine.traits.layout == ("generate" if family in ("gemma2", "bloom", "bart") else "pooled")
+    assert engine.info.layout == ("generate" if family in ("gemma2", "bloom", "bart") else "pooled")
     budgets = [3 + 5 * (place % 4) for place in range(len(PROMPTS))]
     done = engine.run([job(text, max_new_tokens=budget) for text, budget in zip(PROMPTS, budgets, strict=True)], 2)
     for place, (text, budget) in enumerate(zip(PROMPTS, budgets, strict=True)):
@@ -109,7 +87,7 @@ def test_the_checkpoints_generation_config_applies_unless_the_request_overrides_
     first, second = (token.id for token in gpt2(PROMPTS[0], max_new_tokens=2).tokens)
     folder = models.save_generator(tmp_path / "m", "gpt2")
     models.edit_json(folder / "generation_config.json", eos_token_id=[second, 50256], max_new_tokens=7)
-    engine = Engine(folder)
+    engine = Generator(folder)
     assert (len((ended := engine(PROMPTS[0])).tokens), ended.finish, ended.warnings) == (2, "eos_token", [])
     engine.assert_like_generate(PROMPTS[0], engine(PROMPTS[0], min_new_tokens=5), min_new_tokens=5)
     engine.assert_like_generate(PROMPTS[0], engine(PROMPTS[0], bad_words_ids=[[first]]), bad_words_ids=[[first]])
@@ -219,42 +197,42 @@ def test_no_lookup_is_ever_out_of_range(engines, family, jobs):
 
 
 def test_a_chinese_gpt2_beside_the_english_tokenizer_fails_the_start(tmp_path):
-    with pytest.raises(StartError, match=r"50,257 tokens, and the model's embedding has 21,128 rows"):
-        Engine(models.save_generator(tmp_path / "m", "gpt2", vocab_size=21128))
+    with pytest.raises(FatalError, match=r"50,257 tokens, and the model's embedding has 21,128 rows"):
+        Generator(models.save_generator(tmp_path / "m", "gpt2", vocab_size=21128))
 
 
 def test_a_chinese_gpt2_with_its_own_tokenizer_serves_though_its_config_names_id_50256(tmp_path):
     entries = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(chr(0x4E00 + place) for place in range(21123))]
     words = transformers.BertTokenizer(vocab={entry: place for place, entry in enumerate(entries)})
-    engine = Engine(models.save_generator(tmp_path / "m", "gpt2", words, vocab_size=21128))
-    assert any("eos_token_id is 50256" in warning for warning in engine.traits.warnings)
+    engine = Generator(models.save_generator(tmp_path / "m", "gpt2", words, vocab_size=21128))
+    assert any("eos_token_id is 50256" in warning for warning in engine.info.warnings)
     # One beam or row that ends before the others is what brings a pad id to the embedding.
     first = engine("你好", max_new_tokens=1).tokens[0].id
     done = engine.run([job("你好", "今天天气", max_new_tokens=9, eos_token_id=[first], num_beams=n) for n in (1, 3)])
     assert [len(each.tokens) for each in done[0].predictions] == [1, 9]
     assert all(each.text for each in done[1].predictions)
-    with pytest.raises(StartError, match=r"21,128 tokens, and the model's embedding has 50,257 rows"):
-        Engine(models.save_generator(tmp_path / "reverse", "gpt2", words))
+    with pytest.raises(FatalError, match=r"21,128 tokens, and the model's embedding has 50,257 rows"):
+        Generator(models.save_generator(tmp_path / "reverse", "gpt2", words))
 
 
 def test_added_tokens_without_rows_warn_at_the_start_and_are_refused_in_a_prompt(tmp_path):
     words = transformers.AutoTokenizer.from_pretrained(models.DISTILGPT2, pad_token="<pad>")
-    engine = Engine(models.save_generator(tmp_path / "m", "gpt2", words))
-    assert "1 added tokens have no embedding row" in engine.traits.warnings[0]
+    engine = Generator(models.save_generator(tmp_path / "m", "gpt2", words))
+    assert "1 added tokens have no embedding row" in engine.info.warnings[0]
     assert "holds token id 50,257" in engine("a <pad>").message
     assert len(engine("a", max_new_tokens=3, num_beams=2).tokens) == 3
 
 
 def test_a_decoder_start_that_has_no_row_fails_the_start(tmp_path):
-    with pytest.raises(StartError, match="decoder_start_token_id holds 60000"):
-        Engine(models.save_generator(tmp_path / "m", "t5", decoder_start_token_id=60000))
+    with pytest.raises(FatalError, match="decoder_start_token_id holds 60000"):
+        Generator(models.save_generator(tmp_path / "m", "t5", decoder_start_token_id=60000))
 
 
 def test_max_length_never_leaves_a_single_token_in_silence(tmp_path):
     folder = models.save_generator(tmp_path / "m", "gpt2")
     models.edit_json(folder / "generation_config.json", max_length=10)
     (folder / "setup_config.json").write_text('{"mode": "text_generation", "max_length": "10"}')
-    engine = Engine(folder)
+    engine = Generator(folder)
     assert [len(engine(" a" * length).tokens) for length in (1, 10, 30)] == [10, 10, 10]
     assert "takes 30 tokens, and max_length, which counts them, is 10" in engine(" a" * 30, max_length=10).message
 
@@ -262,8 +240,8 @@ def test_max_length_never_leaves_a_single_token_in_silence(tmp_path):
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_the_smallest_request_works_first_and_after_the_largest_in_the_smallest_cache(tmp_path, family):
     folder = models.save_generator(tmp_path / "m", family)
-    engine = Engine(folder, max_batch_total_tokens=128 if family == "t5" else 64, max_batch_prefill_tokens=1)
-    assert engine.traits.layout == "pooled"
+    engine = Generator(folder, max_batch_total_tokens=128 if family == "t5" else 64, max_batch_prefill_tokens=1)
+    assert engine.info.layout == "pooled"
     shapes = [("a", 1), (" a" * 32, 32), ("a", 1), ("a", 63), (" a" * 63, 1), ("a", 2)]
     done = engine.run([job(text, max_new_tokens=budget) for text, budget in shapes])
     for place, (text, budget) in enumerate(shapes):
@@ -294,8 +272,8 @@ def test_an_empty_prompt_starts_from_bos(gpt2):
     ],
 )
 def test_budgets_that_cannot_hold_fail_the_start(gpt2, chosen, cause):
-    with pytest.raises(StartError, match=cause):
-        Engine(gpt2.folder, **chosen)
+    with pytest.raises(FatalError, match=cause):
+        Generator(gpt2.folder, **chosen)
 
 
 @pytest.mark.parametrize("long", [{}, {"num_beams": 2}])
@@ -305,10 +283,10 @@ def test_a_short_request_passes_a_long_one_even_if_that_has_many_prompts(gpt2, l
 
 @pytest.mark.parametrize("family", ["gpt2", "bloom"])
 def test_a_short_request_never_waits_for_large_ones(engines, family):
-    engine = Engine(engines(family).folder, max_total_tokens=64, max_batch_total_tokens=4000)
+    engine = Generator(engines(family).folder, max_total_tokens=64, max_batch_total_tokens=4000)
     done = engine.run([*(job(*["a"] * 40, max_new_tokens=4) for _ in range(2)), job("a", max_new_tokens=2)])
     assert next(iter(done)) == 2
-    cramped = Engine(engines(family).folder, max_total_tokens=64, max_batch_total_tokens=128)
+    cramped = Generator(engines(family).folder, max_total_tokens=64, max_batch_total_tokens=128)
     done = cramped.run([*(job("a", max_new_tokens=63) for _ in range(3)), job("a", max_new_tokens=5)])
     assert list(done) == [3, 0, 1, 2]
 
@@ -318,8 +296,8 @@ def test_a_forced_eos_at_the_end_of_the_budget_is_a_length(engines):
 
 
 def test_a_special_token_can_be_a_stop_string(gpt2):
-    prompt = gpt2.scheduler._task.prepare("a", Decoding({"eos_token_id": [0]}, stop=("<|endoftext|>",)))
-    (text := Continuation(gpt2.scheduler._task, prompt, 0)).append(50256, None)
+    prompt = gpt2.scheduler._task.prepare("a", SamplingParams({"eos_token_id": [0]}, stop=("<|endoftext|>",)))
+    (text := Sequence(gpt2.scheduler._task, prompt, 0)).append(50256, None)
     assert text.finish == "stop_sequence"
 
 
@@ -328,17 +306,17 @@ def chat(tmp_path_factory):
     """Gives the prompt that a chat becomes, within 63 tokens, or within 44 if it has to be cut."""
     template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
     words = transformers.AutoTokenizer.from_pretrained(models.DISTILGPT2, chat_template=template)
-    task = Engine(models.save_generator(tmp_path_factory.mktemp("chat") / "m", "gpt2", words)).scheduler._task
+    task = Generator(models.save_generator(tmp_path_factory.mktemp("chat") / "m", "gpt2", words)).scheduler._task
 
     def prepare(*turns):
-        messages = json.dumps([{"role": role, "content": content} for role, content in turns])
-        prompt = task.prepare(messages, Decoding({"max_new_tokens": 20}, chat=True))
+        messages = Chat([{"role": role, "content": content} for role, content in turns])
+        prompt = task.prepare(messages, SamplingParams({"max_new_tokens": 20}))
         return words.decode(prompt.ids), prompt
 
     return prepare
 
 
-def test_a_chat_that_is_too_long_loses_its_oldest_text_and_keeps_its_template(chat):
+def test_a_chat_that_is_too_long_drops_its_oldest_messages_and_keeps_its_template(chat):
     turns = [("system", "rules"), ("user", " old" * 9), ("assistant", " reply"), ("user", " a" * 200 + " end")]
     text, prompt = chat(*turns)
     assert (len(prompt.ids), prompt.truncated) == (44, True)
@@ -372,7 +350,7 @@ def test_the_last_message_stays_whole_if_it_fits_and_is_never_emptied(chat, rule
 @pytest.mark.parametrize("family", ["llama", "t5", "bloom"])
 def test_a_long_prompt_sends_a_heartbeat_from_every_layer(tmp_path, family):
     folder = models.save_generator(tmp_path / "m", family, num_hidden_layers=6)
-    engine = Engine(folder, max_batch_prefill_tokens=63)
+    engine = Generator(folder, max_batch_prefill_tokens=63)
     engine(" a" * 60, max_new_tokens=1)
     assert len(engine.beats) >= 6
 
@@ -394,12 +372,14 @@ def test_a_sampler_that_raises_fails_only_its_own_request(gpt2, monkeypatch):
 
 def test_nan_fails_only_its_own_request_and_leaves_nothing_in_the_cache(tmp_path, monkeypatch):
     folder = models.save_generator(tmp_path / "m", "llama", tie_word_embeddings=False)
-    engine = Engine(folder)
+    engine = Generator(folder)
     engine.scheduler._task.model.get_input_embeddings().weight[_tokenizer(models.DISTILGPT2)(" volcano").input_ids] = (
         torch.nan
     )
-    unbatched, step = set(), Stock.step
-    monkeypatch.setattr(Stock, "step", lambda lane: unbatched.add(tuple(lane._text.prompt.ids)) or step(lane))
+    unbatched, step = set(), GenerateFallback.step
+    monkeypatch.setattr(
+        GenerateFallback, "step", lambda lane: unbatched.add(tuple(lane._sequence.prompt.ids)) or step(lane)
+    )
     done = engine.run([job(text, max_new_tokens=9) for text in (PROMPTS[0], "a volcano", *PROMPTS[1:4])], 2)
     assert len(unbatched) == 1
     assert done.pop(1).kind.status == 500
@@ -428,8 +408,8 @@ def test_out_of_memory_splits_the_step_and_blames_nobody(engines, family, monkey
 @pytest.mark.parametrize(("limit", "places"), [("1GiB", {"cpu"}), ("14MB", {"cpu", "disk"})])
 def test_model_parallel_places_layers_through_accelerate(tmp_path, limit, places):
     folder = models.save_generator(tmp_path / "m", "llama", num_hidden_layers=8, intermediate_size=4096)
-    engine = Engine(folder, model_parallel=True, max_memory=(f"cpu={limit}",))
+    engine = Generator(folder, model_parallel=True, max_memory=(f"cpu={limit}",))
     parameters = engine.scheduler._task.model.parameters()
     assert {"disk" if each.is_meta else "cpu" for each in parameters} == places
-    assert "model_parallel" in engine.traits.obstacle.cause
+    assert "model_parallel" in engine.info.obstacle.cause
     engine.assert_like_generate(PROMPTS[0], engine(PROMPTS[0], max_new_tokens=6), max_new_tokens=6)

@@ -17,8 +17,8 @@ import harness
 import hosts
 import models
 import references
+from safeserve.checkpoint.archive import PACKAGE
 from safeserve.cli.main import main
-from safeserve.hosts.manifest import PACKAGE
 
 PROMPTS = ["The capital of France is", "Once upon a time", "東京は日本の", "😀 😀 😀", *models.texts(8, longest=12)]
 CHAT = [{"role": "user", "content": "Name three colours."}]

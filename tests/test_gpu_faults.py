@@ -75,10 +75,10 @@ def test_a_lost_engine_loses_no_request(target, tiny, fault, engines):
     assert survives(target, tiny, fault) == engines
 
 
-def test_the_spare_is_replaced_too(target, tiny):
+def test_the_fork_server_is_replaced_too(target, tiny):
     def kill_both(target):
         engine = target.engine()
-        target.process("safeserve-spare").kill()
+        target.process("safeserve-fork").kill()
         engine.kill()
 
     assert survives(target, tiny, kill_both) == 1

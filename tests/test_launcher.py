@@ -64,7 +64,7 @@ def test_a_killed_worker_takes_its_engines_along_and_a_stuck_one_stops_the_serve
         children = worker.children(recursive=True)
         server.find("safeserve-eager").suspend()  # so that it cannot leave by itself
         worker.kill()
-        harness.wait_for(lambda: not harness.alive(children), 10, "the engine and the spare to end")
+        harness.wait_for(lambda: not harness.alive(children), 10, "the engine and the fork server to end")
         server.wait()
         assert_right(tiny, "my card", server.post({"inputs": "my card"}).json()[0])
         _assert_a_frozen_worker_stops(server)
@@ -100,7 +100,7 @@ def test_several_idle_workers_stop_without_waiting_out_the_drain(tiny, tmp_path)
 
 def test_a_killed_launcher_takes_everything_along(tiny, tmp_path):
     with harness.safeserve(tiny, tmp_path, env={"TMPDIR": str(tmp_path)}) as server:
-        harness.wait_for(lambda: server.find("safeserve-spare"), 120, "the spare")
+        harness.wait_for(lambda: server.find("safeserve-fork"), 120, "the fork server")
         family = server.family()
         server.process.kill()
         harness.wait_for(lambda: not harness.alive(family), 10, "every process to end")

@@ -188,7 +188,7 @@ import json, pathlib, sys
 sys.path.append({str(ROOT / "tests")!r})
 from local import Local
 served = [(Local(pathlib.Path(folder), precision=asked), body) for folder, asked, body in json.loads(sys.argv[1])]
-print(json.dumps([[each.traits.precision, each(body)] for each, body in served]))
+print(json.dumps([[each.info.precision, each(body)] for each, body in served]))
 """
 
 
@@ -204,7 +204,7 @@ def test_the_other_tasks_answer_alike_on_both_stacks(tmp_path):
         (saved("MaskedLM"), "float32", {"inputs": "my [MASK] is late"}),
         (entailer, "float32", {"inputs": long, "candidate_labels": "card, fee"}),
         (entailer, "float32", {"query": "where", "texts": TEXTS}),
-        (minilm, "int16" if Device().runs_kernel else "float32", {"inputs": TEXTS}),
+        (minilm, "int16" if Device().runs_kernels else "float32", {"inputs": TEXTS}),
     ]
     old, new = (run(python, ANSWER, json.dumps(cases)) for python in (OLD, harness.BIN / "python"))
     assert [precision for precision, _ in old] == [precision for _, precision, _ in cases]

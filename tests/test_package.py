@@ -16,7 +16,7 @@ import harness
 from conftest import ROOT, assert_right
 from safeserve.archives.source import open_model
 from safeserve.cli.main import main
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.launcher.address import free_port
 
 
@@ -93,7 +93,7 @@ def test_a_tar_with_a_changed_byte_is_refused(tiny, tmp_path):
     data = bytearray(path.read_bytes())
     data[len(data) * 2 // 3] ^= 1
     path.write_bytes(data)
-    with pytest.raises(StartError, match="cannot be unpacked"), open_model(str(path)):
+    with pytest.raises(FatalError, match="cannot be unpacked"), open_model(str(path)):
         pass
 
 
@@ -130,7 +130,7 @@ def test_a_tarred_folder_opens(tiny, tmp_path):
 def test_a_bad_archive_is_refused(tmp_path, name, content, cause):
     with zipfile.ZipFile(tmp_path / "m.mar", "w") as archive:
         archive.writestr(name, content)
-    with pytest.raises(StartError, match=cause), open_model(str(tmp_path / "m.mar")):
+    with pytest.raises(FatalError, match=cause), open_model(str(tmp_path / "m.mar")):
         pass
 
 

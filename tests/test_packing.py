@@ -2,14 +2,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeserve.engine.encoder.packing import Packer
-from safeserve.tasks.base import LAYOUTS
+from safeserve.core.layouts import ENCODER_LAYOUTS
 
 
 @st.composite
 def cases(draw):
     limit = draw(st.sampled_from([8, 48, 64, 100, 256, 512]))
     packer = Packer(
-        draw(st.sampled_from(LAYOUTS)),
+        draw(st.sampled_from(ENCODER_LAYOUTS)),
         limit,
         draw(st.sampled_from([1, 300, 8192])),
         draw(st.booleans()),

@@ -7,11 +7,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from safeserve.core.errors import Kind, RequestError
-from safeserve.core.jobs import Decoding, Job, Options, Result, Token
+from safeserve.core.errors import Failure, Kind, RequestError
+from safeserve.core.jobs import GeneratedToken, Job, Result
 from safeserve.core.modes import Need
+from safeserve.core.options import ClassifyOptions, SamplingParams
 from safeserve.core.settings import Settings
-from safeserve.ipc.messages import Answers, Beat, Built, Cancel, Exited, Failure, Findings, Ready, Traits, Work
+from safeserve.ipc.messages import Beat, Built, Cancel, Exited, ModelInfo, Ready, StartupReport, StepResult, Work
 from safeserve.supervisor.policy import Policy, Role
 from safeserve.supervisor.processes import Usage
 
@@ -22,8 +23,8 @@ class World:
 
     def __init__(self, cache, device="cpu", room=True, obstacles=(), remember=True, **chosen):
         folders = [cache / "first", cache / "second"]
-        traits = Traits("text-classification", "float32", "packed", 64)
-        self.findings = Findings(traits, device, 2, {}, obstacles, [], folders, room)
+        info = ModelInfo("text-classification", "float32", "packed", 64)
+        self.startup_report = StartupReport(info, device, 2, {}, obstacles, [], folders, room)
         self.plans, self.held, self.cpu, self.serving = {}, {}, {}, set()
         self.started, self.answers, self.jobs, self.now = [], [], {}, 0.0
         self.policy = Policy(Settings(**chosen), self, lambda *answer: self.answers.append(answer), 0.0, remember)
@@ -52,7 +53,7 @@ class World:
         self.policy.hear(number, message, self.now)
 
     def submit(self, *texts):
-        jobs = {len(self.jobs) + place: Job([text], [Options()]) for place, text in enumerate(texts)}
+        jobs = {len(self.jobs) + place: Job([text], [ClassifyOptions()]) for place, text in enumerate(texts)}
         self.jobs |= jobs
         self.policy.submit(jobs, self.now)
 
@@ -72,12 +73,12 @@ class World:
             self.tell(number, Built(cached=False))
         elif number not in self.serving:
             self.serving.add(number)
-            self.tell(number, Ready(self.findings, 2.0, *filter(None, [self.slowest_step])))
+            self.tell(number, Ready(self.startup_report, 2.0, *filter(None, [self.slowest_step])))
         elif any(job.texts == ["poison"] for job in self.held[number].values()):
             self.kill(number, signal.SIGSEGV)
         else:
             taken = list(self.held[number])[:most]
-            self.tell(number, Answers({each: Result(self.held[number].pop(each).texts, 1) for each in taken}))
+            self.tell(number, StepResult({each: Result(self.held[number].pop(each).texts, 1) for each in taken}))
 
     def settle(self):
         for _ in range(500):
@@ -244,7 +245,9 @@ def test_generations_share_an_engine_again_once_each_has_made_a_token(tmp_path):
     world, engine = _after_two_quick_kills(tmp_path)
     for count in range(1, 17):
         assert len(world.held[engine]) == count
-        world.tell(engine, Answers({}, {number: [Token(0, 1, "a", None, False)] for number in world.held[engine]}))
+        world.tell(
+            engine, StepResult({}, {number: [GeneratedToken(0, 1, "a", None, False)] for number in world.held[engine]})
+        )
     assert len(world.held[engine]) == 17
 
 
@@ -252,7 +255,7 @@ def test_long_requests_share_an_engine_again_once_each_has_run_for_a_second(tmp_
     world, engine = _after_two_quick_kills(tmp_path)
     for _ in range(16):
         world.wait(1)
-        world.tell(engine, Answers({}))
+        world.tell(engine, StepResult({}))
     assert len(world.held[engine]) == 17
 
 
@@ -262,7 +265,7 @@ def test_a_request_that_kills_engines_late_in_its_work_is_found_all_the_same(tmp
     for _ in range(30):
         if serving := world.policy.engine(Role.SERVING):
             world.wait(2)
-            world.tell(serving.number, Answers({}))
+            world.tell(serving.number, StepResult({}))
         world.advance(next(iter(world.plans)))
     outcomes = dict(world.answers)
     assert [type(outcomes[number]) for number in range(3)] == [Result, RequestError, Result]
@@ -270,7 +273,7 @@ def test_a_request_that_kills_engines_late_in_its_work_is_found_all_the_same(tmp
 
 def test_parameters_that_kill_engines_do_not_ban_their_text(tmp_path):
     def submit(number, **config):
-        world.policy.submit({number: Job(["poison"], Decoding(config).copies())}, world.now)
+        world.policy.submit({number: Job(["poison"], SamplingParams(config).copies())}, world.now)
 
     world = World(tmp_path).settle()
     submit(0, num_beams=16)

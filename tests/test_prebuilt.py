@@ -19,7 +19,7 @@ from safeserve.engine.device import Device
 from safeserve.engine.kernels import quantize
 
 NO_COMPILER = {"CXX": "/no/such/g++"}
-PRECISION = "int16" if Device().runs_kernel else "float32"
+PRECISION = "int16" if Device().runs_kernels else "float32"
 
 
 @pytest.fixture(scope="module")
@@ -83,8 +83,8 @@ def test_it_is_ignored_where_it_does_not_fit(unpacked, change, chosen, said):
     if change:
         change(*unpacked)
     served = Local(unpacked[0], **{"precision": PRECISION} | chosen)
-    assert served.findings.prebuilt is None
-    assert said in served.findings.warnings[-1]
+    assert served.startup_report.prebuilt is None
+    assert said in served.startup_report.warnings[-1]
     assert served({"inputs": "my card"})[0]["label"] in models.LABELS
 
 
@@ -92,7 +92,7 @@ def test_it_is_ignored_where_it_does_not_fit(unpacked, change, chosen, said):
 def test_only_the_instructions_make_a_cpu_another_kind(unpacked, monkeypatch, flag, fits):
     flags = machine.cpu_flags()
     monkeypatch.setattr(machine, "cpu_flags", lambda: [*flags, flag])
-    assert bool(Local(unpacked[0], precision=PRECISION).findings.prebuilt) == fits
+    assert bool(Local(unpacked[0], precision=PRECISION).startup_report.prebuilt) == fits
 
 
 def test_auto_keeps_the_archives_precision_whatever_it_would_measure(unpacked, monkeypatch):
@@ -101,7 +101,7 @@ def test_auto_keeps_the_archives_precision_whatever_it_would_measure(unpacked, m
     monkeypatch.setattr(Device, "lower_precisions", lambda _: ["bfloat16"])
     monkeypatch.setattr(quantize, "_FEW_WEIGHTS", 0)
     served = Local(unpacked[0], precision="auto", trust_remote_code=True)
-    assert (served.traits.precisions, served.findings.prebuilt.precision) == ([], "float32")
+    assert (served.info.precisions, served.startup_report.prebuilt.precision) == ([], "float32")
 
 
 def test_one_that_matches_and_does_not_load_leaves_eager_and_the_cause(unpacked, tmp_path):

@@ -27,7 +27,7 @@ from safeserve.engine.kernels.int8 import Int8Linear
 from safeserve.engine.modes import Aot
 from safeserve.ipc.messages import Plan
 
-needs_avx2 = pytest.mark.skipif(not Device().runs_kernel, reason="the kernel needs AVX2")
+needs_avx2 = pytest.mark.skipif(not Device().runs_kernels, reason="the kernel needs AVX2")
 each_width = pytest.mark.parametrize("compiler", ["g++", "g++ -mno-avx512f -mno-sse4a"], ids=["own", "Intel's AVX2"])
 TEXTS = ["How to create policy?", "Send me the PDF.", *models.texts(6)]
 
@@ -68,7 +68,7 @@ def test_the_kernel_gives_torchs_product(compiler, rows, outputs, inputs, kind, 
             each
         )
     with on_kernel(threads, compiler):
-        found = (linear.in_int16 if whole else linear.PanelLinear)(weight, bias)(x)
+        found = (linear.in_int16 if whole else linear.KernelLinear)(weight, bias)(x)
     bound = (2e-3 if whole else 2e-4) * x.double().norm(dim=1)[:, None] * weight.double().norm(
         dim=1
     ) + 1e-6 * bias.abs()
@@ -79,7 +79,7 @@ def test_the_kernel_gives_torchs_product(compiler, rows, outputs, inputs, kind, 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("dtype", [torch.int16, torch.int8])
 def test_the_kernel_keeps_a_nan_to_its_own_row(bad, dtype):
-    x, layer = torch.ones(3, 64), linear.PanelLinear(torch.ones(5, 64, dtype=dtype), None, torch.ones(5))
+    x, layer = torch.ones(3, 64), linear.KernelLinear(torch.ones(5, 64, dtype=dtype), None, torch.ones(5))
     x[1, 4] = bad
     with on_kernel(1):
         assert layer(x).isfinite().sum(dim=1).tolist() == [5, 0, 5]
@@ -116,10 +116,10 @@ def test_the_kernel_gives_onednns_int8_product(compiler, rows, outputs, inputs):
     with mock.patch.object(machine, "cpu_flags", lambda: ["avx2"]):  # for weights that need no VNNI
         layer = Int8Linear(weight, torch.randn(outputs), torch.randn(50, inputs) + 1, -1, on_gpu=False)
         expected = layer(x)
-        layer.lay_in_panels()
+        layer.use_kernels()
     with on_kernel(1, compiler):
         gaps = (layer(x) - expected).abs()
-    assert layer.laid_out
+    assert layer.on_kernels
     assert gaps.max() < 0.5  # An input halfway between two levels may go to either.
     assert gaps.median() < 1e-3
 
@@ -173,7 +173,7 @@ def test_one_slow_timing_does_not_settle_the_precision(tmp_path, monkeypatch, ti
     monkeypatch.setattr(probing, "race", lambda *_: [[next(left)]])
     monkeypatch.setattr(Device, "lower_precisions", lambda _: ["int16"])
     monkeypatch.setattr(quantize, "_FEW_WEIGHTS", 0)
-    assert Local(models.save_classifier(tmp_path / "m"), precision="auto").traits.precision == chosen
+    assert Local(models.save_classifier(tmp_path / "m"), precision="auto").info.precision == chosen
 
 
 @needs_avx2
@@ -191,8 +191,8 @@ def test_auto_puts_int16_before_bfloat16_except_on_amx(tmp_path, monkeypatch, fl
     monkeypatch.setattr(probing, "speedup", lambda *_: 2)
     monkeypatch.setattr(quantize, "_FEW_WEIGHTS", 0)
     monkeypatch.setenv("CXX", compiler)
-    traits = Local(models.save_classifier(tmp_path / "m", initializer_range=weights), precision="auto").traits
-    assert ([each.precision for each in traits.precisions], traits.precision) == (tried, tried[-1])
+    info = Local(models.save_classifier(tmp_path / "m", initializer_range=weights), precision="auto").info
+    assert ([each.precision for each in info.precisions], info.precision) == (tried, tried[-1])
 
 
 def test_the_polynomial_is_gelu():
@@ -207,17 +207,17 @@ def test_the_polynomial_is_gelu():
 @pytest.mark.parametrize(("precision", "most"), [pytest.param("int16", 0.005, marks=needs_avx2), ("int8", 0.2)])
 def test_an_encoder_reports_its_error_and_keeps_its_answers(demo, tmp_path, precision, most):
     served = Local(demo, precision=precision, cache_dir=tmp_path)
-    [trial] = served.traits.precisions
-    assert (served.traits.precision, trial.outcome) == (precision, "passed")
+    [trial] = served.info.precisions
+    assert (served.info.precision, trial.outcome) == (precision, "passed")
     assert 1e-5 < trial.error < most
-    assert f"{precision} moves the output by" in served.traits.warnings[0]
+    assert f"{precision} moves the output by" in served.info.warnings[0]
     for text, answer in zip(TEXTS, served({"inputs": TEXTS}), strict=True):
         assert_right(demo, text, answer, most / 10)
 
 
 def test_a_generator_in_int8_says_what_it_said_before(tmp_path):
     served = Local(models.downloaded(models.DISTILGPT2), precision="int8", cache_dir=tmp_path)
-    assert (served.traits.precision, served.traits.layout) == ("int8", "pooled")
+    assert (served.info.precision, served.info.layout) == ("int8", "pooled")
     [answer] = served({"inputs": "The President of the United", "max_new_tokens": 1})
     assert answer["generated_text"].endswith(" States")
 
@@ -230,15 +230,15 @@ def test_int8_that_is_too_far_off_leaves_no_trace_and_is_not_tried_again(tmp_pat
         folder, body = models.save_classifier(tmp_path / "m", initializer_range=2.0), {}
     monkeypatch.setattr(Device, "lower_precisions", lambda _: [])
     served = Local(folder, precision="int8")
-    assert served.traits.precision == "float32"
-    assert "int8 is not used, and the model runs in float32: it moves the output by" in served.traits.warnings[-1]
+    assert served.info.precision == "float32"
+    assert "int8 is not used, and the model runs in float32: it moves the output by" in served.info.warnings[-1]
     assert served({"inputs": TEXTS, **body}) == Local(folder)({"inputs": TEXTS, **body})
 
     tried = []
     monkeypatch.setattr(quantize, "Int8Linear", lambda *_: tried.append(1) or 1 / 0)
-    assert (Local(folder, precision="int8").traits.precisions[0].cached, tried) == (True, [])
+    assert (Local(folder, precision="int8").info.precisions[0].cached, tried) == (True, [])
     again = Local(folder, Plan("eager", remember=False), precision="int8")  # as `safeserve check` starts
-    assert (again.traits.precisions[0].cause, tried) == ("ZeroDivisionError: division by zero", [1])
+    assert (again.info.precisions[0].cause, tried) == ("ZeroDivisionError: division by zero", [1])
 
 
 @needs_avx2
@@ -246,8 +246,8 @@ def test_without_a_compiler_auto_keeps_float32(demo, tmp_path, monkeypatch):
     monkeypatch.setattr(Device, "lower_precisions", lambda _: [])
     monkeypatch.setenv("CXX", "/nonexistent")
     served = Local(demo, precision="auto", cache_dir=tmp_path)
-    assert (served.traits.precision, served.traits.kernel) == ("float32", b"")
-    assert "No working C++ compiler" in served.traits.precisions[0].cause
+    assert (served.info.precision, served.info.kernels) == ("float32", b"")
+    assert "No working C++ compiler" in served.info.precisions[0].cause
 
 
 @pytest.mark.large

@@ -6,41 +6,47 @@ import pytest
 import torch
 
 import models
-from safeserve.checkpoint.folder import inspect
+from local import Engine
 from safeserve.core.errors import Kind
-from safeserve.core.jobs import Job, Options, Result
+from safeserve.core.jobs import Job, Result
+from safeserve.core.options import ClassifyOptions
 from safeserve.core.settings import Settings
-from safeserve.engine.device import Device
-from safeserve.engine.encoder.model import Encoder
 from safeserve.engine.encoder.scheduler import Scheduler
-from safeserve.engine.interface import Setup
+from safeserve.engine.modes import Eager
 from safeserve.models import compat
 
 
 @pytest.fixture(scope="module")
 def runner(tiny):
-    settings = Settings(precision="float32", threads=1, batch_tokens=256, cache_dir=f"{tiny}-cache")
-    return Encoder(Setup(inspect(tiny).under(settings), Device(), settings)).eager
+    return Engine(tiny, batch_tokens=256).scheduler._runner
 
 
 def job(*texts):
-    return Job(list(texts), [Options()] * len(texts))
+    return Job(list(texts), [ClassifyOptions()] * len(texts))
 
 
-def finish(runner, jobs, eager=True):
+def schedule(runner):
+    return Scheduler(runner, lambda: None, Settings())
+
+
+def with_network(runner, network, compiled=False):
+    mode = Eager(network)
+    mode.compiled = compiled
+    return dataclasses.replace(runner, mode=mode)
+
+
+def finish(runner, jobs):
     """The outcomes, in the order that they came."""
-    scheduler, done = Scheduler(runner, eager, lambda: None), {}
+    scheduler, done = schedule(runner), {}
     scheduler.add(jobs)
     while not scheduler.idle:
         done |= scheduler.step().outcomes
     return done
 
 
-def with_nan_on(runner, word):
+def with_nan_on(runner, word, compiled=False):
     token = models.tokenizer().convert_tokens_to_ids(word)
-    return dataclasses.replace(
-        runner, forward=lambda grid: runner.forward(grid) * (torch.nan if token in grid[0] else 1)
-    )
+    return with_network(runner, lambda grid: runner.mode(grid) * (torch.nan if token in grid[0] else 1), compiled)
 
 
 def test_a_small_request_does_not_wait_for_a_large_one(runner):
@@ -58,10 +64,10 @@ def test_running_out_of_memory_splits_the_step_and_blames_nobody(runner):
     def cramped(grid):
         if grid[0].numel() > 40:
             raise torch.cuda.OutOfMemoryError("CUDA out of memory")
-        return runner.forward(grid)
+        return runner.mode(grid)
 
     jobs = {place: job(text) for place, text in enumerate(models.texts(30))}
-    done = finish(dataclasses.replace(runner, forward=cramped), jobs, eager=False)
+    done = finish(with_network(runner, cramped, compiled=True), jobs)
     assert [type(outcome) for outcome in done.values()] == [Result] * 30
 
 
@@ -74,11 +80,11 @@ def test_a_text_that_gives_nan_fails_only_its_own_request(runner):
 
 def test_a_fast_mode_that_fails_ends_its_engine(runner):
     with pytest.raises(FloatingPointError):
-        finish(with_nan_on(runner, "zebra"), {1: job("a zebra")}, eager=False)
+        finish(with_nan_on(runner, "zebra", compiled=True), {1: job("a zebra")})
 
 
 def test_requests_of_one_size_finish_one_after_another_and_not_all_at_the_end(runner):
-    scheduler, finished_at = Scheduler(runner, True, lambda: None), []
+    scheduler, finished_at = schedule(runner), []
     scheduler.add({number: job(*models.texts(60)) for number in range(10)})
     steps = 0
     while not scheduler.idle:
@@ -88,8 +94,8 @@ def test_requests_of_one_size_finish_one_after_another_and_not_all_at_the_end(ru
 
 
 def test_a_step_tokenizes_a_bounded_share_and_starts_with_the_smallest_request(runner, monkeypatch):
-    scheduler, read, counted = Scheduler(runner, True, lambda: None), runner.task.read, []
-    monkeypatch.setattr(runner.task, "read", lambda texts, options: counted.extend(texts) or read(texts, options))
+    scheduler, read, counted = schedule(runner), runner.task.tokenize, []
+    monkeypatch.setattr(runner.task, "tokenize", lambda texts, options: counted.extend(texts) or read(texts, options))
     scheduler.add({number: job(*models.texts(200)) for number in range(50)} | {50: job("short")})
     assert list(scheduler.step().outcomes) == [50]
     assert len(counted) <= 1024
@@ -100,7 +106,6 @@ def test_running_out_of_memory_while_choosing_the_layout_is_reported(tiny, monke
         raise torch.cuda.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(compat, "block_mask", cramped)
-    settings = Settings(precision="float32", threads=1)
-    traits = Encoder(Setup(inspect(tiny).under(settings), Device(), settings)).traits
-    assert traits.layout == "padded"
-    assert "The packed layout ran out of memory" in traits.warnings[0]
+    info = Engine(tiny).info
+    assert info.layout == "padded"
+    assert "The packed layout ran out of memory" in info.warnings[0]

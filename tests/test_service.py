@@ -13,7 +13,7 @@ import models
 from conftest import assert_right
 from safeserve.checkpoint.folder import inspect
 from safeserve.core.settings import Settings
-from safeserve.ipc.messages import Model
+from safeserve.ipc.messages import ModelSpec
 from safeserve.service.hooks import Hooks
 from safeserve.service.metrics import Metrics
 from safeserve.service.service import Service
@@ -25,7 +25,7 @@ class Served:
     def __init__(self, folder, **flags):
         flags = {"compile": "off", "precision": "float32"} | flags
         settings = Settings(**inspect(folder).chosen(os.environ, {name: str(each) for name, each in flags.items()}))
-        self.supervisor, self.metrics = Supervisor(Model(folder, settings)), Metrics()
+        self.supervisor, self.metrics = Supervisor(ModelSpec(folder, settings)), Metrics()
         self.service = Service(self.supervisor, settings, self.metrics, Hooks(None))
 
     def close(self):

@@ -4,7 +4,7 @@ import pytest
 
 from conftest import ROOT
 from safeserve.core import machine
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.core.settings import FIELDS, gather, to_environ, to_file
 
 
@@ -39,7 +39,7 @@ def test_values_as_people_write_them_survive_the_file_and_the_environment(tmp_pa
 )
 def test_a_bad_setting_is_named(tmp_path, file, variables, cause):
     (tmp_path / "safeserve.json").write_text(file)
-    with pytest.raises(StartError, match=cause):
+    with pytest.raises(FatalError, match=cause):
         gather(tmp_path, variables)
 
 

@@ -24,38 +24,29 @@ from sklearn.svm import SVC, LinearSVC
 import models
 import references
 from conftest import assert_right
-from local import Local
+from local import Engine, Local
 from safeserve.archives.source import open_model
 from safeserve.core import machine
-from safeserve.core.errors import Kind, StartError
-from safeserve.core.jobs import Job, Options
-from safeserve.core.settings import Settings
-from safeserve.engine import probing, startup
+from safeserve.core.errors import FatalError, Kind
+from safeserve.core.jobs import Job
+from safeserve.core.options import ClassifyOptions
+from safeserve.engine import probing
 from safeserve.engine.device import Device
 from safeserve.engine.kernels import quantize
-from safeserve.ipc.messages import Model, Plan
 
 TEXTS = [*models.texts(24), "", "   ", "word " * 400, "Ünïcödé 😀 مرحبا"]
-EVERY = Options(top_k=None, ranked=False)
+EVERY = ClassifyOptions(top_k=None, ranked=False)
 
 
-class Engine:
-    def __init__(self, folder, **chosen):
-        settings = Settings(**{"precision": "float32", "threads": 1, "cache_dir": f"{folder}-cache"} | chosen)
-        self.scheduler, ready = startup.start(Model(folder, settings), Plan("eager"), lambda: None)
-        self.traits = ready.findings.traits
-
+class Classifier(Engine):
     def __call__(self, texts, options=EVERY):
-        self.scheduler.add({1: Job(texts, [options] * len(texts))})
-        while not (done := self.scheduler.step().outcomes):
-            pass
-        return done[1]
+        return self.run([Job(texts, [options] * len(texts))])[0]
 
     def scores(self, texts):
         return np.array([[score for _, score in each.scores] for each in self(texts).predictions])
 
     def best(self, texts):
-        return [each.scores[0][0] for each in self(texts, Options()).predictions]
+        return [each.scores[0][0] for each in self(texts, ClassifyOptions()).predictions]
 
 
 @pytest.mark.parametrize(
@@ -76,8 +67,8 @@ class Engine:
 )
 def test_single_label_heads_match_setfit(tmp_path, head, targets):
     reference = models.save_setfit(tmp_path / "m", head, targets)
-    engine = Engine(tmp_path / "m")
-    assert engine.traits.layout == "packed"
+    engine = Classifier(tmp_path / "m")
+    assert engine.info.layout == "packed"
     np.testing.assert_allclose(engine.scores(TEXTS), reference.predict_proba(TEXTS, as_numpy=True), atol=1e-4)
     assert engine.best(TEXTS) == list(reference.predict(TEXTS))
 
@@ -85,7 +76,7 @@ def test_single_label_heads_match_setfit(tmp_path, head, targets):
 @pytest.mark.parametrize("head", [LinearSVC(), RidgeClassifier(), SVC(), SVC(decision_function_shape="ovo")], ids=repr)
 def test_a_head_without_probabilities_gives_its_own_label(tmp_path, head):
     reference = models.save_setfit(tmp_path / "m", head)
-    engine = Engine(tmp_path / "m")
+    engine = Classifier(tmp_path / "m")
     assert engine.best(TEXTS) == reference.predict(TEXTS)
     np.testing.assert_allclose(engine.scores(TEXTS).sum(axis=1), 1, atol=1e-5)
 
@@ -102,8 +93,8 @@ def test_a_head_without_probabilities_gives_its_own_label(tmp_path, head):
 )
 def test_multi_label_heads_score_each_label(tmp_path, head):
     reference = models.save_setfit(tmp_path / "m", head, "multi")
-    expected, engine = reference.predict_proba(TEXTS, as_numpy=True), Engine(tmp_path / "m")
-    assert engine.traits.labels == models.LABELS
+    expected, engine = reference.predict_proba(TEXTS, as_numpy=True), Classifier(tmp_path / "m")
+    assert engine.info.labels == models.LABELS
     np.testing.assert_allclose(engine.scores(TEXTS), expected[..., 1] if expected.ndim == 3 else expected, atol=1e-4)
 
 
@@ -121,8 +112,8 @@ def test_multi_label_heads_score_each_label(tmp_path, head):
 )
 def test_bodies_and_pooling_match_setfit(tmp_path, shape):
     reference = models.save_setfit(tmp_path / "m", LogisticRegression(C=0.1), **shape)
-    engine = Engine(tmp_path / "m")
-    assert engine.traits.layout == "packed"
+    engine = Classifier(tmp_path / "m")
+    assert engine.info.layout == "packed"
     np.testing.assert_allclose(engine.scores(TEXTS), reference.predict_proba(TEXTS, as_numpy=True), atol=1e-4)
 
 
@@ -138,8 +129,8 @@ def test_a_folder_in_setfit_1_0s_layout(tmp_path):
     (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 20, "do_lower_case": false}')
     pooling = {"word_embedding_dimension": 32, "pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}
     (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
-    engine = Engine(folder)
-    assert engine.traits.max_tokens == 20
+    engine = Classifier(folder)
+    assert engine.info.max_tokens == 20
     expected = SetFitModel.from_pretrained(str(folder)).predict_proba(TEXTS, as_numpy=True)
     np.testing.assert_allclose(engine.scores(TEXTS), expected, atol=1e-4)
 
@@ -163,17 +154,17 @@ def test_a_folder_in_setfit_1_0s_layout(tmp_path):
 )
 def test_classifiers_match_the_pipeline(tmp_path, family, changes, layout):
     folder = models.save_classifier(tmp_path / "m", family, limit=60, **changes)
-    engine = Engine(folder)
-    assert engine.traits.layout == layout
-    for text, prediction in zip(TEXTS, engine(TEXTS, Options()).predictions, strict=True):
+    engine = Classifier(folder)
+    assert engine.info.layout == layout
+    for text, prediction in zip(TEXTS, engine(TEXTS, ClassifyOptions()).predictions, strict=True):
         assert_right(folder, text, dict(zip(("label", "score"), prediction.scores[0], strict=True)), 1e-4)
 
 
 def test_a_real_classifier_from_the_hub():
     with open_model(models.SST2) as source:
-        engine = Engine(source.checkpoint.root, cache_dir="/proc/none")
+        engine = Classifier(source.checkpoint.root, cache_dir="/proc/none")
         texts = ["A wonderful film.", "Dull, and far too long.", "It was all right " * 200]
-        predictions = engine(texts, Options()).predictions
+        predictions = engine(texts, ClassifyOptions()).predictions
         assert [each.truncated for each in predictions] == [False, False, True]
         references.assert_manual_holds(Local(source.checkpoint.root, cache_dir="/proc/none"), models.SST2)
         for text, prediction in zip(texts, predictions, strict=True):
@@ -187,7 +178,7 @@ def roberta(tmp_path_factory):
     """66 position rows, of which the first two are padding's, and a tokenizer that states no limit."""
     folder = models.save_classifier(tmp_path_factory.mktemp("m") / "m", "roberta", max_position_embeddings=66)
     models.edit_json(folder / "tokenizer_config.json", model_max_length=None)
-    return Engine(folder)
+    return Classifier(folder)
 
 
 @pytest.mark.parametrize("count", [63, 64, 65, 66, 972])
@@ -197,7 +188,7 @@ def test_roberta_takes_two_fewer_than_its_positions(roberta, count):
 
 
 def test_a_long_text_is_refused_when_truncate_is_off(roberta):
-    error = roberta(["fine", "a " * 70], Options(truncate=False))
+    error = roberta(["fine", "a " * 70], ClassifyOptions(truncate=False))
     assert (error.kind, error.index) == (Kind.TEXT_TOO_LONG, 1)
     assert "72 tokens" in error.message
     assert "limit is 64" in error.message
@@ -211,8 +202,8 @@ def test_a_long_text_is_refused_when_truncate_is_off(roberta):
 )
 def test_reading_only_a_texts_start_gives_the_same_tokens(roberta, pieces):
     text = "".join(piece * count for piece, count in pieces)
-    prepare = roberta.scheduler._runner.task.prepare
-    [tokens], whole = prepare([text], Options()), prepare.stock
+    prepare = roberta.scheduler._runner.task.tokenizer
+    [tokens], whole = prepare([text], ClassifyOptions()), prepare.stock
     assert tokens.ids == whole(text, truncation=True, max_length=64)["input_ids"]
     assert tokens.truncated == (len(whole(text)["input_ids"]) > 64)
 
@@ -222,16 +213,16 @@ def test_an_added_token_without_a_row_is_refused_before_the_forward_pass(tmp_pat
     words = models.tokenizer()
     words.add_tokens(["zorblax"])
     words.save_pretrained(folder)
-    engine = Engine(folder)
-    assert "1 added tokens have no embedding row" in engine.traits.warnings[0]
+    engine = Classifier(folder)
+    assert "1 added tokens have no embedding row" in engine.info.warnings[0]
     error = engine(["fine", "a zorblax"])
     assert (error.kind, error.index) == (Kind.INVALID_INPUT, 1)
     assert "30,522" in error.message
 
 
 def test_another_models_tokenizer_fails_the_start(tmp_path):
-    with pytest.raises(StartError, match=r"30,522 tokens.*21,128 rows"):
-        Engine(models.save_classifier(tmp_path / "m", vocab_size=21128))
+    with pytest.raises(FatalError, match=r"30,522 tokens.*21,128 rows"):
+        Classifier(models.save_classifier(tmp_path / "m", vocab_size=21128))
 
 
 def test_a_head_from_another_scikit_learn_is_tried_and_named(tmp_path):
@@ -245,11 +236,11 @@ def test_a_head_from_another_scikit_learn_is_tried_and_named(tmp_path):
             joblib.dump(head, path)
 
     save_as_older()
-    assert "saved by scikit-learn 1.2.2, and this is" in Engine(tmp_path / "m").traits.warnings[0]
+    assert "saved by scikit-learn 1.2.2, and this is" in Classifier(tmp_path / "m").info.warnings[0]
     del head.classes_
     save_as_older()
-    with pytest.raises(StartError, match=r"cannot predict.*scikit-learn 1\.2\.2, and this is"):
-        Engine(tmp_path / "m")
+    with pytest.raises(FatalError, match=r"cannot predict.*scikit-learn 1\.2\.2, and this is"):
+        Classifier(tmp_path / "m")
 
 
 @pytest.mark.parametrize(
@@ -269,8 +260,8 @@ def test_auto_lowers_precision_only_where_it_pays_and_the_head_is_smooth(
     joblib.dump(head, folder / "model_head.pkl")
     monkeypatch.setattr(machine, "cpu_flags", lambda: ["amx_bf16"])
     monkeypatch.setattr(probing, "speedup", lambda *_: gain)
-    engine = Engine(folder, precision="auto")
-    assert engine.traits.precision == chosen
+    engine = Classifier(folder, precision="auto")
+    assert engine.info.precision == chosen
     assert engine.scheduler._runner.task.model.dtype == getattr(torch, chosen)
     tolerance = 0.02 if chosen == "bfloat16" else 1e-5  # a rejected cast must leave no rounding behind
     np.testing.assert_allclose(engine.scores(TEXTS[:8]), reference.predict_proba(TEXTS[:8]), atol=tolerance)
@@ -279,7 +270,7 @@ def test_auto_lowers_precision_only_where_it_pays_and_the_head_is_smooth(
 def test_no_timing_moves_a_tiny_model_out_of_float32(tiny, monkeypatch):
     monkeypatch.setattr(Device, "lower_precisions", lambda _: ["bfloat16"])
     monkeypatch.setattr(probing, "speedup", lambda *_: 2)
-    assert Engine(tiny, precision="auto").traits.precision == "float32"
+    assert Classifier(tiny, precision="auto").info.precision == "float32"
 
 
 def test_auto_keeps_float32_where_rounding_would_change_the_scores(tmp_path, monkeypatch):
@@ -287,12 +278,12 @@ def test_auto_keeps_float32_where_rounding_would_change_the_scores(tmp_path, mon
     monkeypatch.setattr(machine, "cpu_flags", lambda: ["amx_bf16"])
     monkeypatch.setattr(probing, "speedup", lambda *_: 2)
     monkeypatch.setattr(quantize, "_FEW_WEIGHTS", 0)
-    traits = Engine(folder, precision="auto").traits
-    assert (traits.precision, traits.precisions[0].outcome) == ("float32", "failed")
-    assert "more than precision=auto would accept" in Engine(folder, precision="bfloat16").traits.warnings[0]
+    info = Classifier(folder, precision="auto").info
+    assert (info.precision, info.precisions[0].outcome) == ("float32", "failed")
+    assert "more than precision=auto would accept" in Classifier(folder, precision="bfloat16").info.warnings[0]
 
 
 def test_function_to_apply(tiny):
     logits = transformers.pipeline("text-classification", str(tiny))("my card", function_to_apply="none")[0]
-    [(label, score)] = Engine(tiny)(["my card"], Options(function="none")).predictions[0].scores
+    [(label, score)] = Classifier(tiny)(["my card"], ClassifyOptions(function="none")).predictions[0].scores
     assert (label, score) == (logits["label"], pytest.approx(logits["score"], abs=1e-4))

@@ -9,18 +9,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeserve.core.errors import RequestError
-from safeserve.core.jobs import Options, Prediction
+from safeserve.core.jobs import LabelScores
+from safeserve.core.options import ClassifyOptions
 from safeserve.core.settings import Settings
 from safeserve.wire import render
 from safeserve.wire.message import CSV, JSON, JSON_LINES, TEXT, Incoming, Part
-from safeserve.wire.parse import decode
+from safeserve.wire.parse import parse_request
 
 FORM = "application/x-www-form-urlencoded"
 
 
 def read(body, content_type=JSON, accept="", **limits):
     parts = body if isinstance(body, dict) else {"body": Part(body if isinstance(body, bytes) else body.encode())}
-    return decode(Incoming(parts, {"content-type": content_type, "accept": accept}), Settings(**limits))
+    return parse_request(Incoming(parts, {"content-type": content_type, "accept": accept}), Settings(**limits))
 
 
 def refusal(*args, **kwargs):
@@ -34,9 +35,9 @@ def reply(body, content_type=JSON, accept="", limit=10**6, labels=("yes", "no"))
     render.check_reply_can_fit(request, labels, limit)
     pairs = list(zip(labels, (0.75, 0.25), strict=True))
     predictions = [
-        Prediction(pairs[: each.top_k], text == "long") for text, each in zip(*request.job()[:2], strict=True)
+        LabelScores(pairs[: each.top_k], text == "long") for text, each in zip(*request.job()[:2], strict=True)
     ]
-    return render.encode(request, predictions, limit).body.decode()
+    return render.encoder_reply(request, predictions, limit).body.decode()
 
 
 @pytest.mark.parametrize(
@@ -180,10 +181,12 @@ def test_a_body_of_only_an_end_of_file_mark_is_empty():
 
 def test_parameters():
     body = '{"inputs": "a", "parameters": {"return_all_scores": true, "truncation": "longest_first", "max_length": 9}}'
-    assert read(body, truncate=False).job().options == [Options(None, False, False, truncate=True, max_tokens=9)]
-    assert read('{"inputs": "a"}', truncate=False).job().options == [Options(truncate=False)]
+    assert read(body, truncate=False).job().options == [
+        ClassifyOptions(None, False, False, truncate=True, max_tokens=9)
+    ]
+    assert read('{"inputs": "a"}', truncate=False).job().options == [ClassifyOptions(truncate=False)]
     form = {"data": Part(b"a"), "parameters": Part(b'{"truncate": false}')}
-    assert read(form, "multipart/form-data").job().options == [Options(truncate=False)]
+    assert read(form, "multipart/form-data").job().options == [ClassifyOptions(truncate=False)]
 
 
 @pytest.mark.parametrize(
@@ -192,7 +195,7 @@ def test_parameters():
 )
 def test_parameters_in_the_url_apply_to_every_format(body, content_type):
     parts = {"top_k": Part(b"3"), "truncate": Part(b"False"), "model_name": Part(b"m"), "body": Part(body.encode())}
-    assert read(parts, content_type).job().options == [Options(3, False, truncate=False)]
+    assert read(parts, content_type).job().options == [ClassifyOptions(3, False, truncate=False)]
 
 
 def test_parameters_in_the_url_reach_a_body_that_is_known_by_its_keys():

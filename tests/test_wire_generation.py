@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeserve.core.errors import RequestError
-from safeserve.core.jobs import Completion, Token
+from safeserve.core.jobs import Completion, GeneratedToken
 from safeserve.core.settings import Settings
 from safeserve.wire import render
 from safeserve.wire.dialects import tgi
 from safeserve.wire.message import CSV, EVENTS, JSON, JSON_LINES, TEXT, Incoming, Part
 from safeserve.wire.params import sampling
-from safeserve.wire.parse import decode
+from safeserve.wire.parse import parse_request
 
 CAUSAL, SEQ2SEQ = "text-generation", "text2text-generation"
 
@@ -23,8 +23,10 @@ def reply(body, task=CAUSAL, accept="", content_type=JSON, **chosen):
     """Every prompt is continued with an exclamation mark."""
     body = body if isinstance(body, str) else json.dumps(body)
     incoming = Incoming({"body": Part(body.encode())}, {"content-type": content_type, "accept": accept})
-    request = decode(incoming, Settings(**chosen), task)
-    done = [Completion([Token(0, 5, "!", -0.5, False)], "length", 1, False, [], None) for _ in request.job().texts]
+    request = parse_request(incoming, Settings(**chosen), task)
+    done = [
+        Completion([GeneratedToken(0, 5, "!", -0.5, False)], "length", 1, False, [], None) for _ in request.job().texts
+    ]
     if request.reply_type == EVENTS:
         return tgi.events(request.records[0], done[0].tokens, 0, done[0], "id").body.decode()
     return tgi.reply(request, done, "id", 10**6).body.decode()
@@ -125,5 +127,5 @@ def test_what_would_multiply_in_the_engine_gets_a_413(body, cause):
 
 def test_the_body_outranks_the_url_under_any_name_and_a_stop_string_stays_text():
     parts = {"max_new_tokens": Part(b"5"), "stop": Part(b"1"), "body": Part(b'{"prompt": "a", "max_tokens": 3}')}
-    [options] = decode(Incoming(parts, {"content-type": JSON}), Settings(), CAUSAL).job().options
+    [options] = parse_request(Incoming(parts, {"content-type": JSON}), Settings(), CAUSAL).job().options
     assert (options.config, options.stop) == ({"max_new_tokens": 3}, ("1",))

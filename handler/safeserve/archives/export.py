@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from safeserve.checkpoint.folder import LINEAR_HEAD, Checkpoint, inspect
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.core.settings import Settings
 from safeserve.models import pretrained
 from safeserve.tasks.setfit.linear_head import Linear
@@ -36,5 +36,5 @@ if __name__ == "__main__":
     try:
         settings = Settings(task=sys.argv[3], trust_remote_code=sys.argv[4] == "True")
         export(inspect(Path(sys.argv[1])).under(settings), Path(sys.argv[2]))
-    except StartError as error:
+    except FatalError as error:
         sys.exit(str(error))

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from safeserve.archives.source import open_model
 from safeserve.archives.writer import MAR, TAR
 from safeserve.aws.client import Location, unless_absent
-from safeserve.cache import store
 from safeserve.checkpoint import archive
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
+from safeserve.core.files import sha256
 from safeserve.wire.message import CSV, JSON, JSON_LINES, TEXT
 
 
@@ -23,29 +23,29 @@ class Release(NamedTuple):
 
 def check_version(version: str) -> str:
     if not re.fullmatch(r"\w[\w.-]{0,63}", version, re.ASCII):  # It becomes part of a URL.
-        raise StartError(f"A version must be like 2, 1.1 or v3-rc; got {version!r}.")
+        raise FatalError(f"A version must be like 2, 1.1 or v3-rc; got {version!r}.")
     return version
 
 
 def plan_release(path: Path, root: Location, name: str | None, version: str | None) -> Release:
     """Opens the archive first, so that a broken one never takes a version."""
     if not path.is_file() or not path.name.endswith((MAR, TAR)):
-        raise StartError(f"{path} is not a .mar or .tar.gz file. Make one with `safeserve package`.")
+        raise FatalError(f"{path} is not a .mar or .tar.gz file. Make one with `safeserve package`.")
     with open_model(str(path)) as source:
-        name, sha256 = name or source.name, store.sha256(path)
+        name, checksum = name or source.name, sha256(path)
     if not path.name.endswith(MAR):
-        version = check_version(version or sha256[:12])
-        return Release(root.join(name, version, "model.tar.gz"), version, sha256)
+        version = check_version(version or checksum[:12])
+        return Release(root.join(name, version, "model.tar.gz"), version, checksum)
     try:
         with zipfile.ZipFile(path) as zipped:
             own = str(json.loads(zipped.read(archive.MANIFEST))["model"].get("modelVersion") or "")
     except (zipfile.BadZipFile, KeyError, ValueError, TypeError, AttributeError):
-        raise StartError(f"{path} has no readable {archive.MANIFEST}. Make it with `safeserve package`.") from None
+        raise FatalError(f"{path} has no readable {archive.MANIFEST}. Make it with `safeserve package`.") from None
     if own and version not in (None, own):
-        raise StartError(f"{path} holds version {own}, which is what TorchServe would use. Package it as {version}.")
-    version = check_version(own or version or sha256[:12])
+        raise FatalError(f"{path} holds version {own}, which is what TorchServe would use. Package it as {version}.")
+    version = check_version(own or version or checksum[:12])
     # TorchServe keeps a download under its file's name, and refuses a name that it already has.
-    return Release(root.join(name, version, f"{name}-{version}{MAR}"), version, sha256)
+    return Release(root.join(name, version, f"{name}-{version}{MAR}"), version, checksum)
 
 
 def upload(s3: Any, path: Path, release: Release) -> bool:
@@ -53,7 +53,7 @@ def upload(s3: Any, path: Path, release: Release) -> bool:
     place = release.location
     found = unless_absent(s3.head_object, **place.arguments)
     if found and found["Metadata"].get("sha256") != release.sha256:
-        raise StartError(f"{place.url} exists with other contents, and a version never changes. Give a new version.")
+        raise FatalError(f"{place.url} exists with other contents, and a version never changes. Give a new version.")
     if not found:
         extra = {"Metadata": {"sha256": release.sha256}, "ChecksumAlgorithm": "SHA256"}
         s3.upload_file(str(path), place.bucket, place.key, ExtraArgs=extra)

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from safeserve.aws import client
-from safeserve.cache.store import sha256
 from safeserve.checkpoint import hub
 from safeserve.checkpoint.folder import Checkpoint, inspect
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
+from safeserve.core.files import sha256
 from safeserve.core.log import log
 from safeserve.core.settings import is_from_the_hub, trusts_code
 from safeserve.hosts import manifest
@@ -46,7 +46,7 @@ def open_model(model: str, flags: Mapping[str, str] = {}) -> Iterator[Source]:
         elif _is_hub_id(model):
             folder, name = hub.download(model, trusts_code(os.environ, flags)), model.rpartition("/")[2]
         else:
-            raise StartError(
+            raise FatalError(
                 f"{model} does not exist. MODEL is a folder, a .mar or .tar.gz, an s3:// URL, or a Hub id (owner/name)."
             )
         fixed = not path.is_dir() or is_from_the_hub(folder)
@@ -56,12 +56,12 @@ def open_model(model: str, flags: Mapping[str, str] = {}) -> Iterator[Source]:
 def _download(place: client.Location, folder: Path) -> Path:
     """`safeserve push` leaves the checksum in the object's metadata, and beside it, where a copy keeps it too."""
     if not _ARCHIVE_SUFFIX.search(place.key):
-        raise StartError(f"{place.url} is not a .mar or .tar.gz. Give the address that `safeserve push` printed.")
+        raise FatalError(f"{place.url} is not a .mar or .tar.gz. Give the address that `safeserve push` printed.")
     path = folder / place.key.rpartition("/")[2]
     with client.session(None) as session:
         s3 = session.client("s3")
         if (found := client.unless_absent(s3.head_object, **place.arguments)) is None:
-            raise StartError(f"{place.url} does not exist.")
+            raise FatalError(f"{place.url} does not exist.")
         if not (expected := found["Metadata"].get("sha256")):
             beside = client.unless_absent(s3.get_object, Bucket=place.bucket, Key=f"{place.key}.sha256")
             expected = beside and beside["Body"].read(64).decode(errors="replace")
@@ -70,7 +70,7 @@ def _download(place: client.Location, folder: Path) -> Path:
     if not expected:
         log.warning("%s has no checksum to check, since `safeserve push` did not upload it", place.url)
     elif (actual := sha256(path)) != expected:
-        raise StartError(f"{place.url} has the SHA-256 {actual}, and was pushed with {expected}. Push a new version.")
+        raise FatalError(f"{place.url} has the SHA-256 {actual}, and was pushed with {expected}. Push a new version.")
     return path
 
 
@@ -88,7 +88,7 @@ def _members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
     with tarfile.open(archive) as tarred:
         for member in tarred:
             if member.issym():
-                raise StartError(f"{archive} holds a link, {member.name}. Pack the files themselves, with tar -h.")
+                raise FatalError(f"{archive} holds a link, {member.name}. Pack the files themselves, with tar -h.")
             if content := tarred.extractfile(member):
                 yield member.name, content
         while tarred.fileobj.read(1 << 20):  # gzip's checksum comes last
@@ -100,9 +100,9 @@ def _unpack(archive: Path, folder: Path) -> None:
         for name, content in _members(archive):
             target = (folder / name).resolve()
             if not target.is_relative_to(folder.resolve()):
-                raise StartError(f"{archive} holds a path that leads outside it: {name}.")
+                raise FatalError(f"{archive} holds a path that leads outside it: {name}.")
             target.parent.mkdir(parents=True, exist_ok=True)
             with content, target.open("wb") as file:
                 shutil.copyfileobj(content, file)
     except (zipfile.BadZipFile, zlib.error, tarfile.TarError, EOFError, OSError) as error:
-        raise StartError(f"{archive} cannot be unpacked as a .mar or .tar.gz: {error}.") from None
+        raise FatalError(f"{archive} cannot be unpacked as a .mar or .tar.gz: {error}.") from None

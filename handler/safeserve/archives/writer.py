@@ -19,7 +19,7 @@ from safeserve.cache import prebuilt
 from safeserve.checkpoint import archive
 from safeserve.checkpoint.folder import LINEAR_HEAD, SETFIT_HEAD, Checkpoint
 from safeserve.core import modes, settings
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 from safeserve.hosts import manifest
 from safeserve.service import hooks
@@ -31,7 +31,6 @@ _LEFT_OUT = (
     *("training_args.bin", "tf_model.h5", "flax_model.msgpack", "rust_model.ot", "*.mar", "*.tar.gz"),
     *("MAR-INF", archive.STAMP),
 )
-_COMMAND_LINE_ONLY = ("cli", "archives", "aws", "launcher", "__main__.py")
 _ENTRY = (
     '"""Written by `safeserve package`. Your own input_fn and output_fn go in hooks.py, beside this file."""\n\n'
     "from safeserve.hosts.toolkit import model_fn, transform_fn\n"
@@ -74,7 +73,7 @@ def write_archive(
             (_write_zip if output.name.endswith(MAR) else _write_tar)(draft, entries)
             draft.replace(output)
         except OSError as error:
-            raise StartError(f"{output} cannot be written: {error}.") from None
+            raise FatalError(f"{output} cannot be written: {error}.") from None
         finally:
             with contextlib.suppress(OSError):
                 draft.unlink()
@@ -85,9 +84,7 @@ def _under(folder: str, entries: Entries) -> Entries:
 
 
 def _own_code() -> Entries:
-    paths = {path.relative_to(manifest.PACKAGE): path for path in sorted(manifest.PACKAGE.rglob("*"))}
-    paths = {name: path for name, path in paths.items() if name.suffix in archive.SOURCES}
-    return {f"safeserve/{name}": path for name, path in paths.items() if name.parts[0] not in _COMMAND_LINE_ONLY}
+    return {f"safeserve/{path.relative_to(archive.PACKAGE)}": path for path in archive.serving_code()}
 
 
 def _model_entries(checkpoint: Checkpoint, scratch: Path) -> Entries:
@@ -111,7 +108,7 @@ def _model_entries(checkpoint: Checkpoint, scratch: Path) -> Entries:
         command += [checkpoint.task, str(checkpoint.trusted)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
-            raise StartError((done.stderr.strip().splitlines() or [f"{root} crashed on loading."])[-1])
+            raise FatalError((done.stderr.strip().splitlines() or [f"{root} crashed on loading."])[-1])
         entries |= {str(path.relative_to(scratch)): path for path in scratch.rglob("*") if path.is_file()}
     if SETFIT_HEAD in entries and (scratch / LINEAR_HEAD).exists():
         del entries[SETFIT_HEAD]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 
 _ABSENT = re.compile(
     r"Could not find|does not exist|Not ?Found|NoSuchKey|No scal(able target|ing policy)", re.IGNORECASE
@@ -19,7 +19,7 @@ class Location(NamedTuple):
     @classmethod
     def parse(cls, url: str) -> "Location":
         if not (found := re.fullmatch(r"(?:s3://)?([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])(?:/(.*))?", url)):
-            raise StartError(f"{url!r} is not a place in S3. Write it as s3://BUCKET or s3://BUCKET/PREFIX.")
+            raise FatalError(f"{url!r} is not a place in S3. Write it as s3://BUCKET or s3://BUCKET/PREFIX.")
         return cls(found[1], (found[2] or "").strip("/"))
 
     def join(self, *parts: str) -> "Location":
@@ -40,11 +40,11 @@ def session(region: str | None) -> Iterator[Any]:
         import boto3
         from botocore.exceptions import BotoCoreError, ClientError
     except ImportError:
-        raise StartError("This command needs boto3. In safeserve's checkout, run: pip install '.[aws]'") from None
+        raise FatalError("This command needs boto3. In safeserve's checkout, run: pip install '.[aws]'") from None
     try:
         yield boto3.Session(region_name=region)
     except (BotoCoreError, ClientError, boto3.exceptions.Boto3Error) as error:
-        raise StartError(f"AWS: {error}") from None
+        raise FatalError(f"AWS: {error}") from None
 
 
 def unless_absent(call: Callable[..., Any], **arguments: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from safeserve.aws.client import Location, unless_absent
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 
 _TAG, _RUN_TAG = "safeserve-deployment", "safeserve-run"
@@ -111,9 +111,10 @@ def make(session: Any, calls: list[Call]) -> None:
 def check_unused(session: Any, name: str, root: Location) -> None:
     sagemaker, place = session.client("sagemaker"), archive_place(root, name)
     taken = [f"the {kind.replace('_', ' ')} {name}" for kind in _KINDS if _describe(sagemaker, kind, name)]
-    taken += [place.url] * bool(unless_absent(session.client("s3").head_object, **place.arguments))
+    if unless_absent(session.client("s3").head_object, **place.arguments):
+        taken.append(place.url)
     if taken:
-        raise StartError(
+        raise FatalError(
             f"{taken[0]} exists already. Choose another name, or run: safeserve teardown {name} --bucket {root.url} "
             f"--region {session.region_name}"
         )
@@ -123,7 +124,7 @@ def wait_in_service(session: Any, name: str) -> None:
     found = _settled(session.client("sagemaker"), name) or {"EndpointStatus": "deleted"}
     if found["EndpointStatus"] != "InService":
         reason = found.get("FailureReason", "no reason is given").rstrip(".")
-        raise StartError(
+        raise FatalError(
             f"The endpoint is {found['EndpointStatus']}: {reason}. Its log is in /aws/sagemaker/Endpoints/{name}."
         )
 
@@ -161,7 +162,7 @@ def tear_down(session: Any, name: str, root: Location | None, tags: dict[str, st
         except ClientError as error:
             refused.append(f"{what} ({error})")
     if refused:
-        raise StartError(f"AWS refused to remove {'; '.join(refused)}.")
+        raise FatalError(f"AWS refused to remove {'; '.join(refused)}.")
 
 
 def _bears(tags: list[dict[str, str]], wanted: dict[str, str]) -> bool:
@@ -209,7 +210,7 @@ def _settled(sagemaker: Any, name: str) -> Any:
     started = time.monotonic()
     while (found := _describe(sagemaker, "endpoint", name)) and (status := found["EndpointStatus"]) in _BUSY:
         if (waited := time.monotonic() - started) > _PATIENCE:
-            raise StartError(f"The endpoint {name} is still {status} after an hour.")
+            raise FatalError(f"The endpoint {name} is still {status} after an hour.")
         log.info("the endpoint is %s (%.0f s)", status, waited)
         time.sleep(_POLL)
     return found

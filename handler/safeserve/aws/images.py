@@ -2,7 +2,7 @@
 
 import re
 
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.diagnostics import tables
 from safeserve.diagnostics.stack import cuda_of_tag, release
 
@@ -19,9 +19,9 @@ def has_gpu(instance_type: str) -> bool:
 
 def stock_image(region: str | None, gpu: bool) -> str:
     if not region:
-        raise StartError("No AWS region is set. Give --region, or set AWS_DEFAULT_REGION.")
+        raise FatalError("No AWS region is set. Give --region, or set AWS_DEFAULT_REGION.")
     if not _STOCK_REGIONS.fullmatch(region):
-        raise StartError(f"safeserve does not know where {region} keeps AWS's images. Name one with --image.")
+        raise FatalError(f"safeserve does not know where {region} keeps AWS's images. Name one with --image.")
     return _STOCK.format(region=region, flavour="gpu-py310-cu118-ubuntu20.04" if gpu else "cpu-py310-ubuntu22.04")
 
 
@@ -32,7 +32,7 @@ def choose_ami(instance_type: str, image: str, cuda: str | None) -> str | None:
     cuda = cuda or cuda_of_tag(tag)
     if not release(cuda):
         found = "is for the CPU" if re.search(r"\bcpu\b", tag) else "does not name its CUDA version, as cu130 would"
-        raise StartError(f"{instance_type} has a GPU, and the image's tag {found}. Change the image, or give --cuda.")
+        raise FatalError(f"{instance_type} has a GPU, and the image's tag {found}. Change the image, or give --cuda.")
     if not (ami := tables.ami_for(release(cuda))):
-        raise StartError(f"safeserve knows no SageMaker driver for CUDA {cuda}. Name the host image with --ami.")
+        raise FatalError(f"safeserve knows no SageMaker driver for CUDA {cuda}. Name the host image with --ami.")
     return ami

@@ -11,7 +11,8 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from safeserve.cache.store import Artifact, key, read_json, write_json
+from safeserve.cache.store import Artifact
+from safeserve.core.files import key, read_json, write_json
 from safeserve.core.modes import AOT
 
 FOLDER = "safeserve-compiled"
@@ -25,7 +26,7 @@ Fingerprint = dict[str, str]  # all that a compiled model depends on, by the nam
 class Prebuilt:
     folder: Path
     precision: str
-    kernel: bytes = field(repr=False)
+    kernels: bytes = field(repr=False)
 
     def copy_to(self, folder: Path) -> None:
         """The manifest comes last, since it commits the copy."""
@@ -36,21 +37,22 @@ class Prebuilt:
 
     def export(self, folder: Path, fingerprint: Fingerprint) -> None:
         self.copy_to(folder)
-        about = {"needs": fingerprint, "precision": self.precision, "kernel": base64.b64encode(self.kernel).decode()}
+        about = {"needs": fingerprint, "precision": self.precision, "kernel": base64.b64encode(self.kernels).decode()}
         write_json(folder / _DESCRIPTION, {"format": FORMAT, "sum": key(about), "about": about})
 
 
-def find(folder: Path, fingerprint: Fingerprint) -> Prebuilt | str:
-    """Or why it cannot be used here."""
+def find(folder: Path, fingerprint: Fingerprint) -> tuple[Prebuilt | None, str | None]:
+    """The compiled model, or else why it cannot be used here. Both are None if the archive has none."""
+    if not folder.is_dir():
+        return None, None
     described = read_json(folder / _DESCRIPTION)
     about = described.get("about", {})
     if described.get("format") != FORMAT or described.get("sum") != key(about):
-        return f"its {_DESCRIPTION} is damaged, or from a later safeserve"
+        return None, f"its {_DESCRIPTION} is damaged, or from a later safeserve"
     needs = about["needs"]
-    if others := [
-        f"{name} {needs.get(name)} (here {own})" for name, own in fingerprint.items() if needs.get(name) != own
-    ]:
-        return f"it was built for {', '.join(others)}"
+    others = [f"{name} {needs.get(name)} (here {own})" for name, own in fingerprint.items() if needs.get(name) != own]
+    if others:
+        return None, f"it was built for {', '.join(others)}"
     if not Artifact(folder, AOT, about["precision"]).intact():
-        return "its files are damaged"
-    return Prebuilt(folder, about["precision"], base64.b64decode(about["kernel"]))
+        return None, "its files are damaged"
+    return Prebuilt(folder, about["precision"], base64.b64decode(about["kernel"])), None

@@ -8,7 +8,7 @@ from safeserve.checkpoint import hub
 from safeserve.checkpoint.files import AGAIN, read_config
 from safeserve.checkpoint.locate import ADAPTER_CONFIG
 from safeserve.checkpoint.weights import Weights, find_files, read_weights
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 
 STEMS = ("adapter_model", "adapter_model")
 MERGE_STEPS = "Load it with PEFT, call merge_and_unload(), and save the result and its tokenizer with save_pretrained."
@@ -40,7 +40,7 @@ def read_adapter(folder: Path, whole: Weights | None, packaged: bool) -> Adapter
     """`whole` holds the full weights in the folder, if there are any. In an archive of ours, they are final."""
     path = folder / ADAPTER_CONFIG
     if whole and whole.unmerged and not path.exists():
-        raise StartError(
+        raise FatalError(
             f"{whole.files[0]} holds an unmerged LoRA adapter, and there is no {ADAPTER_CONFIG} to give its scale. "
             f"Copy that file from the training run. Or: {MERGE_STEPS}"
         )
@@ -51,21 +51,21 @@ def read_adapter(folder: Path, whole: Weights | None, packaged: bool) -> Adapter
     if whole and not whole.unmerged and not (named and _near(folder, named) == folder.resolve()):
         if packaged or not find_files(folder, STEMS):
             return None
-        raise StartError(
+        raise FatalError(
             f"{folder} holds an adapter beside full weights, which may or may not have it merged. If they have, remove "
             f'{ADAPTER_CONFIG}. If they are its base, set base_model_name_or_path there to ".".'
         )
     if config.get("peft_type") != "LORA":
-        raise StartError(
+        raise FatalError(
             f"{path} is of type {config.get('peft_type')}, and only LoRA and DoRA merge here. {MERGE_STEPS}"
         )
     if whole and whole.unmerged:
         return Adapter(folder, config, whole, folder)
     if not (files := find_files(folder, STEMS)):
-        raise StartError(f"{folder} has {ADAPTER_CONFIG}, but no adapter_model.safetensors. {AGAIN}")
+        raise FatalError(f"{folder} has {ADAPTER_CONFIG}, but no adapter_model.safetensors. {AGAIN}")
     weights = read_weights(folder, files)
     if not weights.unmerged:
-        raise StartError(f"{files[0]} holds no LoRA weights. Save the adapter again with the PEFT model's own method.")
+        raise FatalError(f"{files[0]} holds no LoRA weights. Save the adapter again with the PEFT model's own method.")
     return Adapter(folder, config, weights, folder if whole else _find_base(path, named, config.get("revision")))
 
 
@@ -81,9 +81,9 @@ def _find_base(path: Path, named: str, revision: str | None) -> Path:
             base := _near(path.parent, named) or (hub.is_id(named) and hub.cached_or_fetched(named, revision))
         ):
             return base
-    except StartError:
+    except FatalError:
         pass
-    raise StartError(
+    raise FatalError(
         f"{path.parent} holds only an adapter, and its base model, {named or 'which it does not name'}, is neither "
         f"here nor to be had from the Hub. Set base_model_name_or_path in {path.name} to the base's folder. Or merge "
         "it where the base is, with `safeserve package`."

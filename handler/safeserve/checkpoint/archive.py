@@ -1,16 +1,23 @@
-"""The mark that `safeserve package` leaves in an archive."""
+"""What `safeserve package` adds to a model in an archive: a mark with the format, and our own code."""
 
 import re
 from pathlib import Path
 
 from safeserve import __version__
-from safeserve.cache.store import read_json
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
+from safeserve.core.files import read_json
 
 FORMAT = 1
 MANIFEST = "MAR-INF/MANIFEST.json"  # in a .mar
 STAMP = "safeserve-archive.json"  # in a model.tar.gz, where a manifest would take the place of the toolkit's handler
-SOURCES = (".py", ".c", ".h")  # of our own code, which an archive carries
+PACKAGE = Path(__file__).parent.parent
+_COMMAND_LINE_ONLY = ("__main__.py", "archives", "aws", "cli", "diagnostics/offline", "launcher")
+
+
+def serving_code() -> list[Path]:
+    """The files of safeserve that a server needs, and that an archive carries."""
+    sources = sorted(path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".c", ".h"))
+    return [path for path in sources if not any(path.is_relative_to(PACKAGE / each) for each in _COMMAND_LINE_ONLY)]
 
 
 def mark() -> dict[str, object]:
@@ -20,7 +27,7 @@ def mark() -> dict[str, object]:
 def check_format(folder: Path) -> None:
     for name in (MANIFEST, STAMP):
         if (found := read_json(folder / name).get("safeserve", {}).get("format", FORMAT)) != FORMAT:
-            raise StartError(f"The archive has format {found}, and this safeserve reads {FORMAT}. Upgrade safeserve.")
+            raise FatalError(f"The archive has format {found}, and this safeserve reads {FORMAT}. Upgrade safeserve.")
 
 
 def read_version(folder: Path) -> str | None:

@@ -1,15 +1,23 @@
 """How many tokens a generator may read and write: for one prompt, in one step, and for all prompts at once."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.core.settings import Settings
-from safeserve.ipc.messages import Budgets
 
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 _WITHOUT_TABLE = 2048
 _DEFAULT_CACHE = 16_384  # tokens; every step attends over all that are in use
 _CACHE_SHARE = 0.3  # of free memory, since two engines are alive during a switch
+
+
+@dataclass(frozen=True)
+class Budgets:
+    max_input_tokens: int
+    max_total_tokens: int  # of the decoder: for a causal model, the prompt and the new tokens
+    max_batch_prefill_tokens: int
+    max_batch_total_tokens: int
 
 
 class Positions(NamedTuple):
@@ -54,14 +62,14 @@ def work_out(source: Positions | None, target: Positions, settings: Settings, ro
         )
         inputs = settings.max_input_tokens or total - 1
     if total < 2 or (inputs >= total and not source):
-        raise StartError(
+        raise FatalError(
             f"max_input_tokens ({inputs:,}) and max_total_tokens ({total:,}) leave no room for a new token."
         )
     longest = total + (inputs if source else 0)
     if 0 < settings.max_batch_total_tokens < longest:
-        raise StartError(f"max_batch_total_tokens is {cache:,}, and one prompt may need {longest:,}. Raise it.")
+        raise FatalError(f"max_batch_total_tokens is {cache:,}, and one prompt may need {longest:,}. Raise it.")
     if (cache := max(cache, longest)) > room:
-        raise StartError(
+        raise FatalError(
             f"The free memory holds the cache of {int(room):,} tokens, and {cache:,} are asked for. "
             "Lower max_total_tokens or max_batch_total_tokens."
         )
@@ -70,5 +78,5 @@ def work_out(source: Positions | None, target: Positions, settings: Settings, ro
 
 def _chosen(name: str, asked: int, model: Positions, default: int) -> int:
     if asked > model.most and model.fixed:
-        raise StartError(f"{name} is {asked:,}, and the model has {model.most:,} positions. Lower it.")
+        raise FatalError(f"{name} is {asked:,}, and the model has {model.most:,} positions. Lower it.")
     return asked or min(model.most, default)

@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 from typing import IO, Any
 
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 
 AGAIN = "Copy or save the model again."
 Shapes = dict[str, tuple[int, ...]]
@@ -18,14 +18,14 @@ def check_present(path: Path) -> None:
         with path.open("rb") as file:
             start = file.read(64)
     except FileNotFoundError:
-        link = " It is a link to nothing; copy with cp -L." * path.is_symlink()
-        raise StartError(f"{path} is missing.{link} Copy the whole folder that save_pretrained wrote.") from None
+        link = " It is a link to nothing; copy with cp -L." if path.is_symlink() else ""
+        raise FatalError(f"{path} is missing.{link} Copy the whole folder that save_pretrained wrote.") from None
     except OSError as error:
-        raise StartError(f"{path} cannot be read: {error.strerror}. {AGAIN}") from None
+        raise FatalError(f"{path} cannot be read: {error.strerror}. {AGAIN}") from None
     if start.startswith(b"version https://git-lfs"):
-        raise StartError(f"{path} is a git-lfs pointer, not the file. Run: git lfs pull")
+        raise FatalError(f"{path} is a git-lfs pointer, not the file. Run: git lfs pull")
     if not start:
-        raise StartError(f"{path} is truncated: it is empty. {AGAIN}")
+        raise FatalError(f"{path} is truncated: it is empty. {AGAIN}")
 
 
 def read_config(path: Path, default: Any = None, kind: type = dict) -> Any:
@@ -35,9 +35,9 @@ def read_config(path: Path, default: Any = None, kind: type = dict) -> Any:
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise StartError(f"{path} cannot be read as JSON: {error}. {AGAIN}") from None
+        raise FatalError(f"{path} cannot be read as JSON: {error}. {AGAIN}") from None
     if not isinstance(value, kind):
-        raise StartError(f"{path} must hold a JSON {'object' if kind is dict else 'list'}. {AGAIN}")
+        raise FatalError(f"{path} must hold a JSON {'object' if kind is dict else 'list'}. {AGAIN}")
     return value
 
 
@@ -45,10 +45,10 @@ def read_shapes(path: Path) -> Shapes:
     check_present(path)
     try:
         return _of_safetensors(path) if path.suffix == ".safetensors" else _of_torch(path)
-    except StartError:
+    except FatalError:
         raise
     except Exception:  # A damaged pickle can raise anything.
-        raise StartError(f"{path} is truncated or damaged: it holds no readable weights. {AGAIN}") from None
+        raise FatalError(f"{path} is truncated or damaged: it holds no readable weights. {AGAIN}") from None
 
 
 def _of_safetensors(path: Path) -> Shapes:
@@ -56,13 +56,13 @@ def _of_safetensors(path: Path) -> Shapes:
     with path.open("rb") as file:
         start = file.read(9).ljust(9, b"{")
         if start[8:] != b"{":
-            raise StartError(f"{path} is not a safetensors file. {AGAIN}")
+            raise FatalError(f"{path} is not a safetensors file. {AGAIN}")
         if (expected := 8 + struct.unpack_from("<Q", start)[0]) <= size:
             tensors = json.loads(b"{" + file.read(expected - 9))
             tensors.pop("__metadata__", None)
             expected += max((entry["data_offsets"][1] for entry in tensors.values()), default=0)
     if size < expected:
-        raise StartError(f"{path} is truncated: it has {size:,} of {expected:,} bytes. {AGAIN}")
+        raise FatalError(f"{path} is truncated: it has {size:,} of {expected:,} bytes. {AGAIN}")
     return {name: tuple(entry["shape"]) for name, entry in tensors.items()}
 
 
@@ -103,5 +103,5 @@ def _of_torch(path: Path) -> Shapes:
             saved = [_outline(file) for _ in range(4)][-1]
     shapes = {name: each.shape for name, each in saved.items() if getattr(each, "shape", None) is not None}
     if not shapes:
-        raise StartError(f"{path} holds no weights by name, but some other object. Save with model.save_pretrained.")
+        raise FatalError(f"{path} holds no weights by name, but some other object. Save with model.save_pretrained.")
     return shapes

@@ -17,7 +17,7 @@ from safeserve.checkpoint.torchserve_example import as_settings, read_example
 from safeserve.checkpoint.vocabulary import check_tokenizer, tokenizer_files
 from safeserve.checkpoint.weights import Weights, check_against, find_files, read_weights
 from safeserve.core import task_names
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.core.settings import Settings, gather
 
 SETFIT_HEAD = "model_head.pkl"
@@ -25,9 +25,9 @@ LINEAR_HEAD = "model_head.safetensors"  # what packaging makes of it
 # By the end of the name of the model's class. The first that fits counts.
 _TASKS = {
     "ForSequenceClassification": task_names.CLASSIFICATION,
-    "ForTokenClassification": task_names.TAGGING,
-    "ForQuestionAnswering|ForQuestionAnsweringSimple": task_names.ANSWERING,
-    "ForMaskedLM|XLMWithLMHeadModel|FlaubertWithLMHeadModel": task_names.FILLING,
+    "ForTokenClassification": task_names.TOKEN_CLASSIFICATION,
+    "ForQuestionAnswering|ForQuestionAnsweringSimple": task_names.QUESTION_ANSWERING,
+    "ForMaskedLM|XLMWithLMHeadModel|FlaubertWithLMHeadModel": task_names.FILL_MASK,
     "ForCausalLM|LMHeadModel|ForConditionalGeneration|MTModel|DecoderModel": task_names.CAUSAL,
     "Model|ForPreTraining": task_names.EMBEDDING,
 }
@@ -46,7 +46,7 @@ class Checkpoint:
     task: str  # the kind of model to load
     code: Path  # SageMaker's folder for a user's own code, which need not exist
     example: dict[str, Any]
-    notes: list[str]  # what is mended, and what may be wrong
+    notes: list[str]  # what was repaired, and what may be wrong
     version: str | None  # the archive's
     labels: list[str] | None = None
     trusted: bool = False  # its own code may run
@@ -78,30 +78,32 @@ class Checkpoint:
             and settings.task == "auto"
             and (self.weights.head_rows() or "qa_outputs.weight" in self.weights.shapes)
         ):
-            raise StartError(
+            raise FatalError(
                 f"{self.body / 'config.json'} names no architecture, and the weights have a head. Set task."
             )
-        pretrained = task == task_names.FILLING and any(name.endswith("PreTraining") for name in _classes(self.config))
+        pretrained = task == task_names.FILL_MASK and any(
+            name.endswith("PreTraining") for name in _classes(self.config)
+        )
         if task != self.task and not (unnamed or pretrained) and (task != task_names.EMBEDDING or self.seq2seq):
-            raise StartError(f"The task is set to {settings.task}, and {self.root} holds a model for {self.task}.")
+            raise FatalError(f"The task is set to {settings.task}, and {self.root} holds a model for {self.task}.")
         if settings.model_parallel and not task_names.generates(task):
-            raise StartError("model_parallel is for generators. To use several GPUs for this model, set workers.")
+            raise FatalError("model_parallel is for generators. To use several GPUs for this model, set workers.")
         head = self.head if task == task_names.CLASSIFICATION else None
         served = dataclasses.replace(self, task=task, head=head, trusted=settings.trust_remote_code)
         if head:
             _check_setfit_head(head)
-        elif task in (task_names.CLASSIFICATION, task_names.TAGGING, task_names.ANSWERING):
+        elif task in (task_names.CLASSIFICATION, task_names.TOKEN_CLASSIFICATION, task_names.QUESTION_ANSWERING):
             return dataclasses.replace(served, labels=served._check_head())
         return served
 
     def _check_head(self) -> list[str] | None:
         parts = [*([self.adapter.weights] if self.adapter else []), self.weights]
         if not self.trusted and not any(part.has_head() for part in parts):
-            raise StartError(
+            raise FatalError(
                 f"{parts[0].files[0]} has no head for {self.task}, so its labels would be random. Save the trained "
                 "model itself, not its base. To serve embeddings instead, set task to feature-extraction."
             )
-        if self.task == task_names.ANSWERING:
+        if self.task == task_names.QUESTION_ANSWERING:
             return None
         rows = next(filter(None, (part.head_rows() for part in parts)), None)
         return find_labels(self.root, self.config, rows, prefer_map="mode" in self.example)
@@ -120,7 +122,7 @@ def inspect(folder: Path) -> Checkpoint:
     config = read_config(body / "config.json")
     if not config.get("auto_map"):
         check_against(weights, config)
-    notes = list(weights.mends)
+    notes = list(weights.repairs)
     if adapter:
         config = _adapted(config, adapter)
         notes.append(f"The adapter in {own} is merged into the weights of {body}.")
@@ -129,7 +131,7 @@ def inspect(folder: Path) -> Checkpoint:
     task = task_names.CLASSIFICATION if head else _task(config)
     sentence = None
     # A head outranks the modules of the sentence-transformers model that it was trained from.
-    if head or task not in (task_names.CLASSIFICATION, task_names.TAGGING, task_names.ANSWERING):
+    if head or task not in (task_names.CLASSIFICATION, task_names.TOKEN_CLASSIFICATION, task_names.QUESTION_ANSWERING):
         holder = body if adapter and not modules and not head and task == task_names.EMBEDDING else root
         kinds = [kind for kind, _ in read_modules(holder)]
         if (
@@ -140,7 +142,7 @@ def inspect(folder: Path) -> Checkpoint:
         ):
             sentence, task = read_sentence_model(holder), task_names.CLASSIFICATION if head else task_names.EMBEDDING
     if task is None:
-        raise StartError(
+        raise FatalError(
             f"{body / 'config.json'} names {', '.join(_classes(config))}, which is for none of the tasks that "
             "safeserve "
             f"serves: {', '.join(task_names.NAMES)}."
@@ -151,7 +153,7 @@ def inspect(folder: Path) -> Checkpoint:
     if not tokenizer and adapter and adapter.base != own:
         tokenizer = adapter.config["base_model_name_or_path"]
     if not tokenizer:
-        raise StartError(f"{own} has no tokenizer. Save it there with tokenizer.save_pretrained(folder).")
+        raise FatalError(f"{own} has no tokenizer. Save it there with tokenizer.save_pretrained(folder).")
     code = (root if (root / "code").is_dir() else folder) / "code"
     version = read_version(folder)
     return Checkpoint(
@@ -195,7 +197,7 @@ def _find_setfit_head(root: Path) -> Path | None:
 
 def _check_setfit_head(path: Path) -> None:
     if not path.exists():
-        raise StartError(
+        raise FatalError(
             f"{path} cannot be read: it is missing, and setfit would make an untrained one. {AGAIN} To serve only "
             "the embeddings, set task to feature-extraction."
         )

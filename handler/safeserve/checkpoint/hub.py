@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safeserve.cache import prebuilt
 from safeserve.checkpoint.weights import find_files
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 
 _FILES = ["*.json", "*.txt", "*.model", "*.codes", "*.spm", "*.jinja", "*.safetensors", "model_head.pkl"]
@@ -31,14 +31,15 @@ def download(model: str, with_code: bool = False, revision: str | None = None) -
         "token": os.environ.get("HF_API_TOKEN") or None,
     }
     try:
-        folder = Path(snapshot_download(model, allow_patterns=_FILES + ["*.py"] * with_code, **options))
+        wanted = [*_FILES, "*.py"] if with_code else _FILES
+        folder = Path(snapshot_download(model, allow_patterns=wanted, **options))
         if not any(folder.glob("*.safetensors")):
             snapshot_download(model, allow_patterns=_PICKLES, **options)
         elif dense := [each.name for each in folder.glob("*_Dense") if not find_files(each)]:
             snapshot_download(model, allow_patterns=[f"{name}/*.bin" for name in dense], **options)
     except Exception as error:  # The client's errors differ from version to version.
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise StartError(f"{model} is not a folder here, and the Hub did not give it: {reason}") from None
+        raise FatalError(f"{model} is not a folder here, and the Hub did not give it: {reason}") from None
     return folder
 
 
@@ -47,7 +48,7 @@ def cached_or_fetched(model: str, revision: str | None) -> Path:
     from huggingface_hub import try_to_load_from_cache
 
     if isinstance(config := try_to_load_from_cache(model, "config.json", revision=revision), str):
-        with contextlib.suppress(StartError):
+        with contextlib.suppress(FatalError):
             if (files := find_files(Path(config).parent)) and all(map(Path.exists, files)):
                 return Path(config).parent
     return download(model, revision=revision)

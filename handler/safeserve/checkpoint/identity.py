@@ -1,15 +1,16 @@
 """Which files a model is made of, and what they held when it was proven."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from safeserve.cache.store import key, sha256
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.checkpoint.locate import ADAPTER_CONFIG
 from safeserve.checkpoint.weights import find_files
-from safeserve.core.errors import StartError
-from safeserve.ipc.messages import Identity
+from safeserve.core.errors import FatalError
+from safeserve.core.files import key, sha256
 
 # By name, since a folder may also hold logs and results, which are free to change.
 _DESCRIPTIONS = (
@@ -18,6 +19,19 @@ _DESCRIPTIONS = (
     *("*.model", "*.spm", "*.codes", "index_to_name.json"),
 )
 _REMEDY = "Put it back, or restart the server to serve the new files."
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A model's files, as the first engine found them."""
+
+    sums: dict[Path, str] = field(default_factory=dict)  # SHA-256
+    stamps: dict[Path, tuple[int, ...] | None] = field(default_factory=dict)
+
+    @functools.cached_property
+    def version(self) -> str:
+        """The same for a copy of the folder, wherever that is."""
+        return key(sorted((path.name, digest) for path, digest in self.sums.items()))[:12]
 
 
 def model_files(checkpoint: Checkpoint) -> list[Path]:
@@ -50,19 +64,19 @@ def unchanged(identity: Identity) -> Iterator[None]:
     before = {path: _stamp(path) for path in identity.sums}
     for path, stamp in before.items():
         if stamp is None or (stamp != identity.stamps[path] and sha256(path) != identity.sums[path]):
-            raise StartError(f"{path} has changed or gone since the model was proven. {_REMEDY}")
+            raise FatalError(f"{path} has changed or gone since the model was proven. {_REMEDY}")
     try:
         yield
     finally:  # Also in place of whatever error a half-written file has caused.
         for path, stamp in before.items():
             if _stamp(path) != stamp:
-                raise StartError(f"{path} changed while the model was being loaded. Start again once it is written.")
+                raise FatalError(f"{path} changed while the model was being loaded. Start again once it is written.")
 
 
 def check_no_new_files(identity: Identity, checkpoint: Checkpoint) -> None:
     """A new file may be read in place of a proven one, as model.safetensors is in place of pytorch_model.bin."""
     if new := set(model_files(checkpoint)) - identity.sums.keys():
-        raise StartError(f"{min(new)} has been added since the model was proven. Remove it, or restart the server.")
+        raise FatalError(f"{min(new)} has been added since the model was proven. Remove it, or restart the server.")
 
 
 def compile_key(identity: Identity, checkpoint: Checkpoint) -> str:

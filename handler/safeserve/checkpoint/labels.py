@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from safeserve.checkpoint.files import read_config
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 
 MAP_FILE = "index_to_name.json"  # TorchServe's
 
@@ -18,7 +18,7 @@ def find_labels(root: Path, config: dict[str, Any], rows: int | None, prefer_map
     elif unnamed:
         return [f"LABEL_{row}" for row in range(rows or len(labels) or config.get("num_labels") or 2)]
     if rows and rows != len(labels):
-        raise StartError(f"{source} has {len(labels)} labels, and the head has {rows}. List one for each, from 0.")
+        raise FatalError(f"{source} has {len(labels)} labels, and the head has {rows}. List one for each, from 0.")
     return labels
 
 
@@ -35,5 +35,5 @@ def _read_map(path: Path) -> list[str]:
 
 def _in_order(path: Path, names: Any) -> list[str]:
     if not isinstance(names, dict) or set(names) != set(map(str, range(len(names)))):
-        raise StartError(f'{path} must number its labels from 0 without gaps, as in {{"0": "no", "1": "yes"}}.')
+        raise FatalError(f'{path} must number its labels from 0 without gaps, as in {{"0": "no", "1": "yes"}}.')
     return [str(names[str(row)]) for row in range(len(names))]

@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 
 ADAPTER_CONFIG = "adapter_config.json"
 _NOT_MODELS = ("code", "safeserve", "onnx", "openvino", "coreml", "__MACOSX", "__pycache__")
@@ -12,22 +12,22 @@ _DEEPEST, _MOST_FOLDERS = 5, 500
 
 def find_root(folder: Path) -> Path:
     if not folder.is_dir():
-        raise StartError(f"{folder} is not a folder.")
+        raise FatalError(f"{folder} is not a folder.")
     if _holds_model(folder):
         return folder
     found = nested_models(folder)
     # Beside weights, a folder below is an earlier checkpoint or a module, and not what was meant.
     if any(folder.glob("model*.safetensors")) and not any((each / ADAPTER_CONFIG).exists() for each in found):
-        raise StartError(f"{folder} has weights, but it has no config.json. Copy the whole folder that was saved.")
+        raise FatalError(f"{folder} has weights, but it has no config.json. Copy the whole folder that was saved.")
     if len(found) == 1:
         return found[0]
     if found:
         names = ", ".join(str(path.relative_to(folder)) for path in found[:10])
-        raise StartError(f"{folder} holds several models: {names}. Name one of them.")
+        raise FatalError(f"{folder} holds several models: {names}. Name one of them.")
     if any(folder.glob("adapter_model.*")):
-        raise StartError(f"{folder} has an adapter's weights, but no {ADAPTER_CONFIG}. Copy the whole folder.")
-    traced = " TorchScript files cannot be served." * any(folder.glob("*.pt"))
-    raise StartError(f"{folder} has no config.json.{traced} Name the folder that save_pretrained wrote.")
+        raise FatalError(f"{folder} has an adapter's weights, but no {ADAPTER_CONFIG}. Copy the whole folder.")
+    traced = " TorchScript files cannot be served." if any(folder.glob("*.pt")) else ""
+    raise FatalError(f"{folder} has no config.json.{traced} Name the folder that save_pretrained wrote.")
 
 
 def has_model(folder: Path) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from safeserve.checkpoint.files import AGAIN, read_config
 from safeserve.checkpoint.weights import find_files, read_weights
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 
 # Old folders give a flag per mode; several modes are concatenated in this order.
 _POOLING_FLAGS = {
@@ -39,7 +39,7 @@ def read_modules(root: Path) -> list[tuple[str, Path]]:
         entries = read_config(root / "modules.json", [], list)
         return [(entry["type"].rpartition(".")[2], root / entry["path"]) for entry in entries]
     except (KeyError, TypeError, AttributeError):
-        raise StartError(f"{root / 'modules.json'} must give each module's type and path. {AGAIN}") from None
+        raise FatalError(f"{root / 'modules.json'} must give each module's type and path. {AGAIN}") from None
 
 
 def read_sentence_model(root: Path) -> SentenceModel:
@@ -47,7 +47,7 @@ def read_sentence_model(root: Path) -> SentenceModel:
     modules = read_modules(root)
     kinds = [kind for kind, _ in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= {"Dense", "Normalize"}:
-        raise StartError(
+        raise FatalError(
             f"{root / 'modules.json'} lists {', '.join(kinds)}. "
             "safeserve runs a Transformer, then Pooling, then any Dense and Normalize modules."
         )
@@ -55,7 +55,7 @@ def read_sentence_model(root: Path) -> SentenceModel:
     modes = pooling.get("pooling_mode") or [mode for mode, flag in _POOLING_FLAGS.items() if pooling.get(flag)]
     modes = [modes] if isinstance(modes, str) else modes
     if not modes or not set(modes) <= set(_POOLING_FLAGS):
-        raise StartError(f"{modules[1][1] / 'config.json'} must name a pooling among {', '.join(_POOLING_FLAGS)}.")
+        raise FatalError(f"{modules[1][1] / 'config.json'} must name a pooling among {', '.join(_POOLING_FLAGS)}.")
     for folder in (folder for kind, folder in modules if kind == "Dense"):
         read_config(folder / "config.json")
         read_weights(folder, find_files(folder))

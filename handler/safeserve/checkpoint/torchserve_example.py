@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from safeserve.cache.store import read_json
 from safeserve.checkpoint.archive import MANIFEST
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
+from safeserve.core.files import read_json
 
 _MODES = ("sequence_classification", "token_classification", "question_answering", "text_generation")
 
@@ -51,7 +51,7 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         parsed = yaml.safe_load(path.read_bytes()) or {}
     except (OSError, yaml.YAMLError) as error:
-        raise StartError(f"{path} cannot be read: {error}.") from None
+        raise FatalError(f"{path} cannot be read: {error}.") from None
     if not isinstance(parsed, dict):
-        raise StartError(f"{path} must hold keys and their values.")
+        raise FatalError(f"{path} must hold keys and their values.")
     return parsed

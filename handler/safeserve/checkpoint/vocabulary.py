@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from safeserve.checkpoint.files import AGAIN, check_present, read_config
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 
 _FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
 _WORTH_PARSING = 4e6  # bytes. A larger file would take most of a second, and loading it checks the same.
@@ -24,7 +24,7 @@ def check_tokenizer(folder: Path, rows: int | None) -> None:
     elif isinstance(model := (described := read_config(path)).get("model"), dict):
         base, added = len(model.get("vocab") or ()), len(described.get("added_tokens") or ())
     else:
-        raise StartError(f"{path} does not describe a tokenizer. {AGAIN}")
+        raise FatalError(f"{path} does not describe a tokenizer. {AGAIN}")
     if rows and base:
         check_sizes(rows, base, base + added, f"The tokenizer in {path}")
 
@@ -34,7 +34,7 @@ def check_sizes(rows: int, base_tokens: int, all_tokens: int, subject: str = "Th
     sizes = f"{subject} has {base_tokens:,} tokens, and the model's embedding has {rows:,} rows"
     # Embeddings are padded to a round size, but not by thousands of rows and a fifth of the whole.
     if base_tokens > rows or all_tokens < min(0.8 * rows, rows - 2048):
-        raise StartError(
+        raise FatalError(
             f"{sizes}, so they do not belong together. Save the tokenizer that the model was trained with into its "
             "folder."
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from safeserve.checkpoint.files import AGAIN, Shapes, read_config, read_shapes
 from safeserve.checkpoint.locate import nested_models
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 
 _WRAPPERS = {
     r"(?<![^.])_orig_mod\.": "was saved while compiled, so `_orig_mod.` is taken out of its keys",
@@ -26,7 +26,7 @@ LOW_RANK = re.compile(r"\.(lora_\w+|trainable_tokens_\w+)")
 class Weights:
     files: list[Path]
     shapes: Shapes  # by plain name
-    mends: list[str] = field(default_factory=list)  # Where there are any, transformers cannot read the files itself.
+    repairs: list[str] = field(default_factory=list)  # Where there are any, transformers cannot read the files itself.
 
     def embedding_rows(self) -> int | None:
         return next((shape[0] for name, shape in self.shapes.items() if _EMBEDDING.fullmatch(name)), None)
@@ -56,7 +56,7 @@ def find_files(folder: Path, stems: tuple[str, str] = ("model", "pytorch_model")
             return [path]
         if (index := folder / f"{stem}{suffix}.index.json").exists():
             if not isinstance(shards := read_config(index).get("weight_map"), dict) or not shards:
-                raise StartError(f"{index} lists no shards. {AGAIN}")
+                raise FatalError(f"{index} lists no shards. {AGAIN}")
             return [folder / shard for shard in sorted(set(map(str, shards.values())))]
         for path in folder.glob(f"{stem}-*-of-*{suffix}"):
             if found := _NUMBERED_SHARD.search(path.name):
@@ -69,15 +69,17 @@ def read_weights(folder: Path, files: list[Path]) -> Weights:
     if not files:
         inside = [path for path in nested_models(folder) if path.name.startswith("checkpoint")]
         remedy = f"To serve a checkpoint inside it, name that folder, such as {inside[-1]}." if inside else AGAIN
-        raise StartError(f"{folder} has no model.safetensors or pytorch_model.bin. {remedy}")
+        raise FatalError(f"{folder} has no model.safetensors or pytorch_model.bin. {remedy}")
     saved = {key: shape for path in files for key, shape in read_shapes(path).items()}
-    mends = [what for pattern, what in _WRAPPERS.items() if any(re.search(pattern, key) for key in saved)]
+    repairs = [what for pattern, what in _WRAPPERS.items() if any(re.search(pattern, key) for key in saved)]
     if len(files) > 1 and not any(folder.glob("*.index.json")):
-        mends.append("has no index, so the shards are found by their names")
+        repairs.append("has no index, so the shards are found by their names")
     shapes = {name: shape for key, shape in saved.items() if (name := plain_name(key))}
     if _check_quantised(files[0], shapes):
-        mends.append("was quantised by bitsandbytes, and is expanded again; for smaller weights, set precision to int8")
-    return Weights(files, shapes, [f"{files[0].name} {what}." for what in mends])
+        repairs.append(
+            "was quantised by bitsandbytes, and is expanded again; for smaller weights, set precision to int8"
+        )
+    return Weights(files, shapes, [f"{files[0].name} {what}." for what in repairs])
 
 
 def _check_quantised(path: Path, shapes: Shapes) -> bool:
@@ -87,7 +89,7 @@ def _check_quantised(path: Path, shapes: Shapes) -> bool:
     for layer, parts in layers.items():
         four = {"absmax", "quant_map", "quant_state"}
         if parts - {"weight_format"} not in ({"SCB"}, four, four | {"nested_absmax", "nested_quant_map"}):
-            raise StartError(
+            raise FatalError(
                 f"{path} was quantised by bitsandbytes, and lacks some of the scales of {layer}. Load the base model "
                 "without quantization_config, add the adapter, call merge_and_unload(), and save that."
             )
@@ -98,7 +100,7 @@ def check_against(weights: Weights, config: dict[str, Any]) -> None:
     """What can be told without the model's class. Loading then checks every name."""
     path, rows, stated = weights.files[0], weights.embedding_rows(), config.get("vocab_size")
     if rows and stated and rows != stated and not config.get("is_encoder_decoder"):
-        raise StartError(
+        raise FatalError(
             f"{path} has {rows:,} embedding rows, and config.json has vocab_size {stated:,}. They come from different "
             "saves; save the model again with save_pretrained."
         )
@@ -110,7 +112,7 @@ def check_against(weights: Weights, config: dict[str, Any]) -> None:
     if not layers or not isinstance(count, int):
         return
     if max(layers) + 1 != count:
-        raise StartError(
+        raise FatalError(
             f"{path} has {max(layers) + 1} layers, and config.json has {count}. They come from different saves; save "
             "the model again with save_pretrained."
         )
@@ -118,4 +120,4 @@ def check_against(weights: Weights, config: dict[str, Any]) -> None:
         for name, prefix in layers[min(layers)].items():
             others = all(name in each for place, each in layers.items() if place != number)
             if count > 2 and others and name not in layers.get(number, {}):
-                raise StartError(f"{path} lacks {prefix}{number}{name}, which would be random. {AGAIN}")
+                raise FatalError(f"{path} lacks {prefix}{number}{name}, which would be random. {AGAIN}")

@@ -1,4 +1,4 @@
-"""Load a model and climb the ladder, with no server. Fills the cache."""
+"""Load and compile a model without a server, and say which compile modes work here."""
 
 import argparse
 import json
@@ -7,14 +7,15 @@ import time
 
 from safeserve.archives.source import open_model
 from safeserve.cli import flags, report
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 from safeserve.core.settings import Settings
-from safeserve.ipc.messages import Findings, Model
+from safeserve.ipc.messages import ModelSpec, StartupReport
 from safeserve.supervisor.supervisor import Status, Supervisor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [options]"
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
     parser.add_argument("--json", action="store_true", help="print the status as JSON")
     flags.add_settings(parser)
@@ -25,8 +26,8 @@ def run(parsed: argparse.Namespace) -> int:
         with open_model(parsed.model, flags.given(parsed)) as source:
             settings = Settings(**source.checkpoint.chosen(os.environ, flags.given(parsed)))
             log.info("loading %s", parsed.model)
-            status, _ = climb(Model(source.checkpoint.root, settings, version=source.checkpoint.version))
-    except StartError as error:
+            status, _ = climb(ModelSpec(source.checkpoint.root, settings, version=source.checkpoint.version))
+    except FatalError as error:
         if parsed.json:
             print(json.dumps({"ready": False, "settled": False, "mode": None, "attempts": [], "error": str(error)}))
         raise
@@ -38,15 +39,15 @@ def run(parsed: argparse.Namespace) -> int:
     return 0
 
 
-def climb(model: Model) -> tuple[Status, Findings]:
+def climb(model: ModelSpec) -> tuple[Status, StartupReport]:
     supervisor = Supervisor(model, report.Progress(), remember=False)
     try:
         supervisor.wait_until_ready()
         while not (status := supervisor.status())["settled"]:
             if status["error"]:
-                raise StartError(status["error"])
+                raise FatalError(status["error"])
             time.sleep(0.1)
-        assert supervisor.findings
-        return status, supervisor.findings
+        assert supervisor.startup_report
+        return status, supervisor.startup_report
     finally:
         supervisor.close()

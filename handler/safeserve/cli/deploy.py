@@ -14,28 +14,36 @@ from safeserve.archives.writer import write_archive
 from safeserve.aws import client, endpoint, images
 from safeserve.cli import check, flags, loadtest
 from safeserve.cli import load_generator as load
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 from safeserve.core.settings import Settings
-from safeserve.ipc.messages import Model
+from safeserve.ipc.messages import ModelSpec
 from safeserve.service import hooks
 
 _FIRST_ANSWER_TRIES = 10  # A stock image is healthy before its model has loaded.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL --role ARN --bucket s3://BUCKET [options]"
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
-    parser.add_argument("--name", help="of the endpoint, its config and its model (default: the model's)")
+    parser.add_argument("--name", help="the name of the endpoint, its config and its model (default: MODEL's)")
     parser.add_argument("--role", required=True, metavar="ARN", help="the execution role; it must read the bucket")
     parser.add_argument("--bucket", required=True, metavar="s3://BUCKET[/PREFIX]", help="in the endpoint's region")
-    parser.add_argument("--region")
+    parser.add_argument("--region", help="the AWS region (default: that of your AWS configuration)")
     parser.add_argument("--image", help="default: AWS's Hugging Face 2.1.0 image")
-    parser.add_argument("--cuda", metavar="VERSION", help="the image's, if its tag does not say")
+    parser.add_argument(
+        "--cuda", type=flags.version, metavar="VERSION", help="the image's CUDA version, if its tag does not say"
+    )
     parser.add_argument("--ami", metavar="NAME", help="an InferenceAmiVersion (default: one that suits the image)")
     parser.add_argument("--instance-type", default="ml.m5.xlarge", metavar="TYPE", help="default: ml.m5.xlarge")
     parser.add_argument("--instance-count", type=flags.count, default=1, metavar="N", help="default: 1")
     parser.add_argument("--max-instances", type=flags.count, metavar="N", help="autoscale up to this many")
-    parser.add_argument("--target-invocations", type=flags.amount, metavar="N", help="a minute, for each instance")
+    parser.add_argument(
+        "--target-invocations",
+        type=flags.amount,
+        metavar="N",
+        help="the invocations a minute that autoscaling aims at, for each instance",
+    )
     parser.add_argument("--dry-run", action="store_true", help="print the plan, and call nothing")
     loadtest.add_load(parser)
     flags.add_settings(parser)
@@ -52,7 +60,7 @@ def run(parsed: argparse.Namespace) -> int:
         plan = _plan(parsed, source.name, session.region_name, chosen)
         archive, theirs = Path(home, "model.tar.gz"), hooks.find_hooks(source.checkpoint.code)
         if theirs and "input_fn" in hooks.defined_in(theirs) and not parsed.body:
-            raise StartError(
+            raise FatalError(
                 f"{theirs} has an input_fn, so the load test needs a body that it takes. Give --body FILE."
             )
         if parsed.dry_run:
@@ -62,7 +70,7 @@ def run(parsed: argparse.Namespace) -> int:
         log.info("checking that %s loads and answers here", parsed.model)
         # What compiles, and on which device, is for the endpoint's own machine to find out.
         here = dataclasses.replace(Settings(**chosen), compile=("eager",), device="cpu", precision="auto")
-        check.climb(Model(source.checkpoint.root, here))
+        check.climb(ModelSpec(source.checkpoint.root, here))
         log.info("packing it")
         write_archive(source.checkpoint, archive, plan.name, source.checkpoint.version, chosen)
         endpoint.check_unused(session, plan.name, plan.root)  # Minutes may have passed.
@@ -85,15 +93,15 @@ def run(parsed: argparse.Namespace) -> int:
 def _plan(parsed: argparse.Namespace, name: str, region: str | None, chosen: dict[str, Any]) -> endpoint.Deployment:
     name = parsed.name or re.sub(r"[^A-Za-z0-9]+", "-", name)[:63].strip("-")
     if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?", name):
-        raise StartError(f"--name must be up to 63 letters, digits and inner hyphens; got {name!r}.")
+        raise FatalError(f"--name must be up to 63 letters, digits and inner hyphens; got {name!r}.")
     if not re.fullmatch(r"arn:aws[a-z-]*:iam::\d{12}:role/.+", parsed.role):
-        raise StartError(f"--role must be like arn:aws:iam::123456789012:role/NAME; got {parsed.role!r}.")
+        raise FatalError(f"--role must be like arn:aws:iam::123456789012:role/NAME; got {parsed.role!r}.")
     if not re.fullmatch(r"ml\.[\w-]+\.\w+", parsed.instance_type):
-        raise StartError(f"--instance-type must be like ml.g4dn.xlarge; got {parsed.instance_type!r}.")
+        raise FatalError(f"--instance-type must be like ml.g4dn.xlarge; got {parsed.instance_type!r}.")
     if (parsed.max_instances is None) != (parsed.target_invocations is None):
-        raise StartError("Autoscaling needs both --max-instances and --target-invocations.")
+        raise FatalError("Autoscaling needs both --max-instances and --target-invocations.")
     if (parsed.max_instances or parsed.instance_count) < parsed.instance_count:
-        raise StartError("--max-instances must not be below --instance-count.")
+        raise FatalError("--max-instances must not be below --instance-count.")
     gpu = images.has_gpu(parsed.instance_type)
     image = parsed.image or images.stock_image(region, gpu)
     # Left alone, the stock images start a worker for each GPU, which is right, or else for each core.

@@ -1,4 +1,4 @@
-"""Say which modes this stack can run, and why not the others. Or do so for a stack that you describe."""
+"""Say whether torch.compile can work on this machine, or on one that you describe, and how to fix it."""
 
 import argparse
 import dataclasses
@@ -6,8 +6,8 @@ import json
 import re
 from typing import Any
 
-from safeserve.cli import report
-from safeserve.core.errors import StartError
+from safeserve.cli import flags, report
+from safeserve.core.errors import FatalError
 from safeserve.diagnostics import tables
 from safeserve.diagnostics.offline import doctor, what_if
 from safeserve.diagnostics.stack import Stack, cuda_of_tag
@@ -21,15 +21,17 @@ def _sm(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument("--no-run", action="store_true", help="apply the rules only, which takes a second")
-    group = parser.add_argument_group("what if", "Give an instance type and an image, or an sm, a driver and a torch.")
+    parser.add_argument("--no-run", action="store_true", help="check the versions only, and compile nothing")
+    group = parser.add_argument_group(
+        "another machine", "Give --instance-type and --image, or --sm, --driver and --torch."
+    )
     group.add_argument("--instance-type", "--instance", metavar="TYPE", help="SageMaker's, like ml.g4dn.xlarge")
     group.add_argument("--image", metavar="TAG", help="one of AWS's inference images")
     group.add_argument("--ami", choices=list(tables.AMIS), metavar="NAME", help="an InferenceAmiVersion")
-    group.add_argument("--sm", type=_sm, help="like 75")
-    group.add_argument("--driver", metavar="VERSION", help="like 535")
-    group.add_argument("--torch", metavar="VERSION", help="like 2.1.0, or 2.1.0+cu118")
-    group.add_argument("--triton", metavar="VERSION", help="default: the one that torch pins")
+    group.add_argument("--sm", type=_sm, help="the GPU's compute capability, like 75")
+    group.add_argument("--driver", type=flags.version, metavar="VERSION", help="like 535")
+    group.add_argument("--torch", type=flags.version, metavar="VERSION", help="like 2.1.0, or 2.1.0+cu118")
+    group.add_argument("--triton", type=flags.version, metavar="VERSION", help="default: the one that torch pins")
 
 
 def run(parsed: argparse.Namespace) -> int:
@@ -53,10 +55,10 @@ def _described(parsed: argparse.Namespace) -> Stack | None:
     sm = parsed.sm or (instance and instance.sm)
     driver = parsed.driver or tables.AMIS.get(parsed.ami) or (instance and instance.driver)
     torch = parsed.torch or (parsed.image and what_if.torch_of_image(parsed.image))
-    for value, flags in ((sm, "--instance-type or --sm"), (driver, "--driver or --ami"), (torch, "--image or --torch")):
+    for value, names in ((sm, "--instance-type or --sm"), (driver, "--driver or --ami"), (torch, "--image or --torch")):
         if not value:
-            raise StartError(f"The stack is not fully described. Give {flags} too.")
-    stack = what_if.imagine(int(sm or 0), str(driver), torch, parsed.triton, instance and instance.gpu)
+            raise FatalError(f"The stack is not fully described. Give {names} too.")
+    stack = what_if.describe_stack(int(sm or 0), str(driver), torch, parsed.triton, instance and instance.gpu)
     if parsed.image and "transformers" in parsed.image and cuda_of_tag(parsed.image) == "11.8":
         stack = dataclasses.replace(stack, other_ptxas={"/usr/local/cuda-11.8/bin/ptxas": "11.8"})
     return stack

@@ -6,7 +6,7 @@ import sys
 import textwrap
 from typing import Any
 
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.diagnostics.entry import CERTAIN, LIKELY, POSSIBLE, UNKNOWN
 from safeserve.diagnostics.offline.explain import Explanation, Finding, explain
 
@@ -29,7 +29,7 @@ def run(parsed: argparse.Namespace) -> int:
         with open(sys.stdin.fileno() if parsed.file == "-" else parsed.file, "rb") as stream:  # noqa: PTH123
             found = explain(stream)
     except OSError as error:
-        raise StartError(f"{parsed.file} cannot be read: {error.strerror}.") from None
+        raise FatalError(f"{parsed.file} cannot be read: {error.strerror}.") from None
     if parsed.json:
         report = {
             "root_cause": found.root and _as_json(found.root),
@@ -73,18 +73,21 @@ def _print(found: Explanation) -> None:
                 )
 
     def quoted(finding: Finding) -> list[str]:
-        # Prefixes come first, so a long line keeps its end.
-        return [
-            f"line {hit.line}: {'...' * (len(hit.text) > 330)}{hit.text[-330:]}"
-            for hit in [finding.hit, *finding.clues]
-        ]
+        lines = []
+        for hit in [finding.hit, *finding.clues]:
+            # Prefixes come first, so a long line keeps its end.
+            text = hit.text if len(hit.text) <= 330 else "..." + hit.text[-330:]
+            lines.append(f"line {hit.line}: {text}")
+        return lines
 
     def named(finding: Finding) -> str:
         hit, entry = finding.hit, finding.entry
-        return f"line {hit.line}{f' ({hit.job})' * bool(hit.job)}: {entry.cause} {entry.remedy}"
+        job = f" ({hit.job})" if hit.job else ""
+        return f"line {hit.line}{job}: {entry.cause} {entry.remedy}"
 
     if root := found.root:
-        section(_HEADINGS[root.entry.sure] + f", in {root.hit.job}" * bool(root.hit.job), root.entry.cause)
+        job = f", in {root.hit.job}" if root.hit.job else ""
+        section(_HEADINGS[root.entry.sure] + job, root.entry.cause)
         section("Shown by", *quoted(root))
         section(
             "Restart",

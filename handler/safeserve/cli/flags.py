@@ -1,10 +1,13 @@
 """A flag for every setting, and checks for the other flags' values."""
 
 import argparse
+import itertools
 import math
+import re
 
 from safeserve.core.settings import FIELDS
 
+_PLACEHOLDERS: dict[type, str] = {int: "N", float: "SECONDS"}
 MODEL_HELP = "a model folder, a .mar or .tar.gz (also as s3://...), or a Hugging Face Hub id"
 
 
@@ -26,15 +29,23 @@ def share(text: str) -> float:
     return value
 
 
+def version(text: str) -> str:
+    """People also write a version as R535, 12.x or torch==2.1.0."""
+    return found[0] if (found := re.search(r"\d+(\.\d+)*(\+\w+)?", text)) else text
+
+
 def add_settings(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("settings", "Each can also be set as SAFESERVE_<NAME>, or in safeserve.json.")
-    for name, field in FIELDS.items():
-        flag, text = "--" + name.replace("_", "-"), field.metadata["help"]
-        if isinstance(field.default, bool):
-            group.add_argument(flag, nargs="?", const="true", metavar="BOOL", help=f"{text} (default: {field.default})")
-        else:
-            default = f" (default: {field.default})" if field.default else ""
-            group.add_argument(flag, metavar="VALUE", help=text + default)
+    parser.epilog = "A setting such as --max-texts can also be given as SAFESERVE_MAX_TEXTS, or in safeserve.json."
+    for heading, fields in itertools.groupby(FIELDS.values(), key=lambda field: field.metadata["heading"]):
+        group = parser.add_argument_group(f"settings: {heading}")
+        for field in fields:
+            flag, text = "--" + field.name.replace("_", "-"), field.metadata["help"]
+            if isinstance(field.default, bool):
+                text += f" (default: {str(field.default).lower()})"
+                group.add_argument(flag, nargs="?", const="true", metavar="BOOL", help=text)
+            else:
+                text += f" (default: {field.default})" if field.default else ""
+                group.add_argument(flag, metavar=_PLACEHOLDERS.get(type(field.default), "VALUE"), help=text)
 
 
 def given(parsed: argparse.Namespace) -> dict[str, str]:

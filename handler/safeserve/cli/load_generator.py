@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.wire.message import JSON
 
 TIMEOUT = 70  # SageMaker gives up after 60 s
@@ -60,8 +60,10 @@ def to_url(url: str, headers: dict[str, str]) -> Send:
         parts = urlsplit(url)
         host, port = parts.hostname or "", parts.port
     except ValueError as error:
-        raise StartError(f"{url} is not a URL: {error}.") from None
-    path = (parts.path if parts.path.strip("/") else "/invocations") + f"?{parts.query}" * bool(parts.query)
+        raise FatalError(f"{url} is not a URL: {error}.") from None
+    path = parts.path if parts.path.strip("/") else "/invocations"
+    if parts.query:
+        path += f"?{parts.query}"
     connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
     own = threading.local()
 

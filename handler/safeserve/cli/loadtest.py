@@ -10,11 +10,11 @@ from typing import Any
 from safeserve.aws import client
 from safeserve.cli import flags, load_generator
 from safeserve.core import task_names
-from safeserve.core.errors import RequestError, StartError
+from safeserve.core.errors import FatalError, RequestError
 from safeserve.core.settings import Settings
 from safeserve.wire.formats import media
 from safeserve.wire.message import CSV, JSON, JSON_LINES, Incoming, Part
-from safeserve.wire.parse import decode
+from safeserve.wire.parse import parse_request
 
 _TEXTS = ["How to create policy?", "Where can I download last month's invoice?", "The card has still not arrived."]
 _BY_SUFFIX = {".csv": CSV, ".tsv": CSV, ".json": JSON, ".jsonl": JSON_LINES, ".ndjson": JSON_LINES}
@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="URL", help="http://HOST:PORT[/PATH], or a SageMaker endpoint's name")
     add_load(parser)
     parser.add_argument("--requests", type=flags.count, metavar="N", help="stop after this many")
-    parser.add_argument("-H", "--header", action="append", default=[], metavar="'NAME: VALUE'")
-    parser.add_argument("--region")
+    parser.add_argument("-H", "--header", action="append", default=[], metavar="'NAME: VALUE'", help="a header to send")
+    parser.add_argument("--region", help="the AWS region (default: that of your AWS configuration)")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
@@ -41,7 +41,9 @@ def add_load(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--max-error-rate", type=flags.share, default=0.0, metavar="SHARE", help="like 0.01 or 1%% (default: 0)"
     )
-    group.add_argument("--max-p99-ms", type=flags.amount, metavar="MS")
+    group.add_argument(
+        "--max-p99-ms", type=flags.amount, metavar="MS", help="fail if the 99th percentile is above this"
+    )
 
 
 def run(parsed: argparse.Namespace) -> int:
@@ -50,7 +52,7 @@ def run(parsed: argparse.Namespace) -> int:
     for header in parsed.header:
         name, colon, value = header.partition(":")
         if not colon:
-            raise StartError("A header must be written as 'NAME: VALUE'.")
+            raise FatalError("A header must be written as 'NAME: VALUE'.")
         headers[name.strip().lower()] = value.strip()
     seconds = parsed.seconds or (86400 if parsed.requests else 10)
     if ":" in parsed.target or "/" in parsed.target:
@@ -74,7 +76,7 @@ def judge(report: load_generator.Report, parsed: argparse.Namespace, as_json: bo
             print("  " + ", ".join(f"{name} {summary[f'{name}_ms']:g} ms" for name in ("p50", "p90", "p99", "max")))
         print("  errors: " + (", ".join(f"{count:,} {name}" for name, count in summary["errors"].items()) or "none"))
     if breaches := report.breaches(parsed.max_error_rate, parsed.max_p99_ms):
-        raise StartError(f"The load test failed: {'; '.join(breaches)}.")
+        raise FatalError(f"The load test failed: {'; '.join(breaches)}.")
 
 
 def read_bodies(parsed: argparse.Namespace, task: str = task_names.CLASSIFICATION) -> tuple[list[bytes], str]:
@@ -87,13 +89,15 @@ def read_bodies(parsed: argparse.Namespace, task: str = task_names.CLASSIFICATIO
                 return [content], content_type or JSON
             if content_type:
                 incoming = Incoming({"body": Part(content)}, {"content-type": content_type})
-                texts = decode(incoming, Settings(max_body_bytes=len(content), max_texts=len(content))).job().texts
+                texts = (
+                    parse_request(incoming, Settings(max_body_bytes=len(content), max_texts=len(content))).job().texts
+                )
             else:
                 texts = [line.strip() for line in re.split("[\r\n]", media.to_text(content, "")) if line.strip()]
         except OSError as error:
-            raise StartError(f"{path} cannot be read: {error.strerror}.") from None
+            raise FatalError(f"{path} cannot be read: {error.strerror}.") from None
         except RequestError as error:
-            raise StartError(f"{path}: {error.reply}") from None
+            raise FatalError(f"{path}: {error.reply}") from None
         if not texts:
-            raise StartError(f"{path} holds no texts.")
+            raise FatalError(f"{path} holds no texts.")
     return [json.dumps(task_names.sample_body(task, text)).encode() for text in texts], JSON

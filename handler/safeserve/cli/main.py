@@ -9,7 +9,7 @@ import sys
 
 from safeserve import __version__
 from safeserve.cli import check, deploy, doctor, explain, loadtest, package, push, serve, teardown
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.core.log import log, log_to_stderr
 
 
@@ -33,7 +33,7 @@ def main(arguments: list[str] | None = None) -> int:
         code = parsed.run(parsed)
         print(end="", flush=True)  # A closed pipe fails here, and not at exit, where nothing can catch it.
         return code
-    except StartError as error:
+    except FatalError as error:
         log.error("%s", error)
         return 1
     except KeyboardInterrupt:

@@ -16,15 +16,16 @@ from safeserve.checkpoint.folder import Checkpoint
 from safeserve.cli import flags
 from safeserve.cli.check import climb
 from safeserve.core import modes
-from safeserve.core.errors import StartError
+from safeserve.core.errors import Failure, FatalError
 from safeserve.core.log import log
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import driver
 from safeserve.hosts.manifest import model_name
-from safeserve.ipc.messages import Failure, Model
+from safeserve.ipc.messages import ModelSpec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL -o FILE [options]"
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="NAME.mar, or model.tar.gz")
     parser.add_argument("--model-version", metavar="VERSION", help="shown as model_version (a .mar's default: 1.0)")
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(parsed: argparse.Namespace) -> int:
     output: Path = parsed.output
     if not output.name.endswith((MAR, TAR)):
-        raise StartError(f"The output must end in {MAR} or {TAR}; got {output}.")
+        raise FatalError(f"The output must end in {MAR} or {TAR}; got {output}.")
     if parsed.model_version is not None:
         check_version(parsed.model_version)
     name = model_name(output.stem)
@@ -67,14 +68,16 @@ def _write_compiled(
             settings = Settings(**chosen)
             device = settings.device if settings.device != "auto" else "cuda" if driver.gpus() else "cpu"
             if modes.AOT not in modes.ladder(device, settings.compile):
-                raise StartError("--compiled stores the aot mode, which this model would not try. Add --compile aot.")
+                raise FatalError("--compiled stores the aot mode, which this model would not try. Add --compile aot.")
             settings = dataclasses.replace(settings, compile=(modes.AOT, modes.EAGER))
-            status, findings = climb(Model(packed.root, settings))
+            status, startup_report = climb(ModelSpec(packed.root, settings))
             if status["mode"] != modes.AOT:
                 cause, remedy = (status["attempts"][0][key] for key in ("cause", "remedy"))
-                raise StartError(f"No archive was written, since aot did not pass here: {Failure(cause, remedy)}")
-            precision = findings.traits.compiled_as
-            folder = next(each for each in findings.cache_folders if Artifact(each, modes.AOT, precision).intact())
-            Prebuilt(folder, precision, findings.traits.kernel).export(compiled, findings.fingerprint)
+                raise FatalError(f"No archive was written, since aot did not pass here: {Failure(cause, remedy)}")
+            precision = startup_report.info.compiled_as
+            folder = next(
+                each for each in startup_report.cache_folders if Artifact(each, modes.AOT, precision).intact()
+            )
+            Prebuilt(folder, precision, startup_report.info.kernels).export(compiled, startup_report.fingerprint)
             write_archive(packed, output, name, version, chosen, compiled)
-    log.info("compiled in %s, for %s", precision, ", ".join(map(" ".join, findings.fingerprint.items())))
+    log.info("compiled in %s, for %s", precision, ", ".join(map(" ".join, startup_report.fingerprint.items())))

@@ -6,7 +6,7 @@ from pathlib import Path
 from safeserve.archives import registry
 from safeserve.archives.writer import TAR
 from safeserve.aws import client, images
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 from safeserve.hosts.manifest import model_name
 
@@ -19,12 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--presign", action="store_true", help="print a URL that TorchServe can register for an hour")
     parser.add_argument("--group", help="a SageMaker model package group to add it to, created if need be")
     parser.add_argument("--image", help="for the model package (default: AWS's Hugging Face 2.1.0 image for GPUs)")
-    parser.add_argument("--region")
+    parser.add_argument("--region", help="the AWS region (default: that of your AWS configuration)")
 
 
 def run(parsed: argparse.Namespace) -> int:
     if parsed.group and not parsed.archive.name.endswith(TAR):
-        raise StartError(
+        raise FatalError(
             f"A model package needs a model.tar.gz. Run: safeserve package {parsed.archive} -o model.tar.gz"
         )
     root = client.Location.parse(parsed.destination)

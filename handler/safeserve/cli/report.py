@@ -43,8 +43,10 @@ def _console(to_stderr: bool = False) -> Console:
 def print_checkup(checkup: Checkup, paste: list[str]) -> None:
     table, reasons = Table(f"Mode on {checkup.device}", "Verdict", box=box.SIMPLE_HEAD), dict[str, list[str]]()
     for each in checkup.verdicts:
-        words = ("works", "fails") if each.ran else ("should work", "cannot work")
-        verdict = words[not each.works] + f" with {each.repair}" * bool(each.repair)
+        good, bad = ("works", "fails") if each.ran else ("should work", "cannot work")
+        verdict = good if each.works else bad
+        if each.repair:
+            verdict += f" with {each.repair}"
         table.add_row(each.mode, Text(verdict, "green" if each.works else "red"))
         if each.failure:
             reasons.setdefault(str(each.failure), []).append(each.mode)
@@ -66,7 +68,8 @@ def print_ladder(status: Status, to_stderr: bool = False) -> None:
         if (attempt := attempts.get(mode)) is None:
             table.add_row(mode, "not needed", style="dim")
             continue
-        outcome = Text(attempt["outcome"] + " (cached)" * attempt["cached"], "red" if attempt["cause"] else "green")
+        cached = " (cached)" if attempt["cached"] else ""
+        outcome = Text(attempt["outcome"] + cached, "red" if attempt["cause"] else "green")
         speedup = f"{attempt['speedup']:.2f}x" if attempt["speedup"] else ""
         table.add_row(
             mode, outcome, speedup, "\n".join(filter(None, (attempt["cause"], attempt["remedy"], attempt["repair"])))

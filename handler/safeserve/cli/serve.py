@@ -7,7 +7,7 @@ import os
 from safeserve.archives.source import open_model
 from safeserve.cli import flags, report
 from safeserve.core import task_names
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 from safeserve.hosts.manifest import model_name
 from safeserve.launcher.address import LOOPBACK, Address, free_port
@@ -23,13 +23,20 @@ def _port(text: str) -> int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [MODEL] [options]"
     parser.add_argument("model", metavar="MODEL", nargs="?", help=f"{flags.MODEL_HELP} (default: $HF_MODEL_ID, or .)")
-    parser.add_argument("--server", choices=list(SERVERS), default="torchserve", help="default: torchserve")
-    parser.add_argument("--port", type=_port, default=8080, metavar="N", help="default: 8080")
-    parser.add_argument("--bind", default=LOOPBACK, metavar="ADDR", help=f"default: {LOOPBACK}")
-    parser.add_argument("--name", help="the NAME in /predictions/NAME (default: the model's folder or file)")
-    parser.add_argument(
-        "--metrics-port", type=_port, metavar="N", help="Prometheus, on ADDR (default: a free port on loopback)"
+    group = parser.add_argument_group("server")
+    group.add_argument("--server", choices=list(SERVERS), default="torchserve", help="default: torchserve")
+    group.add_argument("--port", type=_port, default=8080, metavar="N", help="default: 8080")
+    group.add_argument(
+        "--bind", default=LOOPBACK, metavar="ADDR", help=f"the address to listen on (default: {LOOPBACK})"
+    )
+    group.add_argument("--name", help="the NAME in /predictions/NAME (default: the model's folder or file)")
+    group.add_argument(
+        "--metrics-port",
+        type=_port,
+        metavar="N",
+        help="serve Prometheus metrics on ADDR (default: a free port on loopback)",
     )
     flags.add_settings(parser)
 
@@ -37,12 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(parsed: argparse.Namespace) -> int:
     model, on_mms = parsed.model or os.environ.get("HF_MODEL_ID") or ".", parsed.server == "mms"
     if on_mms and parsed.metrics_port:
-        raise StartError("MMS has no Prometheus endpoint. Leave --metrics-port out, or use TorchServe.")
+        raise FatalError("MMS has no Prometheus endpoint. Leave --metrics-port out, or use TorchServe.")
     if on_mms and parsed.port > 32767:
-        raise StartError("MMS takes no port above 32767. Choose a lower one.")
+        raise FatalError("MMS takes no port above 32767. Choose a lower one.")
     inference = Address(parsed.bind.strip("[]"), parsed.port)
     if parsed.metrics_port == parsed.port:
-        raise StartError("--metrics-port must differ from --port.")
+        raise FatalError("--metrics-port must differ from --port.")
     if parsed.metrics_port:
         metrics = Address(inference.host, parsed.metrics_port)
     else:

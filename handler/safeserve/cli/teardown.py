@@ -6,9 +6,9 @@ from safeserve.aws import client, endpoint
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME", help="the endpoint's")
+    parser.add_argument("name", metavar="NAME", help="the endpoint's name")
     parser.add_argument("--bucket", help="where to look for the archive, if the deploy ended before it made a model")
-    parser.add_argument("--region")
+    parser.add_argument("--region", help="the AWS region (default: that of your AWS configuration)")
 
 
 def run(parsed: argparse.Namespace) -> int:

@@ -1,8 +1,11 @@
-"""The one table of request errors, and the error that stops a start."""
+"""The errors of a request, of a command, and of an engine."""
 
 import json
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any
+
+from safeserve.core.modes import Need
 
 _ABSENT: Any = ...
 
@@ -61,5 +64,22 @@ def _shown(value: Any) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
-class StartError(Exception):
-    """The model cannot be served. The message names the cause and, where one is known, the remedy."""
+class FatalError(Exception):
+    """The command or the server cannot go on. The message names the cause and, where one is known, the remedy."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why an engine, a mode or a precision did not work, and what to do about it."""
+
+    cause: str
+    remedy: str | None = None
+    rules_out: Need | None = None
+    lasting: bool = False  # it would happen again on this stack, so it may be cached
+    storage: bool = False  # the cache folder is at fault, not the mode
+    stale: bool = False  # the artifact is at fault, and should be built again
+    outside: bool = False  # someone killed or stopped the process, so its mode is not to blame
+    paste: tuple[str, ...] = ()  # the remedy as lines for a shell
+
+    def __str__(self) -> str:
+        return f"{self.cause.rstrip('.')}. {self.remedy}" if self.remedy else self.cause

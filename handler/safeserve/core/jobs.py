@@ -1,127 +1,42 @@
 """A checked request and its result, as they pass between the worker and the engine."""
 
-import dataclasses
-import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 
-Text = str | tuple[str, str]
+from safeserve.core.options import (
+    EmbedOptions,
+    EntityOptions,
+    FillMaskOptions,
+    Options,
+    SamplingParams,
+    ZeroShotOptions,
+)
 
-PROMPT_WEIGHT = 0.1  # the work of reading a token of a prompt, against that of generating one
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+T = TypeVar("T")
+
+PROMPT_WEIGHT = 0.1  # the work of prefilling a token, against that of generating one
 _ITEM_BYTES = 8
 
 
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    """What to do with a long text. Every encoder's options have these."""
-
-    truncate: bool = True
-    max_tokens: int | None = None
-    side: str | None = None  # left or right: the end to cut; None: the tokenizer's
-    strategy: str = "longest_first"  # which of a pair to cut
-    count: ClassVar[int] = 1
-
-    def copies(self) -> list[Any]:
-        return [self]
+class ChatMessage(TypedDict):
+    role: str
+    content: str
 
 
 @dataclass(frozen=True)
-class Options(Limits):
-    """How to classify a text."""
-
-    top_k: int | None = 1  # None: every label
-    best_only: bool = True  # one object per text, rather than a list of them
-    ranked: bool = True  # best first, or in the model's label order
-    function: str | None = None  # softmax, sigmoid or none; None: the model's own
+class Chat:
+    messages: list[ChatMessage]
 
 
-@dataclass(frozen=True)
-class Ranking(Limits):
-    raw_scores: bool | None = None  # None: as sentence-transformers' CrossEncoder would give them
+Text = str | tuple[str, str]  # one text, or a pair
+Input = Text | Chat
 
 
-@dataclass(frozen=True)
-class Entailment(Limits):
-    candidate_labels: tuple[str, ...] = ()
-    hypothesis_template: str = "This example is {}."
-    multi_label: bool = False
-
-
-@dataclass(frozen=True)
-class Embedding(Limits):
-    pooled: bool = False  # even where the model has no pooling of its own
-    normalize: bool = False
-    dimensions: int | None = None
-    prompt_name: str | None = None
-    prompt: str | None = None
-
-
-@dataclass(frozen=True)
-class Tagging(Limits):
-    aggregation_strategy: str = "none"
-    ignore_labels: tuple[str, ...] = ("O",)
-    stride: int | None = None
-    bare: bool = False  # a label for every token of the first window, as TorchServe's example gives
-
-
-@dataclass(frozen=True)
-class Answering(Limits):
-    top_k: int = 1
-    doc_stride: int | None = None
-    max_answer_len: int = 15
-    max_question_len: int | None = None
-    handle_impossible_answer: bool = False
-    align_to_words: bool = True
-
-
-@dataclass(frozen=True)
-class Filling(Limits):
-    top_k: int = 5
-    targets: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """How to continue a prompt."""
-
-    config: dict[str, Any] = field(default_factory=dict)  # by transformers' names; the checkpoint gives the rest
-    count: int = 1
-    rank: int = 0  # which of `count` this is
-    seed: int | None = None
-    stop: tuple[str, ...] = ()
-    keep_stop: bool = True  # the text ends after a stop string, rather than before it
-    chat: bool = False  # the text is a JSON list of messages
-    add_special_tokens: bool = True
-    truncate: bool = True
-    max_tokens: int | None = None  # of the prompt
-
-    def copies(self) -> list["Decoding"]:
-        """One for each completion. The seed is fixed here, so that a replay draws the same numbers."""
-        seed = secrets.randbits(53) if self.seed is None else self.seed
-        return [dataclasses.replace(self, seed=seed, rank=rank) for rank in range(self.count)]
-
-
-def cost(text: Text, options: Limits | Decoding) -> int:
-    """About how many characters the model is given for this input."""
-    size = len(text) if isinstance(text, str) else len(text[0]) + len(text[1])
-    if isinstance(options, Entailment):
-        labels = options.candidate_labels
-        return len(labels) * (size + len(options.hypothesis_template)) + sum(map(len, labels))
-    return size + len(options.prompt or "") if isinstance(options, Embedding) else size
-
-
-def parameter_cost(options: Limits | Decoding) -> int:
-    """About how many bytes of parameters the engine goes through again for each text."""
-    if isinstance(options, Decoding):
-        lists = [*options.config.get("bad_words_ids", ()), options.config.get("eos_token_id", ())]
-        return _ITEM_BYTES * sum(map(len, lists)) + sum(map(len, options.stop))
-    if isinstance(options, Tagging):
-        return _ITEM_BYTES * len(options.ignore_labels)
-    return _ITEM_BYTES * len(options.targets) if isinstance(options, Filling) else 0
-
-
-class Token(NamedTuple):
+class GeneratedToken(NamedTuple):
     row: int  # which of the job's texts it continues
     id: int
     text: str  # whole characters only, so it may be empty
@@ -130,24 +45,70 @@ class Token(NamedTuple):
 
 
 class Job(NamedTuple):
-    texts: Sequence[Any]  # each a Text
-    options: list[Any]  # Limits or Decoding, one per text, since each line of JSON Lines may bring its own
-    resume: Sequence[Token] = ()  # what an engine that was lost had already generated
+    texts: Sequence[Input]
+    options: Sequence[Options]  # one for each text, since each line of JSON Lines may bring its own
+    resume: Sequence[GeneratedToken] = ()  # what an engine that was lost had already generated
 
 
-class Prediction(NamedTuple):
+class LabelScores(NamedTuple):
     scores: list[tuple[str, float]]
     truncated: bool
 
 
-class Answer(NamedTuple):
-    value: Any  # an array, or what JSON can hold
+class Embedding(NamedTuple):
+    vector: "NDArray[Any]"  # [size], or [tokens, size] if it is not pooled
     truncated: bool
     tokens: int
 
 
+class Entity(TypedDict, total=False):
+    """A token has `entity` and `index`, and a group of tokens has `entity_group`."""
+
+    entity: str
+    entity_group: str
+    score: float
+    word: str
+    start: int
+    end: int
+    index: int
+
+
+class Entities(NamedTuple):
+    entities: list[Entity]
+    truncated: bool
+
+
+class TokenLabels(NamedTuple):
+    labels: list[tuple[str, str]]  # each token with its label
+    truncated: bool
+
+
+class Span(TypedDict):
+    score: float
+    start: int
+    end: int
+    answer: str
+
+
+class AnswerSpans(NamedTuple):
+    spans: list[Span]
+    truncated: bool
+
+
+class Candidate(TypedDict):
+    score: float
+    token: int
+    token_str: str
+    sequence: str
+
+
+class MaskCandidates(NamedTuple):
+    masks: list[list[Candidate]]
+    truncated: bool
+
+
 class Completion(NamedTuple):
-    tokens: list[Token]
+    tokens: list[GeneratedToken]
     finish: str  # length, eos_token or stop_sequence
     prompt_tokens: int
     truncated: bool
@@ -159,7 +120,48 @@ class Completion(NamedTuple):
         return "".join(token.text for token in self.tokens)
 
 
+Prediction = LabelScores | Embedding | Entities | TokenLabels | AnswerSpans | MaskCandidates | Completion
+
+
 class Result(NamedTuple):
-    predictions: list[Any]  # a Prediction, an Answer or a Completion for each text
-    tokens: int  # read
-    generated: int = 0
+    predictions: Sequence[Prediction]  # one for each text
+    input_tokens: int
+    generated_tokens: int = 0
+
+
+def expect(kind: type[T], value: object) -> T:
+    """Narrows one of the unions above, where the model's task has already settled which member it is."""
+    if not isinstance(value, kind):
+        raise TypeError(f"expected {kind.__name__}, and got {type(value).__name__}")
+    return value
+
+
+def expect_all(kind: type[T], values: Iterable[object]) -> list[T]:
+    return [expect(kind, value) for value in values]
+
+
+def characters(text: Input) -> int:
+    if isinstance(text, str):
+        return len(text)
+    if isinstance(text, Chat):
+        return sum(len(message["role"]) + len(message["content"]) for message in text.messages)
+    return len(text[0]) + len(text[1])
+
+
+def cost(text: Input, options: Options) -> int:
+    """About how many characters the model is given for this input."""
+    size = characters(text)
+    if isinstance(options, ZeroShotOptions):
+        labels = options.candidate_labels
+        return len(labels) * (size + len(options.hypothesis_template)) + sum(map(len, labels))
+    return size + len(options.prompt or "") if isinstance(options, EmbedOptions) else size
+
+
+def parameter_cost(options: Options) -> int:
+    """About how many bytes of parameters the engine goes through again for each text."""
+    if isinstance(options, SamplingParams):
+        lists = [*options.config.get("bad_words_ids", ()), options.config.get("eos_token_id", ())]
+        return _ITEM_BYTES * sum(map(len, lists)) + sum(map(len, options.stop))
+    if isinstance(options, EntityOptions):
+        return _ITEM_BYTES * len(options.ignore_labels)
+    return _ITEM_BYTES * len(options.targets) if isinstance(options, FillMaskOptions) else 0

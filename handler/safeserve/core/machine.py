@@ -7,6 +7,8 @@ import platform
 import re
 from pathlib import Path
 
+import psutil
+
 _CGROUP = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _INSTRUCTIONS = re.compile(
@@ -53,8 +55,7 @@ def cpu_limit(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> int:
 
 
 def free_memory(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> float:
-    available = _fields(Path("/proc/meminfo")).get("MemAvailable")
-    free = int(available.split()[0]) * 1024 if available else math.inf
+    free: int = psutil.virtual_memory().available
     for group in _groups(cgroup, "memory", membership):
         for limit_name, used_name in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
             # The page cache is left out of what is used: the kernel gives it up before it kills anything.

@@ -43,6 +43,11 @@ def compiles(mode: str) -> bool:
     return mode not in (EAGER, CUDA_GRAPHS)
 
 
+def is_bucketed(mode: str, device: str) -> bool:
+    """A CUDA graph is captured for one shape, so such a mode's inputs are padded to a fixed set of shapes."""
+    return Need.GRAPH_CAPTURE in needs(mode, device)
+
+
 def needs(mode: str, device: str) -> set[Need]:
     return set() if mode == EAGER else {Need.NETWORK} | _from_the_machine(mode, device)
 

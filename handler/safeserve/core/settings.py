@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from safeserve.core import modes, task_names
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 
 FILE_NAME = "safeserve.json"
@@ -95,8 +95,20 @@ def _path(text: str) -> str:
     return str(Path(text).expanduser().absolute())
 
 
-def _setting(default: Any, parse: Callable[[str], Any], text: str) -> Any:
-    return field(default=default, metadata={"parse": parse, "help": text})
+def _settings_under(heading: str) -> Callable[..., Any]:
+    """`--help` lists the settings under these headings."""
+
+    def setting(default: Any, parse: Callable[[str], Any], text: str) -> Any:
+        return field(default=default, metadata={"parse": parse, "help": text, "heading": heading})
+
+    return setting
+
+
+_model = _settings_under("model")
+_speed = _settings_under("speed")
+_limit = _settings_under("request limits")
+_generation = _settings_under("text generation")
+_operation = _settings_under("time-outs and monitoring")
 
 
 _PRECISIONS = _choice(
@@ -106,38 +118,42 @@ _PRECISIONS = _choice(
 
 @dataclass(frozen=True)
 class Settings:
-    compile: tuple[str, ...] = _setting((), _modes, "auto, off, or modes to try first; 'eager' ends the list")
-    wait_for_compile: bool = _setting(False, _boolean, "climb the ladder before serving")
-    precision: str = _setting("auto", _PRECISIONS, "auto, float32, bfloat16, float16, int16 or int8")
-    device: str = _setting("auto", _choice("auto", "cpu", "cuda", gpu="cuda"), "auto, cpu or cuda")
-    threads: int = _setting(0, _count(0), "most threads per engine; 0 shares the CPU limit among the workers")
-    workers: int = _setting(0, _count(0), "the host's workers; 0 means one per GPU, or one")
-    batch_tokens: int = _setting(0, _count(0), "tokens per forward pass; 0 suits the device")
-    cache_dir: str = _setting("", _path, "where compiled models are kept")
-    task: str = _setting("auto", _task, "auto, or a pipeline's name, such as summarization")
-    profile: str = _setting("auto", _choice("auto", *PROFILES), "whose replies to give: " + ", ".join(PROFILES))
-    trust_remote_code: bool = _setting(False, _boolean, "run the Python that comes with the model")
-    truncate: bool = _setting(True, _boolean, "cut a long text to the model's limit, rather than refuse it")
-    preload: bool = _setting(True, _boolean, "keep a spare process with the imports done")
-    compile_timeout: float = _setting(900.0, _seconds, "CPU seconds allowed for compiling or probing a mode")
-    hang_timeout: float = _setting(20.0, _seconds, "seconds without progress after which an engine is killed")
-    request_timeout: float = _setting(600.0, _seconds, "seconds after which a request gets a 504")
-    start_timeout: float = _setting(1200.0, _seconds, "seconds allowed for the start")
-    max_body_bytes: int = _setting(HOST_MESSAGE_LIMIT, _count(1), "largest request body")
-    max_reply_bytes: int = _setting(HOST_MESSAGE_LIMIT, _count(1), "largest reply body")
-    max_texts: int = _setting(300_000, _count(1), "most texts in a request")
-    max_text_chars: int = _setting(2_000_000, _count(1), "most characters in a text")
-    max_open_requests: int = _setting(1024, _count(1), "most requests that a worker holds; more get a 503")
-    max_open_bytes: int = _setting(0, _count(0), "most bytes of their bodies; 0 leaves room for five of the largest")
-    max_windows: int = _setting(256, _count(1), "most forward passes for a text: its windows, or its candidate labels")
-    max_new_tokens: int = _setting(0, _count(0), "for a request that gives none; 0 follows the checkpoint")
-    max_input_tokens: int = _setting(0, _count(0), "longest prompt; 0 follows the model")
-    max_total_tokens: int = _setting(0, _count(0), "longest prompt plus new tokens; 0 follows the model")
-    max_batch_prefill_tokens: int = _setting(0, _count(0), "prompt tokens per step; 0 suits the device")
-    max_batch_total_tokens: int = _setting(0, _count(0), "tokens in the cache of all prompts; 0 suits the memory")
-    model_parallel: bool = _setting(False, _boolean, "spread a generator over the visible GPUs")
-    max_memory: tuple[str, ...] = _setting((), _sizes, "with model_parallel, each device's share, as 0=10GiB,cpu=30GiB")
-    status_dir: str = _setting("", _path, "a folder where each worker keeps its status as PID.json")
+    task: str = _model("auto", _task, "a transformers pipeline's name, such as summarization; auto follows the model")
+    profile: str = _model("auto", _choice("auto", *PROFILES), "whose reply format to use: " + ", ".join(PROFILES))
+    trust_remote_code: bool = _model(False, _boolean, "run the Python code that comes with the model")
+    device: str = _model("auto", _choice("auto", "cpu", "cuda", gpu="cuda"), "auto, cpu or cuda")
+
+    compile: tuple[str, ...] = _speed((), _modes, "auto, off, or compile modes to try first, such as aot,eager")
+    wait_for_compile: bool = _speed(False, _boolean, "finish compiling before taking requests")
+    precision: str = _speed("auto", _PRECISIONS, "auto, float32, bfloat16, float16, int16 or int8")
+    threads: int = _speed(0, _count(0), "most threads for each worker; 0 shares the cores among the workers")
+    workers: int = _speed(0, _count(0), "copies of the model; 0 means one for each GPU, or else one")
+    batch_tokens: int = _speed(0, _count(0), "tokens in one forward pass; 0 chooses for the device")
+    cache_dir: str = _speed("", _path, "where compiled models are kept (default: ~/.cache/safeserve)")
+    preload: bool = _speed(True, _boolean, "keep torch imported in a second process, to recover faster from a crash")
+
+    truncate: bool = _limit(True, _boolean, "truncate a text that is too long for the model, rather than refuse it")
+    max_body_bytes: int = _limit(HOST_MESSAGE_LIMIT, _count(1), "largest request body")
+    max_reply_bytes: int = _limit(HOST_MESSAGE_LIMIT, _count(1), "largest reply body")
+    max_texts: int = _limit(300_000, _count(1), "most texts in a request")
+    max_text_chars: int = _limit(2_000_000, _count(1), "most characters in a text")
+    max_windows: int = _limit(256, _count(1), "most forward passes for one long text, or for its candidate labels")
+    max_open_requests: int = _limit(1024, _count(1), "most unanswered requests in a worker; more get a 503")
+    max_open_bytes: int = _limit(0, _count(0), "most bytes in their bodies; 0 leaves room for five of the largest")
+
+    max_new_tokens: int = _generation(0, _count(0), "for a request that does not say; 0 follows the model")
+    max_input_tokens: int = _generation(0, _count(0), "longest prompt; 0 follows the model")
+    max_total_tokens: int = _generation(0, _count(0), "longest prompt plus new tokens; 0 follows the model")
+    max_batch_prefill_tokens: int = _generation(0, _count(0), "prompt tokens in one step; 0 chooses for the device")
+    max_batch_total_tokens: int = _generation(0, _count(0), "size of the KV cache in tokens; 0 follows the free memory")
+    model_parallel: bool = _generation(False, _boolean, "spread the model's layers over the visible GPUs")
+    max_memory: tuple[str, ...] = _generation((), _sizes, "with --model-parallel, each device's share: 0=9GiB,cpu=9GiB")
+
+    request_timeout: float = _operation(600.0, _seconds, "time after which a request gets a 504")
+    hang_timeout: float = _operation(20.0, _seconds, "time without progress after which the model is restarted")
+    start_timeout: float = _operation(1200.0, _seconds, "time allowed for the start")
+    compile_timeout: float = _operation(900.0, _seconds, "CPU time allowed for compiling and testing one mode")
+    status_dir: str = _operation("", _path, "a folder where each worker keeps its status as PID.json")
 
 
 FIELDS: dict[str, Field[Any]] = {entry.name: entry for entry in fields(Settings)}
@@ -224,12 +240,12 @@ def _checked(values: Mapping[str, Any], where: Callable[[str], str]) -> dict[str
         if name not in FIELDS:
             close = difflib.get_close_matches(name.lower(), FIELDS, n=1)
             hint = f"Did you mean {close[0]}?" if close else f"The settings are: {', '.join(FIELDS)}."
-            raise StartError(f"{where(name)} is not a setting. {hint}")
+            raise FatalError(f"{where(name)} is not a setting. {hint}")
         if text := _as_text(value):
             try:
                 checked[name] = FIELDS[name].metadata["parse"](text)
             except ValueError as error:
-                raise StartError(f"{where(name)} must be {error}; got {text!r}.") from None
+                raise FatalError(f"{where(name)} must be {error}; got {text!r}.") from None
     return checked
 
 
@@ -239,12 +255,12 @@ def _read_file(path: Path) -> dict[str, Any]:
     try:
         values = json.loads(path.read_bytes() or b"{}")
     except (OSError, ValueError) as error:
-        raise StartError(f"{path} cannot be read as JSON: {error}.") from None
+        raise FatalError(f"{path} cannot be read as JSON: {error}.") from None
     if not isinstance(values, dict):
-        raise StartError(f'{path} must hold one JSON object, such as {{"compile": "off"}}.')
+        raise FatalError(f'{path} must hold one JSON object, such as {{"compile": "off"}}.')
     version = values.pop("version", FILE_VERSION)
     if not re.fullmatch(rf"{FILE_VERSION}(\.0+)?", str(version)):
-        raise StartError(f"{path} has version {version!r}, and this safeserve reads {FILE_VERSION}. Upgrade safeserve.")
+        raise FatalError(f"{path} has version {version!r}, and this safeserve reads {FILE_VERSION}. Upgrade safeserve.")
     if "trust_remote_code" in values:
-        raise StartError(f"{path} cannot vouch for its own model's code. Set {PREFIX}TRUST_REMOTE_CODE on the server.")
+        raise FatalError(f"{path} cannot vouch for its own model's code. Set {PREFIX}TRUST_REMOTE_CODE on the server.")
     return values

@@ -7,18 +7,29 @@ ZERO_SHOT = "zero-shot-classification"
 RANKING = "text-ranking"
 EMBEDDING = "feature-extraction"
 SIMILARITY = "sentence-similarity"
-TAGGING = "token-classification"
-ANSWERING = "question-answering"
-FILLING = "fill-mask"
+TOKEN_CLASSIFICATION = "token-classification"
+QUESTION_ANSWERING = "question-answering"
+FILL_MASK = "fill-mask"
 CAUSAL = "text-generation"
 SEQ2SEQ = ("text2text-generation", "summarization", "translation")
 
-NAMES = (CLASSIFICATION, ZERO_SHOT, RANKING, EMBEDDING, SIMILARITY, TAGGING, ANSWERING, FILLING, CAUSAL, *SEQ2SEQ)
+NAMES = (
+    CLASSIFICATION,
+    ZERO_SHOT,
+    RANKING,
+    EMBEDDING,
+    SIMILARITY,
+    TOKEN_CLASSIFICATION,
+    QUESTION_ANSWERING,
+    FILL_MASK,
+    CAUSAL,
+    *SEQ2SEQ,
+)
 ALIASES = {
     **dict.fromkeys(("sentiment-analysis", "sequence-classification"), CLASSIFICATION),
     **dict.fromkeys(("sentence-ranking", "rerank"), RANKING),
     **dict.fromkeys(("sentence-embeddings", "embeddings"), EMBEDDING),
-    "ner": TAGGING,
+    "ner": TOKEN_CLASSIFICATION,
 }
 
 
@@ -35,8 +46,8 @@ def generates(name: str) -> bool:
 
 def sample_body(name: str, text: Any) -> dict[str, Any]:
     """A request about this text that such a model answers."""
-    if name == ANSWERING:
+    if name == QUESTION_ANSWERING:
         return {"inputs": {"question": "What is it about?", "context": text}}
     if name == ZERO_SHOT:
         return {"inputs": text, "parameters": {"candidate_labels": ["a question", "a complaint"]}}
-    return {"inputs": f"{text} [MASK]" if name == FILLING else text}
+    return {"inputs": f"{text} [MASK]" if name == FILL_MASK else text}

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from safeserve.core.errors import Failure
 from safeserve.diagnostics import catalogue, remedies
-from safeserve.ipc.messages import Failure
 
 MARK = "safeserve-canary "
 

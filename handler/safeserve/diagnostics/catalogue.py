@@ -2,11 +2,11 @@
 
 import signal
 
+from safeserve.core.errors import Failure
 from safeserve.diagnostics import remedies
 from safeserve.diagnostics.entry import UNKNOWN, Rank, shows
 from safeserve.diagnostics.failures import ENTRIES
 from safeserve.diagnostics.failures.gpu import OUT_OF_MEMORY
-from safeserve.ipc.messages import Failure
 
 
 def describe(error: BaseException) -> str:

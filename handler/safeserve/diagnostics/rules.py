@@ -4,10 +4,12 @@ import dataclasses
 import shlex
 from collections.abc import Iterator
 
+from packaging.specifiers import SpecifierSet
+
+from safeserve.core.errors import Failure
 from safeserve.core.modes import Need
 from safeserve.diagnostics import remedies, tables
 from safeserve.diagnostics.stack import Stack, release
-from safeserve.ipc.messages import Failure
 
 
 def obstacles(stack: Stack, device: str, repaired: bool = False) -> list[Failure]:
@@ -47,7 +49,7 @@ def _apt(package: str) -> tuple[str, ...]:
 
 def _newer_driver(cuda: str | None) -> tuple[str, ...]:
     ami = tables.ami_for(release(cuda)[:1])
-    return (f'# or, on SageMaker, in the production variant: "InferenceAmiVersion": "{ami}"',) * bool(ami)
+    return (f'# or, on SageMaker, in the production variant: "InferenceAmiVersion": "{ami}"',) if ami else ()
 
 
 def why_no_cuda(stack: Stack) -> Failure | None:
@@ -83,10 +85,9 @@ def _triton_version(stack: Stack) -> Iterator[Failure]:
     torch, triton, pin = release(stack.torch), release(stack.triton), stack.triton_pin
     if not stack.triton:
         return
-    exact = pin and pin.startswith("==") and "*" not in pin
     if ((2, 4) <= torch <= (2, 8) and not (3, 0) <= triton < (3, 5)) or (torch == (2, 6) and triton >= (3, 3)):
         yield _install_triton(stack, f"torch {stack.torch} cannot use triton {stack.triton}", Need.TRITON)
-    elif pin and (triton != release(pin) or (exact and stack.triton.partition("+")[0] != pin[2:].partition("+")[0])):
+    elif pin and not SpecifierSet(pin).contains(stack.triton, prereleases=True):
         yield _install_triton(stack, f"triton is {stack.triton}, and torch {stack.torch} pins triton{pin}", None)
 
 

@@ -12,6 +12,9 @@ import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.version import InvalidVersion, Version
+
 from safeserve.diagnostics import driver, tables
 
 
@@ -40,8 +43,11 @@ class Stack:
 
 
 def release(version: str | None) -> tuple[int, ...]:
-    """The major and minor of a version: (2, 13) for "2.13.0+cpu", and () for none."""
-    return tuple(int(part) for part in re.findall(r"\d+", version or "")[:2])
+    """The major and minor of a version: (2, 13) for "2.13.0+cpu", and () for anything that is no version."""
+    try:
+        return Version(version or "").release[:2]
+    except InvalidVersion:
+        return ()
 
 
 def cuda_of_tag(tag: str) -> str | None:
@@ -85,9 +91,11 @@ def read(gpu: driver.Gpu | None, torch_archs: tuple[str, ...], cache_dir: Path, 
 
 def triton_pin(torch_requires: list[str], torch: str) -> str | None:
     """The specifier that torch asks for, such as "==3.7.1". A CPU build asks for none, yet imports any."""
-    asked = _search(r"(?m)^(?:pytorch-)?triton\s*\(?([=~]=[\w.+]+)", "\n".join(torch_requires))
-    if asked or not (row := tables.TORCH.get(release(torch))):
-        return asked
+    for requirement in map(Requirement, torch_requires):
+        if requirement.name in ("triton", "pytorch-triton") and requirement.specifier:
+            return str(requirement.specifier)
+    if not (row := tables.TORCH.get(release(torch))):
+        return None
     return f"=={row.triton}" if torch.partition("+")[0] == row.version else f"=={row.triton.rpartition('.')[0]}.*"
 
 

@@ -76,7 +76,7 @@ def ami_for(cuda: tuple[int, ...]) -> str | None:
 def archs(cuda: tuple[int, ...], torch: tuple[int, ...]) -> tuple[str, ...]:
     """The GPUs that torch's wheel for this CUDA has kernels for."""
     if cuda < (12, 8):
-        found = [37] * (cuda < (12,)) + [50, 60, 70, 75, 80, 86] + [90] * (cuda >= (11, 8))
+        covered = {37: cuda < (12,), **dict.fromkeys((50, 60, 70, 75, 80, 86), True), 90: cuda >= (11, 8)}
     else:
-        found = [70] * (cuda < (13,) and torch < (2, 11)) + [75, 80, 86, 90, 100, 120]
-    return tuple(f"sm_{each}" for each in found)
+        covered = {70: cuda < (13,) and torch < (2, 11), **dict.fromkeys((75, 80, 86, 90, 100, 120), True)}
+    return tuple(f"sm_{sm}" for sm, built in covered.items() if built)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from safeserve.core import machine
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.diagnostics import driver
 
 Forward = Callable[..., torch.Tensor]
@@ -21,7 +21,7 @@ class Device:
     """The CPU."""
 
     name = "cpu"
-    batch_tokens = 1024  # the matrix products are at full speed by here, and more only spills the cache
+    batch_tokens = 1024  # matrix multiplication is at full speed by here, and more only spills the CPU cache
     gpu: driver.Gpu | None = None
     target = torch.device("cpu")
 
@@ -30,8 +30,8 @@ class Device:
         return ["bfloat16"] if {"avx512_bf16", "amx_bf16", "bf16"} & set(machine.cpu_flags()) else []
 
     @property
-    def runs_kernel(self) -> bool:
-        """Whether the C in products/ can run here."""
+    def runs_kernels(self) -> bool:
+        """Whether our kernels can run here."""
         return self.name == "cpu" and {"avx2", "fma"} <= set(machine.cpu_flags())
 
     @property
@@ -167,4 +167,4 @@ def open_device(wanted: str, index: int, explain: Callable[[], object]) -> Devic
             if wanted == "auto" and not driver.gpus():
                 return Device()
     cause = str(explain() or reason.splitlines()[0]).rstrip(".")
-    raise StartError(f"The GPU cannot be used: {cause}. To serve without it, set device to cpu.")
+    raise FatalError(f"The GPU cannot be used: {cause}. To serve without it, set device to cpu.")

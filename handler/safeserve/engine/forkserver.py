@@ -1,7 +1,8 @@
-"""The spare: a process with the imports done and the device untouched, from which every engine is forked.
+"""The fork server: a process with the imports done and the device untouched, from which every engine is forked.
 
 Imports take most of an engine's start. Done once, here, they are shared by every engine, and a replacement needs only
-to load the weights. The spare runs no tensor operation, so it holds no thread pool or CUDA context that a fork breaks.
+to load the weights. This process runs no tensor operation, so it holds no thread pool or CUDA context that a
+fork would break.
 """
 
 import contextlib
@@ -23,11 +24,11 @@ from safeserve.ipc.channel import Channel
 from safeserve.ipc.messages import FORK_ORDER, Exited, Forked, Start
 
 
-def main() -> None:
+def serve_forks() -> None:
     """Arguments: the descriptors of the control socket and the lifeline, and the model folder to import for, if any."""
     control = Channel(socket.socket(fileno=int(sys.argv[1])))
     lifeline.hold(int(sys.argv[2]))
-    _name_process("safeserve-spare")
+    _name_process("safeserve-fork")
     if len(sys.argv) > 3:
         _preload(Path(sys.argv[3]))
         if driver.cuda_initialised():
@@ -63,12 +64,9 @@ def main() -> None:
 def _preload(folder: Path) -> None:
     gc.disable()  # Imports make almost no garbage, and looking for it takes a fifth of their time.
     with contextlib.suppress(Exception):  # The engine meets the same error, and reports it.
-        from safeserve.engine import (
-            loading,
-            main,  # noqa: F401
-        )
+        from safeserve.engine import main, startup  # noqa: F401
 
-        loading.import_for(inspect(folder))
+        startup.import_for(inspect(folder))
     gc.freeze()  # Collections in an engine would write to these objects, and so copy the pages that it shares.
     gc.enable()
 
@@ -83,9 +81,8 @@ def _become_engine(connection: int, lifeline_end: int) -> NoReturn:
         while not messages:
             messages = channel.receive(wait=True)
         plan = messages[0].plan
-        _name_process(
-            "safeserve-build" if plan.build else "safeserve-" + ("eager" if plan.mode == modes.EAGER else "fast")
-        )
+        role = "eager" if plan.mode == modes.EAGER else "fast"
+        _name_process("safeserve-build" if plan.build else f"safeserve-{role}")
         try:
             from safeserve.engine import main
         except Exception as error:

@@ -1,22 +1,22 @@
-"""What an engine needs from a kind of model, so that one ladder serves them all."""
+"""What an engine needs from an encoder or a decoder, so that one ladder serves both."""
 
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
-from safeserve.cache.prebuilt import Prebuilt
-from safeserve.cache.store import Verdicts
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core.jobs import Job
 from safeserve.core.settings import Settings
 from safeserve.engine.device import Device, Forward
+from safeserve.engine.heartbeat import Beat
 from safeserve.engine.kernels import library, quantize
 from safeserve.engine.modes import Mode
-from safeserve.ipc.messages import Answers, Failure, Traits
+from safeserve.engine.precision import PrecisionChooser
+from safeserve.ipc.messages import ModelInfo, StepResult
 
 
 class Scheduler(Protocol):
@@ -26,7 +26,7 @@ class Scheduler(Protocol):
     def idle(self) -> bool: ...
     def add(self, jobs: dict[int, Job]) -> None: ...
     def cancel(self, number: int) -> None: ...
-    def step(self) -> Answers:
+    def step(self) -> StepResult:
         """Does a bounded amount of work. An exception ends the engine."""
 
 
@@ -35,23 +35,24 @@ class Setup:
     checkpoint: Checkpoint
     device: Device
     settings: Settings
-    traits: Traits | None = None  # None: this is the first engine, which decides them
-    verdicts: Verdicts | None = None
-    trying: bool = False  # a fast mode is to be proven
-    bucketed: bool = False  # and it takes only a fixed set of shapes
-    remember: bool = True  # a precision that failed at an earlier start is not tried again
-    spoiled: dict[str, Failure] = field(default_factory=dict)  # precisions whose trial ended an engine
-    announce: Callable[[str | None], None] = lambda _: None  # which precision is on trial
-    prebuilt: Prebuilt | None = None  # the archive's compiled model, whose precision and kernel are taken over
+    kernels: Callable[[], bytes]  # gives the shared library, which the first engine builds and hands to the others
 
 
-class Workload(ABC):
-    """A loaded model. Wherever a mode is asked for, None stands for eager."""
+class LoadedModel(ABC):
+    """A model on its device. The first engine calls `decide`, and every later one calls `follow` with the result."""
 
-    traits: Traits
+    info: ModelInfo
     network: Forward  # the part that gets compiled
     state: list[torch.Tensor]  # what the exported network takes after its inputs, and writes to
     _setup: Setup
+
+    @abstractmethod
+    def decide(self, chooser: PrecisionChooser) -> ModelInfo:
+        """Tries layouts and precisions, and leaves the model in the best that gives the stock model's answers."""
+
+    @abstractmethod
+    def follow(self, info: ModelInfo, mode: str) -> None:
+        """Takes the stock model's answers for the probe of this mode, and then converts the model."""
 
     @property
     @abstractmethod
@@ -59,39 +60,35 @@ class Workload(ABC):
         """The seconds that the probe's longest forward pass has taken."""
 
     @abstractmethod
-    def prove(self, mode: Mode | None, thorough: bool = False) -> None:
+    def prove(self, mode: Mode, thorough: bool = False) -> None:
         """Raises Rejected."""
 
     @abstractmethod
-    def loads(self, mode: Mode | None) -> list[Callable[[], object]]:
-        """Work for a lone caller and for several, to be timed."""
+    def timed_calls(self, mode: Mode) -> list[Callable[[], object]]:
+        """The work of a lone caller and of several, for comparing the speed of two modes."""
 
     @abstractmethod
-    def export(self) -> Any: ...
+    def export(self) -> Any:
+        """The network as a torch.export program."""
 
     @abstractmethod
-    def scheduler(self, mode: Mode | None, beat: Callable[[], None]) -> Scheduler:
-        """The workload is not used after this."""
+    def scheduler(self, mode: Mode, beat: Beat) -> Scheduler:
+        """Only the scheduler is used after this."""
 
-    def load_kernel(self) -> None:
-        """The first engine builds it, and hands it to the others."""
-        if not self._setup.device.runs_kernel:
+    def load_kernels(self) -> None:
+        if not self._setup.device.runs_kernels:
             raise NotImplementedError("it needs a CPU with AVX2")
-        library.load(self._kernel())
+        library.load(self._setup.kernels())
 
-    def _kernel(self) -> bytes:
-        given = self._setup.traits or self._setup.prebuilt
-        return (given and given.kernel) or library.built(self._setup.verdicts)
-
-    def kernel_for(self, precision: str, suits: bool) -> bytes:
+    def _kernels_for(self, precision: str, worthwhile: bool) -> bytes:
         """What later engines will need."""
-        if precision == "int16" or (precision in ("float32", "int8") and suits):
+        if precision == "int16" or (precision in ("float32", "int8") and worthwhile):
             with contextlib.suppress(OSError):  # The ladder says what is wrong with the compiler.
-                return self._kernel()
+                return self._setup.kernels()
         return b""
 
-    def lay_in_panels(self, network: torch.nn.Module) -> None:
-        """Before an export. With few rows, MKL spends half its time on laying the weights out again."""
-        if self.traits.kernel:
-            self.load_kernel()
-            quantize.lay_in_panels(network, self.traits.precision)
+    def _use_kernels(self, network: torch.nn.Module) -> None:
+        """Before an export. With few rows, MKL spends half its time on packing the weights again."""
+        if self.info.kernels:
+            self.load_kernels()
+            quantize.use_kernels(network, self.info.precision)

@@ -4,21 +4,19 @@ import dataclasses
 import faulthandler
 import gc
 import time
-from typing import Any
 
 import torch
 
 from safeserve.core import modes
-from safeserve.core.errors import StartError
-from safeserve.diagnostics import catalogue, remedies
-from safeserve.engine import memory, startup
+from safeserve.core.errors import Failure, FatalError
+from safeserve.diagnostics import remedies
+from safeserve.engine import memory, probing, startup
 from safeserve.engine.heartbeat import Heartbeat
 from safeserve.engine.interface import Scheduler
-from safeserve.engine.probing import Rejected
 from safeserve.engine.speed import Speedometer
 from safeserve.engine.threads import CoreWait, ThreadGovernor
 from safeserve.ipc.channel import Channel
-from safeserve.ipc.messages import Answers, Beat, Cancel, Failure, Start, Trying, Work
+from safeserve.ipc.messages import Beat, Cancel, Start, StepResult, Trying, Work
 
 
 def run(channel: Channel, start: Start) -> None:
@@ -35,23 +33,19 @@ def run(channel: Channel, start: Start) -> None:
         channel.send(ready)
         # torch.compile's code is tied to its number of threads, and runs eagerly with fewer. On a CPU that is still
         # much quicker than threads that wait for each other.
-        adjustable = torch.get_num_threads() if ready.findings.device == "cpu" else 1
+        adjustable = torch.get_num_threads() if ready.startup_report.device == "cpu" else 1
         serve(channel, scheduler, ThreadGovernor(adjustable, torch.set_num_threads, CoreWait()))
-    except Rejected as rejection:
-        channel.send(rejection.failure)
-    except StartError as error:
+    except FatalError as error:
         channel.send(Failure(str(error)))
     except Exception as error:
-        channel.send(
-            catalogue.diagnose(catalogue.with_causes(error), None if plan.mode == modes.EAGER else remedies.LEAVE_OUT)
-        )
+        channel.send(probing.as_failure(error, None if plan.mode == modes.EAGER else remedies.LEAVE_OUT))
 
 
 def serve(channel: Channel, scheduler: Scheduler, threads: ThreadGovernor) -> None:
     speedometer = Speedometer()
     while True:
         try:
-            messages: list[Any] = channel.receive(wait=scheduler.idle)
+            messages: list[Work | Cancel] = channel.receive(wait=scheduler.idle)
         except EOFError:
             return
         for message in messages:
@@ -61,7 +55,7 @@ def serve(channel: Channel, scheduler: Scheduler, threads: ThreadGovernor) -> No
                 case Cancel(number):
                     scheduler.cancel(number)
         if scheduler.idle:  # Its last request was cancelled, and the supervisor still waits to hear from it.
-            channel.send(Answers({}, speed=speedometer.after_step(None, 0)))
+            channel.send(StepResult({}, speed=speedometer.after_step(None, 0)))
             continue
         began = time.monotonic()
         answers = scheduler.step()

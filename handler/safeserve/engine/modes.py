@@ -4,6 +4,7 @@ import importlib
 import os
 import shutil
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,26 +12,42 @@ from typing import Any
 import torch
 
 from safeserve.core import modes
+from safeserve.engine import torch_compat
 from safeserve.engine.device import Device, Forward
 from safeserve.engine.kernels import library
-from safeserve.models import compat
 
 
-class Mode:
-    """A fast path. `runs` counts calls that reached compiled code, so the probe can tell that they did."""
+class Mode(ABC):
+    """One way to run the network. The attributes say what it can do, so that no caller has to ask which one it is."""
 
-    runs = 0
+    compiled = True  # it is a fast path, so any error in it ends the engine
+    bucketed = False  # it takes only a fixed set of shapes
+    exported = False  # it was built from `LoadedModel.export`, so it has our kernels and its own copy of the weights
+    runs_prefill = False  # it takes a generator's prefill steps as well as its decode steps
+    runs = 0  # the calls that reached compiled code, so that the probe can tell that they did
 
-    def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
-        raise NotImplementedError
+    @abstractmethod
+    def __call__(self, *inputs: torch.Tensor) -> torch.Tensor: ...
 
-    def seal(self) -> None:
+    def seal(self) -> None:  # noqa: B027
         """Called after the probe. From here on, nothing is compiled or captured."""
 
 
+class Eager(Mode):
+    compiled = False
+
+    def __init__(self, network: Forward) -> None:
+        self._network = network
+
+    def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self._network(*inputs)
+
+
 class Aot(Mode):
+    exported = runs_prefill = True
+
     def __init__(self, folder: Path, device: Device, state: list[torch.Tensor]) -> None:
-        self._run = compat.load_aot(folder, device.target)
+        self._run = torch_compat.load_aot(folder, device.target)
         self._state = state
 
     def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
@@ -46,11 +63,11 @@ class Aot(Mode):
     def build(export: Callable[[], Any], folder: Path) -> None:
         use_cache(folder / "scratch")
         with torch.no_grad():
-            own = compat.inductor_options(
+            own = torch_compat.inductor_options(
                 aot_inductor__custom_ops_to_c_shims=library.SHIMS,
                 cpp__dynamic_threads=torch.get_num_threads() > 1,  # so that an engine can give some up
             )
-            compat.build_aot(export(), _inductor_options() | own, folder)
+            torch_compat.build_aot(export(), _inductor_options() | own, folder)
         shutil.rmtree(folder / "scratch", ignore_errors=True)
 
 
@@ -77,7 +94,7 @@ class TorchCompile(Mode):
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
         if self.bucketed:
-            compat.begin_graph_step()
+            torch_compat.begin_graph_step()
         return self._forward(*inputs, **keywords)
 
     def seal(self) -> None:
@@ -89,6 +106,8 @@ class TorchCompile(Mode):
 
 class CudaGraphs(Mode):
     """One hand-captured graph per shape bucket. It generates no code, so it needs no Triton."""
+
+    bucketed = True
 
     def __init__(self, network: Forward, device: Device) -> None:
         self._network = network
@@ -116,9 +135,9 @@ def use_cache(folder: Path) -> None:
 
 def _inductor_options() -> dict[str, Any]:
     # Precompiled headers would be kept outside our cache, unchecked, and take longer to make than they save.
-    return compat.inductor_options(
+    return torch_compat.inductor_options(
         freezing=True,
-        cpp__enable_concat_linear=True,  # query, key and value as one product
+        cpp__enable_concat_linear=True,  # query, key and value in one matrix multiplication
         cpp__enable_floating_point_contract_flag="fast",  # fused multiply-adds
         cpp_cache_precompile_headers=False,
         aot_inductor__precompile_headers=False,

@@ -2,36 +2,25 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
 
+from safeserve.cache.store import VerdictStore
+from safeserve.core import tolerances
+from safeserve.core.errors import Failure
+from safeserve.core.tolerances import Deviation
 from safeserve.diagnostics import catalogue
 from safeserve.engine import probing
-from safeserve.engine.interface import Setup
+from safeserve.engine.device import Device
 from safeserve.ipc.messages import PrecisionTrial
 
 _WORTH_ROUNDING = 1.1
 _TIMINGS = 3  # Converting is in place, so the two cannot take turns, and one busy second can make either look slow.
 
 
-class Error(NamedTuple):
-    vectors: float  # relative distance; 0.045 is a cosine of 0.999
-    scores: float
-
-    def within(self, allowed: "Error") -> bool:
-        return self.vectors <= allowed.vectors and self.scores <= allowed.scores
-
-    def __str__(self) -> str:
-        return f"moves the output by {self.vectors:.2%} and the scores by {self.scores:.2g}"
-
-
-EXACT = Error(0.002, 0.002)  # float32 against float32
-ROUNDED = Error(0.045, 0.02)
-COARSE = Error(0.2, 0.15)  # int8, which has to be asked for
-
-
-class Subject(Protocol):
-    def lower(self, precision: str) -> Error:
+class Convertible(Protocol):
+    def lower(self, precision: str) -> Deviation:
         """Converts the model, and measures it against the references."""
 
     def seconds(self) -> list[float]: ...
@@ -40,77 +29,86 @@ class Subject(Protocol):
         """Converting lost bits, so the weights are read again."""
 
 
-def choose(subject: Subject, setup: Setup, automatic: list[str]) -> tuple[PrecisionTrial | None, list[PrecisionTrial]]:
-    """The trial that passed, with the model left in its precision; and every trial.
+@dataclass(frozen=True)
+class PrecisionChooser:
+    asked: str  # the setting
+    device: Device
+    verdicts: VerdictStore | None = None
+    remember: bool = True  # a precision that failed at an earlier start is not tried again
+    crashed: Mapping[str, Failure] = field(default_factory=dict)  # precisions whose trial has ended an engine
+    announce: Callable[[str | None], None] = lambda _: None  # tells the supervisor which precision is on trial
+    prebuilt: str | None = None  # the precision of the archive's compiled model
 
-    An integer precision that was asked for goes first, and need not be faster. Those in `automatic` must be.
-    """
-    asked = [setup.settings.precision] if setup.settings.precision != "auto" else []
-    verdicts = setup.verdicts.read() if setup.verdicts else {}
-    # An earlier choice is checked again but not timed again, so noise cannot change the answers between starts.
-    known = setup.prebuilt.precision if setup.prebuilt else verdicts.get("precision")
-    automatic = [each for each in automatic if each == known or not setup.prebuilt]
-    candidates = dict.fromkeys(asked + sorted(automatic, key=lambda each: each != known))
-    trials: list[PrecisionTrial] = []
-    baseline = functools.cache(subject.seconds)
-    for precision in candidates:
-        name = f"precision-{precision}"
-        if failure := setup.spoiled.get(precision):
-            trial, lasting = PrecisionTrial(precision, "failed", cause=failure.cause), failure.lasting
-        elif setup.remember and name in verdicts:
-            trial, lasting = PrecisionTrial(**verdicts[name] | {"cached": True}), True
+    def choose(self, model: Convertible, automatic: list[str]) -> tuple[PrecisionTrial | None, list[PrecisionTrial]]:
+        """The trial that passed, with the model left in its precision; and every trial.
+
+        A precision that was asked for goes first, and need not be faster. Those in `automatic` must be.
+        """
+        asked = [self.asked] if self.asked != "auto" else []
+        verdicts = self.verdicts.read() if self.verdicts else {}
+        # An earlier choice is checked again but not timed again, so noise cannot change the answers between starts.
+        known = self.prebuilt or verdicts.get("precision")
+        automatic = [each for each in automatic if each == known or not self.prebuilt]
+        trials: list[PrecisionTrial] = []
+        baseline = functools.cache(model.seconds)
+        for precision in dict.fromkeys(asked + sorted(automatic, key=lambda each: each != known)):
+            name = f"precision-{precision}"
+            if failure := self.crashed.get(precision):
+                trial, lasting = PrecisionTrial(precision, "failed", cause=failure.cause), failure.lasting
+            elif self.remember and name in verdicts:
+                trial, lasting = PrecisionTrial(**verdicts[name] | {"cached": True}), True
+            else:
+                timed = precision in asked or precision != known
+                for _ in range(_TIMINGS):
+                    trial, lasting = self._try(model, precision, baseline if timed else None)
+                    if trial.outcome == "passed" or lasting or trial.speedup is None:
+                        break
+                    baseline.cache_clear()
+            trials.append(trial)
+            if self.verdicts and not trial.cached and (lasting or name in verdicts):
+                self.verdicts.write(name, dataclasses.asdict(trial) if lasting else None)
+            if trial.outcome == "passed":
+                if self.verdicts and precision not in (*asked, known):
+                    self.verdicts.write("precision", precision)
+                return trial, trials
+        return None, trials
+
+    def warnings(self, trials: list[PrecisionTrial], chosen: str) -> list[str]:
+        found = []
+        for trial in (each for each in trials if each.precision == self.asked):
+            if trial.outcome != "passed":
+                again = " `safeserve check` tries it again." if trial.cached else ""
+                found.append(f"{self.asked} is not used, and the model runs in {chosen}: {trial.cause}.{again}")
+            elif trial.error:
+                found.append(f"{self.asked} {trial.deviation}.")
+        return found
+
+    def _try(
+        self, model: Convertible, precision: str, baseline: Callable[[], list[float]] | None
+    ) -> tuple[PrecisionTrial, bool]:
+        """Also says whether a failure would recur."""
+        self.announce(precision)  # If this kills the engine, the next is told to leave it out.
+        try:
+            before = baseline() if baseline else None
+            deviation = model.lower(precision)
+            gain = probing.speedup(before, model.seconds()) if before else None
+        except Exception as error:
+            if not self.device.usable():
+                raise
+            failure = catalogue.diagnose(catalogue.describe(error))
+            trial = PrecisionTrial(precision, "failed", cause=failure.cause.rstrip("."))
+            passing = catalogue.is_out_of_memory(error) or isinstance(error, OSError) or failure.storage
+            lasting = failure.lasting or not passing
         else:
-            timed = precision in asked or precision != known
-            for _ in range(_TIMINGS):
-                trial, lasting = _try(subject, setup, precision, baseline if timed else None, precision in asked)
-                if trial.outcome == "passed" or lasting or trial.speedup is None:
-                    break
-                baseline.cache_clear()
-        trials.append(trial)
-        if setup.verdicts and not trial.cached and (lasting or name in verdicts):
-            setup.verdicts.write(name, dataclasses.asdict(trial) if lasting else None)
-        if trial.outcome == "passed":
-            if setup.verdicts and precision not in (*asked, known):
-                setup.verdicts.write("precision", precision)
-            return trial, trials
-    return None, trials
-
-
-def warnings(trials: list[PrecisionTrial], asked: str, chosen: str) -> list[str]:
-    found = []
-    for trial in (each for each in trials if each.precision == asked):
+            allowed = tolerances.INT8 if precision == "int8" else tolerances.SIXTEEN_BITS
+            vectors, scores = (float(f"{each:.3g}") for each in deviation)
+            trial = PrecisionTrial(precision, "passed", vectors, scores, gain)
+            if lasting := not deviation.within(allowed):
+                cause = f"it {deviation}, and the limits are {allowed.vectors:.1%} and {allowed.scores:g}"
+                trial = dataclasses.replace(trial, outcome="failed", cause=cause)
+            elif precision != self.asked and gain is not None and gain < _WORTH_ROUNDING:
+                trial = dataclasses.replace(trial, outcome="failed", cause=f"it ran at only {gain:.2f} times the speed")
+        self.announce(None)
         if trial.outcome != "passed":
-            again = " `safeserve check` tries it again." * trial.cached
-            found.append(f"{asked} is not used, and the model runs in {chosen}: {trial.cause}.{again}")
-        elif trial.error and trial.score_error is not None:
-            found.append(f"{asked} {Error(trial.error, trial.score_error)}.")
-    return found
-
-
-def _try(
-    subject: Subject, setup: Setup, precision: str, baseline: Callable[[], list[float]] | None, asked: bool
-) -> tuple[PrecisionTrial, bool]:
-    """Also says whether a failure would recur."""
-    setup.announce(precision)  # If this kills the engine, the next is told to leave it out.
-    try:
-        before = baseline() if baseline else None
-        error = subject.lower(precision)
-        gain = probing.speedup(before, subject.seconds()) if before else None
-    except Exception as raised:
-        if not setup.device.usable():
-            raise
-        failure = catalogue.diagnose(catalogue.describe(raised))
-        trial, lasting = PrecisionTrial(precision, "failed", cause=failure.cause.rstrip(".")), failure.lasting
-        lasting |= not catalogue.is_out_of_memory(raised) and not isinstance(raised, OSError) and not failure.storage
-    else:
-        allowed = COARSE if precision == "int8" else ROUNDED
-        trial = PrecisionTrial(precision, "passed", float(f"{error.vectors:.3g}"), float(f"{error.scores:.3g}"), gain)
-        if lasting := not error.within(allowed):
-            cause = f"it {error}, and the limits are {allowed.vectors:.1%} and {allowed.scores:g}"
-            trial = dataclasses.replace(trial, outcome="failed", cause=cause)
-        elif not asked and gain is not None and gain < _WORTH_ROUNDING:
-            trial = dataclasses.replace(trial, outcome="failed", cause=f"it ran at only {gain:.2f} times the speed")
-    setup.announce(None)
-    if trial.outcome != "passed":
-        subject.restore()
-    return trial, lasting
+            model.restore()
+        return trial, lasting

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from safeserve.diagnostics import remedies
+from safeserve.core.errors import Failure
+from safeserve.diagnostics import catalogue, remedies
 from safeserve.engine.modes import Mode
-from safeserve.ipc.messages import Failure
 
 ROUNDS = 3  # inductor records a CUDA graph on a shape's second call, and replays it from the third
 _WORTH_SWITCHING = 1.03
@@ -26,6 +26,15 @@ class Rejected(Exception):
         self.failure = failure
 
 
+def as_failure(error: Exception, remedy: str | None = None) -> Failure:
+    """`remedy` is for an error that the catalogue does not know."""
+    return error.failure if isinstance(error, Rejected) else catalogue.diagnose(catalogue.with_causes(error), remedy)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def wrong_numbers(where: str, how: str) -> Rejected:
     return Rejected(Failure(f"wrong numbers for {where}: {how}", remedies.LEAVE_OUT, lasting=True))
 
@@ -34,27 +43,27 @@ def text(words: int, seed: int) -> str:
     return " ".join(random.Random(seed).choices(_WORDS.split(), k=words))
 
 
-def run_compiled(forward: object, where: str, work: Callable[[], T]) -> T:
-    """Does the work and, if `forward` is a fast mode, proves that its compiled code ran."""
-    runs = forward.runs if isinstance(forward, Mode) else None
+def run_compiled(mode: Mode, where: str, work: Callable[[], T]) -> T:
+    """Does the work and, in a fast mode, proves that its compiled code ran."""
+    runs_before = mode.runs
     result = work()
-    if isinstance(forward, Mode) and forward.runs == runs:
+    if mode.compiled and mode.runs == runs_before:
         remedy = "Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE, or name a backend that compiles."
         raise Rejected(Failure(f"compiling did nothing: no compiled code ran for {where}", remedy))
     return result
 
 
 def race(*rivals: Sequence[Callable[[], object]]) -> list[list[float]]:
-    """Each rival's seconds for each of its loads. They take turns, and the best run of each counts."""
-    best = [[math.inf] * len(loads) for loads in rivals]
+    """Each rival's seconds for each of its calls. They take turns, and the best run of each counts."""
+    best = [[math.inf] * len(calls) for calls in rivals]
     began = time.perf_counter()
     for turn in range(15):
         if turn >= ROUNDS and time.perf_counter() - began > 3:
             break
         for column in range(len(rivals[0])):
-            for times, loads in zip(best, rivals, strict=True):
+            for times, calls in zip(best, rivals, strict=True):
                 started = time.perf_counter()
-                loads[column]()
+                calls[column]()
                 times[column] = min(times[column], time.perf_counter() - started)
     return best
 
@@ -62,7 +71,7 @@ def race(*rivals: Sequence[Callable[[], object]]) -> list[list[float]]:
 def require_faster(eager: Sequence[Callable[[], object]], fast: Sequence[Callable[[], object]]) -> float:
     if (gain := speedup(*race(eager, fast))) < _WORTH_SWITCHING:
         verdict = "slower than" if gain < 1 else "no faster than"
-        remedy = "Nothing needs mending. To skip this attempt, leave the mode out of the compile setting."
+        remedy = "This needs no action. To skip this attempt, leave the mode out of the compile setting."
         raise Rejected(Failure(f"{verdict} eager: it ran at {gain:.2f} times eager's speed", remedy))
     return gain
 

@@ -6,105 +6,185 @@ from collections.abc import Callable
 
 import torch
 
-from safeserve.cache.store import Artifact
+from safeserve.cache import prebuilt, store
+from safeserve.cache.store import Artifact, VerdictStore
 from safeserve.checkpoint import folder, identity
-from safeserve.core import modes
-from safeserve.diagnostics import catalogue, remedies
-from safeserve.engine import loading, memory, probing
-from safeserve.engine.device import open_device
-from safeserve.engine.interface import Scheduler, Setup, Workload
-from safeserve.engine.modes import Aot, CudaGraphs, Mode, TorchCompile, use_cache
-from safeserve.engine.survey import survey
-from safeserve.ipc.messages import Built, Failure, Findings, Model, Plan, Ready
+from safeserve.core import machine, modes
+from safeserve.core.errors import Failure
+from safeserve.core.settings import Settings
+from safeserve.diagnostics import catalogue, driver, remedies, rules, stack
+from safeserve.engine import fingerprint, memory, probing
+from safeserve.engine.decoder.model import DecoderModel
+from safeserve.engine.device import built_archs, open_device
+from safeserve.engine.encoder.model import EncoderModel
+from safeserve.engine.heartbeat import Beat
+from safeserve.engine.interface import LoadedModel, Scheduler, Setup
+from safeserve.engine.kernels import library
+from safeserve.engine.modes import Aot, CudaGraphs, Eager, Mode, TorchCompile, use_cache
+from safeserve.engine.precision import PrecisionChooser
+from safeserve.ipc.messages import Built, ModelSpec, Plan, Ready, StartupReport
+from safeserve.models import pretrained
+
+
+def import_for(checkpoint: folder.Checkpoint) -> None:
+    """Does the imports that loading this model would do, for the fork server."""
+    if checkpoint.head and checkpoint.head.name == folder.SETFIT_HEAD:
+        import safeserve.tasks.setfit.pickled_head  # noqa: F401
+    pretrained.import_classes(checkpoint)
 
 
 def start(
-    model: Model, plan: Plan, beat: Callable[[], None], announce: Callable[[str | None], None] = lambda _: None
+    model: ModelSpec, plan: Plan, beat: Beat, announce: Callable[[str | None], None] = lambda _: None
 ) -> tuple[Scheduler, Ready]:
-    torch.set_num_threads(loading.thread_count(model.settings))
+    torch.set_num_threads(_thread_count(model.settings))
     memory.keep_freed_blocks()
-    if plan.findings is None:
-        workload, findings = survey(model, _checkpoint(model), plan, announce)
-        return workload.scheduler(None, beat), Ready(findings, None, workload.slowest_step)
-    setup, workload = _load_proven(model, plan.mode, plan.findings)
-    if plan.mode == modes.EAGER:
-        workload.prove(None)
-        return workload.scheduler(None, beat), Ready(plan.findings, None, workload.slowest_step)
+    if plan.startup_report is None:
+        loaded, report = _load_first(model, plan, announce)
+        return loaded.scheduler(Eager(loaded.network), beat), Ready(report, None, loaded.slowest_step)
 
-    mode = _make_mode(plan, setup, workload)
-    workload.prove(mode, thorough=True)
-    mode.seal()
-    workload.prove(mode)
-    speedup = probing.require_faster(workload.loads(None), workload.loads(mode)) if plan.timed else None
-    return workload.scheduler(mode, beat), Ready(plan.findings, speedup, workload.slowest_step)
+    setup, loaded = _load_proven(model, plan.mode, plan.startup_report)
+    mode = _make_mode(plan, setup, loaded)
+    if mode.compiled:
+        loaded.prove(mode, thorough=True)
+        mode.seal()
+    loaded.prove(mode)
+    speedup = None
+    if plan.timed:
+        speedup = probing.require_faster(loaded.timed_calls(Eager(loaded.network)), loaded.timed_calls(mode))
+    return loaded.scheduler(mode, beat), Ready(plan.startup_report, speedup, loaded.slowest_step)
 
 
-def build(model: Model, plan: Plan, beat: Callable[[], None]) -> Built:
+def build(model: ModelSpec, plan: Plan, beat: Beat) -> Built:
     """Runs at low priority, which a process can never take back; that is why another process serves."""
     os.nice(19)
-    findings, artifact = _artifact(plan)
+    report, artifact = _artifact(plan)
     if artifact.intact():
         return Built(cached=True)
     with artifact.locked(beat):
         if artifact.intact():  # another worker was building it
             return Built(cached=True)
         with artifact.building():
-            if findings.prebuilt and plan.mode == modes.AOT:
-                findings.prebuilt.copy_to(artifact.path.parent)
+            if report.prebuilt and plan.mode == modes.AOT:
+                report.prebuilt.copy_to(artifact.path.parent)
                 return Built(cached=True)
             # One thread for the references, which would spin against the serving engine; all for the code made.
             torch.set_num_threads(1)
-            setup, workload = _load_proven(model, plan.mode, findings)
-            torch.set_num_threads(findings.threads)
+            setup, loaded = _load_proven(model, plan.mode, report)
+            torch.set_num_threads(report.threads)
             if plan.mode == modes.AOT:
-                Aot.build(workload.export, artifact.path)
+                Aot.build(loaded.export, artifact.path)
             else:
-                workload.prove(_make_mode(plan, setup, workload), thorough=True)
+                loaded.prove(_make_mode(plan, setup, loaded), thorough=True)
     return Built(cached=False)
 
 
-def _artifact(plan: Plan) -> tuple[Findings, Artifact]:
-    if plan.findings is None or plan.cache_folder is None:
+def _artifact(plan: Plan) -> tuple[StartupReport, Artifact]:
+    if plan.startup_report is None or plan.cache_folder is None:
         raise ValueError(f"{plan.mode} was planned without a cache folder")
-    return plan.findings, Artifact(plan.cache_folder, plan.mode, plan.findings.traits.compiled_as)
+    return plan.startup_report, Artifact(plan.cache_folder, plan.mode, plan.startup_report.info.compiled_as)
 
 
-def _checkpoint(model: Model) -> folder.Checkpoint:
+def _checkpoint(model: ModelSpec) -> folder.Checkpoint:
     return folder.inspect(model.folder).under(model.settings)
 
 
-def _load_proven(model: Model, mode: str, findings: Findings) -> tuple[Setup, Workload]:
+def _thread_count(settings: Settings) -> int:
+    return settings.threads or max(1, machine.cpu_limit() // max(1, settings.workers))
+
+
+def _load_first(
+    model: ModelSpec, plan: Plan, announce: Callable[[str | None], None]
+) -> tuple[LoadedModel, StartupReport]:
+    """The first engine reads the stack, and settles how every later engine will run the model."""
+    settings, checkpoint = model.settings, _checkpoint(model)
+    root, threads = store.chosen_root(settings.cache_dir), _thread_count(settings)
+
+    def read_stack(gpu: driver.Gpu | None) -> stack.Stack:
+        gpu = gpu or next(iter(driver.gpus()[model.gpu :]), None)
+        return stack.read(gpu, built_archs(), root, store.problem_with(root))
+
+    device = open_device(settings.device, model.gpu, lambda: rules.why_no_cuda(read_stack(None)))
+    installed, files = read_stack(device.gpu), identity.take(checkpoint)
+    needs = fingerprint.take(
+        identity.compile_key(files, checkpoint), installed, device.name, threads, settings.batch_tokens
+    )
+    folders = fingerprint.cache_folders(needs, installed, root)
+    verdicts = VerdictStore(folders[0]) if folders else None
+    carried, why_unused = prebuilt.find(checkpoint.code / prebuilt.FOLDER, needs)
+
+    def kernels() -> bytes:
+        return carried.kernels if carried and carried.kernels else library.built(verdicts)
+
+    setup = Setup(checkpoint, device, settings, kernels)
+    chooser = PrecisionChooser(
+        settings.precision,
+        device,
+        verdicts,
+        plan.remember,
+        plan.crashed_precisions,
+        announce,
+        carried.precision if carried else None,
+    )
+    with identity.unchanged(files):
+        loaded = DecoderModel(setup) if checkpoint.generates else EncoderModel(setup)
+        info = loaded.decide(chooser)
+
+    if carried and carried.precision != info.compiled_as:
+        why_unused = f"it was built in {carried.precision}, and the model runs in {info.compiled_as}"
+    repair = rules.repair(installed) if device.name == "cuda" else {}
+    obstacles = rules.obstacles(installed, device.name, repaired=bool(repair))
+    if info.obstacle:
+        obstacles.insert(0, info.obstacle)
+    warnings = [f"The archive's compiled model is not used: {why_unused}."] if why_unused else []
+    return loaded, StartupReport(
+        info=info,
+        device=device.name,
+        threads=threads,
+        stack=dataclasses.asdict(installed),
+        obstacles=[each for each in obstacles if each.rules_out],
+        warnings=info.warnings + warnings + [str(each) for each in obstacles if not each.rules_out],
+        cache_folders=folders,
+        room_for_two=device.has_room_for(info.memory),
+        repair=repair,
+        fingerprint=needs,
+        prebuilt=None if why_unused else carried,
+        identity=files,
+    )
+
+
+def _load_proven(model: ModelSpec, mode: str, report: StartupReport) -> tuple[Setup, LoadedModel]:
     """The model that the first engine proved, and no other."""
-    os.environ.update(findings.repair)
-    with identity.unchanged(findings.identity):
-        checkpoint = _checkpoint(model)
-        identity.check_no_new_files(findings.identity, checkpoint)
+    os.environ.update(report.repair)
+    with identity.unchanged(report.identity):
+        checkpoint, info = _checkpoint(model), report.info
+        identity.check_no_new_files(report.identity, checkpoint)
         setup = Setup(
-            checkpoint,
-            open_device(findings.device, model.gpu, lambda: None),
-            model.settings,
-            findings.traits,
-            trying=mode != modes.EAGER,
-            bucketed=modes.Need.GRAPH_CAPTURE in modes.needs(mode, findings.device),
+            checkpoint, open_device(report.device, model.gpu, lambda: None), model.settings, lambda: info.kernels
         )
-        return setup, loading.load(setup)
+        loaded = DecoderModel(setup, info.loaded_as) if checkpoint.generates else EncoderModel(setup)
+        loaded.follow(info, mode)
+        return setup, loaded
 
 
-def _make_mode(plan: Plan, setup: Setup, workload: Workload) -> Mode:
+def _make_mode(plan: Plan, setup: Setup, loaded: LoadedModel) -> Mode:
+    if plan.mode == modes.EAGER:
+        return Eager(loaded.network)
     if plan.mode == modes.CUDA_GRAPHS:
-        return CudaGraphs(workload.network, setup.device)
+        return CudaGraphs(loaded.network, setup.device)
     artifact = _artifact(plan)[1]
     if not plan.build and not artifact.intact():
         raise probing.Rejected(Failure("the compiled files are damaged", "Check the cache's disk.", stale=True))
     if plan.mode == modes.AOT:
-        if workload.traits.kernel:
-            workload.load_kernel()
+        if loaded.info.kernels:
+            loaded.load_kernels()
         try:
-            return Aot(artifact.path, setup.device, workload.state)
+            return Aot(artifact.path, setup.device, loaded.state)
         except RuntimeError as error:  # An archive's may need libraries that this machine lacks.
             if catalogue.is_out_of_memory(error):
                 raise
             failure = catalogue.diagnose(catalogue.describe(error), remedies.LEAVE_OUT)
             raise probing.Rejected(dataclasses.replace(failure, stale=True)) from None
     use_cache(artifact.path)
-    return TorchCompile(plan.mode, workload.network, setup.checkpoint.root, setup.bucketed)
+    return TorchCompile(
+        plan.mode, loaded.network, setup.checkpoint.root, modes.is_bucketed(plan.mode, setup.device.name)
+    )

@@ -26,7 +26,7 @@ class _Open:
     streaming: bool = False  # its first part has gone out
 
 
-class Batches:
+class BatchHandler:
     def __init__(self, service: Service, continuous: bool, hooked: bool = False, port: int | None = None) -> None:
         """With `port`, where the host listens, the requests of callers who have left are dropped."""
         self._service = service

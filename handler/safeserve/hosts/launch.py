@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from safeserve.cache.store import read_json, write_json
+from safeserve.core.files import read_json, write_json
 
 VARIABLE = "_SAFESERVE_LAUNCH"  # Without the underscore it would be read as a setting.
 

@@ -3,13 +3,11 @@
 import json
 import math
 import re
-from pathlib import Path
 
 from safeserve.checkpoint import archive
 from safeserve.core.settings import Settings
 
 MODEL_FOLDER = "model"
-PACKAGE = Path(__file__).parent.parent
 RESPONSE_MARGIN = 30  # seconds by which the host's time-out follows ours, so that the caller gets our 504
 
 

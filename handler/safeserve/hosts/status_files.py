@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from safeserve.cache.store import read_json, write_json
+from safeserve.core.files import read_json, write_json
 from safeserve.supervisor.supervisor import Status
 
 

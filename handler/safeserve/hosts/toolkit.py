@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from safeserve.core.errors import Kind, RequestError, StartError
+from safeserve.core.errors import FatalError, Kind, RequestError
 from safeserve.hosts import contexts
 from safeserve.hosts.worker import Worker
 from safeserve.wire import render
@@ -13,11 +13,11 @@ from safeserve.wire import render
 
 class _Model:
     def __init__(self, model_dir: Path, context: Any) -> None:
-        self._worker: Worker | StartError
+        self._worker: Worker | FatalError
         try:
             # Given HF_MODEL_ID, the Hugging Face toolkit passes its own download. The PyTorch one passes the archive.
             self._worker = Worker(context, prefer_hub=(model_dir / "code").is_dir())
-        except StartError as error:  # MMS would swallow it, and the toolkit would answer 400 with some other cause.
+        except FatalError as error:  # MMS would swallow it, and the toolkit would answer 400 with some other cause.
             self._worker = error
         self._batch: object = None
         self._place = 0
@@ -26,11 +26,11 @@ class _Model:
         """The PyTorch toolkit calls this for each request of a batch in turn, without saying which."""
         self._place = self._place + 1 if context.request_ids is self._batch else 0
         self._batch = context.request_ids
-        if isinstance(self._worker, StartError):
+        if isinstance(self._worker, FatalError):
             reply = render.error_reply(RequestError(Kind.UNAVAILABLE, f"The model cannot serve: {self._worker}"))
             contexts.describe_reply(context, self._place, reply)
             return reply.body
-        return self._worker.handle_one(body.encode() if isinstance(body, str) else body, context, self._place)
+        return self._worker.batches.handle_one(body.encode() if isinstance(body, str) else body, context, self._place)
 
 
 def model_fn(model_dir: str, context: Any = None) -> _Model:

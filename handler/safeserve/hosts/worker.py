@@ -7,19 +7,19 @@ import time
 from pathlib import Path
 from typing import Any
 
-from safeserve.checkpoint import hub
+from safeserve.checkpoint import archive, hub
 from safeserve.checkpoint.folder import inspect
 from safeserve.checkpoint.locate import has_model
 from safeserve.core import machine
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.core.log import log, log_to_stderr
 from safeserve.core.settings import Settings, trusts_code
 from safeserve.hosts import manifest, status_files
-from safeserve.hosts.batches import Batches
+from safeserve.hosts.batches import BatchHandler
 from safeserve.hosts.contexts import is_torchserve
 from safeserve.hosts.launch import Launch
 from safeserve.hosts.status_files import Losses
-from safeserve.ipc.messages import Model
+from safeserve.ipc.messages import ModelSpec
 from safeserve.service.hooks import Hooks, find_hooks
 from safeserve.service.metrics import Metrics
 from safeserve.service.service import Service
@@ -46,32 +46,29 @@ class Worker:
         try:
             model, code = _find_model(context, prefer_hub, launch)
             # Our code may have come in SageMaker's code folder, and the model from elsewhere.
-            beside = manifest.PACKAGE.parent
+            beside = archive.PACKAGE.parent
             hooks = Hooks(find_hooks(beside if beside.name == "code" else code))
             self._settings, self._status_dir = model.settings, model.settings.status_dir
             supervisor = Supervisor(model, self._observe)
             service = Service(supervisor, model.settings, self._metrics, hooks, self._with_losses)
             if launch and launch.files_version not in (None, supervisor.files_version):
-                raise StartError("The model's files have changed since the server started. Restart it to serve them.")
+                raise FatalError("The model's files have changed since the server started. Restart it to serve them.")
             continuous = bool(_host_config(context).get("continuousBatching"))
-            self._batches = Batches(service, continuous, hooks.defined, launch.port if launch else None)
-        except StartError as error:
+            self.batches = BatchHandler(service, continuous, hooks.defined, launch.port if launch else None)
+        except FatalError as error:
             if supervisor:
                 supervisor.close()
             log.error("the model cannot serve: %s", error)
             self._write_status({"ready": False, "error": str(error)})
-            raise StartError(str(error)) from None
+            raise FatalError(str(error)) from None
         self._files_version, self._service = supervisor.files_version, service
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
         self._busy_until = time.monotonic() + self._settings.request_timeout + manifest.RESPONSE_MARGIN
         try:
-            return self._batches.handle(data, context)
+            return self.batches.handle(data, context)
         finally:
             self._busy_until = 0.0
-
-    def handle_one(self, body: bytes | None, context: Any, place: int) -> bytes:
-        return self._batches.handle_one(body, context, place)
 
     def _with_losses(self, status: Status) -> Status:
         return status | {
@@ -124,7 +121,7 @@ class Worker:
             self._context.metrics.add_metric(name, round(value, 3), "count", None, dimensions, kind)
 
 
-def _find_model(context: Any, prefer_hub: bool, launch: Launch | None) -> tuple[Model, Path]:
+def _find_model(context: Any, prefer_hub: bool, launch: Launch | None) -> tuple[ModelSpec, Path]:
     model_dir, named = Path(context.system_properties["model_dir"]).resolve(), os.environ.get("HF_MODEL_ID")
     if named and (prefer_hub or not has_model(model_dir)):
         model_dir = hub.download(named, trusts_code(os.environ))
@@ -137,7 +134,7 @@ def _find_model(context: Any, prefer_hub: bool, launch: Launch | None) -> tuple[
         limit = 0.9 * config.get("startupTimeout", _HOST_START_TIMEOUT)
         settings = dataclasses.replace(settings, start_timeout=min(settings.start_timeout, limit))
     version = launch.archive_version if launch else checkpoint.version  # The launcher writes a manifest of its own.
-    return Model(checkpoint.root.resolve(), settings, gpu or 0, version), checkpoint.code
+    return ModelSpec(checkpoint.root.resolve(), settings, gpu or 0, version), checkpoint.code
 
 
 def _host_config(context: Any) -> dict[str, Any]:

@@ -6,12 +6,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from safeserve.core import modes
+from safeserve.core import modes, tolerances
 from safeserve.diagnostics import catalogue
 from safeserve.diagnostics.canary import MARK
 
 
-def _sing(mode: str, wanted: str) -> dict[str, Any]:
+def _run_tiny_network(mode: str, wanted: str) -> dict[str, Any]:
     import torch
 
     from safeserve.engine.device import built_archs, open_device
@@ -22,31 +22,34 @@ def _sing(mode: str, wanted: str) -> dict[str, Any]:
     network = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.GELU(), torch.nn.LayerNorm(16)).to(device.target)
     examples = torch.randn(3, 4, 16, device=device.target)
     with torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
-        forward = network if mode == modes.EAGER else _compiled(mode, network, examples[0], device, Path(scratch))
+        forward = _make_mode(mode, network, examples[0], device, Path(scratch))
         for example in examples:
-            if abs(forward(example).cpu().numpy() - network(example).cpu().numpy()).max() > 0.01:
+            expected = network(example).cpu()
+            if not (forward(example).cpu() - expected).norm() <= tolerances.SIXTEEN_BITS.vectors * expected.norm():
                 raise ArithmeticError("a tiny kernel gave wrong numbers")
-    if getattr(forward, "runs", None) == 0:
+    if forward.compiled and not forward.runs:
         raise RuntimeError("compiling did nothing: no compiled code ran")
     return {"device": device.name, "archs": built_archs()}
 
 
-def _compiled(mode: str, network: Any, example: Any, device: Any, scratch: Path) -> Any:
+def _make_mode(mode: str, network: Any, example: Any, device: Any, scratch: Path) -> Any:
     import torch
 
-    from safeserve.engine.modes import Aot, CudaGraphs, TorchCompile
+    from safeserve.engine.modes import Aot, CudaGraphs, Eager, TorchCompile
 
+    if mode == modes.EAGER:
+        return Eager(network)
     if mode == modes.CUDA_GRAPHS:
         return CudaGraphs(network, device)
     if mode == modes.AOT:
         Aot.build(lambda: torch.export.export(network, (example,)), scratch)
         return Aot(scratch, device, [])
-    return TorchCompile(mode, network, Path.cwd(), modes.Need.GRAPH_CAPTURE in modes.needs(mode, device.name))
+    return TorchCompile(mode, network, Path.cwd(), modes.is_bucketed(mode, device.name))
 
 
 if __name__ == "__main__":
     try:
-        report = _sing(*sys.argv[1:3])
+        report = _run_tiny_network(*sys.argv[1:3])
     except Exception as error:
         report = {"error": catalogue.with_causes(error)}
     print(f"\n{MARK}{json.dumps(report)}", flush=True)

@@ -12,12 +12,12 @@ from safeserve.engine import probing
 _SHAPES = ((3, 24), (1, 9), (2, 40), (1, 2), (8, 16))  # texts, and words or tokens; a batch first, for the compiler
 
 
-class Subject(NamedTuple):
+class Target(NamedTuple):
     module: torch.nn.Module
     calls: list[Callable[[], Any]]  # empty if we cannot tell what it takes
 
 
-def find_subject(model: Any, examples: list[Any] | None) -> Subject:
+def find_target(model: Any, examples: list[Any] | None) -> Target:
     body: Any = getattr(model, "model_body", model)  # SetFit's
     if not hasattr(body, "named_modules"):
         raise TypeError(
@@ -32,8 +32,8 @@ def find_subject(model: Any, examples: list[Any] | None) -> Subject:
             [probing.text(words - row % words, row) for row in range(rows)] for rows, words in _SHAPES
         ]
         options = {"convert_to_tensor": True, "show_progress_bar": False}
-        return Subject(inner, [functools.partial(body.encode, texts, **options) for texts in batches])
-    return Subject(body, [functools.partial(_call, body, each) for each in examples or _guess(body)])
+        return Target(inner, [functools.partial(body.encode, texts, **options) for texts in batches])
+    return Target(body, [functools.partial(_call, body, each) for each in examples or _guess(body)])
 
 
 def _call(module: torch.nn.Module, example: Any) -> Any:

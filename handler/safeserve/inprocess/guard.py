@@ -10,27 +10,25 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_map_only
 
-from safeserve.core import modes
-from safeserve.core.log import log
-from safeserve.core.modes import EAGER, Attempt, Need, Report
+from safeserve.core import modes, tolerances
+from safeserve.core.errors import Failure
+from safeserve.core.modes import EAGER, Need, Report
 from safeserve.diagnostics import canary, catalogue, remedies, rules, stack
+from safeserve.diagnostics.ladder import Ladder
 from safeserve.engine import probing
 from safeserve.engine.device import Cuda, built_archs
 from safeserve.engine.modes import TorchCompile
-from safeserve.inprocess.example_inputs import Subject, find_subject
-from safeserve.ipc.messages import Failure
-
-_EXACT, _ROUNDED = 0.002, 0.045  # relative distance from eager's output, in float32 and below it
+from safeserve.inprocess.example_inputs import Target, find_target
 
 
 class _Guard:
     """Stands in for a module's forward."""
 
-    def __init__(self, module: torch.nn.Module, report: Report) -> None:
-        self.module, self.report = module, report
-        self.eager = getattr(module.forward, "safeserve_eager", module.forward)
+    def __init__(self, module: torch.nn.Module, ladder: Ladder) -> None:
+        self.module, self.ladder, self.report = module, ladder, Report()
+        self.eager = module.forward
         self.mode: TorchCompile | None = None
-        self.serving = False
+        self._serving = False
 
     def install(self) -> None:
         # Setting forward is the one way that no library bypasses. Replacing auto_model does nothing on today's.
@@ -41,26 +39,36 @@ class _Guard:
         vars(forward)["safeserve_eager"] = self.eager
         self.module.forward = forward
 
+    def start_serving(self) -> None:
+        best = self.ladder.best
+        reached = self.ladder.modes[: self.ladder.modes.index(best) + 1]
+        self.report.mode, self._serving = best, True
+        self.report.attempts = [attempt for attempt in self.ladder.attempts if attempt.mode in reached]
+
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (mode := self.mode) is None or self.module.training:
-            self.report.eager_calls += self.serving
+        mode = None if self.module.training else self.mode
+        if not self._serving:  # The probe is calling, and it wants to see any error.
+            return _run(mode, args, kwargs) if mode else self.eager(*args, **kwargs)
+        if mode is None:
+            self.report.eager_calls += 1
             return self.eager(*args, **kwargs)
+        runs_before = mode.runs
         try:
-            runs, output = mode.runs, _run(mode, args, kwargs)
+            output = _run(mode, args, kwargs)
         except Exception as error:
-            if not self.serving:
-                raise
             failure = None if catalogue.is_out_of_memory(error) else catalogue.diagnose(catalogue.with_causes(error))
         else:
-            self.report.compiled_calls += self.serving and mode.runs > runs
-            self.report.eager_calls += self.serving and mode.runs == runs
+            if mode.runs > runs_before:
+                self.report.compiled_calls += 1
+            else:
+                self.report.eager_calls += 1
             return output
         output = self.eager(*args, **kwargs)  # If this raises too, the input was at fault and not the mode.
         self.report.eager_calls += 1
         if failure and self.mode:
-            cause = f"it failed in service on a call that eager then answered: {failure.cause}"
-            self.report.attempts.pop()
-            _close(self.report, self.report.mode, "dropped", Failure(cause, failure.remedy or remedies.LEAVE_OUT))
+            # The next mode is not tried, because compiling it would hold up a request.
+            self.ladder.drop(self.report.mode, failure)
+            self.report.attempts[-1] = next(each for each in self.ladder.attempts if each.mode == self.report.mode)
             self.mode, self.report.mode = None, EAGER
         return output
 
@@ -74,52 +82,38 @@ def _run(mode: TorchCompile, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 
 def guard(model: Any, examples: list[Any] | None, named: Sequence[str]) -> Report:
-    subject, report = find_subject(model, examples), Report()
-    subject.module.eval()
-    guarded = _Guard(subject.module, report)
-    guarded.install()
-    place = next((each.device for each in subject.module.parameters()), torch.device("cpu"))
+    target = find_target(model, examples)
+    target.module.eval()
+    if earlier := getattr(target.module.forward, "safeserve_eager", None):  # It has been compiled before.
+        target.module.forward = earlier
+    place = next((each.device for each in target.module.parameters()), torch.device("cpu"))
     device = "cuda" if place.type == "cuda" else "cpu"
     found = stack.read(Cuda.describe(place.index) if device == "cuda" else None, built_archs(), Path(), None)
     repair = rules.repair(found) if device == "cuda" else {}
     obstacles = rules.obstacles(found, device, repaired=bool(repair))
-    expected, problem = _references(subject)
-    obstacles[:0] = filter(None, [problem])
+    expected, problem = _references(target)
     # The other modes need fixed shapes or a process of their own.
-    for name in [
-        each for each in modes.ladder(device, tuple(named)) if each not in (modes.AOT, modes.CUDA_GRAPHS, EAGER)
-    ]:
-        needs = modes.needs(name, device)
-        if obstacle := next((each for each in obstacles if each.rules_out in needs), None):
-            _close(report, name, "skipped", obstacle)
-            continue
-        failure = canary.run(name, str(place), repair)
-        if not isinstance(failure, Failure):
+    names = [each for each in modes.ladder(device, tuple(named)) if each not in (modes.AOT, modes.CUDA_GRAPHS)]
+    ladder = Ladder(device, names, [problem, *obstacles] if problem else obstacles, repair)
+    guarded = _Guard(target.module, ladder)
+    guarded.install()
+    while (name := ladder.best) != EAGER:
+        try:
+            if isinstance(failure := canary.run(name, str(place), repair), Failure):
+                raise probing.Rejected(failure)
             os.environ.update(repair)
-            try:
-                speedup = _probe(guarded, subject, expected, name, Need.GRAPH_CAPTURE in needs)
-                report.mode, used = name, rules.as_text(repair) if Need.TRITON in needs else None
-                report.attempts.append(Attempt(name, "passed", speedup, repair=used))
-                break
-            except probing.Rejected as rejection:
-                failure = rejection.failure
-            except Exception as error:
-                failure = catalogue.diagnose(catalogue.with_causes(error), remedies.LEAVE_OUT)
-        guarded.mode = None
-        _close(report, name, "failed", failure)
-        obstacles.append(failure)
-    guarded.serving = True
-    return report
+            ladder.passed(name, _probe(guarded, target, expected, name, modes.is_bucketed(name, device)))
+            break
+        except Exception as error:
+            guarded.mode = None
+            ladder.failed(name, probing.as_failure(error, remedies.LEAVE_OUT))
+    guarded.start_serving()
+    return guarded.report
 
 
-def _close(report: Report, mode: str, outcome: str, failure: Failure) -> None:
-    report.attempts.append(Attempt(mode, outcome, None, failure.cause, failure.remedy))
-    log.warning("%s %s: %s", mode, outcome, failure)
-
-
-def _references(subject: Subject) -> tuple[list[list[torch.Tensor]], Failure | None]:
+def _references(target: Target) -> tuple[list[list[torch.Tensor]], Failure | None]:
     try:
-        if expected := [_tensors(call()) for call in subject.calls]:
+        if expected := [_tensors(call()) for call in target.calls]:
             return expected, None
         cause = "safeserve cannot tell what inputs this module takes"
     except Exception as error:
@@ -131,30 +125,31 @@ def _tensors(output: Any) -> list[torch.Tensor]:
     return [each.detach().cpu() for each in tree_flatten(output)[0] if isinstance(each, torch.Tensor)]
 
 
-def _probe(guarded: _Guard, subject: Subject, expected: list[list[torch.Tensor]], name: str, bucketed: bool) -> float:
+def _probe(guarded: _Guard, target: Target, expected: list[list[torch.Tensor]], name: str, bucketed: bool) -> float:
     guarded.mode = mode = TorchCompile(name, _with_own_code(guarded.eager), Path.cwd(), bucketed)
-    lowered = any(each.is_floating_point() and each.element_size() < 4 for each in subject.module.parameters())
+    lowered = any(each.is_floating_point() and each.element_size() < 4 for each in target.module.parameters())
+    allowed = tolerances.SIXTEEN_BITS if lowered else tolerances.FLOAT32
     for turn in range(probing.ROUNDS + 1):
         if turn == probing.ROUNDS:
             mode.seal()
-        for number, (call, wanted) in enumerate(zip(subject.calls, expected, strict=True), 1):
+        for number, (call, wanted) in enumerate(zip(target.calls, expected, strict=True), 1):
             where = f"trial input {number}"
             got = _tensors(probing.run_compiled(mode, where, call))
             if not wanted or [each.shape for each in got] != [each.shape for each in wanted]:
                 raise probing.wrong_numbers(where, "the output has no tensors of eager's shapes")
             pairs = [(ours.double(), theirs.double()) for ours, theirs in zip(got, wanted, strict=True)]
             errors = [float((ours - theirs).norm() / theirs.norm().clamp(min=1e-6)) for ours, theirs in pairs]
-            if not all(error <= (_ROUNDED if lowered else _EXACT) for error in errors):
+            if not all(error <= allowed.vectors for error in errors):
                 raise probing.wrong_numbers(where, f"the output differs from eager's by {max(errors):.2%}")
 
-    def loads(chosen: TorchCompile | None) -> list[Callable[[], object]]:
+    def timed_calls(chosen: TorchCompile | None) -> list[Callable[[], object]]:
         def load(call: Callable[[], Any]) -> None:
             guarded.mode = chosen
             _tensors(call())
 
-        return [functools.partial(load, call) for call in subject.calls[:2]]
+        return [functools.partial(load, call) for call in target.calls[:2]]
 
-    speedup = probing.require_faster(loads(None), loads(mode))
+    speedup = probing.require_faster(timed_calls(None), timed_calls(mode))
     guarded.mode = mode
     return speedup
 

@@ -1,43 +1,20 @@
-"""What the supervisor, the spare and the engines say to each other."""
+"""What the supervisor, the fork server and the engines say to each other."""
 
-import functools
 import struct
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from safeserve.cache.prebuilt import Prebuilt
-from safeserve.cache.store import key
-from safeserve.core.errors import RequestError
-from safeserve.core.jobs import Job, Result, Token
-from safeserve.core.modes import Need
+from safeserve.checkpoint.budgets import Budgets
+from safeserve.checkpoint.identity import Identity
+from safeserve.core.errors import Failure, RequestError
+from safeserve.core.jobs import GeneratedToken, Job, Result
 from safeserve.core.settings import Settings
+from safeserve.core.tolerances import NO_DEVIATION, Deviation
 
-# To the spare: an engine's number, with its socket and its lifeline attached.
+# To the fork server: an engine's number, with its socket and its lifeline attached.
 FORK_ORDER = struct.Struct("!Q")
-
-
-@dataclass(frozen=True)
-class Failure:
-    cause: str
-    remedy: str | None = None
-    rules_out: Need | None = None
-    lasting: bool = False  # it would happen again on this stack, so it may be cached
-    storage: bool = False  # the cache folder is at fault, not the mode
-    stale: bool = False  # the artifact is at fault, and should be built again
-    outside: bool = False  # someone killed or stopped the process, so its mode is not to blame
-    paste: tuple[str, ...] = ()  # the remedy as lines for a shell
-
-    def __str__(self) -> str:
-        return f"{self.cause.rstrip('.')}. {self.remedy}" if self.remedy else self.cause
-
-
-@dataclass(frozen=True)
-class Budgets:
-    max_input_tokens: int
-    max_total_tokens: int  # of the decoder: for a causal model, the prompt and the new tokens
-    max_batch_prefill_tokens: int
-    max_batch_total_tokens: int
 
 
 @dataclass(frozen=True)
@@ -50,9 +27,13 @@ class PrecisionTrial:
     cause: str | None = None
     cached: bool = False  # it failed at an earlier start
 
+    @property
+    def deviation(self) -> Deviation:
+        return Deviation(self.error or 0.0, self.score_error or 0.0)
+
 
 @dataclass(frozen=True)
-class Traits:
+class ModelInfo:
     """How the model is run."""
 
     task: str
@@ -65,12 +46,12 @@ class Traits:
     trial: Job | None = None  # a request that it can answer
     precisions: list[PrecisionTrial] = field(default_factory=list)
     loaded_as: str = "float32"  # before an integer precision is applied
-    kernel: bytes = field(default=b"", repr=False)  # the C in engine/products, built
+    kernels: bytes = field(default=b"", repr=False)  # the shared library that is built from engine/kernels
     budgets: Budgets | None = None  # a generator's
     warnings: list[str] = field(default_factory=list)
-    obstacle: Failure | None = None
+    obstacle: Failure | None = None  # why it cannot be compiled
     memory: int = 0  # bytes
-    rounding: tuple[float, float] = (0.0, 0.0)  # how far eager's vectors and scores are from the reference
+    rounding: Deviation = NO_DEVIATION  # how far the precision moves eager from the reference
 
     @property
     def compiled_as(self) -> str:
@@ -79,23 +60,10 @@ class Traits:
 
 
 @dataclass(frozen=True)
-class Identity:
-    """A model's files, as the first engine found them."""
-
-    sums: dict[Path, str] = field(default_factory=dict)  # SHA-256
-    stamps: dict[Path, tuple[int, ...] | None] = field(default_factory=dict)
-
-    @functools.cached_property
-    def version(self) -> str:
-        """The same for a copy of the folder, wherever that is."""
-        return key(sorted((path.name, digest) for path, digest in self.sums.items()))[:12]
-
-
-@dataclass(frozen=True)
-class Findings:
+class StartupReport:
     """What the first engine learned and decided. Every later engine follows it."""
 
-    traits: Traits
+    info: ModelInfo
     device: str
     threads: int
     stack: dict[str, Any]
@@ -110,7 +78,9 @@ class Findings:
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelSpec:
+    """Which model to serve, and with what settings."""
+
     folder: Path
     settings: Settings
     gpu: int = 0
@@ -119,18 +89,20 @@ class Model:
 
 @dataclass(frozen=True)
 class Plan:
+    """What one engine is to do."""
+
     mode: str
-    findings: Findings | None = None
+    startup_report: StartupReport | None = None
     cache_folder: Path | None = None
     build: bool = False  # fill the cache and exit, rather than serve
     timed: bool = False  # the mode has yet to prove that it is faster
     remember: bool = True  # for the first engine: what failed at an earlier start is not tried again
-    spoiled: dict[str, Failure] = field(default_factory=dict)  # and the precisions whose trial has ended an engine
+    crashed_precisions: dict[str, Failure] = field(default_factory=dict)  # those whose trial has ended an engine
 
 
 @dataclass(frozen=True)
 class Start:
-    model: Model
+    model: ModelSpec
     plan: Plan
 
 
@@ -152,12 +124,12 @@ class Forked:
 @dataclass(frozen=True)
 class Exited:
     engine: int
-    code: int | None  # negative for a signal; None if the spare that would know is gone
+    code: int | None  # negative for a signal; None if the fork server that would know is gone
 
 
 @dataclass(frozen=True)
 class Ready:
-    findings: Findings
+    startup_report: StartupReport
     speedup: float | None = None
     slowest_step: float = 0.0  # seconds, in this engine's own probe
 
@@ -178,9 +150,12 @@ class Beat:
 
 
 @dataclass(frozen=True)
-class Answers:
+class StepResult:
     """The end of a step. An engine that is left with nothing to do sends an empty one."""
 
     outcomes: dict[int, Result | RequestError]
-    tokens: dict[int, list[Token]] = field(default_factory=dict)
+    tokens: dict[int, list[GeneratedToken]] = field(default_factory=dict)
     speed: float | None = None  # tokens a second, while there is a backlog
+
+
+EngineMessage = Ready | Built | Trying | Beat | StepResult | Failure | Exited

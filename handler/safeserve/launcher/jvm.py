@@ -21,7 +21,7 @@ from typing import Any, ClassVar
 from safeserve.checkpoint import archive
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import machine
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 from safeserve.core.settings import Settings
 from safeserve.hosts import manifest
@@ -99,7 +99,7 @@ class Server:
             (folder / relative).write_text(text)
         self.model_root = folder / manifest.MODEL_FOLDER
         snapshot.place(model, self.model_root, folder / "code", copy_model)
-        (folder / "safeserve").symlink_to(manifest.PACKAGE)
+        (folder / "safeserve").symlink_to(archive.PACKAGE)
         properties = {
             "inference_address": ports[0].url,
             "management_address": f"unix:{home}/management.sock",
@@ -114,7 +114,7 @@ class Server:
         (home / "config.properties").write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
         (home / "log4j2.xml").write_text(LOG_CONFIG)
         self._lifeline = Lifeline()
-        boot = _BOOT.format(root=str(manifest.PACKAGE.parent), end=self._lifeline.end, module=self.module)
+        boot = _BOOT.format(root=str(archive.PACKAGE.parent), end=self._lifeline.end, module=self.module)
         arguments = f"--start --foreground --log-config log4j2.xml {self.options} config.properties"
         environ = {key: value for key, value in environ.items() if key not in ("TS_CONFIG_FILE", "MMS_CONFIG_FILE")}
         self._process = subprocess.Popen(
@@ -148,11 +148,11 @@ class Server:
     @classmethod
     def check_installed(cls) -> None:
         if importlib.util.find_spec(cls.module) is None:
-            raise StartError(f"{cls.title} is not installed. Run: pip install {cls.package}")
+            raise FatalError(f"{cls.title} is not installed. Run: pip install {cls.package}")
         home = os.environ.get("JAVA_HOME")
         if not shutil.which(f"{home}/bin/java" if home else "java"):
             where = f"JAVA_HOME is {home}, which has no bin/java" if home else "there is no java on PATH"
-            raise StartError(f"{cls.title} needs Java 17, and {where}. On Debian or Ubuntu, run: {INSTALL_JAVA}")
+            raise FatalError(f"{cls.title} needs Java 17, and {where}. On Debian or Ubuntu, run: {INSTALL_JAVA}")
 
     @property
     def running(self) -> bool:

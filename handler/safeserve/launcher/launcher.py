@@ -16,7 +16,7 @@ from typing import Any
 
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import settings as settings_module
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import driver
@@ -69,7 +69,7 @@ class Launcher:
         # The host's sockets live here, and their paths must be short and plain.
         parent = tempfile.gettempdir() if re.fullmatch(r"[\w/.-]{1,48}", tempfile.gettempdir(), re.ASCII) else "/tmp"
         if (free := shutil.disk_usage(parent).free) < _HOME_BYTES:
-            raise StartError(
+            raise FatalError(
                 f"{parent} has {free / 1e3:,.0f} kB free, and the host needs {_HOME_BYTES / 1e6:.0f} MB there. "
                 "Free some space, or point TMPDIR at a larger disk."
             )
@@ -105,9 +105,9 @@ class Launcher:
         entries = status_files.read(self._status_dir, self._launch.began)
         for _, status, _ in entries:
             if status["error"]:  # The user knows the model by its own folder, and not by our copy.
-                raise StartError(status["error"].replace(str(host.model_root), str(self._model.root)))
+                raise FatalError(status["error"].replace(str(host.model_root), str(self._model.root)))
         if not host.running:
-            raise StartError(f"{host.title} exited. If it left no message above and nobody killed it, memory ran out.")
+            raise FatalError(f"{host.title} exited. If it left no message above and nobody killed it, memory ran out.")
         alive = {entry.pid for entry in entries if status_files.is_alive(entry.pid)}
         for pid in self._pids - alive:
             log.error(
@@ -129,10 +129,10 @@ class Launcher:
                 seen_at = time.monotonic()
                 on_status(workers[0])
             elif time.monotonic() - seen_at > 6 * self._settings.hang_timeout:
-                raise StartError(f"{host.title} could not start its worker. Its own messages, if any, are above.")
+                raise FatalError(f"{host.title} could not start its worker. Its own messages, if any, are above.")
             if sum(status["ready"] for status in workers) >= self._settings.workers:
                 if len(versions := {status["files_version"] for status in workers}) > 1:
-                    raise StartError("The model's files changed while the workers were loading them. Start again.")
+                    raise FatalError("The model's files changed while the workers were loading them. Start again.")
                 self._tell_workers(files_version=versions.pop())
                 return True
             time.sleep(_POLL)
@@ -156,7 +156,7 @@ class Launcher:
             if any(status["busy"] for status in workers):
                 busy_at = time.monotonic()
             if time.monotonic() - max(self._answered_at, busy_at) > limit:
-                raise StartError(
+                raise FatalError(
                     f"{host.title} has answered nothing for {limit:g} s, and no worker is busy: it is stuck."
                 )
             time.sleep(5 * _POLL if announced else _POLL)
@@ -226,7 +226,7 @@ def _check_free(address: Address) -> None:
     message += " Choose another address or port."
     if holder and "safeserve" in holder:
         message += " A safeserve also takes the port two above its own, for its metrics. --metrics-port moves those."
-    raise StartError(message)
+    raise FatalError(message)
 
 
 def _absolute_paths(environ: dict[str, str]) -> dict[str, str]:

@@ -8,7 +8,7 @@ import torch
 
 from safeserve.checkpoint.adapter import MERGE_STEPS, Adapter
 from safeserve.checkpoint.weights import LOW_RANK
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.diagnostics.catalogue import describe
 from safeserve.models.state_dict import State
 
@@ -21,14 +21,14 @@ def merge(model: Any, adapter: Adapter, state: State, rows: int | None) -> set[s
     try:
         import peft
     except ImportError:
-        raise StartError(
+        raise FatalError(
             f"{adapter.folder} holds an adapter, and peft is not installed. Install it, or serve an archive from "
             "`safeserve package`, which merges the adapter."
         ) from None
     path = adapter.weights.files[0]
     low_rank = {_ADAPTER_NAME.sub(r"\1", name): tensor for name, tensor in state.items() if LOW_RANK.search(name)}
     if len(low_rank) != sum(map(bool, map(LOW_RANK.search, state))):
-        raise StartError(f"{path} holds several adapters. {MERGE_STEPS}")
+        raise FatalError(f"{path} holds several adapters. {MERGE_STEPS}")
     dump = adapter.base == adapter.folder and not path.name.startswith("adapter_")
     trained = {} if dump else {name: tensor for name, tensor in state.items() if not LOW_RANK.search(name)}
     try:
@@ -57,7 +57,7 @@ def merge(model: Any, adapter: Adapter, state: State, rows: int | None) -> set[s
                 raise ValueError(f"they differ in {len(stray)} weights, such as {stray[0]}")
             wrapped.merge_and_unload(safe_merge=True)
     except (RuntimeError, ValueError, TypeError, KeyError) as error:
-        raise StartError(
+        raise FatalError(
             f"{path} does not fit {adapter.base} ({' '.join(describe(error).split())[:300]}). Check that "
             "base_model_name_or_path names the model that it was trained on."
         ) from None
@@ -75,6 +75,6 @@ def _untie(model: Any, names: list[str]) -> None:
     }
     if len(tied) > 1 and any(name.startswith(tuple(f"{each}." for each in tied)) for name in names):
         if model.config.is_encoder_decoder:  # These scale their output, or not, by whether they are tied.
-            raise StartError(f"The adapter changes an embedding that the encoder and the decoder share. {MERGE_STEPS}")
+            raise FatalError(f"The adapter changes an embedding that the encoder and the decoder share. {MERGE_STEPS}")
         model.get_output_embeddings().weight = torch.nn.Parameter(words.clone())
         model.config.tie_word_embeddings = False

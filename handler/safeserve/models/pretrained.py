@@ -10,15 +10,15 @@ from safeserve.checkpoint import bounds, vocabulary
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.checkpoint.weights import LOW_RANK
 from safeserve.core import task_names
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.models import compat, lora, state_dict
 
 _CLASSES = {
     task_names.CLASSIFICATION: "AutoModelForSequenceClassification",
     task_names.EMBEDDING: "AutoModel",
-    task_names.TAGGING: "AutoModelForTokenClassification",
-    task_names.ANSWERING: "AutoModelForQuestionAnswering",
-    task_names.FILLING: "AutoModelForMaskedLM",
+    task_names.TOKEN_CLASSIFICATION: "AutoModelForTokenClassification",
+    task_names.QUESTION_ANSWERING: "AutoModelForQuestionAnswering",
+    task_names.FILL_MASK: "AutoModelForMaskedLM",
     task_names.CAUSAL: "AutoModelForCausalLM",
     task_names.SEQ2SEQ[0]: "AutoModelForSeq2SeqLM",
 }
@@ -52,7 +52,7 @@ def load(checkpoint: Checkpoint, precision: str = "float32", **placement: Any) -
     own_code = checkpoint.config.get("auto_map") and not checkpoint.trusted
     if (kind := checkpoint.config.get("model_type")) not in transformers.CONFIG_MAPPING and not checkpoint.trusted:
         remedy = _TRUST if own_code else "Upgrade transformers, or check the file."
-        raise StartError(
+        raise FatalError(
             f"{checkpoint.body / 'config.json'} has model_type {kind}, which transformers "
             f"{transformers.__version__} does not know. {remedy}"
         )
@@ -66,16 +66,18 @@ def load(checkpoint: Checkpoint, precision: str = "float32", **placement: Any) -
         trained = state_dict.read(adapter.weights.files)
         missing -= lora.merge(model, adapter, trained, adapter.weights.embedding_rows())
     embeds = _auto_class(checkpoint) is transformers.AutoModel
-    idle = ("pooler.", *["decoder."] * model.config.is_encoder_decoder) if embeds else ()  # These are never run.
+    idle: tuple[str, ...] = ()  # the parts that are never run
+    if embeds:
+        idle = ("pooler.", "decoder.") if model.config.is_encoder_decoder else ("pooler.",)
     if missing := {name for name in missing if not name.startswith(idle)}:
         remedy = "Train with it in modules_to_save." if adapter else "Save the trained model with save_pretrained."
-        raise StartError(
+        raise FatalError(
             f"{path} lacks {len(missing)} of the model's weights, or has them in another shape than config.json gives, "
             f"such as {min(missing)}. They would be random. {_TRUST if own_code else remedy}"
         )
     unexpected = sorted(name for name in report["unexpected_keys"] if not _HARMLESS.search(name))
     if layered := [name for name in unexpected if _IN_A_LAYER.search(name) and not name.startswith(idle)]:
-        raise StartError(
+        raise FatalError(
             f"{path} has {len(layered)} weights that config.json has no place for, such as {layered[0]}, so the model "
             f"would not be the one that was trained. {_TRUST if own_code else 'Save it again with save_pretrained.'}"
         )
@@ -103,7 +105,7 @@ def _read(checkpoint: Checkpoint, precision: str, placement: dict[str, Any]) -> 
     config.update(changes)
     options = {"output_loading_info": True, "ignore_mismatched_sizes": True, **compat.dtype_option(precision)}
     # Beside an adapter's config, transformers would load that adapter by itself.
-    if not checkpoint.weights.mends and not (checkpoint.body / "adapter_config.json").exists():
+    if not checkpoint.weights.repairs and not (checkpoint.body / "adapter_config.json").exists():
         return _auto_class(checkpoint).from_pretrained(checkpoint.body, config=config, **source, **options, **placement)
     vars(config).pop("quantization_config", None)
     weights = {
@@ -126,12 +128,12 @@ def _load_tokenizer(checkpoint: Checkpoint) -> Any:
     except Exception as error:  # tokenizers raises bare Exceptions.
         if not isinstance(checkpoint.tokenizer, str):
             reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
-            raise StartError(f"The tokenizer in {checkpoint.tokenizer} cannot be loaded ({reason}). {remedy}") from None
+            raise FatalError(f"The tokenizer in {checkpoint.tokenizer} cannot be loaded ({reason}). {remedy}") from None
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.tokenizer, **options)
         except OSError:
             message = f"{checkpoint.body} has no tokenizer, and the Hub did not give that of {checkpoint.tokenizer}."
-            raise StartError(f"{message} {remedy}") from None
+            raise FatalError(f"{message} {remedy}") from None
     return tokenizer
 
 

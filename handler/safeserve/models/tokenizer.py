@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 from safeserve.checkpoint.bounds import Bounds
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.jobs import Limits, Text
+from safeserve.core.jobs import Text
+from safeserve.core.options import EncoderOptions
 
 # Cutting a text's characters changes only the tokens of the word that was cut, and WordPiece gives a word at most 100.
 _MARGIN = 128
 _CHARACTERS_PER_TOKEN = 8  # a first guess, which grows for a text that needs more
 
 
-class Tokens(NamedTuple):
+class Encoding(NamedTuple):
     ids: list[int]
     types: list[int] | None  # None: all zero
     truncated: bool = False
@@ -30,9 +31,9 @@ class Tokenizer:
         self._special = special
         self._if_empty = if_empty
         self.bounds = bounds
-        self.min_tokens: int = special * tokenizer.num_special_tokens_to_add() + 1
+        self.min_tokens: int = 1 + (tokenizer.num_special_tokens_to_add() if special else 0)
 
-    def __call__(self, texts: Sequence[Text], options: Limits) -> list[Tokens | RequestError]:
+    def __call__(self, texts: Sequence[Text], options: EncoderOptions) -> list[Encoding | RequestError]:
         pairs = [not isinstance(text, str) for text in texts]
         if any(pairs) and not all(pairs):
             return [tokens for text in texts for tokens in self([text], options)]
@@ -47,7 +48,7 @@ class Tokenizer:
             for text, part, tokens in zip(texts, parts, self._encode(parts), strict=True)
         ]
 
-    def limit(self, options: Limits, pair: bool = False) -> int:
+    def limit(self, options: EncoderOptions, pair: bool = False) -> int:
         limit = min(options.max_tokens or self.bounds.max_tokens, self.bounds.max_tokens)
         if limit < (least := self.stock.num_special_tokens_to_add(pair=True) + 2 if pair else self.min_tokens):
             message = f"A text cannot be cut to fewer than {least} tokens. Raise max_length or truncate."
@@ -73,12 +74,15 @@ class Tokenizer:
             return self.shortened(text, limit, side)
         return self.shortened(text[0], limit, side), self.shortened(text[1], limit, side)
 
-    def _cut(self, text: Text, partly: bool, whole: Tokens, limit: int, options: Limits) -> Tokens | RequestError:
+    def _cut(
+        self, text: Text, partly: bool, whole: Encoding, limit: int, options: EncoderOptions
+    ) -> Encoding | RequestError:
         if not options.truncate:
-            return too_long(f"{'at least ' * partly}{len(whole.ids):,}", limit)
+            return too_long(f"at least {len(whole.ids):,}" if partly else f"{len(whole.ids):,}", limit)
         strategy = "longest_first" if isinstance(text, str) else options.strategy
         if strategy != "longest_first":
-            kept = self.count(text[strategy == "only_first"], limit) + self.stock.num_special_tokens_to_add(pair=True)
+            uncut = text[1] if strategy == "only_first" else text[0]
+            kept = self.count(uncut, limit) + self.stock.num_special_tokens_to_add(pair=True)
             if kept >= limit:
                 message = f"does not fit in {limit:,} tokens, because the text that may not be cut is too long."
                 return RequestError(Kind.TEXT_TOO_LONG, message, index=0)
@@ -89,19 +93,19 @@ class Tokenizer:
         finally:
             self.stock.truncation_side = usual
 
-    def _encode(self, texts: Sequence[Text], **cutting: Any) -> list[Tokens]:
+    def _encode(self, texts: Sequence[Text], **cutting: Any) -> list[Encoding]:
         columns = [texts] if isinstance(texts[0], str) else zip(*texts, strict=True)
         encoded = self.stock(
             *map(list, columns), add_special_tokens=self._special, return_attention_mask=False, verbose=False, **cutting
         )
         types = encoded.get("token_type_ids") or [()] * len(texts)
         return [
-            Tokens(ids, kinds if any(kinds) else None) for ids, kinds in zip(encoded["input_ids"], types, strict=True)
+            Encoding(ids, kinds if any(kinds) else None) for ids, kinds in zip(encoded["input_ids"], types, strict=True)
         ]
 
-    def checked(self, tokens: Tokens) -> Tokens | RequestError:
+    def checked(self, tokens: Encoding) -> Encoding | RequestError:
         if not tokens.ids and self._if_empty is not None:
-            return Tokens([self._if_empty], None)
+            return Encoding([self._if_empty], None)
         if tokens.types and self.bounds.token_types == 1:  # RoBERTa with BERT's tokenizer learnt only the first type.
             tokens = tokens._replace(types=None)
         if not tokens.ids:

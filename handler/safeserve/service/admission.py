@@ -8,7 +8,14 @@ from collections import deque
 from dataclasses import dataclass
 
 from safeserve.core.errors import Refusal
-from safeserve.core.jobs import PROMPT_WEIGHT, Answering, Decoding, Entailment, Limits, Result, Tagging, Text, cost
+from safeserve.core.jobs import PROMPT_WEIGHT, Input, Result, cost
+from safeserve.core.options import (
+    EntityOptions,
+    Options,
+    QuestionOptions,
+    SamplingParams,
+    ZeroShotOptions,
+)
 from safeserve.core.settings import HOST_MESSAGE_LIMIT, Settings
 from safeserve.wire.message import Request
 
@@ -69,8 +76,8 @@ class Admission:
         self._bytes -= entry.size
         if result:
             self._latencies.append(now - entry.opened_at)
-        if result and result.generated:
-            self._completion_tokens.append(result.generated / len(result.predictions))
+        if result and result.generated_tokens:
+            self._completion_tokens.append(result.generated_tokens / len(result.predictions))
 
     def estimate_work(self, request: Request) -> float:
         usual = sum(self._completion_tokens) / len(self._completion_tokens)
@@ -89,15 +96,16 @@ class Admission:
         """Whether the server is stopping, and a new request might not be finished in time."""
         return self._stop_at - now < max(_LEAST_DRAIN_SECONDS, 2 * max(list(self._latencies), default=0.0))
 
-    def _work(self, text: Text, options: Limits | Decoding, usual_completion: float) -> float:
+    def _work(self, text: Input, options: Options, usual_completion: float) -> float:
         tokens = 2 + cost(text, options) / _CHARACTERS_PER_TOKEN
-        if isinstance(options, Decoding):  # Clients ask for far more new tokens than a model usually gives.
+        if isinstance(options, SamplingParams):  # Clients ask for far more new tokens than a model usually gives.
             new_tokens = min(options.config.get("max_new_tokens") or math.inf, usual_completion)
             new_tokens = max(new_tokens, min(options.config.get("min_new_tokens", 0), self._max_tokens))
             return options.count * (PROMPT_WEIGHT * min(tokens, self._max_tokens) + new_tokens)
-        if isinstance(options, Tagging | Answering):  # Windows cover the whole text.
+        if isinstance(options, EntityOptions | QuestionOptions):  # Windows cover the whole text.
             return tokens
-        return min(tokens, self._max_tokens * (len(options.candidate_labels) if isinstance(options, Entailment) else 1))
+        passes = len(options.candidate_labels) if isinstance(options, ZeroShotOptions) else 1
+        return min(tokens, passes * self._max_tokens)
 
     def _seconds_left(self, speed: float, now: float) -> list[float]:
         """Of the engine's time, for each open request, if it has had an equal share since it came."""

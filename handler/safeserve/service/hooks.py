@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from safeserve.core.errors import Kind, RequestError, StartError
+from safeserve.core.errors import FatalError, Kind, RequestError
 from safeserve.core.log import log
 from safeserve.diagnostics.catalogue import describe
 from safeserve.wire import render
@@ -29,7 +29,7 @@ def find_hooks(code: Path) -> Path | None:
             continue
         names = defined_in(path)
         if "transform_fn" in names:
-            raise StartError(
+            raise FatalError(
                 f"{path} defines transform_fn, which leaves no place for ours. Use input_fn and output_fn."
             )
         for name in sorted(names & {"model_fn", "predict_fn"}):
@@ -43,7 +43,7 @@ def defined_in(path: Path) -> set[str]:
     try:
         nodes = list(ast.walk(ast.parse(path.read_bytes())))
     except (SyntaxError, ValueError) as error:
-        raise StartError(f"{path} is not valid Python: {error}.") from None
+        raise FatalError(f"{path} is not valid Python: {error}.") from None
     return (
         {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
         | {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
@@ -113,5 +113,5 @@ def _import(path: Path) -> Any:
     try:
         spec.loader.exec_module(module)
     except Exception as error:
-        raise StartError(f"{path} cannot be imported: {describe(error)}") from None
+        raise FatalError(f"{path} cannot be imported: {describe(error)}") from None
     return module

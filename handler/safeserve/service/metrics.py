@@ -52,8 +52,8 @@ class Metrics:
     def count_result(self, result: Result) -> None:
         with self._lock:
             self._texts += len(result.predictions)
-            self._tokens += result.tokens
-            self._generated += result.generated
+            self._tokens += result.input_tokens
+            self._generated += result.generated_tokens
             self._truncated += sum(prediction.truncated for prediction in result.predictions)
 
     def updates(self, status: Status) -> Iterator[Update]:

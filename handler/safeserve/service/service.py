@@ -4,10 +4,10 @@ import time
 import traceback
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from safeserve.core.errors import Kind, Refusal, RequestError
-from safeserve.core.jobs import Result, Token
+from safeserve.core.jobs import Completion, GeneratedToken, Result, expect_all
 from safeserve.core.log import log
 from safeserve.core.settings import Settings
 from safeserve.service.admission import Admission
@@ -18,29 +18,18 @@ from safeserve.supervisor.supervisor import Status, Supervisor
 from safeserve.wire import render
 from safeserve.wire.dialects import profiles, tgi
 from safeserve.wire.message import EVENTS, Incoming, Reply, Request
-from safeserve.wire.parse import decode
+from safeserve.wire.parse import parse_request
 
+P = ParamSpec("P")
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class _Caller:
-    """What is kept of a request's headers, for its reply."""
-
-    accept: str
-    profile: str
-    is_openai: bool
-    context: Any
-
-    def error_reply(self, error: RequestError) -> Reply:
-        return render.error_reply(error, self.profile, self.is_openai)
 
 
 @dataclass
 class _Call:
     request: Request
     number: int
-    caller: _Caller
+    headers: dict[str, str]
+    context: Any  # for the hooks
     started: float
     sent: int | None  # a stream's tokens so far
 
@@ -62,10 +51,10 @@ class Service:
         self._metrics = metrics
         self._hooks = hooks
         self._add_to_status = add_to_status
-        self._traits = supervisor.wait_until_ready()
-        self.generates = self._traits.budgets is not None
+        self._info = supervisor.wait_until_ready()
+        self.generates = self._info.budgets is not None
         self.model_version = str(supervisor.model_version)
-        self.admission = Admission(settings, self._traits.max_tokens)
+        self.admission = Admission(settings, self._info.max_tokens)
         self._calls: dict[str, _Call] = {}
         self._requests = 0
 
@@ -85,7 +74,9 @@ class Service:
         log.warning(
             "request %s was dropped after %.1f s: its caller has left", request_id, time.monotonic() - call.started
         )
-        return call.caller.error_reply(Refusal("The request was dropped, because its connection had closed.", 1))
+        return self._error_reply(
+            call.headers, Refusal("The request was dropped, because its connection had closed.", 1)
+        )
 
     def refuse_the_rest(self) -> None:
         """Any thread may call this. The replies come from `collect`."""
@@ -97,7 +88,7 @@ class Service:
         for request_id, incoming in batch.items():
             request = _guarded(self._admit, request_id, incoming)
             if isinstance(request, RequestError):
-                replies[request_id] = self._caller(incoming).error_reply(self._failed(request_id, request, started))
+                replies[request_id] = self._error_reply(incoming.headers, self._failed(request_id, request, started))
             elif request.wants_status:
                 status = self._add_to_status(self._supervisor.status())
                 replies[request_id] = render.json_reply(status | {"requests": self._requests})
@@ -105,8 +96,9 @@ class Service:
                 admitted[request_id] = request
         numbers = self._supervisor.submit([request.job() for request in admitted.values()]) if admitted else []
         for (request_id, request), number in zip(admitted.items(), numbers, strict=True):
+            incoming = batch[request_id]
             sent = 0 if request.reply_type == EVENTS else None
-            self._calls[request_id] = _Call(request, number, self._caller(batch[request_id]), started, sent)
+            self._calls[request_id] = _Call(request, number, incoming.headers, incoming.context, started, sent)
         return replies
 
     def collect(self, seconds: float | None) -> dict[str, Reply]:
@@ -119,7 +111,7 @@ class Service:
             if isinstance(reply, RequestError):
                 self._close(request_id)
                 self._supervisor.cancel(call.number)
-                reply = call.caller.error_reply(self._failed(request_id, reply, call.started))
+                reply = self._error_reply(call.headers, self._failed(request_id, reply, call.started))
                 reply = tgi.error_event(reply) if call.sent else reply
             elif not reply.more:
                 result = news[call.number]
@@ -135,24 +127,25 @@ class Service:
     def _admit(self, request_id: str, incoming: Incoming) -> Request:
         if (size := incoming.size) <= self._settings.max_body_bytes:  # A larger body would not fit later either.
             self.admission.check_bytes(size, self._supervisor.speed, time.monotonic())
-        request = decode(self._hooks.before(incoming), self._settings, self._traits.task)
+        request = parse_request(self._hooks.before(incoming), self._settings, self._info.task)
         if request.wants_status:
             return request
         if not self.generates:
             render.check_reply_can_fit(
-                request, self._traits.labels, self._settings.max_reply_bytes, self._traits.dimensions
+                request, self._info.labels, self._settings.max_reply_bytes, self._info.dimensions
             )
         work = self.admission.estimate_work(request)
         self.admission.admit(request_id, size, work, self._supervisor.speed, time.monotonic())
         return request
 
-    def _caller(self, incoming: Incoming) -> _Caller:
-        headers = incoming.headers
-        profile = _guarded(profiles.of, headers, self._settings)
-        profile = profile if isinstance(profile, str) else profiles.PIPELINE
-        return _Caller(headers.get("accept", ""), profile, profiles.is_openai_client(headers), incoming.context)
+    def _error_reply(self, headers: dict[str, str], error: RequestError) -> Reply:
+        try:
+            profile = profiles.of(headers, self._settings)
+        except RequestError:  # The error may be about the profile itself.
+            profile = profiles.PIPELINE
+        return render.error_reply(error, profile, profiles.is_openai_client(headers))
 
-    def _reply(self, request_id: str, call: _Call, news: Outcome | list[Token]) -> Reply:
+    def _reply(self, request_id: str, call: _Call, news: Outcome | list[GeneratedToken]) -> Reply:
         request, limit = call.request, self._settings.max_reply_bytes
         if isinstance(news, RequestError):
             if news.index is None:
@@ -163,14 +156,14 @@ class Service:
             return tgi.events(request.records[0], news, seen, None, request_id)
         self._metrics.count_result(news)
         if call.sent is not None:
-            [done] = news.predictions
+            [done] = expect_all(Completion, news.predictions)
             return tgi.events(request.records[0], done.tokens[call.sent :], call.sent, done, request_id)
         if self.generates:
-            reply = tgi.reply(request, news.predictions, request_id, limit)
+            reply = tgi.reply(request, expect_all(Completion, news.predictions), request_id, limit)
         else:
-            reply = render.encode(request, news.predictions, limit)
+            reply = render.encoder_reply(request, news.predictions, limit)
         reply = reply._replace(warning=f"{request.skipped.warning} {reply.warning}".strip())
-        return self._hooks.after(reply, call.caller.accept, call.caller.context, limit)
+        return self._hooks.after(reply, call.headers.get("accept", ""), call.context, limit)
 
     def _failed(self, request_id: str, error: RequestError, started: float) -> RequestError:
         self._count(error.kind.label, started)
@@ -183,9 +176,9 @@ class Service:
         self._metrics.count_request(outcome, started)
 
 
-def _guarded(step: Callable[..., T], *arguments: object) -> T | RequestError:
+def _guarded(step: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T | RequestError:
     try:
-        return step(*arguments)
+        return step(*arguments, **keywords)
     except RequestError as error:
         return error.with_traceback(None)
     except Exception as error:

@@ -7,14 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.jobs import Decoding, Job, Result, Token
+from safeserve.core.jobs import GeneratedToken, Job, Result
+from safeserve.core.options import Options, SamplingParams
 
 Outcome = Result | RequestError
 
 _ALONE_AFTER = 2  # deaths
-_CONVICTED_AFTER = 2  # deaths of an eager engine that held nothing else
-_PARDONS = 3
-_PROBATION_SECONDS = 1.0
+_FAILS_AFTER = 2  # solo deaths
+_MOST_TIMES_CLEARED = 3
+_CLEARED_AFTER_SECONDS = 1.0
 _REFUSAL_SECONDS = 600
 _MOST_REFUSED = 1024
 
@@ -26,18 +27,18 @@ class _Entry:
     engine: int | None = None
     sent_at: float = 0.0
     deaths: int = 0
-    strikes: int = 0
-    pardons: int = 0
-    tokens: list[Token] = field(default_factory=list)
+    solo_deaths: int = 0  # of an eager engine that held nothing else
+    times_cleared: int = 0
+    tokens: list[GeneratedToken] = field(default_factory=list)
 
     @property
     def suspect(self) -> bool:
         return self.deaths >= _ALONE_AFTER
 
-    def pardon(self, deaths_left: int) -> None:
-        """Only so often, or a request that ends engines late in its work would never be found."""
-        if self.deaths > deaths_left and self.pardons < _PARDONS and not self.strikes:
-            self.deaths, self.pardons = deaths_left, self.pardons + 1
+    def clear(self, deaths_left: int) -> None:
+        """Lifts the suspicion, but only a few times, or a request that crashes late would never be found."""
+        if self.deaths > deaths_left and self.times_cleared < _MOST_TIMES_CLEARED and not self.solo_deaths:
+            self.deaths, self.times_cleared = deaths_left, self.times_cleared + 1
 
 
 class Ledger:
@@ -59,21 +60,21 @@ class Ledger:
     def holder(self, number: int) -> int | None:
         return self._open[number].engine if number in self._open else None
 
-    def tokens(self, number: int) -> list[Token]:
+    def tokens(self, number: int) -> list[GeneratedToken]:
         return self._open[number].tokens if number in self._open else []
 
-    def extend(self, number: int, tokens: list[Token]) -> None:
+    def extend(self, number: int, tokens: list[GeneratedToken]) -> None:
         if entry := self._open.get(number):
             entry.tokens += tokens
             # A generation resumes where it was. If it gets past that place, the death was not its doing.
-            entry.pardon(deaths_left=0)
+            entry.clear(deaths_left=0)
 
     def survived_a_step(self, engine: int, now: float) -> None:
         """A long request that has run on its own for a while stops keeping the others out."""
         if any(entry.engine is None for entry in self._open.values()):
             for entry in self._open.values():
-                if entry.engine == engine and now - entry.sent_at >= _PROBATION_SECONDS:
-                    entry.pardon(deaths_left=_ALONE_AFTER - 1)
+                if entry.engine == engine and now - entry.sent_at >= _CLEARED_AFTER_SECONDS:
+                    entry.clear(deaths_left=_ALONE_AFTER - 1)
 
     def add(self, number: int, job: Job, deadline: float, now: float) -> None:
         self._refused = {digest: refusal for digest, refusal in self._refused.items() if refusal[0] > now}
@@ -88,7 +89,7 @@ class Ledger:
         """The requests to send now.
 
         After two deaths a request is a suspect. Suspects go one at a time, and the others wait until each is answered
-        or pardoned. The one with the most deaths meets a new engine first, and so alone: the next death is its own.
+        or cleared. The one with the most deaths meets a new engine first, and so alone: the next death is its own.
         """
         chosen = [number for number, entry in self._open.items() if entry.engine is None]
         if suspects := {number: entry for number, entry in self._open.items() if entry.suspect}:
@@ -119,10 +120,11 @@ class Ledger:
         held = self.held_by(engine)
         for number in held:
             entry = self._open[number]
-            entry.strikes += eager and len(held) == 1 and entry.suspect
+            if eager and len(held) == 1 and entry.suspect:
+                entry.solo_deaths += 1
             entry.deaths += 1
             entry.engine = None
-            if entry.strikes >= _CONVICTED_AFTER:
+            if entry.solo_deaths >= _FAILS_AFTER:
                 message = (
                     f"This request ended the engine twice on its own ({cause}). "
                     f"The same request is refused for {_REFUSAL_SECONDS // 60} minutes."
@@ -138,5 +140,5 @@ def _digest(job: Job) -> bytes:
     return digest.digest()
 
 
-def _unseeded(options: object) -> object:
-    return dataclasses.replace(options, seed=None, rank=0) if isinstance(options, Decoding) else options
+def _unseeded(options: Options) -> Options:
+    return dataclasses.replace(options, seed=None, rank=0) if isinstance(options, SamplingParams) else options

@@ -8,9 +8,9 @@ a caller who leaves or times out does not, and neither does a heartbeat.
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from safeserve.core.errors import Failure
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import remedies
-from safeserve.ipc.messages import Failure
 
 _SLOWEST_STEPS = 5  # of the probe's, which is as long as a model with slow steps may be silent
 _FIRST_STARTS = 3  # A replacement does less than the first engine did, but the machine may be busier.

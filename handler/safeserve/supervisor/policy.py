@@ -6,20 +6,32 @@ and a fallback are the same thing: serve eagerly, then climb to the best mode th
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import Protocol
 
-from safeserve.core.errors import Kind, RequestError
+from safeserve.core.errors import Failure, Kind, RequestError
 from safeserve.core.jobs import Job, Result
 from safeserve.core.log import log
 from safeserve.core.modes import EAGER
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import catalogue, remedies
-from safeserve.ipc.messages import Answers, Built, Cancel, Exited, Failure, Findings, Plan, Ready, Trying, Work
+from safeserve.ipc.messages import (
+    Built,
+    Cancel,
+    EngineMessage,
+    Exited,
+    Plan,
+    Ready,
+    StartupReport,
+    StepResult,
+    Trying,
+    Work,
+)
 from safeserve.supervisor import liveness
-from safeserve.supervisor.ladder import Ladder
+from safeserve.supervisor.cached_ladder import CachedLadder
 from safeserve.supervisor.ledger import Ledger, Outcome
 from safeserve.supervisor.processes import Usage
 
@@ -31,7 +43,7 @@ _LONGEST_CLIMB_DELAY = 30.0
 
 class Engines(Protocol):
     def start(self, number: int, plan: Plan) -> None: ...
-    def send(self, number: int, message: Any) -> None: ...
+    def send(self, number: int, message: Work | Cancel) -> None: ...
     def stop(self, number: int, hung: bool = False) -> None: ...
     def usage(self, number: int) -> Usage: ...
 
@@ -79,15 +91,15 @@ class Policy:
         self._engines: dict[int, Engine] = {}
         self._numbers = itertools.count(1)
         self._suspicions: list[_Suspicion] = []
-        self._spoiled: dict[str, Failure] = {}
+        self._crashed_precisions: dict[str, Failure] = {}
         self._deaths: list[float] = []
         self._failed_starts = 0
         self._start_at = self._climb_at = self._began = self._lost_at = now
         self._first_start: float | None = None  # seconds
         self._slowest_step = 0.0
         self.ledger = Ledger(self._answered)
-        self.ladder: Ladder | None = None
-        self.findings: Findings | None = None
+        self.ladder: CachedLadder | None = None
+        self.startup_report: StartupReport | None = None
         self.ready = False  # it has begun to take requests
         self.fatal: Failure | None = None
         self.restarts = 0
@@ -112,15 +124,19 @@ class Policy:
             self._processes.send(holder, Cancel(number))
         self.ledger.close(number, error, now)
 
+    def cancel_all(self, error: RequestError, now: float) -> None:
+        for number in self.ledger.overdue(math.inf):
+            self.cancel(number, error, now)
+
     def give_up(self, failure: Failure, now: float) -> None:
         self.fatal = self.fatal or failure
         self._reconcile(now)
 
-    def hear(self, number: int, message: Any, now: float) -> None:
+    def hear(self, number: int, message: EngineMessage, now: float) -> None:
         engine = self._engines[number]
         engine.watch.alive_at = now
         match message:
-            case Answers(outcomes, tokens, speed):
+            case StepResult(outcomes, tokens, speed):
                 if engine.role is Role.SERVING:
                     self.speed = speed
                 for request, fresh in tokens.items():
@@ -186,24 +202,22 @@ class Policy:
             self._lose(engine, dataclasses.replace(failure, outside=stopped), now, hung=True)
 
     def _promote(self, engine: Engine, ready: Ready, now: float) -> None:
-        findings, speedup = ready.findings, ready.speedup
+        report, speedup = ready.startup_report, ready.speedup
         engine.watch.delivered(now, owes_more=False)
         self._slowest_step = max(self._slowest_step, ready.slowest_step)
         if self.ladder is None:
-            self.findings, self._first_start = findings, now - self._began
-            for warning in findings.warnings:
+            self.startup_report, self._first_start = report, now - self._began
+            for warning in report.warnings:
                 log.warning("%s", warning)
-            self.ladder = Ladder(findings, self._settings.compile, self._remember)
+            self.ladder = CachedLadder(report, self._settings.compile, self._remember)
         if engine.role is Role.TRIAL:
-            self.ladder.passed(engine.plan.mode, speedup)
+            self.ladder.plan_passed(engine.plan, speedup)
         if serving := self.engine(Role.SERVING):
             serving.role = Role.RETIRING
         engine.role = Role.SERVING
         self._failed_starts, self.speed = 0, None
         gain = f", {speedup:.2f} times as fast as eager" if speedup else ""
-        log.info(
-            "%s passed its probe on %s in %s%s", engine.plan.mode, findings.device, findings.traits.precision, gain
-        )
+        log.info("%s passed its probe on %s in %s%s", engine.plan.mode, report.device, report.info.precision, gain)
 
     def _stop(self, engine: Engine, hung: bool = False) -> None:
         del self._engines[engine.number]
@@ -213,13 +227,13 @@ class Policy:
         self._stop(engine, hung)
         mode = engine.plan.mode
         if engine.role is Role.TRIAL and self.ladder:
-            self.ladder.failed(engine.plan, failure)
+            self.ladder.plan_failed(engine.plan, failure)
         elif engine.precision:
             log.warning("%s ended the engine, and the model is loaded again without it: %s", engine.precision, failure)
-            self._spoiled[engine.precision] = failure
+            self._crashed_precisions[engine.precision] = failure
         elif engine.role is Role.STARTING:
             # A model that has never loaded will not load next time either, unless its process was killed.
-            if self._failed_starts >= len(_START_DELAYS) or not (self.findings or failure.outside):
+            if self._failed_starts >= len(_START_DELAYS) or not (self.startup_report or failure.outside):
                 self.fatal = failure
             else:
                 log.warning("an engine failed to start, and another is tried: %s", failure)
@@ -268,7 +282,12 @@ class Policy:
         serving = self.engine(Role.SERVING)
         if serving is None:
             if not climbing_alone and not self.engine(Role.STARTING) and now >= self._start_at:
-                plan = Plan(EAGER, self.findings, remember=self._remember, spoiled=dict(self._spoiled))
+                plan = Plan(
+                    EAGER,
+                    self.startup_report,
+                    remember=self._remember,
+                    crashed_precisions=dict(self._crashed_precisions),
+                )
                 self._start(plan, Role.STARTING, now)
             return
         self.ready |= self.settled or not self._settings.wait_for_compile or self._waited_enough(now)
@@ -282,9 +301,9 @@ class Policy:
     def _climb(self, now: float) -> bool:
         """Keeps one trial running while a better mode is left. Returns whether the trial needs the device to itself."""
         ladder, serving, trial = self.ladder, self.engine(Role.SERVING), self.engine(Role.TRIAL)
-        if ladder is None or self.findings is None or self.settled:
+        if ladder is None or self.startup_report is None or self.settled:
             return False
-        alone = not self.findings.room_for_two
+        alone = not self.startup_report.room_for_two
         if alone and (self.ready or self._waited_enough(now)):
             if trial:
                 self._stop(trial)

@@ -10,16 +10,18 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import psutil
 
 from safeserve.ipc.channel import Channel
 from safeserve.ipc.lifeline import Lifeline
-from safeserve.ipc.messages import FORK_ORDER, Exited, Forked, Model, Plan, Start
+from safeserve.ipc.messages import FORK_ORDER, Cancel, EngineMessage, Exited, Forked, ModelSpec, Plan, Start, Work
 
 # Imports the worker's own copy of the package, wherever that is, and leaves neither it nor the cwd on the path.
 _BOOT = (
     "import sys; sys.path.insert(0, {root!r}); import safeserve; "
-    "sys.path[:] = filter(None, sys.path[1:]); from safeserve.engine.forkserver import main; main()"
+    "sys.path[:] = filter(None, sys.path[1:]); from safeserve.engine.forkserver import serve_forks; serve_forks()"
 )
 _DEFAULTS = {
     "OPENBLAS_NUM_THREADS": "1",  # heads are small, and a second pool would spin against torch's
@@ -33,13 +35,13 @@ _RESPAWN_WAIT = 5.0
 
 
 class Usage(NamedTuple):
-    cpu_seconds: float
-    stopped: bool  # by a signal or a debugger
-    runnable: bool  # on a core, or waiting for one
+    cpu_seconds: float = 0.0
+    stopped: bool = False  # by a signal or a debugger
+    runnable: bool = False  # on a core, or waiting for one
 
 
 @dataclass
-class _Spare:
+class _ForkServer:
     process: subprocess.Popen[bytes]
     channel: Channel
     lifeline: Lifeline
@@ -55,9 +57,9 @@ class _Engine:
 
 
 class Processes:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelSpec) -> None:
         self._model = model
-        self._spare: _Spare | None = None
+        self._fork_server: _ForkServer | None = None
         self._spawned_at = 0.0
         self._engines: dict[int, _Engine] = {}
 
@@ -67,42 +69,35 @@ class Processes:
         engine = self._engines[number] = _Engine(Channel(ours), Lifeline())
         # If the order cannot be placed, the engine's socket reads as closed, and that is reported as a death.
         with theirs, contextlib.suppress(OSError):
-            if self._spare and self._spare.process.poll() is not None:
-                self._end_spare()
-            control = (self._spare or self._spawn()).channel.socket
+            if self._fork_server and self._fork_server.process.poll() is not None:
+                self._end_fork_server()
+            control = (self._fork_server or self._spawn()).channel.socket
             socket.send_fds(control, [FORK_ORDER.pack(number)], [theirs.fileno(), engine.lifeline.end])
         engine.channel.send(Start(self._model, plan))
 
-    def send(self, number: int, message: Any) -> None:
+    def send(self, number: int, message: Work | Cancel) -> None:
         self._engines[number].channel.send(message)
 
     def stop(self, number: int, hung: bool = False) -> None:
         engine = self._engines.pop(number)
         engine.channel.socket.close()
         engine.lifeline.cut()
-        if hung and engine.pid is None:  # It was never forked, so the spare is what hangs.
-            self._end_spare()
+        if hung and engine.pid is None:  # It was never forked, so the fork server is what hangs.
+            self._end_fork_server()
 
     def close(self) -> None:
         for number in list(self._engines):
             self.stop(number)
-        self._end_spare()
+        self._end_fork_server()
 
     def pid(self, number: int) -> int | None:
         return self._engines[number].pid
 
     def usage(self, number: int) -> Usage:
-        """With its compilers. Until an engine is forked, the spare's imports are its progress."""
-        leader = self._engines[number].pid or (self._spare and self._spare.process.pid)
-        total, stopped, runnable = 0, False, False
-        for path in (each / "stat" for each in Path("/proc").iterdir() if each.name.isdecimal()):
-            with contextlib.suppress(OSError, ValueError):
-                state, _, group, *rest = path.read_bytes().rpartition(b")")[2].split()
-                if int(group) == leader:
-                    total += sum(map(int, rest[8:12]))  # its own time, and that of the children that it has waited for
-                    stopped |= state in b"Tt" and int(path.parent.name) == leader
-                    runnable |= state == b"R"
-        return Usage(total / os.sysconf("SC_CLK_TCK"), stopped, runnable)
+        """The engine's, with its compilers. Until it is forked, the fork server's imports are its progress."""
+        if pid := self._engines[number].pid:
+            return _usage(pid, with_children=True)
+        return _usage(self._fork_server.process.pid, with_children=False) if self._fork_server else Usage()
 
     @property
     def backlog(self) -> bool:
@@ -112,14 +107,14 @@ class Processes:
         """Ready when `events` has something to do."""
         poller = select.poll()
         channels = [engine.channel for engine in self._engines.values() if engine.closed_at is None]
-        for channel in channels + ([self._spare.channel] if self._spare else []):
+        for channel in channels + ([self._fork_server.channel] if self._fork_server else []):
             poller.register(channel.socket, select.POLLIN | (select.POLLOUT if channel.backlog else 0))
         return poller
 
-    def events(self) -> Iterator[tuple[int, Any]]:
+    def events(self) -> Iterator[tuple[int, EngineMessage]]:
         """Each engine's messages, and last an Exited. Never waits."""
         now = time.monotonic()
-        self._hear_spare(now)
+        self._hear_fork_server(now)
         for number, engine in list(self._engines.items()):
             if number in self._engines and engine.closed_at is None:
                 engine.channel.flush()
@@ -132,7 +127,7 @@ class Processes:
                         engine.pid = message.pid
                     elif number in self._engines:
                         yield number, message
-                # A fork of the engine may hold its socket open, so the spare's word is enough once all is read.
+                # A child of the engine may hold its socket open, so an exit code is enough once all is read.
                 if engine.code is not None and not messages:
                     engine.closed_at = now
             if number not in self._engines or engine.closed_at is None:
@@ -140,23 +135,23 @@ class Processes:
             if engine.code is not None or now - engine.closed_at > _EXIT_CODE_WAIT:
                 yield number, Exited(number, engine.code)
 
-    def _hear_spare(self, now: float) -> None:
-        if self._spare is None:
+    def _hear_fork_server(self, now: float) -> None:
+        if self._fork_server is None:
             if self._engines and now - self._spawned_at > _RESPAWN_WAIT:
                 with contextlib.suppress(OSError):
                     self._spawn()
             return
         try:
-            for exited in self._spare.channel.receive():
+            for exited in self._fork_server.channel.receive():
                 if exited.engine in self._engines:
                     self._engines[exited.engine].code = exited.code
         except EOFError:
-            code = self._end_spare()
+            code = self._end_fork_server()
             for engine in self._engines.values():
-                if engine.pid is None:  # It died with the spare, perhaps of an import that crashed.
+                if engine.pid is None:  # It died with the fork server, perhaps of an import that crashed.
                     engine.code = code
 
-    def _spawn(self) -> _Spare:
+    def _spawn(self) -> _ForkServer:
         self._spawned_at = time.monotonic()
         ours, theirs = socket.socketpair()
         lifeline = Lifeline()
@@ -170,14 +165,30 @@ class Processes:
                 pass_fds=(theirs.fileno(), lifeline.end),
                 env=_DEFAULTS | dict(os.environ),
             )
-        self._spare = _Spare(process, Channel(ours), lifeline)
-        return self._spare
+        self._fork_server = _ForkServer(process, Channel(ours), lifeline)
+        return self._fork_server
 
-    def _end_spare(self) -> int | None:
-        spare, self._spare = self._spare, None
-        if spare is None:
+    def _end_fork_server(self) -> int | None:
+        fork_server, self._fork_server = self._fork_server, None
+        if fork_server is None:
             return None
-        spare.channel.socket.close()
-        spare.lifeline.cut()
-        spare.process.kill()
-        return spare.process.wait()
+        fork_server.channel.socket.close()
+        fork_server.lifeline.cut()
+        fork_server.process.kill()
+        return fork_server.process.wait()
+
+
+def _usage(pid: int, with_children: bool) -> Usage:
+    try:
+        leader = psutil.Process(pid)
+        stopped = leader.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        family = [leader, *leader.children(recursive=True)] if with_children else [leader]
+    except psutil.Error:
+        return Usage()
+    seconds, runnable = 0.0, False
+    for member in family:
+        with contextlib.suppress(psutil.Error):
+            times = member.cpu_times()
+            seconds += times.user + times.system + times.children_user + times.children_system
+            runnable |= member.status() == psutil.STATUS_RUNNING
+    return Usage(seconds, stopped, runnable)

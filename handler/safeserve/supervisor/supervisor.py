@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 import select
 import socket
 import threading
@@ -12,10 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 from safeserve import __version__
-from safeserve.core.errors import Kind, RequestError, StartError
-from safeserve.core.jobs import Job, Token
+from safeserve.core.errors import Failure, FatalError, Kind, RequestError
+from safeserve.core.jobs import GeneratedToken, Job
 from safeserve.diagnostics.catalogue import describe
-from safeserve.ipc.messages import Failure, Findings, Model, Traits
+from safeserve.ipc.messages import ModelInfo, ModelSpec, StartupReport
 from safeserve.supervisor.ledger import Outcome
 from safeserve.supervisor.policy import Policy, Role
 from safeserve.supervisor.processes import Processes
@@ -26,7 +25,9 @@ Status = dict[str, Any]
 
 
 class Supervisor:
-    def __init__(self, model: Model, observe: Callable[[Status], None] = lambda _: None, remember: bool = True) -> None:
+    def __init__(
+        self, model: ModelSpec, observe: Callable[[Status], None] = lambda _: None, remember: bool = True
+    ) -> None:
         """`observe` gets the status a few times a second. Without `remember`, cached failures are tried again."""
         self._observe = observe
         self._archive_version = model.version
@@ -40,21 +41,21 @@ class Supervisor:
         self._thread = threading.Thread(target=self._run, name="safeserve-supervisor", daemon=True)
         self._thread.start()
 
-    def wait_until_ready(self) -> Traits:
+    def wait_until_ready(self) -> ModelInfo:
         """Returns once a request has been answered, or raises StartError."""
         with self._changed:
             self._changed.wait_for(lambda: self._policy.ready or self._policy.fatal)
-            if self._policy.fatal or self._policy.findings is None:
-                raise StartError(str(self._policy.fatal))
-            traits = self._policy.findings.traits
-        [number] = self.submit([traits.trial or Job([], [])])
+            if self._policy.fatal or self._policy.startup_report is None:
+                raise FatalError(str(self._policy.fatal))
+            info = self._policy.startup_report.info
+        [number] = self.submit([info.trial or Job([], [])])
         if isinstance(outcome := self.collect({number: None})[number], RequestError):
-            raise StartError(f"A trial request failed: {outcome.message}")
-        return traits
+            raise FatalError(f"A trial request failed: {outcome.message}")
+        return info
 
     @property
-    def findings(self) -> Findings | None:
-        return self._policy.findings
+    def startup_report(self) -> StartupReport | None:
+        return self._policy.startup_report
 
     @property
     def model_version(self) -> str | None:
@@ -62,7 +63,7 @@ class Supervisor:
 
     @property
     def files_version(self) -> str | None:
-        return self.findings.identity.version if self.findings else None
+        return self.startup_report.identity.version if self.startup_report else None
 
     @property
     def speed(self) -> float | None:
@@ -76,14 +77,16 @@ class Supervisor:
                 self._waker.send(b".")
             return list(numbered)
 
-    def collect(self, wanted: dict[int, int | None], seconds: float | None = None) -> dict[int, Outcome | list[Token]]:
+    def collect(
+        self, wanted: dict[int, int | None], seconds: float | None = None
+    ) -> dict[int, Outcome | list[GeneratedToken]]:
         """Waits for news of any of these requests. Each has a deadline, so this returns.
 
         A stream comes with the number of its tokens that have been seen. An outcome is handed over once.
         """
 
-        def news() -> dict[int, Outcome | list[Token]]:
-            found: dict[int, Outcome | list[Token]] = {}
+        def news() -> dict[int, Outcome | list[GeneratedToken]]:
+            found: dict[int, Outcome | list[GeneratedToken]] = {}
             for number, seen in wanted.items():
                 if number in self._outcomes:
                     found[number] = self._outcomes.pop(number)
@@ -101,26 +104,26 @@ class Supervisor:
 
     def fail_all(self, error: RequestError) -> None:
         with self._changed:
-            for number in self._policy.ledger.overdue(math.inf):
-                self._policy.cancel(number, error, time.monotonic())
+            self._policy.cancel_all(error, time.monotonic())
             self._changed.notify_all()
 
     def status(self) -> Status:
         with self._changed:
             policy = self._policy
-            findings, serving, trial = policy.findings, policy.engine(Role.SERVING), policy.engine(Role.TRIAL)
-            traits = findings.traits if findings else None
+            report = policy.startup_report
+            serving, trial = policy.engine(Role.SERVING), policy.engine(Role.TRIAL)
+            info = report.info if report else None
             return {
                 "version": __version__,
                 "model_version": self.model_version,
                 **{
-                    name: getattr(traits, name, None)
+                    name: getattr(info, name, None)
                     for name in ("task", "precision", "layout", "max_tokens", "labels", "dimensions")
                 },
-                **{name: getattr(findings, name, None) for name in ("device", "threads")},
-                "tasks": [traits.task, *traits.also] if traits else [],
-                "precisions": list(map(dataclasses.asdict, traits.precisions)) if traits else [],
-                "budgets": dataclasses.asdict(traits.budgets) if traits and traits.budgets else None,
+                **{name: getattr(report, name, None) for name in ("device", "threads")},
+                "tasks": [info.task, *info.also] if info else [],
+                "precisions": list(map(dataclasses.asdict, info.precisions)) if info else [],
+                "budgets": dataclasses.asdict(info.budgets) if info and info.budgets else None,
                 "mode": serving.plan.mode if serving else None,
                 "ready": policy.ready and not policy.fatal,
                 "settled": policy.settled,
@@ -130,10 +133,10 @@ class Supervisor:
                 "worker_restarts": 0,  # Only a worker can know of those before it.
                 "open_requests": len(policy.ledger),
                 "error": str(policy.fatal) if policy.fatal else None,
-                "warnings": findings.warnings if findings else [],
+                "warnings": report.warnings if report else [],
                 "ladder": policy.ladder.modes if policy.ladder else [],
                 "attempts": [dataclasses.asdict(each) for each in policy.ladder.attempts] if policy.ladder else [],
-                "stack": findings.stack if findings else {},
+                "stack": report.stack if report else {},
             }
 
     def close(self) -> None:

@@ -3,20 +3,24 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from safeserve.core.errors import RequestError
-from safeserve.core.jobs import Answer, Limits, Prediction, Text
+from safeserve.core.jobs import Prediction, Text
+from safeserve.core.options import EncoderOptions
 from safeserve.models import compat
-from safeserve.models.tokenizer import Tokenizer, Tokens
+from safeserve.models.tokenizer import Encoding, Tokenizer
 
 IDS, TYPES, POSITIONS, SEGMENTS = range(4)
-PACKED, PADDED, SINGLE = LAYOUTS = ("packed", "padded", "single")
 TRIAL = "Is the model ready?"
+
+OptionsT = TypeVar("OptionsT", bound=EncoderOptions, covariant=True)
+GivenT = TypeVar("GivenT", bound=EncoderOptions)
 
 
 class Batch(NamedTuple):
@@ -28,13 +32,12 @@ class Batch(NamedTuple):
     picks: torch.Tensor  # the places of the picked tokens, text by text
 
 
-class Reading(NamedTuple):
-    """One input, as the forward passes that it takes."""
+@dataclass(frozen=True)
+class TokenizedInput(Generic[OptionsT]):
+    """One input, as the forward passes that it takes. A task that needs more for its answer adds fields to this."""
 
-    text: Any
-    options: Any
-    windows: list[Tokens]
-    notes: Any = None  # what the task will need to make its answer
+    options: OptionsT
+    windows: list[Encoding]
 
     @property
     def truncated(self) -> bool:
@@ -44,8 +47,8 @@ class Reading(NamedTuple):
     def tokens(self) -> int:
         return sum(len(window.ids) for window in self.windows)
 
-    def answer(self, value: Any) -> Answer:
-        return Answer(value, self.truncated, self.tokens)
+
+InputT = TypeVar("InputT", bound=TokenizedInput[EncoderOptions])
 
 
 class Network(torch.nn.Module):
@@ -78,11 +81,11 @@ def joined(output: Any, names: tuple[str, ...]) -> torch.Tensor:
     return getattr(output, names[0]) if len(names) == 1 else torch.stack([getattr(output, name) for name in names], -1)
 
 
-class Task(ABC):
-    """An input becomes windows of tokens, each window becomes vectors, and the vectors become an answer."""
+class Task(ABC, Generic[InputT]):
+    """An input becomes windows of tokens, each window becomes vectors, and the vectors become a prediction."""
 
     model: Any
-    prepare: Tokenizer
+    tokenizer: Tokenizer
     warnings: list[str]
     labels: Sequence[str] = ()
     dimensions = 0  # of an embedding
@@ -90,7 +93,7 @@ class Task(ABC):
     per_token = False  # a window gives a vector for each picked token, rather than one in all
     pairs = False
     smooth = True  # a small error in a vector stays a small error in the scores, so precision may be lowered
-    trial: tuple[Text, Limits]  # a request that it can answer
+    trial: tuple[Text, EncoderOptions]  # a request that it can answer
 
     @abstractmethod
     def network(self, layout: str) -> Network: ...
@@ -107,14 +110,21 @@ class Task(ABC):
         """What one window's vectors mean to a caller, for the probe to compare."""
         return None
 
-    def read(self, texts: Sequence[Any], options: Any) -> list[Reading | RequestError]:
-        """Raises RequestError for a fault of the options."""
-        pairs = zip(texts, self.prepare(texts, options), strict=True)
-        return [each if isinstance(each, RequestError) else Reading(text, options, [each]) for text, each in pairs]
+    @abstractmethod
+    def tokenize(self, texts: Sequence[Text], options: EncoderOptions) -> Sequence[InputT | RequestError]:
+        """A text that cannot be used gets an error in its place. A fault of the options is raised."""
 
     @abstractmethod
-    def finish(self, readings: list[Reading], vectors: list[list[NDArray[Any]]]) -> Sequence[Prediction | Answer]:
-        """`vectors` has an array for each window of each reading."""
+    def finish(self, inputs: list[InputT], vectors: list[list[NDArray[Any]]]) -> Sequence[Prediction]:
+        """`vectors` has an array for each window of each input."""
+
+
+def in_one_window(
+    tokenizer: Tokenizer, texts: Sequence[Text], options: GivenT
+) -> list[TokenizedInput[GivenT] | RequestError]:
+    """For a task that truncates a long text, rather than covering it with several windows."""
+    encodings = tokenizer(texts, options)
+    return [each if isinstance(each, RequestError) else TokenizedInput(options, [each]) for each in encodings]
 
 
 def softmax(logits: NDArray[Any], axis: int = -1) -> NDArray[Any]:
@@ -126,6 +136,6 @@ def sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
     return np.exp(-np.logaddexp(0, -logits))
 
 
-def plain(score: Any) -> float:
+def round_score(score: Any) -> float:
     """Seven digits are all that float32 holds."""
     return float(f"{score:.7g}")

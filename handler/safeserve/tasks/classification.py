@@ -9,19 +9,26 @@ from numpy.typing import NDArray
 
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import task_names
-from safeserve.core.errors import RequestError, StartError
-from safeserve.core.jobs import Entailment, Options, Prediction, Ranking
+from safeserve.core.errors import FatalError, Kind, RequestError
+from safeserve.core.jobs import (
+    LabelScores,
+    Text,
+    expect,
+    expect_all,
+)
+from safeserve.core.layouts import PACKED, PADDED
+from safeserve.core.options import ClassifyOptions, EncoderOptions, RankOptions, ZeroShotOptions
 from safeserve.core.settings import Settings
 from safeserve.tasks import scores
-from safeserve.tasks.base import PACKED, PADDED, TRIAL, Batch, Network, Reading, sigmoid, softmax
+from safeserve.tasks.base import TRIAL, Batch, Network, TokenizedInput, in_one_window, sigmoid, softmax
 from safeserve.tasks.ranking import Ranker
-from safeserve.tasks.transformers_task import Headed
+from safeserve.tasks.transformers_task import TransformersTask
 from safeserve.tasks.zero_shot import ZeroShot
 
 
-class SequenceClassification(Headed):
+class SequenceClassification(TransformersTask[TokenizedInput[EncoderOptions]]):
     pairs = True
-    trial = (TRIAL, Options())
+    trial = (TRIAL, ClassifyOptions())
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
@@ -34,11 +41,11 @@ class SequenceClassification(Headed):
             self._function = "softmax"
         # BART's own forward finds each text's last token in a way that cannot be compiled, and fails on a stray </s>.
         self._last_token_head = getattr(self.model, "classification_head", None)
-        zero_shot, ranker = ZeroShot(self.prepare, self.labels, settings.max_windows), Ranker(self.prepare, checkpoint)
-        self._uses: dict[type, ZeroShot | Ranker] = {Entailment: zero_shot, Ranking: ranker}
-        unfit = {task_names.ZERO_SHOT: zero_shot.unfit, task_names.RANKING: ranker.unfit}
+        self._zero_shot = ZeroShot(self.tokenizer, self.labels, settings.max_windows)
+        self._ranker = Ranker(checkpoint)
+        unfit = {task_names.ZERO_SHOT: self._zero_shot.unfit, task_names.RANKING: self._ranker.unfit}
         if reason := unfit.get(settings.task):
-            raise StartError(reason)
+            raise FatalError(reason)
         self.also = [name for name, reason in unfit.items() if not reason]
 
     def network(self, layout: str) -> Network:
@@ -55,17 +62,30 @@ class SequenceClassification(Headed):
 
     def probabilities(self, vectors: NDArray[Any], function: str | None = None) -> NDArray[Any]:
         function = function or self._function
-        return softmax(vectors) if function == "softmax" else sigmoid(vectors) if function == "sigmoid" else vectors
+        if function == "softmax":
+            return softmax(vectors)
+        return sigmoid(vectors) if function == "sigmoid" else vectors
 
-    def read(self, texts: Sequence[Any], options: Any) -> list[Reading | RequestError]:
-        use = self._uses.get(type(options))
-        return use.read(texts, options) if use else super().read(texts, options)
+    def tokenize(
+        self, texts: Sequence[Text], options: EncoderOptions
+    ) -> Sequence[TokenizedInput[EncoderOptions] | RequestError]:
+        if isinstance(options, ZeroShotOptions):
+            return self._zero_shot.tokenize(expect_all(str, texts), options)
+        if isinstance(options, RankOptions) and self._ranker.unfit:
+            raise RequestError(Kind.NOT_SUPPORTED, self._ranker.unfit)
+        return in_one_window(self.tokenizer, texts, options)
 
-    def finish(self, readings: list[Reading], vectors: list[list[NDArray[Any]]]) -> list[Prediction]:
-        return [self._answer(reading, np.concatenate(each)) for reading, each in zip(readings, vectors, strict=True)]
+    def finish(
+        self, inputs: list[TokenizedInput[EncoderOptions]], vectors: list[list[NDArray[Any]]]
+    ) -> list[LabelScores]:
+        return [self._predict(tokenized, np.concatenate(each)) for tokenized, each in zip(inputs, vectors, strict=True)]
 
-    def _answer(self, reading: Reading, logits: NDArray[Any]) -> Prediction:
-        if use := self._uses.get(type(reading.options)):
-            return use.answer(reading, logits)
-        found = scores.Scores(self.probabilities(logits, reading.options.function), logits.argmax(axis=1))
-        return scores.predictions([reading], lambda _: found, self.labels)[0]
+    def _predict(self, tokenized: TokenizedInput[EncoderOptions], logits: NDArray[Any]) -> LabelScores:
+        options, truncated = tokenized.options, tokenized.truncated
+        if isinstance(options, ZeroShotOptions):
+            return LabelScores(self._zero_shot.scores(logits, options), truncated)
+        if isinstance(options, RankOptions):
+            return LabelScores([("score", self._ranker.score(logits, options))], truncated)
+        options = expect(ClassifyOptions, options)
+        [values] = self.probabilities(logits, options.function)
+        return scores.top_labels(values, int(logits.argmax()), self.labels, options, truncated)

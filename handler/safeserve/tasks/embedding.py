@@ -10,16 +10,24 @@ from numpy.typing import NDArray
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import task_names
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.jobs import Answer, Embedding, Limits, Prediction
+from safeserve.core.jobs import (
+    Embedding,
+    Prediction,
+    Text,
+    expect,
+    expect_all,
+)
+from safeserve.core.layouts import PACKED
+from safeserve.core.options import EmbedOptions, EncoderOptions
 from safeserve.models import pretrained
-from safeserve.models.tokenizer import Tokenizer, Tokens
+from safeserve.models.tokenizer import Encoding, Tokenizer
 from safeserve.tasks import pooling
-from safeserve.tasks.base import PACKED, TRIAL, Batch, Network, Reading, Task
+from safeserve.tasks.base import TRIAL, Batch, Network, Task, TokenizedInput, in_one_window
 
 
-class Embedder(Task):
+class Embedder(Task[TokenizedInput[EncoderOptions]]):
     also: Sequence[str] = (task_names.SIMILARITY,)
-    trial: tuple[str, Limits] = (TRIAL, Embedding())
+    trial: tuple[str, EncoderOptions] = (TRIAL, EmbedOptions())
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._sentence = sentence = checkpoint.sentence
@@ -27,7 +35,7 @@ class Embedder(Task):
         if self.model.config.is_encoder_decoder:
             self.model = self.model.get_encoder()
         stated = sentence.max_tokens if sentence else None
-        self.prepare = Tokenizer(tokenizer, pretrained.find_bounds(self.model, tokenizer, self.warnings, stated))
+        self.tokenizer = Tokenizer(tokenizer, pretrained.find_bounds(self.model, tokenizer, self.warnings, stated))
         self.per_token, self.dimensions = sentence is None, self.model.config.hidden_size
         self.stages = pooling.load_stages(sentence) if sentence else []
         if sentence:
@@ -52,13 +60,16 @@ class Embedder(Task):
         whole = Batch(ids, places[:1], places[-1:] + 1, places)
         return self.vectors(self.model(**inputs, return_dict=True).last_hidden_state, whole)
 
-    def read(self, texts: Sequence[Any], options: Any) -> list[Reading | RequestError]:
+    def tokenize(
+        self, texts: Sequence[Text], options: EncoderOptions
+    ) -> list[TokenizedInput[EncoderOptions] | RequestError]:
+        options = expect(EmbedOptions, options)
         if (options.dimensions or 0) > self.dimensions:
             message = f"dimensions must be at most {self.dimensions:,}, the model's."
             raise RequestError(Kind.INVALID_PARAMETER, message, options.dimensions)
-        return self.prompted(texts, options, self._prompt(options))
+        return self.prompted(expect_all(str, texts), options, self._prompt(options))
 
-    def _prompt(self, options: Embedding) -> str:
+    def _prompt(self, options: EmbedOptions) -> str:
         prompts = self._sentence.prompts if self._sentence else {}
         if options.prompt is not None:
             return options.prompt
@@ -69,29 +80,35 @@ class Embedder(Task):
             raise RequestError(Kind.INVALID_PARAMETER, message, options.prompt_name)
         return prompts[options.prompt_name]
 
-    def prompted(self, texts: Sequence[str], options: Limits, prompt: str) -> list[Reading | RequestError]:
-        readings = super().read([self._cleaned(prompt + text) for text in texts], options)
+    def prompted(
+        self, texts: Sequence[str], options: EncoderOptions, prompt: str
+    ) -> list[TokenizedInput[EncoderOptions] | RequestError]:
+        inputs = in_one_window(self.tokenizer, [self._cleaned(prompt + text) for text in texts], options)
         if not prompt or not self._sentence or self._sentence.pools_prompt:
-            return readings
-        [alone] = self.prepare([self._cleaned(prompt)], options)
-        if isinstance(alone, Tokens):
-            skipped = len(alone.ids) - (alone.ids[-1] in self.prepare.stock.all_special_ids)
-            for windows in (each.windows for each in readings if isinstance(each, Reading)):
+            return inputs
+        [alone] = self.tokenizer([self._cleaned(prompt)], options)
+        if isinstance(alone, Encoding):
+            ends_with_mark = alone.ids[-1] in self.tokenizer.stock.all_special_ids
+            skipped = len(alone.ids) - 1 if ends_with_mark else len(alone.ids)
+            for windows in (each.windows for each in inputs if isinstance(each, TokenizedInput)):
                 length = len(windows[0].ids)
                 windows[0] = windows[0]._replace(picks=range(min(skipped, length - 1), length))
-        return readings
+        return inputs
 
     def _cleaned(self, text: str) -> str:
         text = text.strip() if self._sentence and self._sentence.strip else text
         return text.lower() if self._sentence and self._sentence.lower_case else text
 
-    def finish(self, readings: list[Reading], vectors: list[list[NDArray[Any]]]) -> Sequence[Prediction | Answer]:
-        answers = []
-        for reading, [found] in zip(readings, vectors, strict=True):
-            wanted = reading.options
-            found = found.mean(axis=0) if wanted.pooled or self._sentence else found
-            found = found[..., : wanted.dimensions or (self._sentence and self._sentence.dimensions)]
-            if wanted.normalize:
-                found = found / np.maximum(np.linalg.norm(found, axis=-1, keepdims=True), 1e-12)
-            answers.append(reading.answer(found))
-        return answers
+    def finish(
+        self, inputs: list[TokenizedInput[EncoderOptions]], vectors: list[list[NDArray[Any]]]
+    ) -> Sequence[Prediction]:
+        embeddings = []
+        for tokenized, [vector] in zip(inputs, vectors, strict=True):
+            options = expect(EmbedOptions, tokenized.options)
+            if options.pooled or self._sentence:
+                vector = vector.mean(axis=0)
+            vector = vector[..., : options.dimensions or (self._sentence and self._sentence.dimensions)]
+            if options.normalize:
+                vector = vector / np.maximum(np.linalg.norm(vector, axis=-1, keepdims=True), 1e-12)
+            embeddings.append(Embedding(vector, tokenized.truncated, tokenized.tokens))
+        return embeddings

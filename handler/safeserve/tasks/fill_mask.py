@@ -2,43 +2,55 @@
 
 import functools
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from safeserve.checkpoint.folder import Checkpoint
-from safeserve.core.errors import Kind, RequestError, StartError
-from safeserve.core.jobs import Filling
+from safeserve.core.errors import FatalError, Kind, RequestError
+from safeserve.core.jobs import (
+    Candidate,
+    MaskCandidates,
+    Text,
+    expect,
+)
+from safeserve.core.options import EncoderOptions, FillMaskOptions
 from safeserve.core.settings import Settings
 from safeserve.models import windows
 from safeserve.models.tokenizer import too_long
-from safeserve.tasks.base import Reading, plain, softmax
-from safeserve.tasks.transformers_task import PerToken
+from safeserve.tasks.base import TokenizedInput, round_score, softmax
+from safeserve.tasks.transformers_task import PerTokenTask
 
 _ANY_MASK = re.compile(r"\[MASK]|<mask>")
 _MOST_CANDIDATES = 2000  # for one text; each is decoded as a whole sequence
 
 
-class FillMask(PerToken):
-    trial = ("The model is [MASK].", Filling())
+@dataclass(frozen=True)
+class _Masked(TokenizedInput[FillMaskOptions]):
+    targets: list[int]  # the token ids to choose from; empty for all
+
+
+class FillMask(PerTokenTask[_Masked]):
+    trial = ("The model is [MASK].", FillMaskOptions())
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
-        self._targets = functools.lru_cache(maxsize=8)(
-            self._find_targets
-        )  # They are the same for all of a request's texts.
-        if self.prepare.stock.mask_token_id is None:
-            raise StartError(f"The tokenizer in {checkpoint.tokenizer} has no mask_token. Save the model's own.")
+        # They are the same for all of a request's texts.
+        self._targets = functools.lru_cache(maxsize=8)(self._find_targets)
+        if self.tokenizer.stock.mask_token_id is None:
+            raise FatalError(f"The tokenizer in {checkpoint.tokenizer} has no mask_token. Save the model's own.")
 
     def probabilities(self, vectors: NDArray[Any]) -> NDArray[Any]:
         return softmax(vectors)
 
-    def read_one(self, text: str, options: Filling) -> Reading:
+    def tokenize_one(self, text: Text, options: EncoderOptions) -> _Masked:
         """A long text is cut to one window around its masks."""
-        tokenizer, limit = self.prepare.stock, self.prepare.limit(options)
+        text, options = expect(str, text), expect(FillMaskOptions, options)
+        tokenizer, limit = self.tokenizer.stock, self.tokenizer.limit(options)
         mask, most = tokenizer.mask_token, limit * self.most_windows
-        covered = windows.cover(self.prepare, text if mask in text else _ANY_MASK.sub(lambda _: mask, text), most)
+        covered = windows.cover(self.tokenizer, text if mask in text else _ANY_MASK.sub(lambda _: mask, text), most)
         masks = (np.flatnonzero(np.array(covered.whole.ids) == tokenizer.mask_token_id) - covered.first).tolist()
         room, targets = covered.room(limit), self._targets(options.targets)
         if len(covered) > most:
@@ -55,38 +67,38 @@ class FillMask(PerToken):
         start = max(0, min((masks[0] + masks[-1] - room) // 2 + 1, len(covered) - room))
         window = covered.window(range(start, min(start + room, len(covered))))
         picks = [covered.first + place - start for place in masks]
-        return Reading(text, options, [window._replace(picks=picks, truncated=len(covered) > room)], targets)
+        return _Masked(options, [window._replace(picks=picks, truncated=len(covered) > room)], targets)
 
     def _find_targets(self, words: tuple[str, ...]) -> list[int]:
         """A word that is not in the vocabulary stands for its first token."""
-        tokenizer, ids = self.prepare.stock, set()
+        tokenizer, ids = self.tokenizer.stock, set()
         for word in words:
             known = tokenizer.backend_tokenizer.token_to_id(word)
             found = [known] if known is not None else tokenizer(word[:256], add_special_tokens=False)["input_ids"]
-            if not found or found[0] >= self.prepare.bounds.vocabulary:
+            if not found or found[0] >= self.tokenizer.bounds.vocabulary:
                 raise RequestError(Kind.INVALID_PARAMETER, "targets holds a word that the model cannot give.", word)
             ids.add(found[0])
         return sorted(ids)
 
-    def answer(self, reading: Reading, logits: list[NDArray[Any]]) -> list[Any]:
-        [window], tokenizer = reading.windows, self.prepare.stock
+    def predict(self, tokenized: _Masked, logits: list[NDArray[Any]]) -> MaskCandidates:
+        [window], tokenizer = tokenized.windows, self.tokenizer.stock
         lone = len(window.picked) == 1
         found = []
         for place, chances in zip(window.picked, softmax(logits[0]), strict=True):
             # Rows that only pad the vocabulary have no token.
-            choices = np.array(reading.notes) if reading.notes else np.arange(min(len(chances), len(tokenizer)))
-            count = min(reading.options.top_k, len(choices))
+            choices = np.array(tokenized.targets) if tokenized.targets else np.arange(min(len(chances), len(tokenizer)))
+            count = min(tokenized.options.top_k, len(choices))
             choices = choices[np.argpartition(-chances[choices], count - 1)[:count]]
-            candidates = []
+            candidates: list[Candidate] = []
             for token in sorted(choices.tolist(), key=lambda each: -chances[each]):
                 filled = [*window.ids[:place], token, *window.ids[place + 1 :]]
                 candidates.append(
                     {
-                        "score": plain(chances[token]),
+                        "score": round_score(chances[token]),
                         "token": token,
                         "token_str": tokenizer.decode([token]),
                         "sequence": tokenizer.decode(filled, skip_special_tokens=lone),
                     }
                 )
             found.append(candidates)
-        return found[0] if lone else found
+        return MaskCandidates(found, tokenized.truncated)

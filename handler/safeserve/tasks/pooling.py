@@ -9,7 +9,7 @@ from torch.nn import functional
 from safeserve.checkpoint.files import read_config
 from safeserve.checkpoint.sentence import SentenceModel
 from safeserve.checkpoint.weights import find_files
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.models import state_dict
 from safeserve.tasks.base import Batch
 
@@ -44,7 +44,7 @@ def _dense(folder: Path) -> Stage:
     config = read_config(folder / "config.json")
     name = config.get("activation_function", "torch.nn.Tanh")
     if not name.startswith("torch.") or not hasattr(torch.nn, name.rpartition(".")[2]):
-        raise StartError(f"{folder / 'config.json'} names the activation {name}, which is not one of torch.nn's.")
+        raise FatalError(f"{folder / 'config.json'} names the activation {name}, which is not one of torch.nn's.")
     activation = getattr(torch.nn, name.rpartition(".")[2])()
     weights = {key: value.float() for key, value in state_dict.read(find_files(folder)).items()}
 

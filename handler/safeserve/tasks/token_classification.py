@@ -1,16 +1,24 @@
 """Token classification: a label for each token, grouped into words and entities as transformers' pipeline does."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from safeserve.core.errors import RequestError
-from safeserve.core.jobs import Tagging
+from safeserve.core.jobs import (
+    Entities,
+    Entity,
+    Text,
+    TokenLabels,
+    expect,
+)
+from safeserve.core.options import EncoderOptions, EntityOptions
 from safeserve.models import windows
-from safeserve.tasks.base import TRIAL, Reading, plain, softmax
-from safeserve.tasks.transformers_task import PerToken
+from safeserve.tasks.base import TRIAL, TokenizedInput, in_one_window, round_score, softmax
+from safeserve.tasks.transformers_task import PerTokenTask
 
 
 class _Piece(NamedTuple):
@@ -24,43 +32,50 @@ class _Piece(NamedTuple):
     continues: bool  # the word of the token before it
 
 
-class TokenClassification(PerToken):
-    trial = (TRIAL, Tagging())
+@dataclass(frozen=True)
+class _Windowed(TokenizedInput[EntityOptions]):
+    text: str
+    covered: windows.WindowedText
+    spans: list[range]  # each window's tokens
+
+
+class TokenClassification(PerTokenTask[TokenizedInput[EntityOptions]]):
+    trial = (TRIAL, EntityOptions())
 
     def probabilities(self, vectors: NDArray[Any]) -> NDArray[Any]:
         return softmax(vectors)
 
-    def read_one(self, text: str, options: Tagging) -> Reading:
+    def tokenize_one(self, text: Text, options: EncoderOptions) -> TokenizedInput[EntityOptions]:
+        text, options = expect(str, text), expect(EntityOptions, options)
         if options.bare:
-            [tokens] = self.prepare([text], options)
-            if isinstance(tokens, RequestError):
-                raise tokens
-            return Reading(text, options, [tokens])
-        limit = self.prepare.limit(options)
-        covered = windows.cover(self.prepare, text, limit * self.most_windows)
+            [tokenized] = in_one_window(self.tokenizer, [text], options)
+            if isinstance(tokenized, RequestError):
+                raise tokenized
+            return tokenized
+        limit = self.tokenizer.limit(options)
+        covered = windows.cover(self.tokenizer, text, limit * self.most_windows)
         overlap = min(limit // 4, covered.room(limit) - 1) if options.stride is None else options.stride
         spans = covered.spans(limit, overlap, "stride", self.most_windows)
-        return Reading(text, options, list(map(covered.window, spans)), (covered, spans))
+        return _Windowed(options, list(map(covered.window, spans)), text, covered, spans)
 
-    def answer(self, reading: Reading, logits: list[NDArray[Any]]) -> list[Any]:
-        if reading.options.bare:
-            tokens = self.prepare.stock.convert_ids_to_tokens(reading.windows[0].ids)
-            return [[token, self.labels[best]] for token, best in zip(tokens, logits[0].argmax(axis=1), strict=True)]
-        (covered, spans), strategy = reading.notes, reading.options.aggregation_strategy
-        found, ignored = [], set(reading.options.ignore_labels)
-        for span, window in zip(spans, logits, strict=True):
-            pieces = list(self._tokens(reading.text, covered, span, softmax(window[covered.first :])))
+    def predict(self, tokenized: TokenizedInput[EntityOptions], logits: list[NDArray[Any]]) -> Entities | TokenLabels:
+        if not isinstance(tokenized, _Windowed):
+            tokens = self.tokenizer.stock.convert_ids_to_tokens(tokenized.windows[0].ids)
+            labels = [self.labels[best] for best in logits[0].argmax(axis=1)]
+            return TokenLabels(list(zip(tokens, labels, strict=True)), tokenized.truncated)
+        covered, strategy = tokenized.covered, tokenized.options.aggregation_strategy
+        found, ignored = [], set(tokenized.options.ignore_labels)
+        for span, window in zip(tokenized.spans, logits, strict=True):
+            pieces = list(self._tokens(tokenized.text, covered, span, softmax(window[covered.first :])))
             if strategy == "none":
-                entities = [
-                    self._entity([each], "entity", self._label(each)) | {"index": each.place} for each in pieces
-                ]
+                entities = list(map(self._token_entity, pieces))
             else:
                 entities = self._groups(pieces if strategy == "simple" else self._words(pieces, strategy))
             found += [each for each in entities if each.get("entity", each.get("entity_group")) not in ignored]
-        return found if len(spans) == 1 else _without_overlaps(found)
+        return Entities(found if len(tokenized.spans) == 1 else _without_overlaps(found), tokenized.truncated)
 
-    def _tokens(self, text: str, covered: windows.Covered, span: range, scores: NDArray[Any]) -> Iterator[_Piece]:
-        tokenizer, first = self.prepare.stock, covered.first
+    def _tokens(self, text: str, covered: windows.WindowedText, span: range, scores: NDArray[Any]) -> Iterator[_Piece]:
+        tokenizer, first = self.tokenizer.stock, covered.first
         marks_continuations = getattr(tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None)
         ids = covered.whole.ids[first + span.start : first + span.stop]
         names, offsets = tokenizer.convert_ids_to_tokens(ids), covered.offsets[span.start : span.stop].tolist()
@@ -82,24 +97,26 @@ class TokenClassification(PerToken):
             words.append(run[0]._replace(text=self._joined(run), end=run[-1].end, scores=scores))
         return words
 
-    def _groups(self, pieces: list[_Piece]) -> list[dict[str, Any]]:
+    def _groups(self, pieces: list[_Piece]) -> list[Entity]:
         labels = list(map(self._label, pieces))
         tags = [label[2:] if label.startswith(("B-", "I-")) else label for label in labels]
         begins = [label.startswith("B-") or tags[place] != tags[place - 1] for place, label in enumerate(labels)]
-        return [
-            self._entity(run, "entity_group", self._label(run[0]).split("-", 1)[-1]) for run in _runs(pieces, begins)
-        ]
+        return list(map(self._group_entity, _runs(pieces, begins)))
 
-    def _entity(self, run: list[_Piece], key: str, label: str) -> dict[str, Any]:
-        score = plain(sum(float(each.scores.max()) for each in run) / len(run))
-        word = run[0].text if key == "entity" else self._joined(run)
-        return {key: label, "score": score, "word": word, "start": run[0].start, "end": run[-1].end}
+    def _token_entity(self, token: _Piece) -> Entity:
+        label, score = self._label(token), round_score(float(token.scores.max()))
+        return Entity(entity=label, score=score, word=token.text, start=token.start, end=token.end, index=token.place)
+
+    def _group_entity(self, run: list[_Piece]) -> Entity:
+        label = self._label(run[0]).split("-", 1)[-1]
+        score = round_score(sum(float(each.scores.max()) for each in run) / len(run))
+        return Entity(entity_group=label, score=score, word=self._joined(run), start=run[0].start, end=run[-1].end)
 
     def _label(self, piece: _Piece) -> str:
         return self.labels[int(piece.scores.argmax())]
 
     def _joined(self, run: list[_Piece]) -> str:
-        return self.prepare.stock.convert_tokens_to_string([each.text for each in run])
+        return self.tokenizer.stock.convert_tokens_to_string([each.text for each in run])
 
 
 def _runs(pieces: list[_Piece], begins: list[bool]) -> list[list[_Piece]]:
@@ -111,9 +128,9 @@ def _runs(pieces: list[_Piece], begins: list[bool]) -> list[list[_Piece]]:
     return runs
 
 
-def _without_overlaps(entities: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _without_overlaps(entities: list[Entity]) -> list[Entity]:
     """Where two windows both found something, the longer stays, and then the surer."""
-    kept: list[dict[str, Any]] = []
+    kept: list[Entity] = []
     for entity in sorted(entities, key=lambda each: (each["start"], each.get("index", 0))):
         last = kept[-1] if kept else None
         if last and (last["index"] == entity["index"] if "index" in last else entity["start"] < last["end"]):

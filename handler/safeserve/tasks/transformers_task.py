@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
 from safeserve.checkpoint.folder import Checkpoint
-from safeserve.core.errors import RequestError, StartError
-from safeserve.core.jobs import Answer
+from safeserve.core.errors import FatalError, RequestError
+from safeserve.core.jobs import Prediction, Text
+from safeserve.core.layouts import PACKED, SINGLE
+from safeserve.core.options import EncoderOptions
 from safeserve.core.settings import Settings
 from safeserve.models import pretrained
 from safeserve.models.tokenizer import Tokenizer
-from safeserve.tasks.base import PACKED, SINGLE, Batch, Network, Reading, Task, joined
+from safeserve.tasks.base import Batch, InputT, Network, Task, joined
 
 
 class _GivenStates(torch.nn.Module):
@@ -30,12 +32,12 @@ class _GivenStates(torch.nn.Module):
         return BaseModelOutputWithPoolingAndCrossAttentions(last_hidden_state=inputs_embeds, pooler_output=pooled)
 
 
-class Headed(Task):
+class TransformersTask(Task[InputT]):
     outputs: tuple[str, ...] = ("logits",)
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self.model, tokenizer, self.warnings = pretrained.load(checkpoint)
-        self.prepare = Tokenizer(tokenizer, pretrained.find_bounds(self.model, tokenizer, self.warnings))
+        self.tokenizer = Tokenizer(tokenizer, pretrained.find_bounds(self.model, tokenizer, self.warnings))
         self.labels = checkpoint.labels or ()
         self.most_windows = settings.max_windows
         stand_in = _GivenStates(getattr(self.model.base_model, "pooler", None))
@@ -50,15 +52,15 @@ class Headed(Task):
         return joined(self.model(**inputs, return_dict=True), self.outputs).flatten(0, -2)
 
 
-class PerToken(Headed):
+class PerTokenTask(TransformersTask[InputT]):
     """Its answers point into the text, so each input is tokenized on its own, with offsets."""
 
     per_token = True
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
-        if not self.prepare.stock.is_fast:
-            raise StartError(f"{checkpoint.task} needs a fast tokenizer, for its offsets. Save a tokenizer.json.")
+        if not self.tokenizer.stock.is_fast:
+            raise FatalError(f"{checkpoint.task} needs a fast tokenizer, for its offsets. Save a tokenizer.json.")
 
     def network(self, layout: str) -> Network:
         if layout == SINGLE:  # the last resort, for a head that cannot be parted from its body
@@ -69,20 +71,20 @@ class PerToken(Headed):
         picked = output.flatten(0, 1)[batch.picks]
         return picked if layout == SINGLE else self.head(picked)
 
-    def read(self, texts: Sequence[Any], options: Any) -> list[Reading | RequestError]:
-        readings: list[Reading | RequestError] = []
+    def tokenize(self, texts: Sequence[Text], options: EncoderOptions) -> list[InputT | RequestError]:
+        inputs: list[InputT | RequestError] = []
         for text in texts:
             try:
-                readings.append(self.read_one(text, options))
+                inputs.append(self.tokenize_one(text, options))
             except RequestError as error:
-                readings.append(error.with_traceback(None))
-        return readings
+                inputs.append(error.with_traceback(None))
+        return inputs
 
-    def finish(self, readings: list[Reading], vectors: list[list[NDArray[Any]]]) -> list[Answer]:
-        return [reading.answer(self.answer(reading, each)) for reading, each in zip(readings, vectors, strict=True)]
-
-    @abstractmethod
-    def read_one(self, text: Any, options: Any) -> Reading: ...
+    def finish(self, inputs: list[InputT], vectors: list[list[NDArray[Any]]]) -> list[Prediction]:
+        return [self.predict(tokenized, logits) for tokenized, logits in zip(inputs, vectors, strict=True)]
 
     @abstractmethod
-    def answer(self, reading: Reading, logits: list[NDArray[Any]]) -> Any: ...
+    def tokenize_one(self, text: Text, options: EncoderOptions) -> InputT: ...
+
+    @abstractmethod
+    def predict(self, tokenized: InputT, logits: list[NDArray[Any]]) -> Prediction: ...

@@ -8,16 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.jobs import Entailment, Prediction
-from safeserve.models.tokenizer import Tokenizer, Tokens
-from safeserve.tasks.base import Reading, plain, softmax
+from safeserve.core.options import ZeroShotOptions
+from safeserve.models.tokenizer import Encoding, Tokenizer
+from safeserve.tasks.base import TokenizedInput, round_score, softmax
 
 _MOST_CHARACTERS = 4_000_000  # Only a text of very few tokens for its length comes near.
 
 
 class ZeroShot:
-    def __init__(self, prepare: Tokenizer, labels: Sequence[str], most_labels: int) -> None:
-        self._prepare, self._most_labels = prepare, most_labels
+    def __init__(self, tokenizer: Tokenizer, labels: Sequence[str], most_labels: int) -> None:
+        self._tokenizer, self._most_labels = tokenizer, most_labels
 
         def column(start: str) -> int | None:
             return next((place for place, label in enumerate(labels) if label.lower().startswith(start)), None)
@@ -30,7 +30,9 @@ class ZeroShot:
         if entailment is None or len(labels) < 2:
             self.unfit = 'Zero-shot classification needs a model with the label "entailment" in its config.json.'
 
-    def read(self, texts: Sequence[str], options: Entailment) -> list[Reading | RequestError]:
+    def tokenize(
+        self, texts: Sequence[str], options: ZeroShotOptions
+    ) -> list[TokenizedInput[ZeroShotOptions] | RequestError]:
         if self.unfit:
             raise RequestError(Kind.NOT_SUPPORTED, self.unfit)
         if (count := len(options.candidate_labels)) > self._most_labels:
@@ -39,21 +41,21 @@ class ZeroShot:
         # Not str.format, which would follow a template into attributes, or pad it to any width.
         hypotheses = [options.hypothesis_template.replace("{}", label, 1) for label in options.candidate_labels]
         cutting = dataclasses.replace(options, strategy="only_first")
-        readings: list[Reading | RequestError] = []
+        inputs: list[TokenizedInput[ZeroShotOptions] | RequestError] = []
         for text in texts:
-            premise = self._prepare.shortened(text, self._prepare.limit(options), options.side or "right")
+            premise = self._tokenizer.shortened(text, self._tokenizer.limit(options), options.side or "right")
             if len(premise) * count > _MOST_CHARACTERS:
                 message = f"is too long to be read once for each of {count:,} labels. Shorten it."
-                readings.append(RequestError(Kind.TOO_LARGE, message, index=0))
+                inputs.append(RequestError(Kind.TOO_LARGE, message, index=0))
                 continue
-            found = self._prepare([(premise, hypothesis) for hypothesis in hypotheses], cutting)
-            windows = [each for each in found if isinstance(each, Tokens)]
+            found = self._tokenizer([(premise, hypothesis) for hypothesis in hypotheses], cutting)
+            windows = [each for each in found if isinstance(each, Encoding)]
             errors = (each for each in found if isinstance(each, RequestError))
-            readings.append(next(errors, None) or Reading(text, options, windows))
-        return readings
+            inputs.append(next(errors, None) or TokenizedInput(options, windows))
+        return inputs
 
-    def answer(self, reading: Reading, logits: NDArray[Any]) -> Prediction:
-        labels, logits = reading.options.candidate_labels, logits[:, self._columns]
-        scores = softmax(logits)[:, 1] if reading.options.multi_label or len(labels) == 1 else softmax(logits[:, 1])
+    def scores(self, logits: NDArray[Any], options: ZeroShotOptions) -> list[tuple[str, float]]:
+        labels, logits = options.candidate_labels, logits[:, self._columns]
+        scores = softmax(logits)[:, 1] if options.multi_label or len(labels) == 1 else softmax(logits[:, 1])
         order = np.argsort(-scores, kind="stable")
-        return Prediction([(labels[place], plain(scores[place])) for place in order], reading.truncated)
+        return [(labels[place], round_score(scores[place])) for place in order]

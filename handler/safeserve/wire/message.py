@@ -1,10 +1,11 @@
-"""A request as a host hands it over, what it decodes to, and the reply."""
+"""A request as a host hands it over, what it is parsed into, and the reply."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from safeserve.core.jobs import Job
+from safeserve.core.jobs import Input, Job, expect
+from safeserve.core.options import Options
 
 JSON, JSON_LINES, CSV, TEXT = "application/json", "application/jsonlines", "text/csv", "text/plain"
 EVENTS = "text/event-stream"
@@ -43,29 +44,35 @@ class Style:
     dialect: str = "inputs"  # the key that held the texts
     key: str = "generated_text"
     nested: bool = False  # a list of prompts gets a list for each
-    with_prompt: bool = False  # or a reranked text
+    with_prompt: bool = False  # the reply repeats the prompt, or a reranked text
     details: bool = False  # TGI's; or in one of OpenAI's streams, the usage
     stream: bool = False
-    tidy: bool = False
+    tidy: bool = False  # clean_up_tokenization_spaces
     model: str = "safeserve"
     profile: str = "pipeline"
-    base64: bool = False  # an embedding
-    most: int | None = None  # reranked texts
+    base64: bool = False  # how to write an embedding
+    most: int | None = None  # how many reranked texts to give
 
 
 class Record(NamedTuple):
     """One JSON value, or one row. Its answer is one line of a JSON Lines reply."""
 
-    texts: list[Any]  # each a Text
-    options: Any  # Limits or Decoding
+    texts: list[Input]
+    options: Options
     is_list: bool = False
     line: int | None = None
     style: Style = Style()
 
     def name(self, position: int = 0) -> str:
-        name = self.style.dialect + f"[{position}]" * self.is_list
-        is_source = self.style.dialect == "sentences" and position == len(self.texts) - 1
-        return f"line {self.line}: " * (self.line is not None) + ("source_sentence" if is_source else name)
+        """What the caller would call the text at this position, such as "line 3: inputs[1]"."""
+        name = f"{self.style.dialect}[{position}]" if self.is_list else self.style.dialect
+        if self.style.dialect == "sentences" and position == len(self.texts) - 1:
+            name = "source_sentence"
+        return name if self.line is None else f"line {self.line}: {name}"
+
+    def echo(self, position: int) -> str:
+        """What a completion of this text starts with: the prompt, if the caller wants it repeated."""
+        return expect(str, self.texts[position]) if self.style.with_prompt else ""
 
     @property
     def answers(self) -> int:

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from safeserve.core import task_names
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.jobs import Answering, Embedding, Options, Tagging, cost, parameter_cost
+from safeserve.core.jobs import characters, cost, expect, parameter_cost
+from safeserve.core.options import ClassifyOptions, EmbedOptions, EntityOptions, QuestionOptions, ZeroShotOptions
 from safeserve.core.settings import Settings
 from safeserve.wire.dialects import profiles, torchserve_example
 from safeserve.wire.formats import csv_body, forms, json_body, media
@@ -23,7 +24,7 @@ _PROSE = re.compile(r"""\s*("|(\[\s*("[^"\\]*"|'[^'\\]*')( *\])?|\[\s*\]|\{\s*\}
 _MOST_REPEATS = 8  # of the largest body's worth of characters
 
 
-def decode(incoming: Incoming, settings: Settings, task: str = task_names.CLASSIFICATION) -> Request:
+def parse_request(incoming: Incoming, settings: Settings, task: str = task_names.CLASSIFICATION) -> Request:
     headers = incoming.headers
     if headers.get("describe") == "True":  # TorchServe's GET /models/NAME?customized=true
         return Request(wants_status=True)
@@ -48,7 +49,7 @@ def decode(incoming: Incoming, settings: Settings, task: str = task_names.CLASSI
     records: Iterable[Record]
     if declared == CSV:
         default = defaults.plain
-        cells = csv_body.texts(text, request.skipped, isinstance(default.options, Answering))
+        cells = csv_body.texts(text, request.skipped, isinstance(default.options, QuestionOptions))
         rows = _at_most(cells, settings.max_texts)
         records = (json_body.checked(default._replace(texts=[cell], line=line)) for line, cell in rows)
     elif values := _json_values(text, declared, settings.max_texts, profile, blank := SkippedLines()):
@@ -108,16 +109,19 @@ def _for_encoder(request: Request, incoming: Incoming, offered: tuple[str, ...],
     """The reply formats that suit this request."""
     records, without_rows = request.records, offered[:-1]
     if bare and not records[0].is_list and not request.by_line:
-        if isinstance(records[0].options, Tagging):
-            records[0] = records[0]._replace(options=dataclasses.replace(records[0].options, bare=True))
+        options = records[0].options
+        if isinstance(options, EntityOptions):
+            records[0] = records[0]._replace(options=dataclasses.replace(options, bare=True))
             return without_rows
-        if isinstance(records[0].options, Options | Answering):
+        if isinstance(options, ClassifyOptions | QuestionOptions):
             return (TEXT, *offered)
     if any(record.style.dialect != "inputs" for record in records):
         return without_rows
-    embeds = records and isinstance(records[0].options, Embedding)
+    embeds = records and isinstance(records[0].options, EmbedOptions)
     if embeds and media.reply_format(incoming.headers.get("accept", ""), offered) == CSV:  # A row holds one vector.
-        records[:] = [each._replace(options=dataclasses.replace(each.options, pooled=True)) for each in records]
+        for place, record in enumerate(records):
+            pooled = dataclasses.replace(expect(EmbedOptions, record.options), pooled=True)
+            records[place] = record._replace(options=pooled)
     return offered
 
 
@@ -125,7 +129,9 @@ def _for_generation(request: Request, incoming: Incoming, offered: tuple[str, ..
     """The reply formats that suit this request."""
     single = [record.answers for record in request.records] == [1]
     if not any(record.style.stream for record in request.records):
-        return offered if not single else (TEXT, *offered) if bare else (*offered, TEXT)
+        if not single:
+            return offered
+        return (TEXT, *offered) if bare else (*offered, TEXT)
     if not single:
         raise RequestError(Kind.INVALID_PARAMETER, "A stream carries one text. Send one prompt, or leave stream out.")
     if not incoming.can_stream:
@@ -151,18 +157,19 @@ def _asks_for_status(value: Any) -> bool:
 
 
 def _collect(records: Iterable[Record], request: Request, settings: Settings) -> None:
-    count = characters = 0
+    count = repeated = 0
     for record in records:
-        passes = len(getattr(record.options, "candidate_labels", "1"))
+        passes = len(record.options.candidate_labels) if isinstance(record.options, ZeroShotOptions) else 1
         if (count := count + (record.answers * passes or 1)) > settings.max_texts:
             raise json_body.too_many(settings.max_texts)
         for position, text in enumerate(record.texts):
-            if (size := len(text) if isinstance(text, str) else max(map(len, text))) > settings.max_text_chars:
+            size = max(map(len, text)) if isinstance(text, tuple) else characters(text)
+            if size > settings.max_text_chars:
                 limit = f"the limit is {settings.max_text_chars:,} (max_text_chars)"
                 raise RequestError(Kind.TOO_LARGE, f"{record.name(position)} has {size:,} characters; {limit}.")
-            characters += record.options.count * cost(text, record.options)
-        characters += max(1, record.answers) * parameter_cost(record.options)
-        if characters > (most := _MOST_REPEATS * settings.max_body_bytes):
+            repeated += record.options.count * cost(text, record.options)
+        repeated += max(1, record.answers) * parameter_cost(record.options)
+        if repeated > (most := _MOST_REPEATS * settings.max_body_bytes):
             message = (
                 f"With the query, prompt or parameters repeated for each text, the request has more than {most:,} "
                 f"characters ({_MOST_REPEATS} times max_body_bytes). Split it, or shorten the parameters."

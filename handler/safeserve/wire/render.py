@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from safeserve.core.errors import Kind, Refusal, RequestError
+from safeserve.core.jobs import Prediction
 from safeserve.wire.dialects import by_keys, pipeline, profiles, torchserve_example
 from safeserve.wire.message import CSV, JSON, TEXT, Reply, Request
 
@@ -26,7 +27,8 @@ def error_reply(error: RequestError, profile: str = profiles.PIPELINE, for_opena
     kind, text = error.kind, error.reply
     status, error_type = kind.status, kind.error_type
     if profile == profiles.TEI:
-        status, error_type = {400: 422}.get(status, status), error_type.replace("generation", "backend").capitalize()
+        status = 422 if status == 400 else status
+        error_type = error_type.replace("generation", "backend").capitalize()
     body: dict[str, Any] = {
         "code": status,
         "type": kind.label,
@@ -53,9 +55,9 @@ def check_reply_can_fit(request: Request, labels: Sequence[str], limit: int, dim
         raise RequestError(Kind.TOO_LARGE, message)
 
 
-def encode(request: Request, results: list[Any], limit: int) -> Reply:
+def encoder_reply(request: Request, results: Sequence[Prediction], limit: int) -> Reply:
     if request.reply_type == TEXT:
-        text = torchserve_example.bare_reply(request.records[0], results[0])
+        text = torchserve_example.bare_reply(results[0])
     elif request.reply_type == CSV:
         text = to_csv(pipeline.rows(request.records, results))
     else:
@@ -67,7 +69,9 @@ def encode(request: Request, results: list[Any], limit: int) -> Reply:
 
 def sized(text: str, content_type: str, limit: int) -> Reply:
     check_size(len(body := text.encode(errors="replace")), limit)
-    return Reply(200, content_type + "; charset=utf-8" * content_type.startswith("text/"), body)
+    if content_type.startswith("text/"):
+        content_type += "; charset=utf-8"
+    return Reply(200, content_type, body)
 
 
 def check_size(size: int, limit: int) -> None:
@@ -95,12 +99,12 @@ def _too_large(size: str, limit: int) -> RequestError:
     return RequestError(Kind.TOO_LARGE, message + "Send fewer texts, or ask for less about each.")
 
 
-def _values(request: Request, results: list[Any]) -> Any:
+def _values(request: Request, results: Sequence[Prediction]) -> Any:
     """One JSON value, or one for each line."""
     remaining, lines = iter(results), []
     for record in request.records:
         own = list(itertools.islice(remaining, len(record.texts)))
-        if (value := pipeline.of_keyed(record, own)) is None:
+        if (value := pipeline.of_keyed_body(record, own)) is None:
             each = [pipeline.of_text(record, text, result) for text, result in zip(record.texts, own, strict=True)]
             if not request.by_line:
                 return pipeline.of_body(record, each) if request.reply_type == JSON else each

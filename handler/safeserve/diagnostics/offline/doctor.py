@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 from safeserve.cache import store
 from safeserve.core import modes
+from safeserve.core.errors import Failure
 from safeserve.core.log import log
 from safeserve.diagnostics import canary, driver, rules, stack
+from safeserve.diagnostics.ladder import Ladder
 from safeserve.diagnostics.stack import Stack
-from safeserve.ipc.messages import Failure
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ModeCheck:
     mode: str
     works: bool
     ran: bool  # or else this is only what the rules expect
@@ -24,17 +25,19 @@ class Verdict:
 class Checkup:
     stack: Stack
     device: str
-    verdicts: list[Verdict]
+    verdicts: list[ModeCheck]
     warnings: list[Failure]
 
 
 def predict(report: Stack, device: str) -> Checkup:
-    found, fatal = rules.obstacles(report, device), rules.why_no_cuda(report) if device == "cuda" else None
-    verdicts = []
-    for mode in modes.ladder(device, ()):
-        failure = fatal or next((each for each in found if each.rules_out in modes.needs(mode, device)), None)
-        verdicts.append(Verdict(mode, failure is None, False, failure))
-    return Checkup(report, device, verdicts, [each for each in found if not each.rules_out])
+    obstacles = rules.obstacles(report, device)
+    ladder = Ladder(device, modes.ladder(device, ()), obstacles, {}, warn=lambda _: None)
+    fatal = rules.why_no_cuda(report) if device == "cuda" else None
+    failures = {mode: fatal or ladder.failures.get(mode) for mode in ladder.modes}
+    verdicts = [
+        ModeCheck(mode, works=failure is None, ran=False, failure=failure) for mode, failure in failures.items()
+    ]
+    return Checkup(report, device, verdicts, [each for each in obstacles if not each.rules_out])
 
 
 def examine(run: bool = True) -> Checkup:
@@ -48,24 +51,25 @@ def examine(run: bool = True) -> Checkup:
     if isinstance(eager, Failure):
         expected = predict(report, device)
         failure = expected.verdicts[-1].failure or eager
-        verdicts = [Verdict(each.mode, False, each.mode == modes.EAGER, failure) for each in expected.verdicts]
+        verdicts = [ModeCheck(each.mode, False, each.mode == modes.EAGER, failure) for each in expected.verdicts]
         return dataclasses.replace(expected, verdicts=verdicts)
     expected = predict(dataclasses.replace(report, torch_archs=tuple(eager["archs"])), eager["device"])
     return dataclasses.replace(expected, verdicts=[_tried(each, expected) for each in expected.verdicts])
 
 
-def _tried(expected: Verdict, checkup: Checkup) -> Verdict:
+def _tried(expected: ModeCheck, checkup: Checkup) -> ModeCheck:
+    """Unlike a server, doctor also tries the modes that the rules have taken off the ladder."""
     mode = expected.mode
     if mode == modes.EAGER:
-        return Verdict(mode, True, True)
+        return ModeCheck(mode, works=True, ran=True)
     log.info("compiling a tiny kernel in %s", mode)
     if not isinstance(failure := canary.run(mode, checkup.device), Failure):
-        return Verdict(mode, True, True)
+        return ModeCheck(mode, works=True, ran=True)
     repair = rules.repair(checkup.stack) if modes.Need.TRITON in modes.needs(mode, checkup.device) else {}
     if repair and not isinstance(canary.run(mode, checkup.device, repair), Failure):
-        return Verdict(mode, True, True, repair=rules.as_text(repair))
+        return ModeCheck(mode, works=True, ran=True, repair=rules.as_text(repair))
     if expected.failure:  # The rule knows this stack's numbers, so its remedy is the better one.
         failure = dataclasses.replace(
             expected.failure, cause=f"{failure.cause.rstrip('.')}. Expected, since {expected.failure.cause}"
         )
-    return Verdict(mode, False, True, failure)
+    return ModeCheck(mode, works=False, ran=True, failure=failure)

@@ -1,4 +1,4 @@
-"""The stock generator as a function of tensors, with every sequence's keys and values in one pool of slots.
+"""The stock generator as a function of tensors, with every sequence's keys and values in one KV cache.
 
 A step's tokens lie in one row, whichever sequences they belong to. Each writes its keys and values to its own slot,
 and attends to the slots that its owner filled before. Only the attention function is ours.
@@ -13,8 +13,8 @@ import torch
 import transformers
 from torch.nn import functional
 
-IDS, POSITIONS, OWNERS, SLOTS = range(4)  # the grid's rows; the table has POSITIONS and OWNERS for each slot
-SOURCE = -1  # the position of a slot that holds a token of the encoder's
+from safeserve.engine.decoder.kv_cache import IDS, OWNERS, POSITIONS, SLOTS, SOURCE
+
 _ATTENTION = "safeserve"
 
 
@@ -26,8 +26,10 @@ class Sources(NamedTuple):
 class _Step:
     """Reaches every layer as a keyword argument."""
 
-    def __init__(self, pool: Sequence[torch.Tensor], turns: list[tuple[torch.Tensor | None, torch.Tensor]]) -> None:
-        self.pool = pool  # keys and values by turns, a pair to a layer, each [slots, heads, size]; empty: a dry run
+    def __init__(self, kv_cache: Sequence[torch.Tensor], turns: list[tuple[torch.Tensor | None, torch.Tensor]]) -> None:
+        self.kv_cache = (
+            kv_cache  # keys and values by turns, a pair to a layer, each [slots, heads, size]; empty: a dry run
+        )
         self.turns = turns  # the slots to write and the mask, for each attention of a layer
         self.shapes: list[torch.Size] = []
         self.beat: Callable[[], None] | None = None
@@ -46,14 +48,14 @@ def _attend(
     key, value = key[0].transpose(0, 1), value[0].transpose(0, 1)
     step.shapes += [key.shape[1:], value.shape[1:]]
     _, heads, tokens, size = query.shape
-    if not step.pool:
+    if not step.kv_cache:
         return query.new_zeros(1, tokens, heads, value.shape[-1]), None
-    keys, values = step.pool[2 * layer], step.pool[2 * layer + 1]
+    keys, values = step.kv_cache[2 * layer], step.kv_cache[2 * layer + 1]
     if slots is not None:
         keys.index_copy_(0, slots, key)
         values.index_copy_(0, slots, value)
     keys, values = (each.narrow(0, 0, mask.shape[-1]).transpose(0, 1)[None] for each in (keys, values))
-    # Heads that share keys become more queries of one head, so that the pool is never copied.
+    # Heads that share keys become more queries of one head, so that the cache is never copied.
     groups = heads // keys.shape[1]
     if groups > 1:
         query, mask = query.reshape(1, -1, groups * tokens, size), mask.repeat(1, 1, groups, 1)
@@ -70,9 +72,8 @@ class Stepper(torch.nn.Module):
             raise NotImplementedError(f"transformers {transformers.__version__} has no attention interface")
         self.seq2seq: bool = model.config.is_encoder_decoder
         arguments = inspect.signature(model.forward).parameters
-        if not (
-            "relative_attention_num_buckets" in model.config.to_dict() if self.seq2seq else "position_ids" in arguments
-        ):
+        relative_positions = "relative_attention_num_buckets" in model.config.to_dict()
+        if not (relative_positions if self.seq2seq else "position_ids" in arguments):
             raise NotImplementedError("it takes no position for each token")
         if not self.seq2seq and not model._can_set_attn_implementation():
             raise NotImplementedError("its attention cannot be replaced")
@@ -89,7 +90,7 @@ class Stepper(torch.nn.Module):
                 module.config._attn_implementation = _ATTENTION
 
     def slot_shapes(self, device: torch.device) -> list[torch.Size]:
-        """What a slot holds in each tensor of the pool."""
+        """What a slot holds in each tensor of the KV cache."""
         grid = torch.zeros(4, 1, dtype=torch.long, device=device)
         step = self._step(grid, grid[:3], [], None)
         self._call(grid, step, None, None)
@@ -101,31 +102,31 @@ class Stepper(torch.nn.Module):
         grid: torch.Tensor,
         table: torch.Tensor,
         picks: torch.Tensor | None,
-        pool: Sequence[torch.Tensor],
+        kv_cache: Sequence[torch.Tensor],
         sources: Sources | None = None,
         beat: Callable[[], None] | None = None,
     ) -> torch.Tensor:
         """[4, tokens] and [3, slots in use] to the logits of the picked tokens, or of all."""
-        step = self._step(grid, table, pool, sources)
+        step = self._step(grid, table, kv_cache, sources)
         step.beat = beat
         return self._call(grid, step, picks, sources)
 
     def _step(
-        self, grid: torch.Tensor, table: torch.Tensor, pool: Sequence[torch.Tensor], sources: Sources | None
+        self, grid: torch.Tensor, table: torch.Tensor, kv_cache: Sequence[torch.Tensor], sources: Sources | None
     ) -> _Step:
         mine = grid[OWNERS, :, None] == table[OWNERS]
         offsets = table[POSITIONS] - grid[POSITIONS, :, None]
         from_source = table[POSITIONS] == SOURCE
         own = self._mask(mine & ~from_source & (offsets <= 0))
         if not self.seq2seq:
-            return _Step(pool, [(grid[SLOTS], own)])
+            return _Step(kv_cache, [(grid[SLOTS], own)])
         first = self.model.decoder.block[0].layer[0].SelfAttention
         buckets = first._relative_position_bucket(
             offsets, False, first.relative_attention_num_buckets, first.relative_attention_max_distance
         )
         own = own + first.relative_attention_bias(buckets).permute(2, 0, 1)
         return _Step(
-            pool,
+            kv_cache,
             [(grid[SLOTS], own.contiguous()), (sources.slots if sources else None, self._mask(mine & from_source))],
         )
 
@@ -147,14 +148,14 @@ class Stepper(torch.nn.Module):
         return logits if picks is None else logits[picks]
 
 
-class Pooled(torch.nn.Module):
-    """The stepper with its pool. As buffers, the pool's tensors have the fixed addresses that CUDA graphs need."""
+class CachedStepper(torch.nn.Module):
+    """The stepper with its KV cache. As buffers, the cache's tensors have the fixed addresses that CUDA graphs need."""
 
-    def __init__(self, stepper: Stepper, pool: list[torch.Tensor]) -> None:
+    def __init__(self, stepper: Stepper, kv_cache: list[torch.Tensor]) -> None:
         super().__init__()
         self.stepper = stepper
-        self.names = [f"pool{place}" for place in range(len(pool))]
-        for name, tensor in zip(self.names, pool, strict=True):
+        self.names = [f"cache{place}" for place in range(len(kv_cache))]
+        for name, tensor in zip(self.names, kv_cache, strict=True):
             self.register_buffer(name, tensor, persistent=False)
 
     def forward(self, grid: torch.Tensor, table: torch.Tensor) -> torch.Tensor:

@@ -4,8 +4,9 @@ import bisect
 from collections.abc import Callable
 
 from safeserve.core.errors import Kind, RequestError
+from safeserve.core.jobs import ChatMessage
 
-Messages = list[dict[str, str]]
+Messages = list[ChatMessage]
 
 _LEAST_SHARE = 4  # A last user message that has to be cut keeps at least a quarter of the prompt.
 
@@ -23,7 +24,7 @@ def shorten(messages: Messages, count: Callable[[Messages], int], wanted: int, m
 
     def without(characters: int) -> Messages:
         kept = question["content"][max(0, characters - history_size) :]
-        return [*_without_start(history, characters), question | {"content": kept}, *rest]
+        return [*_without_start(history, characters), ChatMessage(role=question["role"], content=kept), *rest]
 
     whole_size = history_size + (0 if question["role"] == "system" else len(question["content"]))
     if (needed := count(without(history_size))) <= most:

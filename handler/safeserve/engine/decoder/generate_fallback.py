@@ -1,4 +1,4 @@
-"""transformers' own generate(), a step at a time, for beam search and for what the pool cannot run.
+"""transformers' own generate(), a step at a time, for beam search and for models that cannot share the KV cache.
 
 generate() has no way to pause, so it gets a thread, and waits in a logits processor until its next turn. Only one
 thread runs at any time.
@@ -12,8 +12,8 @@ import numpy as np
 import torch
 import transformers
 
-from safeserve.engine.decoder.prompts import Generation
-from safeserve.engine.decoder.sequence import Continuation
+from safeserve.engine.decoder.prompts import GenerationTask
+from safeserve.engine.decoder.sequence import Sequence
 from safeserve.engine.device import Device
 
 
@@ -21,9 +21,9 @@ class _Stopped(BaseException):
     pass
 
 
-class Stock:
-    def __init__(self, task: Generation, text: Continuation, device: Device) -> None:
-        self._task, self._text, self._device = task, text, device
+class GenerateFallback:
+    def __init__(self, task: GenerationTask, sequence: Sequence, device: Device) -> None:
+        self._task, self._sequence, self._device = task, sequence, device
         self._orders: SimpleQueue[bool] = SimpleQueue()
         self._reports: SimpleQueue[Exception | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -42,15 +42,15 @@ class Stock:
             self._thread.join()
 
     def _run(self) -> None:
-        text = self._text
+        sequence = self._sequence
         try:
             self._device.enter_thread()
             outputs = self._task.model.generate(**self._arguments())
             # Only beam search gets here: its text is not known before its end.
-            for token in outputs[min(text.prompt.options.rank, len(outputs) - 1), len(text.ids) :].tolist():
-                if not text.finish:
-                    text.append(token, None)
-            text.finish = text.finish or "eos_token"
+            for token in outputs[min(sequence.prompt.options.rank, len(outputs) - 1), len(sequence.ids) :].tolist():
+                if not sequence.finish:
+                    sequence.append(token, None)
+            sequence.finish = sequence.finish or "eos_token"
             self._reports.put(None)
         except _Stopped:
             pass
@@ -58,17 +58,17 @@ class Stock:
             self._reports.put(error)
 
     def _arguments(self) -> dict[str, Any]:
-        prompt, config = self._text.prompt, self._text.prompt.config
-        ids = torch.tensor([prompt.source or self._text.ids], device=self._device.target)
+        prompt, config = self._sequence.prompt, self._sequence.prompt.config
+        ids = torch.tensor([prompt.source or self._sequence.ids], device=self._device.target)
         arguments = {
             "input_ids": ids,
             "attention_mask": torch.ones_like(ids),
-            "max_new_tokens": prompt.budget - len(self._text.tokens),
+            "max_new_tokens": prompt.budget - len(self._sequence.tokens),
             "logits_processor": transformers.LogitsProcessorList([self._take_turn]),
             "pad_token_id": config.get("pad_token_id", 0),
         }
         if prompt.source:
-            arguments["decoder_input_ids"] = torch.tensor([self._text.ids], device=self._device.target)
+            arguments["decoder_input_ids"] = torch.tensor([self._sequence.ids], device=self._device.target)
         if prompt.beams > 1:
             names = ("num_beams", "eos_token_id", "length_penalty", "early_stopping", "renormalize_logits")
             arguments |= {name: config[name] for name in names if name in config}
@@ -80,11 +80,11 @@ class Stock:
         if not np.isfinite(logits.numpy().max(axis=1)).all():
             raise FloatingPointError("the model's output is not finite")
         allowed = torch.full_like(scores, -torch.inf)
-        if self._text.prompt.beams > 1:
-            allowed[:, : logits.shape[1]] = self._text.sampler.adjust(ids.cpu(), logits).to(scores.device)
-        else:  # We choose, so that seeds and stop strings work as they do in the pool.
-            self._text.choose(logits[0])
-            allowed[0, self._text.ids[-1]] = 0
+        if self._sequence.prompt.beams > 1:
+            allowed[:, : logits.shape[1]] = self._sequence.sampler.adjust(ids.cpu(), logits).to(scores.device)
+        else:  # We choose, so that seeds and stop strings work as they do in a batch.
+            self._sequence.choose(logits[0])
+            allowed[0, self._sequence.ids[-1]] = 0
         self._reports.put(None)
         if not self._orders.get():
             raise _Stopped

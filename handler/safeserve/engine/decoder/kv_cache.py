@@ -1,4 +1,4 @@
-"""The keys and values of every running sequence, a token to a slot."""
+"""The KV cache: the keys and values of every running sequence, with one slot for each token."""
 
 from typing import Any
 
@@ -6,16 +6,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from safeserve.engine.decoder.attention import OWNERS, POSITIONS, SOURCE
 from safeserve.engine.device import Device
 
+# A step's grid has these four rows, with a column for each token. The cache's table has a column for each slot, and
+# uses the rows POSITIONS and OWNERS.
+IDS, POSITIONS, OWNERS, SLOTS = range(4)
+SOURCE = -1  # the position of a slot that holds a token of an encoder-decoder's input
 PADDING = -1  # owns the first two slots, so that a padding token has something to attend to
 _FREE = 0
 _RESERVED = 2
 _GRAIN = 64
 
 
-class Pool:
+class KVCache:
     def __init__(self, shapes: list[torch.Size], dtype: torch.dtype, tokens: int, device: Device) -> None:
         self.size = _rounded(tokens + _RESERVED)
         # One more than can be in use: a compiler would treat a view of the whole tensor as a case of its own.

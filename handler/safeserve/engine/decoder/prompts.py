@@ -1,19 +1,19 @@
 """Causal and sequence-to-sequence models: a prompt becomes tokens and a budget that fit the model's tables."""
 
 import dataclasses
-import json
 from dataclasses import dataclass
 from typing import Any
 
 from safeserve.checkpoint import bounds, budgets, vocabulary
+from safeserve.checkpoint.budgets import Budgets
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.jobs import Decoding, Limits
+from safeserve.core.jobs import Chat, ChatMessage, Input, expect
+from safeserve.core.options import EncoderOptions, SamplingParams
 from safeserve.core.settings import Settings
 from safeserve.engine.decoder import chat, sampling
-from safeserve.ipc.messages import Budgets
 from safeserve.models import compat, pretrained
-from safeserve.models.tokenizer import Tokenizer, Tokens
+from safeserve.models.tokenizer import Encoding, Tokenizer
 
 _NEW_TOKENS, _NEW_CHAT_TOKENS = 256, 1024
 _ABSURD_TOKENS = 100_000  # Clients often ask for a few thousand more than fit. This many is a mistake.
@@ -26,7 +26,7 @@ class Prompt:
     ids: list[int]  # what the decoder starts from
     budget: int  # new tokens
     config: dict[str, Any]
-    options: Decoding
+    options: SamplingParams
     truncated: bool
     warnings: list[str]
     own_budget: bool  # the caller chose it, or has been told that it was lowered
@@ -41,7 +41,7 @@ class Prompt:
         return (len(self.source) + len(self.ids) + self.budget) * self.beams
 
 
-class Generation:
+class GenerationTask:
     budgets: Budgets
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, precision: str, placement: dict[str, Any]) -> None:
@@ -77,18 +77,18 @@ class Generation:
         # generate() fills in from here whatever a call leaves unset, and we want it to add nothing.
         self.model.generation_config = compat.bare_generation_config(self._defaults.get("decoder_start_token_id"))
 
-    def prepare(self, text: str, options: Decoding) -> Prompt:
+    def prepare(self, text: Input, options: SamplingParams) -> Prompt:
         """Raises RequestError. Prompt plus budget never exceeds the model's positions."""
         config = sampling.merge(self._defaults, options, self.vocabulary)
-        limits, asked = self.budgets, options.config
-        wanted = asked.get("max_new_tokens") or self._new_tokens or (_NEW_CHAT_TOKENS if options.chat else _NEW_TOKENS)
+        limits, asked, is_chat = self.budgets, options.config, isinstance(text, Chat)
+        wanted = asked.get("max_new_tokens") or self._new_tokens or (_NEW_CHAT_TOKENS if is_chat else _NEW_TOKENS)
         for name in ("max_new_tokens", "max_length"):
             if asked.get(name, 0) > max(_ABSURD_TOKENS, limits.max_total_tokens):
                 message = f"{name} is far past the limit of {limits.max_total_tokens:,} tokens (max_total_tokens)."
                 raise RequestError(Kind.INVALID_PARAMETER, message, asked[name])
 
         most = min(options.max_tokens or limits.max_input_tokens, limits.max_input_tokens)
-        tokens = self._tokenize(self._render(json.loads(text)) if options.chat else self._prefix + text, options, most)
+        tokens = self._tokenize(text, options, most)
         if tokens.truncated:
             # Cutting just enough would leave room for a single token.
             room = 0 if self.seq2seq else min(wanted, limits.max_total_tokens // 2)
@@ -106,7 +106,7 @@ class Generation:
         budget = min(wanted, limits.max_total_tokens - len(ids))
         own = "max_new_tokens" in asked or "max_length" in asked or budget < wanted
         warnings = []
-        if tokens.truncated and options.chat:
+        if tokens.truncated and is_chat:
             warnings.append(f"The chat was cut to {len(tokens.ids):,} tokens, by leaving out its oldest text.")
         elif tokens.truncated:
             end = "last" if self.tokenizer.truncation_side == "left" else "first"
@@ -118,7 +118,7 @@ class Generation:
             )
         if not options.stop and (stops := config.get("stop_strings")):
             options = dataclasses.replace(options, stop=(stops,) if isinstance(stops, str) else tuple(stops))
-        continued = not self.seq2seq and (not options.chat or json.loads(text)[-1]["role"] == "assistant")
+        continued = not self.seq2seq and (not isinstance(text, Chat) or text.messages[-1]["role"] == "assistant")
         prompt = Prompt(source, ids, budget, config, options, tokens.truncated, warnings, own, continued)
         if prompt.cache_tokens > limits.max_batch_total_tokens:
             message = (
@@ -131,25 +131,28 @@ class Generation:
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
-    def _tokenizer(self, options: Decoding, most: int) -> Tokenizer:
-        special = options.add_special_tokens and not options.chat  # A chat template writes its own.
+    def _tokenizer(self, special: bool, most: int) -> Tokenizer:
         start = None if self.seq2seq else self._defaults.get("bos_token_id")
         return Tokenizer(self.tokenizer, bounds.Bounds(self._readable, 0, 0, most, 0), special=special, if_empty=start)
 
-    def _tokenize(self, text: str, options: Decoding, most: int) -> Tokens:
-        [tokens] = self._tokenizer(options, most)([text], Limits(truncate=options.truncate))
+    def _tokenize(self, text: Input, options: SamplingParams, most: int) -> Encoding:
+        if isinstance(text, Chat):  # Its template writes the special tokens.
+            prompt, special = self._render(text.messages), False
+        else:
+            prompt, special = self._prefix + expect(str, text), options.add_special_tokens
+        [tokens] = self._tokenizer(special, most)([prompt], EncoderOptions(truncate=options.truncate))
         if isinstance(tokens, RequestError):
             raise tokens
         return tokens
 
-    def _cut(self, text: str, options: Decoding, wanted: int, most: int) -> Tokens:
-        if not options.chat:
-            return self._tokenize(self._prefix + text, options, wanted)
-        tokenizer = self._tokenizer(options, most)
-        messages = chat.shorten(json.loads(text), lambda each: tokenizer.count(self._render(each), most), wanted, most)
-        return self._tokenize(self._render(messages), options, most)._replace(truncated=True)
+    def _cut(self, text: Input, options: SamplingParams, wanted: int, most: int) -> Encoding:
+        if not isinstance(text, Chat):
+            return self._tokenize(text, options, wanted)
+        tokenizer = self._tokenizer(False, most)
+        messages = chat.shorten(text.messages, lambda each: tokenizer.count(self._render(each), most), wanted, most)
+        return self._tokenize(Chat(messages), options, most)._replace(truncated=True)
 
-    def _render(self, messages: list[dict[str, str]]) -> str:
+    def _render(self, messages: list[ChatMessage]) -> str:
         if not getattr(self.tokenizer, "chat_template", None):
             message = 'This model has no chat template, so it cannot take messages. Send "prompt" or "inputs".'
             raise RequestError(Kind.INVALID_INPUT, message)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import transformers
 
-from safeserve.core.errors import Kind, RequestError, StartError
-from safeserve.core.jobs import Decoding
+from safeserve.core.errors import FatalError, Kind, RequestError
+from safeserve.core.options import SamplingParams
 
 _SHAPING = ("temperature", "top_k", "top_p", "typical_p", "min_p")
 _TOP_K = 50  # transformers' default
@@ -49,8 +49,8 @@ def checked_defaults(
         config.pop("min_length", None)  # It counts the prompt, so it belongs to some other prompt.
     for name in ("decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id", "bad_words_ids"):
         if outside := [token for token in _ids(config.get(name)) if not 0 <= token < rows]:
-            raise StartError(
-                f"{name} holds {outside[0]}, and the embedding has {rows:,} rows. Mend generation_config.json."
+            raise FatalError(
+                f"{name} holds {outside[0]}, and the embedding has {rows:,} rows. Correct generation_config.json."
             )
     for name in ("suppress_tokens", "begin_suppress_tokens"):
         config[name] = [token for token in config.get(name, []) if 0 <= token < rows]
@@ -60,7 +60,7 @@ def checked_defaults(
     return config
 
 
-def merge(defaults: dict[str, Any], options: Decoding, rows: int) -> dict[str, Any]:
+def merge(defaults: dict[str, Any], options: SamplingParams, rows: int) -> dict[str, Any]:
     asked = options.config
     for name in ("eos_token_id", "pad_token_id", "bad_words_ids"):
         if outside := [token for token in _ids(asked.get(name)) if token >= rows]:
@@ -140,7 +140,7 @@ def _rules(config: dict[str, Any], source: list[int], start: int, budget: int) -
     if tokens := get("suppress_tokens"):
         rules.append(transformers.SuppressTokensLogitsProcessor(tokens))
     if tokens := get("begin_suppress_tokens"):
-        first = start + (start == 1 and "forced_bos_token_id" in config)
+        first = 2 if start == 1 and "forced_bos_token_id" in config else start
         rules.append(transformers.SuppressTokensAtBeginLogitsProcessor(tokens, first))
     return rules
 
@@ -153,7 +153,9 @@ def _warpers(config: dict[str, Any]) -> list[Any]:
         "epsilon_cutoff": "EpsilonLogitsWarper",
         "eta_cutoff": "EtaLogitsWarper",
     }
-    wanted = {key: name for key, name in names.items() if 0 < config.get(key, 0) < 1 + (key == "min_p")}
+    wanted = {
+        key: name for key, name in names.items() if config.get(key, 0) > 0 and (config[key] < 1 or key == "min_p")
+    }
     if missing := [key for key, name in wanted.items() if not hasattr(transformers, name)]:
         raise RequestError(Kind.INVALID_PARAMETER, f"{missing[0]} needs a newer transformers than this server has.")
     return [getattr(transformers, name)(float(config[key])) for key, name in wanted.items()]

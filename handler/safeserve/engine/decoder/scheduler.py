@@ -1,21 +1,22 @@
-"""Lets prompts join and leave at every step, and admits each only when its whole cache is reserved."""
+"""Lets prompts join and leave at every step, and admits each only when its whole KV cache is reserved."""
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.jobs import PROMPT_WEIGHT, Completion, Job, Result, Token
+from safeserve.core.jobs import PROMPT_WEIGHT, Completion, GeneratedToken, Job, Result, expect
+from safeserve.core.options import SamplingParams
 from safeserve.diagnostics import catalogue
-from safeserve.engine.decoder.generate_fallback import Stock
-from safeserve.engine.decoder.prompts import Generation, Prompt
-from safeserve.engine.decoder.runner import MOST_ROWS, Row, Runner
-from safeserve.engine.decoder.sequence import Continuation
+from safeserve.engine.decoder.generate_fallback import GenerateFallback
+from safeserve.engine.decoder.prompts import GenerationTask, Prompt
+from safeserve.engine.decoder.runner import MAX_BATCH_SIZE, CacheEntry, Runner
+from safeserve.engine.decoder.sequence import Sequence
 from safeserve.engine.device import Device
-from safeserve.ipc.messages import Answers
+from safeserve.engine.heartbeat import Beat
+from safeserve.ipc.messages import StepResult
 
 _PREPARE_SECONDS = 0.05  # of each step, so that a huge request does not stall the running ones
 _OVERTAKE_SECONDS = 10.0  # how long others may pass a prompt that is waiting for room
@@ -26,7 +27,7 @@ _KEPT_SHARE = 8  # an eighth
 class _Open:
     job: Job
     waiting: deque[tuple[int, Prompt]] = field(default_factory=deque)
-    resumed: dict[int, list[Token]] = field(default_factory=dict)  # by the prompt's place
+    resumed: dict[int, list[GeneratedToken]] = field(default_factory=dict)  # by the prompt's place
     prepared: int = 0
     completions: dict[int, Completion] = field(default_factory=dict)
     blocked_at: float | None = None
@@ -36,8 +37,8 @@ class _Open:
 class _Running:
     number: int
     place: int
-    text: Continuation
-    lane: Row | Stock
+    sequence: Sequence
+    lane: CacheEntry | GenerateFallback  # how it runs: in the batch, or on its own
     reported: int  # tokens
     small: bool
     retried: bool = False
@@ -45,7 +46,7 @@ class _Running:
 
 
 def _reserved(running: list[_Running]) -> int:
-    return sum(each.text.prompt.cache_tokens for each in running)
+    return sum(each.sequence.prompt.cache_tokens for each in running)
 
 
 def _blamed(error: Exception, place: int, what: str) -> RequestError:
@@ -56,14 +57,12 @@ def _blamed(error: Exception, place: int, what: str) -> RequestError:
 
 
 class Scheduler:
-    def __init__(
-        self, task: Generation, device: Device, runner: Runner | None, eager: bool, beat: Callable[[], None]
-    ) -> None:
+    def __init__(self, task: GenerationTask, device: Device, runner: Runner | None, beat: Beat) -> None:
         """Without a runner, everything goes through generate()."""
-        self._task, self._device, self._runner, self._eager, self._beat = task, device, runner, eager, beat
+        self._task, self._device, self._runner, self._beat = task, device, runner, beat
         self._open: dict[int, _Open] = {}
         self._running: list[_Running] = []
-        self._answers = Answers({}, {})
+        self._answers = StepResult({}, {})
         self.full_step_tokens: float | None = None
 
     @property
@@ -81,17 +80,19 @@ class Scheduler:
         for running in [each for each in self._running if each.number == number]:
             self._remove(running)
 
-    def step(self) -> Answers:
+    def step(self) -> StepResult:
         self._prepare()
         self._admit()
         if parts := self._fill():
-            self._run_pooled(parts)
-        # One of these to a step, since each costs as much as all the pooled ones together.
-        if stock := next((each for each in self._running if isinstance(each.lane, Stock)), None):
-            self._running.sort(key=lambda each: (each.number == stock.number, each is stock))  # Requests take turns.
-            self._run_stock(stock)
+            self._run_batch(parts)
+        # One of these to a step, since each costs as much as all the batched ones together.
+        if fallback := next((each for each in self._running if isinstance(each.lane, GenerateFallback)), None):
+            self._running.sort(
+                key=lambda each: (each.number == fallback.number, each is fallback)
+            )  # Requests take turns.
+            self._run_fallback(fallback)
         self._report()
-        answers, self._answers = self._answers, Answers({}, {})
+        answers, self._answers = self._answers, StepResult({}, {})
         backlog = any(each.waiting and each.prepared == len(each.job.texts) for each in self._open.values())
         tokens = sum(map(len, answers.tokens.values())) + PROMPT_WEIGHT * sum(count - 1 for _, _, count in parts)
         self.full_step_tokens = tokens if backlog else None
@@ -108,108 +109,111 @@ class Scheduler:
             job = request.job
             while (place := request.prepared) < len(job.texts) and time.monotonic() < deadline:
                 try:
-                    request.waiting.append((place, self._task.prepare(job.texts[place], job.options[place])))
+                    prompt = self._task.prepare(job.texts[place], expect(SamplingParams, job.options[place]))
+                    request.waiting.append((place, prompt))
                 except Exception as error:
                     self._fail(number, _blamed(error, place, "could not be prepared"))
                     break
                 request.prepared += 1
 
     def _admit(self) -> None:
-        """No request takes more than half of the rows or of the cache, unless with its first prompt."""
+        """No request takes more than half of the batch or of the KV cache, unless with its first prompt."""
         capacity, now = self._task.budgets.max_batch_total_tokens, time.monotonic()
         blocked = [(each.blocked_at, number) for number, each in self._open.items() if each.blocked_at]
         starving = min(blocked)[1] if blocked and now - min(blocked)[0] > _OVERTAKE_SECONDS else None
         owed = self._open[starving].waiting[0][1].cache_tokens if starving is not None else 0
-        rows = Counter(each.number for each in self._running)
-        for number, request in sorted(self._open.items(), key=lambda item: rows[item[0]]):
+        counts = Counter(each.number for each in self._running)
+        for number, request in sorted(self._open.items(), key=lambda item: counts[item[0]]):
             while request.waiting and request.prepared == len(request.job.texts):
                 place, prompt = request.waiting[0]
                 needed = prompt.cache_tokens
-                own = [each for each in self._running if each.number == number] if rows[number] else []
-                if own and (len(own) >= MOST_ROWS // 2 or _reserved(own) + needed > capacity // 2):
+                own = [each for each in self._running if each.number == number] if counts[number] else []
+                if own and (len(own) >= MAX_BATCH_SIZE // 2 or _reserved(own) + needed > capacity // 2):
                     break
                 small = not own and needed <= capacity // _KEPT_SHARE
-                if len(self._running) >= MOST_ROWS or not self._has_room(
-                    needed, small, 0 if number == starving else owed
-                ):
+                owed_to_others = 0 if number == starving else owed
+                if len(self._running) >= MAX_BATCH_SIZE or not self._has_room(needed, small, owed_to_others):
                     request.blocked_at = request.blocked_at or now
                     break
                 request.waiting.popleft()
                 request.blocked_at = None
-                rows[number] += 1
+                counts[number] += 1
                 try:  # Only now, because a sampler may be large, and a request may have thousands of prompts.
-                    text = Continuation(self._task, prompt, place)
+                    sequence = Sequence(self._task, prompt, place)
                     for token in request.resumed.pop(place, []):
-                        text.append(token.id, token.logprob)
+                        sequence.append(token.id, token.logprob)
                 except Exception as error:
                     self._fail(number, _blamed(error, place, "could not be prepared"))
                     break
-                self._running.append(_Running(number, place, text, self._lane(text), len(text.tokens), small))
-        self._report()  # A resumed text may be finished already.
+                self._running.append(
+                    _Running(number, place, sequence, self._lane(sequence), len(sequence.tokens), small)
+                )
+        self._report()  # A resumed sequence may be finished already.
 
     def _has_room(self, needed: int, small: bool, owed: int) -> bool:
-        """A share of the rows and the cache is kept for small requests. `owed` is what a starving one waits for."""
-        capacity, alike = (
-            self._task.budgets.max_batch_total_tokens,
-            [each for each in self._running if each.small == small],
-        )
+        """Part of the batch and of the cache is kept for small requests. `owed` is what a starving one waits for."""
+        capacity = self._task.budgets.max_batch_total_tokens
+        alike = [each for each in self._running if each.small == small]
         kept = capacity // _KEPT_SHARE
         if _reserved(self._running) + needed > capacity:
             return False
         if small:
             return not owed or (
-                len(alike) < MOST_ROWS // _KEPT_SHARE and _reserved(alike) + needed <= min(kept, capacity - owed)
+                len(alike) < MAX_BATCH_SIZE // _KEPT_SHARE and _reserved(alike) + needed <= min(kept, capacity - owed)
             )
-        fits = len(alike) < MOST_ROWS - MOST_ROWS // _KEPT_SHARE and _reserved(alike) + needed <= capacity - kept
+        fits = (
+            len(alike) < MAX_BATCH_SIZE - MAX_BATCH_SIZE // _KEPT_SHARE and _reserved(alike) + needed <= capacity - kept
+        )
         return not owed and (fits or not alike)
 
-    def _lane(self, text: Continuation) -> Row | Stock:
-        prompt, window = text.prompt, self._task.window
+    def _lane(self, sequence: Sequence) -> CacheEntry | GenerateFallback:
+        prompt, window = sequence.prompt, self._task.window
         if self._runner and prompt.beams == 1 and (window is None or len(prompt.ids) + prompt.budget <= window):
-            return Row(text.ids, prompt.source)
-        return Stock(self._task, text, self._device)
+            return CacheEntry(sequence.ids, prompt.source)
+        return GenerateFallback(self._task, sequence, self._device)
 
-    def _fill(self) -> list[tuple[_Running, Row, int]]:
-        """A token of each sequence under way, then prompts, shortest first, up to the step's budget."""
-        pooled = [(each, each.lane) for each in self._running if isinstance(each.lane, Row)]
-        pooled = [pair for pair in pooled if pair[0].suspect][:1] or pooled
+    def _fill(self) -> list[tuple[_Running, CacheEntry, int]]:
+        """A token to decode for each sequence under way, then prefills, shortest first, up to the step's budget."""
+        batched = [(each, each.lane) for each in self._running if isinstance(each.lane, CacheEntry)]
+        if suspects := [pair for pair in batched if pair[0].suspect]:
+            batched = suspects[:1]
         parts = []
         room = budget = self._task.budgets.max_batch_prefill_tokens
-        for running, row in sorted(pooled, key=lambda pair: pair[1].unread + len(pair[1].unread_source)):
-            if row.cached and row.unread == 1:
-                parts.append((running, row, 1))
-            elif room > len(row.unread_source) or room == budget:  # An encoder reads its source whole.
-                parts.append((running, row, count := max(1, min(row.unread, room - len(row.unread_source)))))
-                room -= count + len(row.unread_source)
+        for running, entry in sorted(batched, key=lambda pair: pair[1].pending + len(pair[1].pending_source)):
+            if entry.cached and entry.pending == 1:
+                parts.append((running, entry, 1))
+            elif room > len(entry.pending_source) or room == budget:  # An encoder takes its source whole.
+                count = max(1, min(entry.pending, room - len(entry.pending_source)))
+                parts.append((running, entry, count))
+                room -= count + len(entry.pending_source)
         return parts
 
-    def _run_pooled(self, parts: list[tuple[_Running, Row, int]]) -> None:
+    def _run_batch(self, parts: list[tuple[_Running, CacheEntry, int]]) -> None:
         assert self._runner
-        if not (
-            parts := [part for part in parts if part[0].number in self._open]
-        ):  # Half of a step may fail a request.
+        parts = [part for part in parts if part[0].number in self._open]  # Half of a step may fail a request.
+        if not parts:
             return
         try:
-            logits = self._runner([(row, count) for _, row, count in parts])
+            logits = self._runner([(entry, count) for _, entry, count in parts])
         except Exception as error:
             out_of_memory = catalogue.is_out_of_memory(error)
             # A fast mode gets no second chance: eager will show whether the fault was the mode's or the text's.
-            if not self._device.usable() or not (out_of_memory or self._eager):
+            if not self._device.usable() or (self._runner.mode.compiled and not out_of_memory):
                 raise
         else:
-            for (running, row, _), scores in zip(parts, logits, strict=True):
-                if not row.unread:
+            for (running, entry, _), scores in zip(parts, logits, strict=True):
+                if not entry.pending:
                     self._choose(running, scores)
             return
         self._device.release_memory()
         self._beat()
-        running, row, count = parts[0]
+        running, entry, count = parts[0]
         if out_of_memory and len(parts) > 1:
-            self._run_pooled(parts[: len(parts) // 2])
-            self._run_pooled(parts[len(parts) // 2 :])
+            self._run_batch(parts[: len(parts) // 2])
+            self._run_batch(parts[len(parts) // 2 :])
         elif out_of_memory and (count > 1 or not running.retried):
             running.retried |= count == 1
-            self._run_pooled([(running, row, max(1, count // 2))])
+            self._run_batch([(running, entry, max(1, count // 2))])
         elif out_of_memory:
             raise MemoryError("there is no memory for a step of one token")
         else:
@@ -218,27 +222,27 @@ class Scheduler:
     def _choose(self, running: _Running, logits: torch.Tensor) -> None:
         running.suspect = False
         try:
-            running.text.choose(logits)
+            running.sequence.choose(logits)
         except Exception as error:  # This runs on the CPU, so the device and the other requests are sound.
             self._fail(running.number, _blamed(error, running.place, "made the sampler fail"))
 
     def _isolate(self, failed: list[_Running]) -> None:
-        """One sequence's NaN spreads to all through the pool, so each runs alone until the one at fault is found.
+        """One sequence's NaN spreads to all through the KV cache, so each runs alone until the one at fault is found.
 
         That one goes through generate(), where it has a cache of its own. The others then share their steps again.
         """
         assert self._runner
-        self._runner.pool.wipe()
+        self._runner.kv_cache.wipe()
         for each in self._running:
-            if isinstance(each.lane, Row):
+            if isinstance(each.lane, CacheEntry):
                 each.lane.cached = 0
         for each in failed:
             each.suspect = len(failed) > 1
         if len(failed) == 1:
-            failed[0].lane = Stock(self._task, failed[0].text, self._device)
+            failed[0].lane = GenerateFallback(self._task, failed[0].sequence, self._device)
 
-    def _run_stock(self, running: _Running) -> None:
-        assert isinstance(running.lane, Stock)
+    def _run_fallback(self, running: _Running) -> None:
+        assert isinstance(running.lane, GenerateFallback)
         try:
             running.lane.step()
             return
@@ -252,26 +256,29 @@ class Scheduler:
             message = f"made the model fail ({cause})."
             self._fail(running.number, RequestError(Kind.MODEL_FAILED, message, index=running.place))
         else:
-            running.retried, running.lane = True, Stock(self._task, running.text, self._device)
+            running.retried, running.lane = True, GenerateFallback(self._task, running.sequence, self._device)
 
     def _report(self) -> None:
         for running in list(self._running):
-            number, text, request = running.number, running.text, self._open[running.number]
-            if fresh := text.tokens[running.reported :]:
+            number, sequence, request = running.number, running.sequence, self._open[running.number]
+            if fresh := sequence.tokens[running.reported :]:
                 self._answers.tokens.setdefault(number, []).extend(fresh)
-                running.reported = len(text.tokens)
-            if text.finish:
+                running.reported = len(sequence.tokens)
+            if sequence.finish:
                 self._remove(running)
-                request.completions[running.place] = text.completion()
+                request.completions[running.place] = sequence.completion()
                 if len(request.completions) == len(request.job.texts):
                     done = [request.completions[place] for place in range(len(request.job.texts))]
-                    read, written = sum(each.prompt_tokens for each in done), sum(len(each.tokens) for each in done)
-                    self._answers.outcomes[number] = Result(done, read, written)
+                    prompted, generated = (
+                        sum(each.prompt_tokens for each in done),
+                        sum(len(each.tokens) for each in done),
+                    )
+                    self._answers.outcomes[number] = Result(done, prompted, generated)
                     del self._open[number]
 
     def _remove(self, running: _Running) -> None:
         self._running.remove(running)
-        if isinstance(running.lane, Stock):
+        if isinstance(running.lane, GenerateFallback):
             running.lane.close()
         elif self._runner:
-            self._runner.pool.release(running.lane.owner)
+            self._runner.kv_cache.release(running.lane.owner)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from safeserve.core.jobs import Completion, Token
-from safeserve.engine.decoder.prompts import Generation, Prompt
+from safeserve.core.jobs import Completion, GeneratedToken
+from safeserve.engine.decoder.prompts import GenerationTask, Prompt
 from safeserve.engine.decoder.sampling import Sampler
 
 _INCOMPLETE = "\ufffd"  # what a decoder gives for the first bytes of a character
@@ -30,12 +30,12 @@ class Detokenizer:
         return text[len(before) :]
 
 
-class Continuation:
-    def __init__(self, task: Generation, prompt: Prompt, row: int) -> None:
+class Sequence:
+    def __init__(self, task: GenerationTask, prompt: Prompt, row: int) -> None:
         options = prompt.options
         self.prompt = prompt
         self.ids = list(prompt.ids)
-        self.tokens: list[Token] = []
+        self.tokens: list[GeneratedToken] = []
         self.finish: str | None = None
         seed = f"{options.seed}:{options.rank}"
         self.sampler = Sampler(prompt.config, prompt.source, len(prompt.ids), prompt.budget, seed)
@@ -63,7 +63,7 @@ class Continuation:
         end = self._end(searched)
         text, self._given = self._text[self._given : end], end
         # Clients drop a special token, so one that brings text that was held back does not count as one.
-        self.tokens.append(Token(self._row, token, text, logprob, token in self._specials and not text))
+        self.tokens.append(GeneratedToken(self._row, token, text, logprob, token in self._specials and not text))
 
     def _end(self, searched: int) -> int:
         """How much of the text may be given out."""

@@ -9,22 +9,26 @@ from typing import Any
 import torch
 
 from safeserve.checkpoint.folder import Checkpoint
-from safeserve.core import task_names
-from safeserve.core.jobs import Job, Limits
+from safeserve.core import modes, task_names
+from safeserve.core.jobs import Job
+from safeserve.core.layouts import ENCODER_LAYOUTS, SINGLE
+from safeserve.core.options import EncoderOptions
 from safeserve.core.settings import Settings
+from safeserve.core.tolerances import FLOAT32, SIXTEEN_BITS, Deviation
 from safeserve.diagnostics import catalogue, remedies
-from safeserve.engine import heartbeat, memory, precision, probing
+from safeserve.engine import heartbeat, memory, probing
 from safeserve.engine.encoder.packing import NARROWEST, Packer
 from safeserve.engine.encoder.probe import Probe
 from safeserve.engine.encoder.runner import Runner
 from safeserve.engine.encoder.scheduler import Scheduler
-from safeserve.engine.interface import Setup, Workload
+from safeserve.engine.heartbeat import Beat
+from safeserve.engine.interface import LoadedModel, Setup
 from safeserve.engine.kernels import activation, attention, quantize
-from safeserve.engine.modes import Aot, Mode
-from safeserve.engine.precision import EXACT, ROUNDED, Error
-from safeserve.ipc.messages import PrecisionTrial, Traits
-from safeserve.models.tokenizer import Tokens
-from safeserve.tasks.base import LAYOUTS, SINGLE, Task
+from safeserve.engine.modes import Eager, Mode
+from safeserve.engine.precision import PrecisionChooser
+from safeserve.ipc.messages import ModelInfo, PrecisionTrial
+from safeserve.models.tokenizer import Encoding
+from safeserve.tasks.base import Task
 from safeserve.tasks.classification import SequenceClassification
 from safeserve.tasks.embedding import Embedder
 from safeserve.tasks.fill_mask import FillMask
@@ -33,78 +37,120 @@ from safeserve.tasks.setfit.task import SetFit
 from safeserve.tasks.token_classification import TokenClassification
 
 _CACHED_TOKENS = 256  # for each thread: a layer's tensors then stay near the core
-_TASKS: dict[str, Callable[[Checkpoint, Settings], Task]] = {
+_TASKS: dict[str, Callable[[Checkpoint, Settings], Task[Any]]] = {
     task_names.CLASSIFICATION: SequenceClassification,
     task_names.EMBEDDING: lambda checkpoint, _: Embedder(checkpoint),
-    task_names.TAGGING: TokenClassification,
-    task_names.ANSWERING: QuestionAnswering,
-    task_names.FILLING: FillMask,
+    task_names.TOKEN_CLASSIFICATION: TokenClassification,
+    task_names.QUESTION_ANSWERING: QuestionAnswering,
+    task_names.FILL_MASK: FillMask,
 }
 
 
-class Encoder(Workload):
+class EncoderModel(LoadedModel):
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._task = self._load()
-        longest = self._task.prepare.bounds.max_tokens
-        if setup.traits is None:
-            self._probe = Probe(self._task, setup.device, [longest], rounds=1)
-            self.traits = self._decide()
+        self._layout = SINGLE
+        self.state = []
+
+    def decide(self, chooser: PrecisionChooser) -> ModelInfo:
+        settings, device, model = self._setup.settings, self._setup.device, self._task.model
+        self._probe = Probe(self._task, device, [self._task.tokenizer.bounds.max_tokens], rounds=1)
+        weights = sum(tensor.numel() * tensor.element_size() for tensor in model.parameters())
+        suits_kernels, warnings = quantize.suits_kernels(model, device), list(self._task.warnings)
+        del model  # A precision that fails loads the weights again, and these have to be freed first.
+        rounding, chosen = self._choose_layout(warnings), settings.precision
+        trials: list[PrecisionTrial] = []
+        if chosen in ("auto", *quantize.INTEGERS):
+            passed, trials = chooser.choose(self, self._automatic_precisions(suits_kernels))
+            chosen, rounding = (passed.precision, passed.deviation) if passed else ("float32", rounding)
+            warnings += chooser.warnings(trials, chosen)
+        elif chosen != "float32" and not (rounding := self.lower(chosen)).within(SIXTEEN_BITS):
+            warnings.append(f"{chosen} {rounding}, which is more than precision=auto would accept.")
+        task = self._task
+        name = self._setup.checkpoint.task if settings.task == "auto" else settings.task
+        self.network = task.network(self._layout)
+        self.info = ModelInfo(
+            task=name,
+            also=[each for each in (task_names.kind(name), *task.also) if each != name],
+            precision=chosen,
+            precisions=trials,
+            layout=self._layout,
+            max_tokens=task.tokenizer.bounds.max_tokens,
+            labels=list(task.labels),
+            dimensions=task.dimensions,
+            trial=Job([task.trial[0]], [task.trial[1]]),
+            warnings=warnings,
+            memory=weights,
+            rounding=rounding,
+            kernels=self._kernels_for(chosen, suits_kernels),
+        )
+        return self.info
+
+    def follow(self, info: ModelInfo, mode: str) -> None:
+        self.info, self._layout, device = info, info.layout, self._setup.device
+        if mode == modes.EAGER:  # Requests are waiting, and the first engine has already probed the longest text.
+            self._probe = Probe(self._task, device, [], rounds=1)
+        elif modes.is_bucketed(mode, device.name):
+            self._probe = Probe(self._task, device, self._packer().widths())
         else:
-            self.traits, self._layout = setup.traits, setup.traits.layout
-            if setup.trying:
-                self._probe = Probe(self._task, setup.device, self._packer().widths() if setup.bucketed else [longest])
-            else:  # Requests are waiting, and the first engine has already probed the longest text.
-                self._probe = Probe(self._task, setup.device, [], rounds=1)
-            self._convert(self.traits.precision)
-        self.eager = self._eager()
-        self.network, self.state = self.eager.forward, []
+            self._probe = Probe(self._task, device, [info.max_tokens])
+        self._convert(info.precision)
+        self.network = self._task.network(self._layout)
 
     @property
     def slowest_step(self) -> float:
         return self._probe.slowest_step
 
-    def prove(self, mode: Mode | None, thorough: bool = False) -> None:
-        self._probe.check(self._runner(mode), self._allowed(), thorough)
+    def prove(self, mode: Mode, thorough: bool = False) -> None:
+        self._probe.check(self.runner(mode), self._allowed(), thorough)
 
-    def loads(self, mode: Mode | None) -> list[Callable[[], object]]:
-        return self._probe.loads(self._runner(mode))
+    def timed_calls(self, mode: Mode) -> list[Callable[[], object]]:
+        return self._probe.timed_calls(self.runner(mode))
 
     def export(self) -> Any:
-        texts, packer = self._probe.typical(), self.eager.packer
-        grid = self.eager.lay_out(texts, next(packer.arrange([len(text.ids) for text in texts]))).grid
+        texts, eager = self._probe.typical(), self._eager()
+        packer = eager.packer
+        grid = eager.lay_out(texts, next(packer.arrange([len(text.ids) for text in texts]))).grid
         rows = torch.export.Dim("rows", min=1, max=max(2, packer.most_rows(2)))
         width = torch.export.Dim("width", min=2 if packer.layout == SINGLE else NARROWEST, max=packer.max_tokens)
-        module: Any = self.network
-        self.lay_in_panels(module)
+        module = self._task.network(self._layout)
+        self._use_kernels(module)
         with contextlib.ExitStack() as substitutes:
-            if self.traits.kernel:
+            if self.info.kernels:
                 substitutes.enter_context(attention.SkipMasked())
-            if self.traits.precision in quantize.INTEGERS:
+            if self.info.precision in quantize.INTEGERS:
                 substitutes.enter_context(activation.PolynomialGelu())
             return torch.export.export(module, (grid,), dynamic_shapes=({1: rows, 2: width},), strict=False)
 
-    def scheduler(self, mode: Mode | None, beat: Callable[[], None]) -> Scheduler:
-        runner = dataclasses.replace(self._runner(mode), beat=beat)
-        if mode is None:
+    def scheduler(self, mode: Mode, beat: Beat) -> Scheduler:
+        runner = dataclasses.replace(self.runner(mode), beat=beat)
+        if not mode.compiled:
             heartbeat.between_layers(self._task.model, beat)
-        if isinstance(mode, Aot) and self.traits.precision != "int8":  # It holds its own weights.
+        if mode.exported and self.info.precision != "int8":  # With int8 it may still call into the model's layers.
             del self._task.model
-        return Scheduler(runner, mode is None, beat, self._setup.settings)
+        return Scheduler(runner, beat, self._setup.settings)
 
-    def lower(self, precision: str) -> Error:
+    def runner(self, mode: Mode) -> Runner:
+        packer = dataclasses.replace(self._packer(), bucketed=mode.bucketed)
+        if mode.exported and self._skips_masked:
+            budget = self._setup.settings.batch_tokens or min(packer.budget, _CACHED_TOKENS * torch.get_num_threads())
+            packer = dataclasses.replace(packer, budget=budget, row_width=_CACHED_TOKENS)
+        return Runner(self._task, self._setup.device, packer, mode)
+
+    def lower(self, precision: str) -> Deviation:
         self._convert(precision)
         return self._probe.check(self._eager(), None)
 
     def seconds(self) -> list[float]:
         # Only the batch counts: a lone text in eager mode measures Python, at any precision.
-        return probing.race(self._probe.loads(self._eager())[1:])[0]
+        return probing.race(self._probe.timed_calls(self._eager())[1:])[0]
 
     def restore(self) -> None:
         self._task.model = None  # frees the old weights first
         self._task = self._load()
 
-    def _load(self) -> Task:
+    def _load(self) -> Task[Any]:
         checkpoint = self._setup.checkpoint
         task = SetFit(checkpoint) if checkpoint.head else _TASKS[checkpoint.task](checkpoint, self._setup.settings)
         task.model.to(self._setup.device.target)
@@ -115,89 +161,55 @@ class Encoder(Workload):
         """In place, so the probe's float32 references have to be taken first. Integers leave the head alone."""
         model = self._task.model
         if precision == "int16":
-            self.load_kernel()
+            self.load_kernels()
         part = model.base_model if precision in quantize.INTEGERS else model
-        quantize.convert(part, precision, self._setup.device, self._read)
+        quantize.convert(part, precision, self._setup.device, self._calibrate)
 
-    def _read(self, text: str) -> None:
-        self._eager()([each for each in self._task.prepare([text], Limits()) if isinstance(each, Tokens)])
+    def _calibrate(self, text: str) -> None:
+        self._eager()([each for each in self._task.tokenizer([text], EncoderOptions()) if isinstance(each, Encoding)])
 
     def _packer(self) -> Packer:
         budget = self._setup.settings.batch_tokens or self._setup.device.batch_tokens
-        return Packer(self._layout, self._task.prepare.bounds.max_tokens, budget)
+        return Packer(self._layout, self._task.tokenizer.bounds.max_tokens, budget)
 
     def _eager(self) -> Runner:
-        return Runner(self._task, self._setup.device, self._packer(), self._task.network(self._layout))
-
-    def _runner(self, mode: Mode | None) -> Runner:
-        if mode is None:
-            return self.eager
-        packer = dataclasses.replace(self.eager.packer, bucketed=self._setup.bucketed)
-        if isinstance(mode, Aot) and self._skips_masked:
-            budget = self._setup.settings.batch_tokens or min(packer.budget, _CACHED_TOKENS * torch.get_num_threads())
-            packer = dataclasses.replace(packer, budget=budget, row_width=_CACHED_TOKENS)
-        return dataclasses.replace(self.eager, packer=packer, forward=mode)
+        return self.runner(Eager(self._task.network(self._layout)))
 
     @functools.cached_property
     def _skips_masked(self) -> bool:
         """Whether the export has our attention. Then a wide row costs no more than its texts, and needs no padding."""
-        if not self.traits.kernel:
+        if not self.info.kernels:
             return False
         with attention.SkipMasked() as seen:
-            self.eager(self._probe.typical()[:3])
+            self._eager()(self._probe.typical()[:3])
         return seen.taken
 
-    def _allowed(self) -> Error:
-        if self.traits.precision == "float32":
-            return EXACT
-        if (rounding := Error(*self.traits.rounding)).within(ROUNDED):
-            return ROUNDED
+    def _allowed(self) -> Deviation:
+        rounding = self.info.rounding
+        if self.info.precision == "float32":
+            return FLOAT32
+        if rounding.within(SIXTEEN_BITS):
+            return SIXTEEN_BITS
         # The user chose a precision that is further off. A mode may not make it much worse.
-        return Error(max(ROUNDED.vectors, 2 * rounding.vectors), max(ROUNDED.scores, 2 * rounding.scores))
+        return Deviation(max(SIXTEEN_BITS.vectors, 2 * rounding.vectors), max(SIXTEEN_BITS.scores, 2 * rounding.scores))
 
-    def _decide(self) -> Traits:
-        settings, device, model = self._setup.settings, self._setup.device, self._task.model
-        weights = sum(tensor.numel() * tensor.element_size() for tensor in model.parameters())
-        suits_kernel, warnings = quantize.suits_kernel(model, device), list(self._task.warnings)
+    def _automatic_precisions(self, suits_kernels: bool) -> list[str]:
+        device = self._setup.device
         # A tiny model gains nothing on a CPU, so noise would choose, and differently at each start.
-        may_round = self._task.smooth and not (device.name == "cpu" and quantize.is_tiny(model))
-        del model
-        rounding, chosen = self._choose_layout(warnings), settings.precision
-        trials: list[PrecisionTrial] = []
-        if chosen in ("auto", *quantize.INTEGERS):
-            native, int16 = device.lower_precisions(), ["int16"] * suits_kernel
-            # Without matrix units both do two products in a lane, and int16 is the more exact and has our kernels.
-            automatic = native + int16 if device.has_matrix_units else int16 + native
-            passed, trials = precision.choose(self, self._setup, automatic * may_round)
-            chosen = passed.precision if passed else "float32"
-            rounding = Error(passed.error or 0, passed.score_error or 0) if passed else rounding
-            warnings += precision.warnings(trials, settings.precision, chosen)
-        elif chosen != "float32" and not (rounding := self.lower(chosen)).within(ROUNDED):
-            warnings.append(f"{chosen} {rounding}, which is more than precision=auto would accept.")
-        task = self._task
-        name = self._setup.checkpoint.task if settings.task == "auto" else settings.task
-        return Traits(
-            task=name,
-            also=[each for each in (task_names.kind(name), *task.also) if each != name],
-            precision=chosen,
-            precisions=trials,
-            layout=self._layout,
-            max_tokens=task.prepare.bounds.max_tokens,
-            labels=list(task.labels),
-            dimensions=task.dimensions,
-            trial=Job([task.trial[0]], [task.trial[1]]),
-            warnings=warnings,
-            memory=weights,
-            rounding=rounding[:],
-            kernel=self.kernel_for(chosen, suits_kernel),
-        )
+        if not self._task.smooth or (device.name == "cpu" and quantize.is_tiny(self._task.model)):
+            return []
+        native = device.lower_precisions()
+        if not suits_kernels:
+            return native
+        # Without matrix units the two are equally fast, and int16 is the more exact.
+        return [*native, "int16"] if device.has_matrix_units else ["int16", *native]
 
-    def _choose_layout(self, warnings: list[str]) -> Error:
+    def _choose_layout(self, warnings: list[str]) -> Deviation:
         """The densest layout that gives the stock model's numbers. Adds to `warnings`."""
-        for layout in LAYOUTS[:-1]:
+        for layout in ENCODER_LAYOUTS[:-1]:
             self._layout = layout
             try:
-                return self._probe.check(self._eager(), EXACT)
+                return self._probe.check(self._eager(), FLOAT32)
             except Exception as error:  # An architecture that cannot take a block mask may say so in any way at all.
                 if not self._setup.device.usable():
                     raise
@@ -205,5 +217,5 @@ class Encoder(Workload):
                     cause = f"The {layout} layout ran out of memory in its probe, so a slower one is used."
                     warnings.append(f"{cause} {remedies.MORE_MEMORY}")
             self._setup.device.release_memory()
-        self._layout = LAYOUTS[-1]
-        return self._probe.check(self._eager(), EXACT)
+        self._layout = ENCODER_LAYOUTS[-1]
+        return self._probe.check(self._eager(), FLOAT32)

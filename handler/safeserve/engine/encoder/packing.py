@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from safeserve.tasks.base import PACKED, SINGLE
+from safeserve.core.layouts import PACKED, SINGLE
 
 NARROWEST = 3  # Compilers treat a size of 1 as a case of its own, and BART shifts its row by one.
 _SMALLEST_BUCKET = 16

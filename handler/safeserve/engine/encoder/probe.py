@@ -10,32 +10,33 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from safeserve.core.errors import RequestError, StartError
-from safeserve.core.jobs import Limits
+from safeserve.core.errors import FatalError, RequestError
+from safeserve.core.layouts import SINGLE
+from safeserve.core.options import EncoderOptions
+from safeserve.core.tolerances import NO_DEVIATION, Deviation
 from safeserve.engine import probing
 from safeserve.engine.device import Device
 from safeserve.engine.encoder.packing import Arrangement
 from safeserve.engine.encoder.runner import Runner
-from safeserve.engine.precision import Error
-from safeserve.models.tokenizer import Tokens
-from safeserve.tasks.base import SINGLE, Task
+from safeserve.models.tokenizer import Encoding
+from safeserve.tasks.base import Task
 
 _SHORT = (5, 9, 12, 13, 17, 24, 33)
 _WIDEST = 8192  # Of a vector for each token that is larger, as a vocabulary is, only two are kept.
 
 
 class Sample(NamedTuple):
-    tokens: Tokens
+    tokens: Encoding
     vectors: NDArray[Any]
 
 
 class Probe:
     """Made while the model is still in float32, because the references come from it."""
 
-    def __init__(self, task: Task, device: Device, lengths: list[int], rounds: int = probing.ROUNDS) -> None:
+    def __init__(self, task: Task[Any], device: Device, lengths: list[int], rounds: int = probing.ROUNDS) -> None:
         self._rounds = rounds
         self.slowest_step = 0.0
-        lengths = sorted({min(length, task.prepare.bounds.max_tokens) for length in (0, *_SHORT, *lengths)})
+        lengths = sorted({min(length, task.tokenizer.bounds.max_tokens) for length in (0, *_SHORT, *lengths)})
         self._samples = {
             length: [_sample(task, device, length, seed) for seed in range(rounds if length <= 512 else 1)]
             for length in lengths
@@ -53,7 +54,7 @@ class Probe:
         lengths = itertools.cycle(self._short[1:] or self._short)
         return list(itertools.islice(lengths, max(2, tokens // 16)))
 
-    def typical(self) -> list[Tokens]:
+    def typical(self) -> list[Encoding]:
         return [sample.tokens for sample in self._take(self._mixed(256), 0)]
 
     def _cases(self, runner: Runner, thorough: bool) -> Iterator[tuple[list[int], Arrangement | None]]:
@@ -72,31 +73,31 @@ class Probe:
             if longest <= 512:
                 yield [longest, longest, *self._short], None
 
-    def check(self, runner: Runner, allowed: Error | None, thorough: bool = False) -> Error:
+    def check(self, runner: Runner, allowed: Deviation | None, thorough: bool = False) -> Deviation:
         """Returns the largest error seen. With `allowed` None, it only measures."""
-        worst = Error(0.0, 0.0)
+        worst = NO_DEVIATION
         for lengths, arrangement in self._cases(runner, thorough):
             # The large cases are there for their shapes; on CUDA graphs the buckets have had every round.
             for turn in range(self._rounds if arrangement or sum(lengths) <= 512 else 1):
                 samples = self._take(lengths, turn)
                 tokens = [sample.tokens for sample in samples]
-                where = f"{len(tokens)} text{'s' * (len(tokens) > 1)} of up to {max(len(t.ids) for t in tokens)} tokens"
+                where = f"{probing.counted(len(tokens), 'text')} of up to {max(len(t.ids) for t in tokens)} tokens"
                 work = (
                     functools.partial(runner.run, tokens, arrangement)
                     if arrangement
                     else functools.partial(runner, tokens)
                 )
                 started = time.perf_counter()
-                vectors = probing.run_compiled(runner.forward, where, work)
+                vectors = probing.run_compiled(runner.mode, where, work)
                 self.slowest_step = max(self.slowest_step, time.perf_counter() - started)
                 error = self._compare(runner.task, vectors, samples)
                 if allowed and not error.within(allowed):
                     how = f"the output differs from the stock model's by {error.vectors:.2%}"
                     raise probing.wrong_numbers(where, f"{how}, and the scores by {error.scores:.2g}")
-                worst = Error(max(worst.vectors, error.vectors), max(worst.scores, error.scores))
+                worst = Deviation(max(worst.vectors, error.vectors), max(worst.scores, error.scores))
         return worst
 
-    def _compare(self, task: Task, found: list[NDArray[Any]], samples: list[Sample]) -> Error:
+    def _compare(self, task: Task[Any], found: list[NDArray[Any]], samples: list[Sample]) -> Deviation:
         """With scores close, a label can differ only on a near-tie."""
         distance = scores = 0.0
         for vectors, (_, expected) in zip(found, samples, strict=True):
@@ -106,20 +107,20 @@ class Probe:
             got, wanted = task.probabilities(vectors), task.probabilities(expected)
             if got is not None and wanted is not None:
                 scores = max(scores, float((np.abs(got - wanted) / np.maximum(np.abs(wanted), 1)).max()))
-        return Error(distance, scores)
+        return Deviation(distance, scores)
 
-    def loads(self, runner: Runner) -> list[Callable[[], object]]:
-        batch = self.typical()
-        loads = [batch[len(batch) // 2 :][:1], batch[: 2 if runner.packer.layout == SINGLE else None]]
-        return [functools.partial(runner, load) for load in loads]
+    def timed_calls(self, runner: Runner) -> list[Callable[[], object]]:
+        texts = self.typical()
+        batch = texts[:2] if runner.packer.layout == SINGLE else texts
+        return [functools.partial(runner, [texts[len(texts) // 2]]), functools.partial(runner, batch)]
 
 
-def _sample(task: Task, device: Device, length: int, seed: int) -> Sample:
-    text, limit = probing.text(length + 1, length * probing.ROUNDS + seed), max(length, task.prepare.min_tokens)
+def _sample(task: Task[Any], device: Device, length: int, seed: int) -> Sample:
+    text, limit = probing.text(length + 1, length * probing.ROUNDS + seed), max(length, task.tokenizer.min_tokens)
     paired = task.pairs and length % 2 and length > _SHORT[0]  # so that the second token type is proven too
-    [tokens] = task.prepare([(probing.text(2, seed), text) if paired else text], Limits(max_tokens=limit))
+    [tokens] = task.tokenizer([(probing.text(2, seed), text) if paired else text], EncoderOptions(max_tokens=limit))
     if isinstance(tokens, RequestError):
-        raise StartError(f"The tokenizer does not fit the model: an ordinary text {tokens.message}")
+        raise FatalError(f"The tokenizer does not fit the model: an ordinary text {tokens.message}")
     inputs = {"input_ids": tokens.ids, "attention_mask": [1] * len(tokens.ids), "token_type_ids": tokens.types}
     with torch.no_grad():
         tensors = {name: torch.tensor([row], device=device.target) for name, row in inputs.items() if row}
@@ -128,5 +129,5 @@ def _sample(task: Task, device: Device, length: int, seed: int) -> Sample:
         picks = sorted({len(vectors) // 2, len(vectors) - 1})
         tokens, vectors = tokens._replace(picks=picks), vectors[picks]
     if not vectors.isfinite().all():
-        raise StartError("The model's output is not finite for an ordinary text. Its weights probably hold NaN.")
+        raise FatalError("The model's output is not finite for an ordinary text. Its weights probably hold NaN.")
     return Sample(tokens, vectors.float().cpu().numpy())

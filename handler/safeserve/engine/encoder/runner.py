@@ -7,22 +7,23 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from safeserve.engine.device import Device, Forward
+from safeserve.engine.device import Device
 from safeserve.engine.encoder.packing import Arrangement, Packer
 from safeserve.engine.heartbeat import Beat
-from safeserve.models.tokenizer import Tokens
+from safeserve.engine.modes import Mode
+from safeserve.models.tokenizer import Encoding
 from safeserve.tasks.base import IDS, POSITIONS, SEGMENTS, TYPES, Batch, Task
 
 
 @dataclass(frozen=True)
 class Runner:
-    task: Task
+    task: Task[Any]
     device: Device
     packer: Packer
-    forward: Forward
+    mode: Mode
     beat: Beat | None = None
 
-    def __call__(self, texts: list[Tokens]) -> list[NDArray[Any]]:
+    def __call__(self, texts: list[Encoding]) -> list[NDArray[Any]]:
         found: dict[int, NDArray[Any]] = {}
         for arrangement in self.packer.arrange([len(text.ids) for text in texts]):
             order = (index for row in arrangement.rows for index in row)
@@ -32,10 +33,10 @@ class Runner:
         return [found[index] for index in range(len(texts))]
 
     @torch.no_grad()
-    def run(self, texts: list[Tokens], arrangement: Arrangement) -> list[NDArray[Any]]:
+    def run(self, texts: list[Encoding], arrangement: Arrangement) -> list[NDArray[Any]]:
         """One forward pass. Each text gets [1, size] or [picks, size], in the arrangement's order."""
         batch = self.lay_out(texts, arrangement)
-        vectors = self.task.vectors(self.forward(batch.grid), batch, self.packer.layout)
+        vectors = self.task.vectors(self.mode(batch.grid), batch, self.packer.layout)
         # Copying waits for the device, so its errors surface here, and frees a buffer that the next pass reuses.
         result = vectors.to("cpu", torch.float32, copy=True).numpy()
         if not np.isfinite(result).all():
@@ -44,14 +45,14 @@ class Runner:
             return np.split(result, np.cumsum(batch.counts.tolist()[:-1], dtype=int))
         return list(result[:, None])
 
-    def lay_out(self, texts: list[Tokens], arrangement: Arrangement) -> Batch:
-        bounds, (rows, width) = self.task.prepare.bounds, arrangement.shape
+    def lay_out(self, texts: list[Encoding], arrangement: Arrangement) -> Batch:
+        bounds, (rows, width) = self.task.tokenizer.bounds, arrangement.shape
         grid = np.zeros((4, rows * width), dtype=np.int64)
         grid[IDS], grid[POSITIONS] = bounds.pad_id, bounds.first_position
         steps, starts, picks = np.arange(width), [], []
         for row, members in enumerate(arrangement.rows):
             start = row * width
-            for text in map(texts.__getitem__, members):
+            for text in (texts[index] for index in members):
                 length = len(text.ids)
                 starts.append(start)
                 picks.append(start + (steps[:length] if text.picks is None else steps[list(text.picks)]))

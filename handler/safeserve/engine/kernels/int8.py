@@ -1,4 +1,4 @@
-"""Linear layers on torch's 8-bit products: oneDNN's on a CPU, and cuBLAS's on a GPU.
+"""Linear layers quantized to 8 bits, which run on oneDNN on a CPU and on cuBLAS on a GPU.
 
 Each output's weights have a scale of their own, and so has each token's input. That is not enough: a few channels of a
 transformer are far larger than the rest. So each channel's mean is moved into the bias, where it stays exact, and its
@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from safeserve.core import machine
 from safeserve.diagnostics.stack import release
-from safeserve.engine.kernels.linear import PanelLinear
+from safeserve.engine.kernels.linear import KernelLinear
 
 _LEAST_ROWS = 17  # cuBLAS takes no fewer
 
@@ -61,7 +61,7 @@ class Int8Linear(torch.nn.Module):
         if not on_gpu and release(torch.__version__) < (2, 2):
             raise NotImplementedError("on a CPU it needs torch 2.2 or later")
         self.outputs, self.number, self.on_gpu = len(weight), number, on_gpu
-        self.laid_out: PanelLinear | None = None
+        self.on_kernels: KernelLinear | None = None
         weight, seen = weight.float(), seen.float()
         spreads, sizes = (seen - seen.mean(0)).abs().amax(0), weight.abs().amax(0)
         # A channel that was quiet in these texts may not be in others, so none is taken for less than the usual.
@@ -70,7 +70,8 @@ class Int8Linear(torch.nn.Module):
         self.register_buffer("means", seen.mean(0))
         self.register_buffer("gains", 1 / balance)
         self.register_buffer("offsets", weight @ self.means + (0 if bias is None else bias))
-        weight = functional.pad(weight * balance, (0, 0, 0, -self.outputs % 8 * on_gpu))
+        padding = -self.outputs % 8 if on_gpu else 0
+        weight = functional.pad(weight * balance, (0, 0, 0, padding))
         # Without VNNI, x86 adds two products in 16 bits, where full weights would overflow.
         flags = set(machine.cpu_flags())
         top = 63 if not on_gpu and "avx2" in flags and not {"avx512_vnni", "avx_vnni"} & flags else 127
@@ -84,17 +85,17 @@ class Int8Linear(torch.nn.Module):
         else:
             self.packed = _Packed(rounded, scales, number)
 
-    def lay_in_panels(self) -> None:
-        """Compiled code reaches oneDNN only through Python, which costs a lone text more than the product does."""
+    def use_kernels(self) -> None:
+        """Compiled code reaches oneDNN only through Python, which costs a lone text more than the arithmetic does."""
         flags = set(machine.cpu_flags())
         # AMX is far faster than the kernel, which has VNNI only at 512 bits.
         if "amx_int8" not in flags and ("avx512_vnni" in flags or "avx_vnni" not in flags):
-            self.laid_out = PanelLinear(self.packed.parts[0].to_dense().T, self.offsets, self.scales)
+            self.on_kernels = KernelLinear(self.packed.parts[0].to_dense().T, self.offsets, self.scales)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = (x.reshape(-1, x.shape[-1]).float() - self.means) * self.gains
-        if self.laid_out:
-            return self.laid_out(rows).to(x.dtype).view(*x.shape[:-1], self.outputs)
+        if self.on_kernels:
+            return self.on_kernels(rows).to(x.dtype).view(*x.shape[:-1], self.outputs)
         low = rows.amin(1, keepdim=True)
         step = (rows.amax(1, keepdim=True) - low).clamp(min=1e-30) / 255
         levels = ((rows - low) / step).round()  # 0 to 255

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from safeserve.cache.store import Verdicts
+from safeserve.cache.store import VerdictStore
 
 SHIMS: dict[Any, list[str]] = {}  # for AOTInductor: the C function behind each operation
 _BUILD_SECONDS = 15  # below the supervisor's patience
@@ -25,7 +25,7 @@ _operations = torch.library.Library("safeserve", "FRAGMENT")
 _loaded: list[ctypes.CDLL] = []
 
 
-def built(verdicts: Verdicts | None) -> bytes:
+def built(verdicts: VerdictStore | None) -> bytes:
     """It is small enough to be kept among the verdicts, whose key covers the compiler and the source."""
     if stored := verdicts and verdicts.read().get("kernel"):
         return base64.b64decode(stored)

@@ -36,7 +36,7 @@ typedef struct {
   const Grid *grids;
   float *out;
   int64_t n, steps, depth;
-} Product;
+} Matmul;
 
 INLINE Words add_products(Words sum, Bits x, Bits w, int depth) {
   if (depth == 1) return (Words)X86(fmadd_ps)((Floats)x, (Floats)w, (Floats)sum);
@@ -103,7 +103,7 @@ INLINE void add_step(Words sums[ROWS][VECTORS], const Step *x, const Step *weigh
 }
 
 // `next` is a part of the following strip's weights. It is fetched meanwhile, `pace` bytes for each step.
-INLINE void tile(const Product *p, int64_t row, int64_t column, const char *next, int64_t pace, int rows, int depth) {
+INLINE void tile(const Matmul *p, int64_t row, int64_t column, const char *next, int64_t pace, int rows, int depth) {
   const int64_t steps = p->steps;
   const Step *x = p->x + row * steps, *weight = p->weight + column * steps;
   Words sums[ROWS][VECTORS] = {0};
@@ -131,7 +131,7 @@ INLINE void tile(const Product *p, int64_t row, int64_t column, const char *next
 #define TILE(rows, depth) tile(p, row, column, next, pace, rows, depth)
 #define CASE(rows) case rows: p->depth == 1 ? TILE(rows, 1) : p->depth == 2 ? TILE(rows, 2) : TILE(rows, 4); break;
 
-static void strip(const Product *p, int64_t row, int64_t end, int64_t column) {
+static void strip(const Matmul *p, int64_t row, int64_t end, int64_t column) {
   // The tiles share the fetching evenly, so that memory is busy for as long as the core is.
   const int64_t tiles = (end - row - 1) / ROWS + 1, sharing = tiles < FETCHING_TILES ? tiles : FETCHING_TILES;
   const int64_t pace = (COLUMNS * sizeof(Step) - 1) / sharing + 1;
@@ -152,7 +152,7 @@ int safeserve_linear(const float *x, const void *weight, const float *columns, f
   Step *rounded = malloc(coarse * (steps * sizeof(Step) + sizeof(Grid)) + 1);
   if (!rounded) return 1;
   Grid *grids = (Grid *)(rounded + coarse * steps);
-  const Product p = {coarse ? rounded : (const Step *)x, weight, columns, columns + padded, columns + 2 * padded, grids, out, n, steps, depth};
+  const Matmul p = {coarse ? rounded : (const Step *)x, weight, columns, columns + padded, columns + 2 * padded, grids, out, n, steps, depth};
   const int64_t blocks = m * steps * sizeof(Step) / BLOCK_BYTES + 1, block = ((m - 1) / blocks / ROWS + 1) * ROWS;
 #pragma omp parallel num_threads(threads)
   {

@@ -1,6 +1,6 @@
-"""Linear layers on panels.c.
+"""Linear layers on linear.c, whose weights are packed once into panels of 16 outputs.
 
-torch has no product of 16-bit integers. They do two multiplications where float32 does one, from half the bytes.
+torch cannot multiply int16 matrices. They take two multiplications an instruction, and half of float32's bytes.
 """
 
 from typing import Any
@@ -29,7 +29,7 @@ _OPERATION = library.operation(
 )
 
 
-class PanelLinear(torch.nn.Module):
+class KernelLinear(torch.nn.Module):
     weight = None  # T5 looks at it
     panels: torch.Tensor
     columns: torch.Tensor
@@ -55,6 +55,6 @@ class PanelLinear(torch.nn.Module):
         return out.view(*x.shape[:-1], self.outputs)
 
 
-def in_int16(weight: torch.Tensor, bias: torch.Tensor | None) -> PanelLinear:
+def in_int16(weight: torch.Tensor, bias: torch.Tensor | None) -> KernelLinear:
     scales = torch.maximum(weight.abs().amax(1) / 32767, weight.norm(dim=1) / 65000).clamp(min=1e-30)
-    return PanelLinear((weight / scales[:, None]).round_().to(torch.int16), bias, scales)
+    return KernelLinear((weight / scales[:, None]).round_().to(torch.int16), bias, scales)

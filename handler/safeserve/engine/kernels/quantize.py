@@ -1,4 +1,4 @@
-"""Puts a loaded model into a precision."""
+"""Converts a loaded model to a precision, by quantizing its linear layers if that is an integer one."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,13 +21,13 @@ _ORDINARY = (
 )
 
 
-def convert(model: torch.nn.Module, precision: str, device: Device, read: Callable[[str], object]) -> None:
+def convert(model: torch.nn.Module, precision: str, device: Device, run_text: Callable[[str], object]) -> None:
     """In place, and for good. An integer precision is that of the linear layers; the rest stays as it is.
 
-    `read` runs the model on a text.
+    `run_text` runs the model on a text, to calibrate int8.
     """
     if precision == "int8":
-        seen = _inputs(model, read)
+        seen = _inputs(model, run_text)
         on_gpu = device.name == "cuda"
         _replace(
             model,
@@ -39,16 +39,16 @@ def convert(model: torch.nn.Module, precision: str, device: Device, read: Callab
         model.to(getattr(torch, precision))
 
 
-def lay_in_panels(model: torch.nn.Module, precision: str) -> None:
+def use_kernels(model: torch.nn.Module, precision: str) -> None:
     """The same numbers, but for the order of the sums."""
     if precision == "float32":
-        _replace(model, lambda old, weight: linear.PanelLinear(weight, old.bias))
+        _replace(model, lambda old, weight: linear.KernelLinear(weight, old.bias))
     for layer in [each for each in model.modules() if isinstance(each, Int8Linear)]:
-        layer.lay_in_panels()
+        layer.use_kernels()
 
 
-def suits_kernel(model: torch.nn.Module, device: Device) -> bool:
-    return device.runs_kernel and sum(weight.numel() for *_, weight in _linears(model)) >= _FEW_WEIGHTS
+def suits_kernels(model: torch.nn.Module, device: Device) -> bool:
+    return device.runs_kernels and sum(weight.numel() for *_, weight in _linears(model)) >= _FEW_WEIGHTS
 
 
 def is_tiny(model: torch.nn.Module) -> bool:
@@ -78,7 +78,7 @@ def _replace(model: torch.nn.Module, make: Callable[[Any, torch.Tensor], torch.n
 
 
 @torch.no_grad()
-def _inputs(model: torch.nn.Module, read: Callable[[str], object]) -> dict[torch.nn.Module, torch.Tensor]:
+def _inputs(model: torch.nn.Module, run_text: Callable[[str], object]) -> dict[torch.nn.Module, torch.Tensor]:
     """What each linear layer is given for ordinary texts, [tokens, inputs]. They are not the texts that judge it."""
     seen: dict[torch.nn.Module, list[torch.Tensor]] = {}
 
@@ -88,7 +88,7 @@ def _inputs(model: torch.nn.Module, read: Callable[[str], object]) -> dict[torch
     hooks = [getattr(parent, name).register_forward_pre_hook(note) for parent, name, _ in _linears(model)]
     try:
         for text in _ORDINARY:
-            read(text)
+            run_text(text)
     finally:
         for hook in hooks:
             hook.remove()

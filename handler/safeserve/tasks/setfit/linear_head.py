@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.tasks.base import sigmoid, softmax
 from safeserve.tasks.scores import Scores
 
@@ -44,10 +44,10 @@ def load_linear(path: Path, size: int) -> Linear:
     with safe_open(str(path), "np") as file:
         described = json.loads((file.metadata() or {}).get("safeserve", "{}"))
         if described.get("format") != FORMAT:
-            raise StartError(
+            raise FatalError(
                 f"{path} has format {described.get('format')}, and this safeserve reads {FORMAT}. Upgrade."
             )
         head = Linear(file.get_tensor("weight"), file.get_tensor("bias"), described["link"], described["classes"])
     if head.weight.shape[1] != size:
-        raise StartError(f"{path} takes vectors of {head.weight.shape[1]} numbers, and the body gives {size}.")
+        raise FatalError(f"{path} takes vectors of {head.weight.shape[1]} numbers, and the body gives {size}.")
     return head

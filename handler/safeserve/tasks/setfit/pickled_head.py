@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression
 
-from safeserve.core.errors import StartError
+from safeserve.core.errors import FatalError
 from safeserve.diagnostics.catalogue import describe
 from safeserve.tasks.base import sigmoid, softmax
 from safeserve.tasks.scores import Scores
@@ -69,7 +69,7 @@ def load_head(path: Path, size: int) -> Head:
         except Exception as error:
             skew = _version_skew(caught)
             remedy = f"It {skew}; install that version." if skew else "Save the trained model again."
-            raise StartError(f"{path} cannot predict ({describe(error).splitlines()[0]}). {remedy}") from None
+            raise FatalError(f"{path} cannot predict ({describe(error).splitlines()[0]}). {remedy}") from None
         skew = _version_skew(caught)
     return Head(score, classes, [f"{path.name} {skew}. A trial prediction worked."] if skew else [])
 

@@ -9,17 +9,23 @@ from numpy.typing import NDArray
 
 from safeserve.checkpoint.files import read_config
 from safeserve.checkpoint.folder import LINEAR_HEAD, SETFIT_HEAD, Checkpoint
-from safeserve.core.errors import Kind, RequestError, StartError
-from safeserve.core.jobs import Options, Prediction
-from safeserve.tasks.base import TRIAL, Reading
+from safeserve.core.errors import FatalError, Kind, RequestError
+from safeserve.core.jobs import (
+    LabelScores,
+    Text,
+    expect,
+    expect_all,
+)
+from safeserve.core.options import ClassifyOptions, EncoderOptions
+from safeserve.tasks.base import TRIAL, TokenizedInput
 from safeserve.tasks.embedding import Embedder
-from safeserve.tasks.scores import Scores, predictions
+from safeserve.tasks.scores import Scores, top_labels
 from safeserve.tasks.setfit.linear_head import Linear, load_linear
 
 
 class SetFit(Embedder):
     also = ()
-    trial = (TRIAL, Options())
+    trial = (TRIAL, ClassifyOptions())
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -44,17 +50,25 @@ class SetFit(Embedder):
         """A tree or a vote may jump at the last bit of a right vector, so only the vectors are compared."""
         return self.head(vectors).values if self.smooth else None
 
-    def read(self, texts: Sequence[Any], options: Any) -> list[Reading | RequestError]:
-        if not isinstance(options, Options) or not all(isinstance(text, str) for text in texts):
+    def tokenize(
+        self, texts: Sequence[Text], options: EncoderOptions
+    ) -> list[TokenizedInput[EncoderOptions] | RequestError]:
+        if not isinstance(options, ClassifyOptions) or not all(isinstance(text, str) for text in texts):
             message = "SetFit classifies single texts: pairs, ranking and candidate_labels need another kind of model."
             raise RequestError(Kind.NOT_SUPPORTED, message)
         if options.function:
             message = "function_to_apply does not apply to SetFit, whose head gives its own scores. Leave it out."
             raise RequestError(Kind.INVALID_PARAMETER, message)
-        return self.prompted(texts, options, self._default_prompt)
+        return self.prompted(expect_all(str, texts), options, self._default_prompt)
 
-    def finish(self, readings: list[Reading], vectors: list[list[NDArray[Any]]]) -> list[Prediction]:
-        return predictions(readings, lambda _: self.head(np.concatenate([each for [each] in vectors])), self.labels)
+    def finish(
+        self, inputs: list[TokenizedInput[EncoderOptions]], vectors: list[list[NDArray[Any]]]
+    ) -> list[LabelScores]:
+        scores = self.head(np.concatenate([each for [each] in vectors]))
+        return [
+            top_labels(values, int(best), self.labels, expect(ClassifyOptions, tokenized.options), tokenized.truncated)
+            for tokenized, values, best in zip(inputs, scores.values, scores.best, strict=True)
+        ]
 
 
 def _name_classes(classes: list[Any], labels: list[Any] | None) -> list[str]:
@@ -62,7 +76,7 @@ def _name_classes(classes: list[Any], labels: list[Any] | None) -> list[str]:
     if not labels or any(isinstance(each, str) for each in classes):
         return [str(each) for each in classes]
     if not all(0 <= int(each) < len(labels) for each in classes):
-        raise StartError(
+        raise FatalError(
             f"config_setfit.json has {len(labels)} labels, and the head predicts classes {min(classes)} to "
             f"{max(classes)}. List one label for each class from 0, or set labels to null."
         )

@@ -1,10 +1,18 @@
 """The bodies that are known by their keys, whatever the profile: reranking, pairs, similarity, OpenAI's embeddings."""
 
 import dataclasses
+from types import UnionType
 from typing import Any, NamedTuple
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.jobs import Answering, Embedding, Entailment, Options, Ranking
+from safeserve.core.options import (
+    ClassifyOptions,
+    EmbedOptions,
+    EncoderOptions,
+    QuestionOptions,
+    RankOptions,
+    ZeroShotOptions,
+)
 from safeserve.wire.message import Record
 
 # A dialect is named for the key that holds its texts.
@@ -22,23 +30,23 @@ def split(body: dict[str, Any], default: Record) -> Split | None:
     keys = ("inputs",) if inner is not body else ()
     if "source_sentence" in inner:
         sentences, rest = _list(inner, SIMILARITY), _rest(body, inner, keys, "source_sentence", SIMILARITY)
-        record = _as(default, SIMILARITY, "Similarity", Embedding, Embedding(pooled=True, normalize=True))
+        record = _as(default, SIMILARITY, "Similarity", EmbedOptions, EmbedOptions(pooled=True, normalize=True))
         return Split([*sentences, inner["source_sentence"]], rest, record)
     if "query" in body and DOCUMENTS in body and "inputs" not in body:
         return _documents(body, default)
     if "query" in inner and RERANK in inner:
         pairs = _with_query(inner["query"], _list(inner, RERANK))
-        record = _as(default, RERANK, "Reranking", Options | Entailment, Ranking(raw_scores=False))
+        record = _as(default, RERANK, "Reranking", ClassifyOptions | ZeroShotOptions, RankOptions(raw_scores=False))
         return Split(pairs, _rest(body, inner, keys, "query", RERANK), record)
     if "inputs" in body:
         return None
     if PAIRS in body:
-        record = _as(default, PAIRS, "Scoring pairs", Options | Entailment, Ranking())
+        record = _as(default, PAIRS, "Scoring pairs", ClassifyOptions | ZeroShotOptions, RankOptions())
         return Split(_list(body, PAIRS), _rest(body, body, (), PAIRS), record)
-    if OPENAI in body and isinstance(default.options, Embedding):
-        record = _named(_as(default, OPENAI, "", Embedding, Embedding(pooled=True, normalize=True)), body)
+    if OPENAI in body and isinstance(default.options, EmbedOptions):
+        record = _named(_as(default, OPENAI, "", EmbedOptions, EmbedOptions(pooled=True, normalize=True)), body)
         return Split(body[OPENAI], _rest(body, body, (), OPENAI, "model", "user"), record)
-    if "question" in body and isinstance(default.options, Answering):
+    if "question" in body and isinstance(default.options, QuestionOptions):
         asked = {key: body[key] for key in ("question", "context") if key in body}
         return Split(asked, _rest(body, body, (), *asked, "target"), default)
     return None
@@ -46,7 +54,7 @@ def split(body: dict[str, Any], default: Record) -> Split | None:
 
 def _documents(body: dict[str, Any], default: Record) -> Split:
     """Cohere's and Jina's reranking, where a document is a text or {"text": ...}."""
-    record = _as(default, DOCUMENTS, "Reranking", Options | Entailment, Ranking(raw_scores=False))
+    record = _as(default, DOCUMENTS, "Reranking", ClassifyOptions | ZeroShotOptions, RankOptions(raw_scores=False))
     texts = [each["text"] if isinstance(each, dict) and "text" in each else each for each in _list(body, DOCUMENTS)]
     rest = _rest(body, body, (), "query", DOCUMENTS, "model", "user")
     if rest.pop("rank_fields", None) not in (None, ["text"]):
@@ -68,9 +76,9 @@ def _named(record: Record, body: dict[str, Any]) -> Record:
     return record._replace(style=dataclasses.replace(record.style, model=model))
 
 
-def _as(default: Record, dialect: str, what: str, needs: Any, options: Any) -> Record:
+def _as(default: Record, dialect: str, what: str, needs: type | UnionType, options: EncoderOptions) -> Record:
     if not isinstance(default.options, needs):
-        model = "an embedding model" if needs is Embedding else "a cross-encoder"
+        model = "an embedding model" if needs is EmbedOptions else "a cross-encoder"
         raise RequestError(Kind.NOT_SUPPORTED, f"{what} needs {model}, and this is not one.")
     options = dataclasses.replace(options, truncate=default.options.truncate)
     return default._replace(options=options, style=dataclasses.replace(default.style, dialect=dialect))

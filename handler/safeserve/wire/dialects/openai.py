@@ -1,13 +1,13 @@
 """OpenAI's completion and chat bodies, and their replies."""
 
 import dataclasses
-import json
 import time
 from typing import Any
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.jobs import Completion, Token
-from safeserve.wire.formats.media import mend
+from safeserve.core.jobs import Chat, ChatMessage, Completion, GeneratedToken, expect
+from safeserve.core.options import SamplingParams
+from safeserve.wire.formats.media import replace_lone_surrogates
 from safeserve.wire.message import Record
 from safeserve.wire.params.checks import flag
 
@@ -29,18 +29,18 @@ def split(body: dict[str, Any], default: Record) -> tuple[Any, dict[str, Any], R
     style = dataclasses.replace(
         default.style, dialect=key, with_prompt=False, details=bool(flag(options, "include_usage")), model=model
     )
-    decoding = dataclasses.replace(default.options, keep_stop=False, chat=key == "messages")
+    params = dataclasses.replace(expect(SamplingParams, default.options), keep_stop=False)
     prompts = _chat(body[key]) if key == "messages" else body[key]
-    return prompts, given, default._replace(options=decoding, style=style)
+    return prompts, given, default._replace(options=params, style=style)
 
 
-def _chat(messages: Any) -> str:
+def _chat(messages: Any) -> Chat:
     if not isinstance(messages, list) or not messages:
         raise RequestError(Kind.INVALID_INPUT, 'messages must be like [{"role": "user", "content": "Hi"}].', messages)
     if len(messages) > _MOST_MESSAGES:
         problem = f"The chat has {len(messages):,} messages; the limit is {_MOST_MESSAGES:,}. Leave the oldest out."
         raise RequestError(Kind.TOO_LARGE, problem)
-    turns = []
+    turns: list[ChatMessage] = []
     for place, message in enumerate(messages):
         role, content = (message.get("role"), message.get("content")) if isinstance(message, dict) else (None, None)
         if not isinstance(role, str) or role not in _ROLES:
@@ -51,12 +51,12 @@ def _chat(messages: Any) -> str:
             content = "\n".join(part["text"] for part in content)
         if not isinstance(content, str):
             raise RequestError(Kind.INVALID_INPUT, f"messages[{place}].content must be text.", content)
-        turns.append({"role": _ROLES[role], "content": mend(content)})
-    return json.dumps(turns, ensure_ascii=False)
+        turns.append({"role": _ROLES[role], "content": replace_lone_surrogates(content)})
+    return Chat(turns)
 
 
 def reply(record: Record, texts: list[str], completions: list[Completion], request_id: str) -> dict[str, Any]:
-    chat = record.options.chat
+    chat = record.style.dialect == "messages"
     choices = [
         _choice(place, {"message": {"role": "assistant", "content": text}} if chat else {"text": text}, completion)
         for place, (text, completion) in enumerate(zip(texts, completions, strict=True))
@@ -67,19 +67,18 @@ def reply(record: Record, texts: list[str], completions: list[Completion], reque
     )
 
 
-def events(record: Record, tokens: list[Token], seen: int, done: Completion | None, request_id: str) -> list[Any]:
-    chat = record.options.chat
+def events(
+    record: Record, tokens: list[GeneratedToken], seen: int, done: Completion | None, request_id: str
+) -> list[Any]:
+    chat = record.style.dialect == "messages"
     kind = "chat.completion.chunk" if chat else "text_completion"
 
     def chunk(text: str, first: bool = False, completion: Completion | None = None) -> dict[str, Any]:
-        piece = (
-            {"delta": {"role": "assistant"} | {"content": text} if first else {"content": text}}
-            if chat
-            else {"text": text}
-        )
+        delta = {"role": "assistant", "content": text} if first else {"content": text}
+        piece: dict[str, Any] = {"delta": delta} if chat else {"text": text}
         return _envelope(record, kind, request_id, [_choice(0, piece, completion)])
 
-    found = [] if seen else [chunk(record.texts[0] * record.style.with_prompt, first=True)]
+    found = [] if seen else [chunk(record.echo(0), first=True)]
     found += [chunk(token.text) for token in tokens if token.text]
     if done:
         found.append(chunk("", completion=done) | _warnings([done]))

@@ -1,13 +1,22 @@
 """Whose replies a caller expects, and the defaults that follow. Some identical requests need different replies."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from safeserve.core import task_names
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.jobs import Answering, Decoding, Embedding, Entailment, Filling, Options, Tagging
+from safeserve.core.options import (
+    ClassifyOptions,
+    EmbedOptions,
+    EncoderOptions,
+    EntityOptions,
+    FillMaskOptions,
+    QuestionOptions,
+    SamplingParams,
+    ZeroShotOptions,
+)
 from safeserve.core.settings import PROFILES, Settings
 from safeserve.wire.message import Record, Style
 
@@ -37,21 +46,23 @@ def is_openai_client(headers: Mapping[str, str]) -> bool:
 
 @functools.lru_cache(maxsize=16)
 def default_record(settings: Settings, task: str, profile: str) -> Record:
-    limits: dict[str, Any] = {"truncate": settings.truncate}
-    if task_names.generates(task):
-        key = {"summarization": "summary_text", "translation": "translation_text"}.get(task.partition("_")[0])
-        causal = task == task_names.CAUSAL
-        style = Style(key=key or "generated_text", nested=causal, with_prompt=causal, profile=profile)
-        return Record([], Decoding(**limits), style=style)
+    if not task_names.generates(task):
+        options = dataclasses.replace(_default_options(task, profile), truncate=settings.truncate)
+        return Record([], options, style=Style(profile=profile))
+    key = {"summarization": "summary_text", "translation": "translation_text"}.get(task.partition("_")[0])
+    causal = task == task_names.CAUSAL
+    style = Style(key=key or "generated_text", nested=causal, with_prompt=causal, profile=profile)
+    return Record([], SamplingParams(truncate=settings.truncate), style=style)
+
+
+def _default_options(task: str, profile: str) -> EncoderOptions:
+    if task == task_names.ZERO_SHOT:
+        return ZeroShotOptions()
     hosted = profile in (HUB, OLD_HUB, TEI)
-    options = {
-        task_names.CLASSIFICATION: lambda: (
-            Options(top_k=None, best_only=False, **limits) if hosted else Options(**limits)
-        ),
-        task_names.ZERO_SHOT: lambda: Entailment(**limits),
-        task_names.EMBEDDING: lambda: Embedding(pooled=hosted, normalize=profile == TEI, **limits),
-        task_names.TAGGING: lambda: Tagging(**limits),
-        task_names.ANSWERING: lambda: Answering(**limits),
-        task_names.FILLING: lambda: Filling(**limits),
-    }[task if task == task_names.ZERO_SHOT else task_names.kind(task)]()
-    return Record([], options, style=Style(profile=profile))
+    return {
+        task_names.CLASSIFICATION: ClassifyOptions(top_k=None, best_only=False) if hosted else ClassifyOptions(),
+        task_names.EMBEDDING: EmbedOptions(pooled=hosted, normalize=profile == TEI),
+        task_names.TOKEN_CLASSIFICATION: EntityOptions(),
+        task_names.QUESTION_ANSWERING: QuestionOptions(),
+        task_names.FILL_MASK: FillMaskOptions(),
+    }[task_names.kind(task)]

@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from safeserve.core.jobs import Completion, Token
+from safeserve.core.jobs import Completion, GeneratedToken
 from safeserve.wire import render
 from safeserve.wire.dialects import openai
 from safeserve.wire.message import CSV, EVENTS, JSON, TEXT, Record, Reply, Request
@@ -19,21 +19,24 @@ def reply(request: Request, completions: list[Completion], request_id: str, limi
         return render.sized(text, TEXT, limit)._replace(warning=" ".join(completions[0].warnings))
     if request.reply_type == CSV:
         texts = [text for group in groups for text in _texts(*group)]
-        warned = any(each.warnings for each in completions)
-        rows = [[text, *[" ".join(each.warnings)] * warned] for text, each in zip(texts, completions, strict=True)]
         key = request.records[0].style.key if request.records else "generated_text"
-        return render.sized(render.to_csv([[key, *["warnings"] * warned], *rows]), CSV, limit)
+        rows = [[key], *([text] for text in texts)]
+        if any(each.warnings for each in completions):
+            for row, cell in zip(rows, ["warnings", *(" ".join(each.warnings) for each in completions)], strict=True):
+                row.append(cell)
+        return render.sized(render.to_csv(rows), CSV, limit)
     values = [_value(record, group, request_id, request.by_line) for record, group in groups]
     if not request.by_line and (request.reply_type == JSON or isinstance(values[0], list)):
         [values] = values
     return render.sized(render.to_json(values, request.reply_type), request.reply_type, limit)
 
 
-def events(record: Record, tokens: list[Token], seen: int, done: Completion | None, request_id: str) -> Reply:
+def events(record: Record, tokens: list[GeneratedToken], seen: int, done: Completion | None, request_id: str) -> Reply:
     """`tokens` follow the first `seen`. With `done`, they are the last."""
     if record.style.dialect in openai.KEYS:
         lines = [render.dump(each) for each in openai.events(record, tokens, seen, done, request_id)]
-        lines += ["[DONE]"] * bool(done)
+        if done:
+            lines.append("[DONE]")
     else:
         found: list[dict[str, Any]] = [
             {"index": index, "token": _token(token), "generated_text": None, "details": None}
@@ -55,9 +58,10 @@ def _texts(record: Record, completions: list[Completion]) -> list[str]:
     texts = []
     for place, completion in enumerate(completions):
         text = completion.text
-        for ending in _TIGHT * record.style.tidy:
-            text = text.replace(" " + ending, ending)
-        texts.append(record.texts[place // record.options.count] * record.style.with_prompt + text)
+        if record.style.tidy:
+            for ending in _TIGHT:
+                text = text.replace(" " + ending, ending)
+        texts.append(record.echo(place // record.options.count) + text)
     return texts
 
 
@@ -88,5 +92,5 @@ def _details(completion: Completion) -> dict[str, Any]:
     return {"finish_reason": completion.finish, "generated_tokens": len(completion.tokens), "seed": completion.seed}
 
 
-def _token(token: Token) -> dict[str, Any]:
+def _token(token: GeneratedToken) -> dict[str, Any]:
     return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}

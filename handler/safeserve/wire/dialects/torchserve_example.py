@@ -4,7 +4,8 @@ import ast
 import warnings
 from typing import Any
 
-from safeserve.core.jobs import Answering, Decoding
+from safeserve.core.jobs import AnswerSpans, LabelScores, Prediction, expect
+from safeserve.core.options import QuestionOptions, SamplingParams
 from safeserve.wire.message import Record
 
 _LONGEST_LITERAL = 200_000  # characters; Python's parser takes a hundred times that in memory
@@ -29,10 +30,13 @@ def takes(value: Any, default: Record) -> bool:
     """Whether this JSON is in one of the example's forms. With Captum on, it wants a target beside every text."""
     if not isinstance(value, dict):
         return False
-    if isinstance(default.options, Answering):
+    if isinstance(default.options, QuestionOptions):
         return value.keys() - {"target"} == {"question", "context"}
-    return "text" in value if isinstance(default.options, Decoding) else value.keys() == {"text", "target"}
+    return "text" in value if isinstance(default.options, SamplingParams) else value.keys() == {"text", "target"}
 
 
-def bare_reply(record: Record, result: Any) -> str:
-    return result.value[0]["answer"] if isinstance(record.options, Answering) else result.scores[0][0]
+def bare_reply(prediction: Prediction) -> str:
+    if isinstance(prediction, AnswerSpans):
+        return prediction.spans[0]["answer"]
+    label, _ = expect(LabelScores, prediction).scores[0]
+    return label

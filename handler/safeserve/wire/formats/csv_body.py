@@ -108,7 +108,9 @@ def _below_header(body: str, header: _Header, questions: bool, skipped: SkippedL
     delimiter, header_line, _, names = header
     headings = _QUESTION
     if not questions:
-        headings = [next(name for name in _HEADINGS if name in names), *["text_pair"] * ("text_pair" in names)]
+        headings = [next(name for name in _HEADINGS if name in names)]
+        if "text_pair" in names:
+            headings.append("text_pair")
     if any(names.count(heading) > 1 for heading in headings):
         message = f"The CSV header at line {header_line} has two columns of one name. Send one."
         raise RequestError(Kind.INVALID_BODY, message)

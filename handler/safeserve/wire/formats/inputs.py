@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.jobs import Answering, Options, Ranking, Text
+from safeserve.core.jobs import Chat, Input
+from safeserve.core.options import ClassifyOptions, QuestionOptions, RankOptions
 from safeserve.wire.dialects import by_keys, profiles
-from safeserve.wire.formats.media import mend
+from safeserve.wire.formats.media import replace_lone_surrogates
 from safeserve.wire.message import Record
 
 _QUESTION = ("question", "context")
@@ -15,7 +16,7 @@ _QUESTION = ("question", "context")
 
 def as_items(inputs: Any, default: Record) -> tuple[list[Any], bool]:
     """Also says whether the caller sent a list."""
-    if isinstance(default.options, Answering) and isinstance(inputs, dict):
+    if isinstance(default.options, QuestionOptions) and isinstance(inputs, dict):
         questions, contexts = map(inputs.get, _QUESTION)
         if isinstance(questions, list) and len(inputs) == 2:
             contexts = contexts if isinstance(contexts, list) else [contexts] * len(questions)
@@ -24,7 +25,7 @@ def as_items(inputs: Any, default: Record) -> tuple[list[Any], bool]:
             return [dict(zip(_QUESTION, pair, strict=True)) for pair in zip(questions, contexts, strict=True)], True
     if not isinstance(inputs, list):
         return [inputs], False
-    if default.style.profile == profiles.TEI and isinstance(default.options, Options):
+    if default.style.profile == profiles.TEI and isinstance(default.options, ClassifyOptions):
         if inputs and all(isinstance(each, str) for each in inputs):  # To TEI, that is one text or one pair.
             if len(inputs) > 2:
                 raise RequestError(Kind.INVALID_INPUT, 'Under the tei profile, a batch is like [["a"], ["b"], ["c"]].')
@@ -33,31 +34,36 @@ def as_items(inputs: Any, default: Record) -> tuple[list[Any], bool]:
     return inputs, True
 
 
-def as_texts(record: Record) -> list[Text]:
-    mend_once = functools.cache(mend) if len(record.texts) > 1 else mend  # A query stands in every pair.
-    return [_as_text(item, record, position, mend_once) for position, item in enumerate(record.texts)]
+def as_texts(record: Record) -> list[Input]:
+    # Cached, because a query stands in every pair.
+    repair = functools.cache(replace_lone_surrogates) if len(record.texts) > 1 else replace_lone_surrogates
+    return [_as_text(item, record, position, repair) for position, item in enumerate(record.texts)]
 
 
-def _as_text(item: Any, record: Record, position: int, mend_once: Callable[[str], str]) -> Text:
+def _as_text(item: Any, record: Record, position: int, repair: Callable[[str], str]) -> Input:
     options = record.options
+    if isinstance(item, Chat):
+        return item
     if isinstance(item, dict) and len(item) == 1:
         item = item.get("text", item.get("inputs", item))
-    if isinstance(item, str) and not isinstance(options, Answering | Ranking):
-        return mend(item)
-    pair, keys = item, _QUESTION if isinstance(options, Answering) else ("text", "text_pair")
+    if isinstance(item, str) and not isinstance(options, QuestionOptions | RankOptions):
+        return replace_lone_surrogates(item)
+    pair, keys = item, _QUESTION if isinstance(options, QuestionOptions) else ("text", "text_pair")
     if isinstance(item, dict) and len(item) == 2:
         pair = list(map(item.get, keys))
     is_pair = isinstance(pair, list | tuple) and len(pair) == 2 and all(isinstance(each, str) for each in pair)
-    if is_pair and isinstance(options, Options | Answering | Ranking):
-        first, second = map(mend_once, pair)
-        return first if not second and isinstance(options, Options) else (first, second)  # as the pipeline reads it
+    if is_pair and isinstance(options, ClassifyOptions | QuestionOptions | RankOptions):
+        first, second = map(repair, pair)
+        return (
+            first if not second and isinstance(options, ClassifyOptions) else (first, second)
+        )  # as the pipeline reads it
 
     wanted = "a string" if record.is_list else "a string or a list of strings"
-    if isinstance(options, Answering):
+    if isinstance(options, QuestionOptions):
         wanted = 'like {"question": "Who?", "context": "A text."}'
     elif record.style.dialect in (by_keys.RERANK, by_keys.DOCUMENTS):
         item = item[1]
-    elif isinstance(options, Ranking):
+    elif isinstance(options, RankOptions):
         wanted = "a list of two strings"
     elif is_pair:
         wanted += ", since only a classifier takes pairs"

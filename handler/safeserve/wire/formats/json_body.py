@@ -3,11 +3,12 @@
 import functools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.jobs import Decoding, Entailment
+from safeserve.core.options import Options, SamplingParams, ZeroShotOptions
 from safeserve.wire.dialects import by_keys, openai
 from safeserve.wire.dialects.profiles import TORCHSERVE
 from safeserve.wire.formats.inputs import as_items, as_texts
@@ -17,6 +18,8 @@ from safeserve.wire.params import encoder, sampling
 _BLANK = re.compile(r"[\s\x1a\ufeff]*")  # DOS ends a file with 0x1A, and joined files keep their marks.
 _PYTHON_DICT = re.compile(r"\{'\w+': ")
 _TRUNCATE = {"truncation": "truncate"}
+_SECTIONS = ("parameters", "options")
+_GENERATION_SECTIONS = ("generate_parameters", "generate_kwargs")
 _EXAMPLE = 'Send {"inputs": "a text"} or {"inputs": ["a text", "another"]}.'
 
 
@@ -35,7 +38,7 @@ class Defaults:
     def under(self, given: dict[str, Any], dialect: Record) -> Record:
         if dialect is self.profile and not given:
             return self.plain
-        aliases = sampling.ALIASES if isinstance(dialect.options, Decoding) else encoder.ALIASES | _TRUNCATE
+        aliases = sampling.ALIASES if isinstance(dialect.options, SamplingParams) else encoder.ALIASES | _TRUNCATE
         overridden = {aliases.get(name, name) for name in given}
         shared = {name: value for name, value in self._shared.items() if aliases.get(name, name) not in overridden}
         return _with_parameters(shared | given, dialect)
@@ -50,8 +53,7 @@ def values(text: str, most: int, skipped: SkippedLines | None = None) -> Iterato
         if (objects := objects + 1) > 3 * most:
             raise RequestError(Kind.TOO_LARGE, f"The body has more objects than {most:,} texts (max_texts) can need.")
         if len(found := dict(pairs)) < len(pairs):
-            seen: set[str] = set()
-            repeated = next(key for key, _ in pairs if key in seen or seen.add(key))  # type: ignore[func-returns-value]
+            [(repeated, _)] = Counter(key for key, _ in pairs).most_common(1)
             raise RequestError(Kind.INVALID_BODY, "A key appears twice in one JSON object. Send it once.", repeated)
         return found
 
@@ -85,7 +87,8 @@ def to_record(value: Any, line: int | None, defaults: Defaults, most: int) -> Re
         default = defaults.under(given, default)
         items, is_list = as_items(inputs, default)
     except RequestError as error:
-        raise RequestError(error.kind, f"line {line}: " * (line is not None) + error.message, error.got) from None
+        message = error.message if line is None else f"line {line}: {error.message}"
+        raise RequestError(error.kind, message, error.got) from None
     if len(items) > most:
         raise too_many(most, len(items))
     return checked(Record(items, default.options, is_list, line, default.style))
@@ -93,7 +96,7 @@ def to_record(value: Any, line: int | None, defaults: Defaults, most: int) -> Re
 
 def checked(record: Record) -> Record:
     """From a record that holds whatever the body gave."""
-    if isinstance(record.options, Entailment) and not record.options.candidate_labels:
+    if isinstance(record.options, ZeroShotOptions) and not record.options.candidate_labels:
         raise RequestError(Kind.INVALID_PARAMETER, 'Send "parameters": {"candidate_labels": ["a label", "another"]}.')
     return record._replace(texts=as_texts(record))
 
@@ -101,9 +104,12 @@ def checked(record: Record) -> Record:
 def _with_parameters(given: dict[str, Any], default: Record) -> Record:
     if not given:
         return default
-    read: Any = sampling.read_decoding if isinstance(default.options, Decoding) else encoder.read_options
-    chosen, style = read(given, default.options, default.style)
-    return default._replace(options=chosen, style=style)
+    options: Options
+    if isinstance(default.options, SamplingParams):
+        options, style = sampling.read_sampling_params(given, default.options, default.style)
+    else:
+        options, style = encoder.read_options(given, default.options, default.style)
+    return default._replace(options=options, style=style)
 
 
 def too_many(most: int, count: int | None = None) -> RequestError:
@@ -121,7 +127,7 @@ def _split(value: Any, default: Record) -> tuple[Any, dict[str, Any], Record]:
         raise RequestError(Kind.INVALID_BODY, message)
     if not isinstance(value, dict):
         return value, {}, default
-    generating = isinstance(default.options, Decoding)
+    generating = isinstance(default.options, SamplingParams)
     if generating and value.keys() & openai.KEYS and "inputs" not in value:
         return openai.split(value, default)
     if found := by_keys.split(value, default):
@@ -154,7 +160,7 @@ def _is_serialised(text: str) -> bool:
 
 def _flattened(given: dict[str, Any], generating: bool) -> dict[str, Any]:
     """Parameters may stand beside the inputs, or in objects of their own."""
-    for section in ("parameters", "options", *("generate_parameters", "generate_kwargs") * generating):
+    for section in _SECTIONS + _GENERATION_SECTIONS if generating else _SECTIONS:
         if (inner := given.pop(section, None)) is None:
             continue
         if not isinstance(inner, dict):

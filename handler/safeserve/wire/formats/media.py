@@ -5,6 +5,8 @@ import contextlib
 import functools
 import json
 import re
+from email.message import Message
+from email.utils import collapse_rfc2231_value
 
 from safeserve.core.errors import Kind, RequestError
 from safeserve.wire.message import CSV, JSON, JSON_LINES, TEXT
@@ -30,9 +32,11 @@ _remembered = functools.lru_cache(maxsize=64)  # Most requests have the headers 
 
 
 def _split(header: str) -> tuple[str, dict[str, str]]:
-    name, *rest = header.lower().split(";")
-    pairs = (each.partition("=") for each in rest)
-    return name.strip(), {key.strip(): value.strip(" \t\"'") for key, _, value in pairs}
+    """A media type, and its parameters."""
+    message = Message()
+    message["content-type"] = header.lower()
+    (name, _), *parameters = message.get_params(failobj=[("", "")])
+    return name, {key: collapse_rfc2231_value(value) for key, value in parameters}
 
 
 @_remembered
@@ -82,7 +86,7 @@ def to_text(body: bytes | bytearray, content_type: str) -> str:
         raise RequestError(Kind.INVALID_BODY, message) from None
     if "\0" in text:
         raise RequestError(Kind.INVALID_BODY, "The body holds zero bytes, so it is not text. Send uncompressed UTF-8.")
-    return mend(text.lstrip(MARK))
+    return replace_lone_surrogates(text.lstrip(MARK))
 
 
 @_remembered
@@ -96,7 +100,7 @@ def _declared_charset(content_type: str) -> str:
     raise RequestError(Kind.UNSUPPORTED_TYPE, "The charset is not known. Send UTF-8.", declared)
 
 
-def mend(text: str) -> str:
+def replace_lone_surrogates(text: str) -> str:
     """Half an emoji, left by a client that cut a UTF-16 string, becomes U+FFFD. Tokenizers raise on it."""
     if text.isascii() or not _SURROGATE.search(text):
         return text

@@ -5,9 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.jobs import Answering, Embedding, Entailment, Filling, Limits, Options, Ranking, Tagging
+from safeserve.core.options import (
+    ClassifyOptions,
+    EmbedOptions,
+    EncoderOptions,
+    EntityOptions,
+    FillMaskOptions,
+    QuestionOptions,
+    RankOptions,
+    ZeroShotOptions,
+)
 from safeserve.wire.dialects import by_keys
-from safeserve.wire.formats.media import mend
+from safeserve.wire.formats.media import replace_lone_surrogates
 from safeserve.wire.message import Style
 from safeserve.wire.params.checks import TRUNCATION, WITHOUT_EFFECT, choice, flag, whole
 
@@ -18,14 +27,14 @@ _MOST_WORDS = 10_000
 def _text(given: dict[str, Any], name: str) -> str:
     if not isinstance(given[name], str):
         raise RequestError(Kind.INVALID_PARAMETER, f"{name} must be a string.", given[name])
-    return mend(given[name])
+    return replace_lone_surrogates(given[name])
 
 
 def _words(given: dict[str, Any], name: str) -> tuple[str, ...]:
     words = given[name] if isinstance(given[name], list) else [given[name]]
     if len(words) > _MOST_WORDS or not all(isinstance(word, str) for word in words):
         raise RequestError(Kind.INVALID_PARAMETER, f"{name} must be up to {_MOST_WORDS:,} strings.", given[name])
-    return tuple(map(mend, words))
+    return tuple(map(replace_lone_surrogates, words))
 
 
 def _labels(given: dict[str, Any], name: str) -> tuple[str, ...]:
@@ -46,27 +55,27 @@ def _overlap(given: dict[str, Any], name: str) -> int | None:
 
 
 _FIELDS: dict[type, dict[str, Reader]] = {
-    Options: {},
-    Ranking: {"raw_scores": flag},
-    Entailment: {"candidate_labels": _labels, "hypothesis_template": _template, "multi_label": flag},
-    Embedding: {"normalize": flag, "dimensions": whole, "prompt_name": _text, "prompt": _text},
-    Tagging: {
+    ClassifyOptions: {},
+    RankOptions: {"raw_scores": flag},
+    ZeroShotOptions: {"candidate_labels": _labels, "hypothesis_template": _template, "multi_label": flag},
+    EmbedOptions: {"normalize": flag, "dimensions": whole, "prompt_name": _text, "prompt": _text},
+    EntityOptions: {
         "aggregation_strategy": lambda given, name: choice(given, name, "none", "simple", "first", "average", "max"),
         "ignore_labels": _words,
         "stride": _overlap,
     },
-    Answering: {
+    QuestionOptions: {
         "top_k": lambda given, name: whole(given, name, 1, 1000),
         "doc_stride": _overlap,
         **dict.fromkeys(("max_answer_len", "max_question_len"), whole),
         **dict.fromkeys(("handle_impossible_answer", "align_to_words"), flag),
     },
-    Filling: {"top_k": whole, "targets": _words},
+    FillMaskOptions: {"top_k": whole, "targets": _words},
 }
 _OTHERS: dict[type, tuple[str, ...]] = {
-    Options: ("top_k", "return_all_scores", "function_to_apply", "raw_scores"),
-    Ranking: ("return_text", "top_k"),
-    Embedding: ("encoding_format",),
+    ClassifyOptions: ("top_k", "return_all_scores", "function_to_apply", "raw_scores"),
+    RankOptions: ("return_text", "top_k"),
+    EmbedOptions: ("encoding_format",),
 }
 _LIMITS = ("truncate", "truncation", "truncation_direction", "max_length")
 ALIASES = {
@@ -77,17 +86,17 @@ ALIASES = {
 }
 
 
-def read_options(given: dict[str, Any], default: Limits, style: Style) -> tuple[Limits, Style]:
-    if isinstance(default, Options) and "candidate_labels" in given:
-        default = Entailment(truncate=default.truncate)
+def read_options(given: dict[str, Any], default: EncoderOptions, style: Style) -> tuple[EncoderOptions, Style]:
+    if isinstance(default, ClassifyOptions) and "candidate_labels" in given:
+        default = ZeroShotOptions(truncate=default.truncate)
     fields = _FIELDS[type(default)]
     known = (*fields, *_OTHERS.get(type(default), ()), *_LIMITS)
-    given = _by_our_names(given, known, aliased=not isinstance(default, Options))
+    given = _by_our_names(given, known, aliased=not isinstance(default, ClassifyOptions))
     changes = {name: read(given, name) for name, read in fields.items() if given.get(name) is not None}
-    changes |= _limits(given) | (_classifying(given) if isinstance(default, Options) else {})
-    if isinstance(default, Ranking):
+    changes |= _limits(given) | (_classifying(given) if isinstance(default, ClassifyOptions) else {})
+    if isinstance(default, RankOptions):
         style = dataclasses.replace(style, with_prompt=bool(flag(given, "return_text")), most=whole(given, "top_k"))
-    elif isinstance(default, Embedding):
+    elif isinstance(default, EmbedOptions):
         style = dataclasses.replace(style, base64=choice(given, "encoding_format", "float", "base64") == "base64")
         changes["pooled"] = default.pooled or style.base64  # Bytes have no shape.
         if style.dialect == by_keys.SIMILARITY:

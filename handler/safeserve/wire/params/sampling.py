@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.jobs import Decoding
-from safeserve.wire.formats.media import mend
+from safeserve.core.options import SamplingParams
+from safeserve.wire.formats.media import replace_lone_surrogates
 from safeserve.wire.message import Style
 from safeserve.wire.params.checks import TRUNCATION, WITHOUT_EFFECT, flag, number, whole
 
@@ -73,7 +73,7 @@ _IDLE: dict[str, tuple[Any, ...]] = {
 }
 
 
-def read_decoding(given: dict[str, Any], default: Decoding, style: Style) -> tuple[Decoding, Style]:
+def read_sampling_params(given: dict[str, Any], default: SamplingParams, style: Style) -> tuple[SamplingParams, Style]:
     given = _by_our_names(given)
     config = default.config | {name: read(given, name) for name, read in _CONFIG.items() if name in given}
     if config.get("min_new_tokens", 0) > config.get("max_new_tokens", 2**30):
@@ -123,4 +123,4 @@ def _stops(value: Any) -> tuple[str, ...]:
     if len(stops) > _MOST_STOPS or not all(isinstance(each, str) and 0 < len(each) <= _LONGEST_STOP for each in stops):
         message = f"stop must be up to {_MOST_STOPS} strings, each of 1 to {_LONGEST_STOP} characters."
         raise RequestError(Kind.INVALID_PARAMETER, message, value)
-    return tuple(map(mend, stops))
+    return tuple(map(replace_lone_surrogates, stops))

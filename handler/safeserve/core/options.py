@@ -1,0 +1,94 @@
+"""A request's parameters once they have been checked, with one class for each task."""
+
+import dataclasses
+import secrets
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderOptions:
+    """How to truncate a long text. The options of every encoder task include these."""
+
+    truncate: bool = True
+    max_tokens: int | None = None
+    side: str | None = None  # left or right: the end to cut; None: the tokenizer's
+    strategy: str = "longest_first"  # which of a pair to cut
+    count: ClassVar[int] = 1
+
+    def copies(self) -> list["Options"]:
+        return [self]
+
+
+@dataclass(frozen=True)
+class ClassifyOptions(EncoderOptions):
+    top_k: int | None = 1  # None: every label
+    best_only: bool = True  # one object per text, rather than a list of them
+    ranked: bool = True  # best first, or in the model's label order
+    function: str | None = None  # softmax, sigmoid or none; None: the model's own
+
+
+@dataclass(frozen=True)
+class RankOptions(EncoderOptions):
+    raw_scores: bool | None = None  # None: as sentence-transformers' CrossEncoder would give them
+
+
+@dataclass(frozen=True)
+class ZeroShotOptions(EncoderOptions):
+    candidate_labels: tuple[str, ...] = ()
+    hypothesis_template: str = "This example is {}."
+    multi_label: bool = False
+
+
+@dataclass(frozen=True)
+class EmbedOptions(EncoderOptions):
+    pooled: bool = False  # even where the model has no pooling of its own
+    normalize: bool = False
+    dimensions: int | None = None
+    prompt_name: str | None = None
+    prompt: str | None = None
+
+
+@dataclass(frozen=True)
+class EntityOptions(EncoderOptions):
+    aggregation_strategy: str = "none"
+    ignore_labels: tuple[str, ...] = ("O",)
+    stride: int | None = None
+    bare: bool = False  # a label for every token of the first window, as TorchServe's example gives
+
+
+@dataclass(frozen=True)
+class QuestionOptions(EncoderOptions):
+    top_k: int = 1
+    doc_stride: int | None = None
+    max_answer_len: int = 15
+    max_question_len: int | None = None
+    handle_impossible_answer: bool = False
+    align_to_words: bool = True
+
+
+@dataclass(frozen=True)
+class FillMaskOptions(EncoderOptions):
+    top_k: int = 5
+    targets: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    config: dict[str, Any] = field(default_factory=dict)  # by transformers' names; the checkpoint gives the rest
+    count: int = 1  # completions for each prompt
+    rank: int = 0  # which of `count` this is
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    keep_stop: bool = True  # the text ends after a stop string, rather than before it
+    add_special_tokens: bool = True
+    truncate: bool = True
+    max_tokens: int | None = None  # of the prompt
+
+    def copies(self) -> list["Options"]:
+        """One for each completion. The seed is fixed here, so that a replay draws the same numbers."""
+        seed = secrets.randbits(53) if self.seed is None else self.seed
+        return [dataclasses.replace(self, seed=seed, rank=rank) for rank in range(self.count)]
+
+
+Options = EncoderOptions | SamplingParams

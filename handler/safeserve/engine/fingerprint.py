@@ -1,0 +1,37 @@
+"""All that a compiled model depends on. It names the model's folder in the cache, and travels in compiled archives."""
+
+import dataclasses
+import os
+import platform
+from pathlib import Path
+
+from safeserve import __version__
+from safeserve.cache import store
+from safeserve.cache.prebuilt import Fingerprint
+from safeserve.checkpoint import archive
+from safeserve.core import machine
+from safeserve.core.files import key
+from safeserve.diagnostics.stack import Stack
+
+
+def take(weights: str, stack: Stack, device: str, threads: int, batch_tokens: int) -> Fingerprint:
+    # The code that gets compiled can differ between two installs of one version.
+    code = key([path.read_text(encoding="utf-8") for path in archive.serving_code()])
+    return {
+        "weights": weights,
+        "safeserve": f"{__version__}+{code[:12]}",
+        "torch": str(stack.torch),
+        "transformers": str(stack.transformers),
+        "C library": " ".join(platform.libc_ver()),
+        "instruction set": f"{platform.machine()}-{key(machine.instruction_sets())[:12]}",
+        "device": f"sm_{stack.sm}" if device == "cuda" else device,
+        "threads": str(threads),
+        "batch_tokens": str(batch_tokens),
+    }
+
+
+def cache_folders(fingerprint: Fingerprint, stack: Stack, root: Path) -> list[Path]:
+    """The usable ones, best first. Their key also covers the build tools, since failures are remembered there."""
+    tools = dataclasses.asdict(stack) | {"cache_dir": None, "cache_problem": None, "CXX": os.environ.get("CXX")}
+    roots = [each for each in (root, store.fallback_root()) if not store.problem_with(each)]
+    return [each / store.FORMAT / key(fingerprint, tools) for each in roots]

@@ -1,0 +1,45 @@
+"""Smooths over the differences between the compilers of the torch versions that we run on."""
+
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def inductor_options(**wanted: Any) -> dict[str, Any]:
+    """The wanted options that this torch has. A double underscore stands for a dot."""
+    import torch._inductor
+
+    known = set(torch._inductor.list_options())
+    return {name: value for key, value in wanted.items() if (name := key.replace("__", ".")) in known}
+
+
+def begin_graph_step() -> None:
+    if hasattr(torch.compiler, "cudagraph_mark_step_begin"):
+        torch.compiler.cudagraph_mark_step_begin()
+
+
+def build_aot(program: Any, options: dict[str, Any], folder: Path) -> None:
+    """Leaves the package unpacked: torch's own loader unpacks it on every load, and needs a compiler to do so."""
+    import torch._inductor
+
+    package = folder / "model.pt2"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch._inductor.aoti_compile_and_package(program, package_path=str(package), inductor_configs=options)
+    with zipfile.ZipFile(package) as archive:
+        for name in archive.namelist():
+            if name.endswith((".so", ".cubin", ".json")):
+                (folder / Path(name).name).write_bytes(archive.read(name))
+    package.unlink()
+
+
+def load_aot(folder: Path, device: torch.device) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
+    library = str(next(folder.glob("*.so")))
+    runners: Any = torch._C._aoti
+    if device.type == "cuda":
+        return runners.AOTIModelContainerRunnerCuda(library, 1, str(device), str(folder)).run
+    return runners.AOTIModelContainerRunnerCpu(library, 1).run
