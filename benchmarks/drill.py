@@ -22,7 +22,7 @@ import psutil
 import harness
 from harness import Server, wait_for
 
-FAKES = Path(__file__).parent.parent / "tests" / "faults"
+FAKES = Path(__file__).parent.parent / "tests/support/faults"
 POISON = "volcano"  # a single token, which no other text may hold
 _PATIENCE = 45.0  # seconds without a right answer, after which a server counts as broken for good
 

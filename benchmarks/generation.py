@@ -16,7 +16,7 @@ import torch
 import harness
 from safeserve.archives.source import open_model
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
 from models import Reference
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-FAULTS = ROOT / "tests" / "faults"
+FAULTS = ROOT / "tests/support/faults"
 
 NO_AWS = {
     "AWS_ACCESS_KEY_ID": "dummy",

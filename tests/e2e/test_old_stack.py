@@ -185,7 +185,7 @@ def test_folders_saved_today_serve_on_the_old_stack_packaged_or_not(tmp_path):
 
 ANSWER = f"""
 import json, pathlib, sys
-sys.path.append({str(ROOT / "tests")!r})
+sys.path.append({str(ROOT / "tests/support")!r})
 from local import Local
 served = [(Local(pathlib.Path(folder), precision=asked), body) for folder, asked, body in json.loads(sys.argv[1])]
 print(json.dumps([[each.info.precision, each(body)] for each, body in served]))

@@ -46,7 +46,7 @@ def toolkit(kind, home, python=harness.BIN / "python", **env):
         "TMPDIR": str(home),
         "TEMP": str(home),
     } | env
-    with harness.Server([python, ROOT / "tests/toolkit_host.py", kind], port, home, env) as server:
+    with harness.Server([python, ROOT / "tests/support/toolkit_host.py", kind], port, home, env) as server:
         try:
             harness.wait_for(lambda: server.get("/ping").status or server.process.poll(), 300, "the port")
             yield server

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safeserve.engine.encoder.packing import Packer
 from safeserve.core.layouts import ENCODER_LAYOUTS
+from safeserve.engine.encoder.packing import Packer
 
 
 @st.composite
