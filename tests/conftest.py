@@ -1,13 +1,10 @@
 import contextlib
-import functools
 import os
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
-FAULTS = ROOT / "tests/support/faults"
+from paths import ROOT
 
 NO_AWS = {
     "AWS_ACCESS_KEY_ID": "dummy",
@@ -23,7 +20,18 @@ with contextlib.suppress(ImportError):  # The GPU tests do without.
 
     hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     hypothesis.settings.register_profile("fuzz", deadline=None, database=None, max_examples=20_000)
+    hypothesis.settings.register_profile("quick", hypothesis.settings.get_profile("seeded"), max_examples=20)
     hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """The quick tests must start no compiler, so they and their fixtures find none."""
+    with pytest.MonkeyPatch.context() as patch:
+        if item.path.parent.name in ("unit", "engine"):
+            patch.setenv("CC", "/nonexistent")
+            patch.setenv("CXX", "/nonexistent")
+        return (yield)
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -65,31 +73,3 @@ def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "demo"
     train_demo.train(str(folder))
     return folder
-
-
-@functools.cache
-def _reference(folder):
-    """Each label's score for a text, from the model's own library."""
-    if (folder / "model_head.pkl").exists():
-        from setfit import SetFitModel
-
-        model = SetFitModel.from_pretrained(str(folder))
-        return functools.cache(lambda text: dict(zip(model.labels, model.predict_proba(text).tolist(), strict=True)))
-    import transformers
-
-    pipeline = transformers.pipeline("text-classification", str(folder), top_k=None, truncation=True, device="cpu")
-    return functools.cache(lambda text: {each["label"]: each["score"] for each in pipeline([text])[0]})
-
-
-def assert_right(folder, text, answer, tolerance=0.02):
-    expected = _reference(folder)(text)
-    assert answer["score"] == pytest.approx(expected[answer["label"]], abs=tolerance)
-    assert answer["score"] >= max(expected.values()) - 2 * tolerance
-
-
-def assert_all_right(folder, calls, tolerance=0.02):
-    assert calls
-    for call in calls:
-        assert call.response.status == 200, call.response
-        [answer] = call.response.json()
-        assert_right(folder, call.text, answer, tolerance)

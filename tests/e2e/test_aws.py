@@ -15,7 +15,7 @@ from moto.server import ThreadedMotoServer
 import harness
 import hosts
 import models
-from conftest import assert_right
+from answers import assert_right
 from safeserve.aws import endpoint, images
 from safeserve.cli import check
 from safeserve.cli.main import main

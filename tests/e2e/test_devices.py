@@ -1,6 +1,6 @@
 """The CUDA modes and faults, on a real GPU (`pytest -m gpu -s`) and on the fake one.
 
-They need no network and no host, and only torch, transformers and scikit-learn.
+They need no network and no host, and only torch, transformers, scikit-learn and psutil.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ import torch
 import transformers
 from sklearn.linear_model import LogisticRegression
 
-from conftest import FAULTS
+from paths import FAULTS
 from safeserve.core.jobs import Job
 from safeserve.core.options import ClassifyOptions, SamplingParams
 from safeserve.core.settings import Settings
@@ -37,6 +37,7 @@ def device(request, monkeypatch):
     if request.param == "real" and not (request.config.option.markexpr == "gpu" and torch.cuda.is_available()):
         pytest.skip("this needs a GPU, and `pytest -m gpu`")
     monkeypatch.setenv("PYTHONPATH", str(FAULTS))
+    monkeypatch.setenv("ANY_SPEED", "1")
     return request.param
 
 
@@ -107,12 +108,6 @@ def probabilities(supervisor, texts=TEXTS):
     return [[score for _, score in each.scores] for each in answers(supervisor, jobs)]
 
 
-def assert_passed_its_probe(supervisor):
-    """On a model this small a right mode may well be no faster, and that is judged last."""
-    attempt = supervisor.status()["attempts"][0]
-    assert attempt["outcome"] == "passed" or "eager: it ran at" in attempt["cause"], attempt
-
-
 def modes_of(test):
     real = [pytest.param("real", mode, marks=pytest.mark.gpu) for mode in ("reduce-overhead", "default", "cuda-graphs")]
     return pytest.mark.parametrize(("device", "mode"), [("fake", "cuda-graphs"), *real], indirect=["device"])(test)
@@ -122,7 +117,7 @@ def modes_of(test):
 def test_each_mode_classifies_as_the_stock_model_does(device, mode, tmp_path, monkeypatch):
     expected = save_setfit(tmp_path)
     with serving(tmp_path, device, monkeypatch, [mode]) as supervisor:
-        assert_passed_its_probe(supervisor)
+        assert supervisor.status()["mode"] == mode, supervisor.status()["attempts"]
         np.testing.assert_allclose(probabilities(supervisor), expected, atol=0.002)
 
 
@@ -135,7 +130,7 @@ def test_each_mode_generates_as_the_stock_model_does(device, mode, tmp_path, mon
     )
     model, tokenizer = save(transformers.LlamaForCausalLM(config), tmp_path)
     with serving(tmp_path, device, monkeypatch, [mode], max_batch_total_tokens=500) as supervisor:
-        assert_passed_its_probe(supervisor)
+        assert supervisor.status()["mode"] == mode, supervisor.status()["attempts"]
         jobs = [
             Job([text], SamplingParams({"max_new_tokens": 3 + place}).copies()) for place, text in enumerate(TEXTS[:11])
         ]
@@ -176,6 +171,7 @@ def test_int8_serves_and_one_that_kills_the_engine_is_left_out(device, tmp_path,
 def test_the_benchmark_against_sentence_transformers(device, tmp_path, monkeypatch):
     """Prints the ratios, and asserts only that both sides agree."""
     real = device == "real"
+    monkeypatch.delenv("ANY_SPEED")
     save_setfit(tmp_path, *((384, 6) if real else ()))  # MiniLM's size
     head, place = joblib.load(tmp_path / "model_head.pkl"), "cuda" if real else "cpu"
     if importlib.util.find_spec("sentence_transformers"):

@@ -6,7 +6,8 @@ import pytest
 
 import harness
 import models
-from conftest import FAULTS, assert_all_right, assert_right
+from answers import assert_all_right, assert_right
+from paths import FAULTS
 
 CAUSES = {
     "backends:invalid_image": "device kernel image is invalid",

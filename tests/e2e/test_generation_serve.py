@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
 import openai
+import psutil
 import pytest
 from huggingface_hub.errors import ValidationError
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -54,14 +55,27 @@ def gpt2():
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with harness.safeserve(models.DISTILGPT2, tmp_path_factory.mktemp("gpt2"), "--compile=aot,eager") as server:
-        server.wait()
+        server.wait(settled=True)
         yield server
 
 
-def test_eager_text_is_generates(server, gpt2):
-    check_prompts(server, gpt2, 6, streamed=False)
-    references.assert_manual_holds(lambda body: server.post(body).json(), models.DISTILGPT2)
-    assert server.status()["mode"] == "eager"
+@contextlib.contextmanager
+def long_stream(home, *flags):
+    """A server of its own, and a stream of 400 tokens that has begun."""
+    folder = models.save_generator(home / "m", "llama", max_position_embeddings=1024)
+    with harness.safeserve(folder, home, "--compile=off", *flags) as server:
+        engine = psutil.Process(server.wait()["engine_pid"])
+        events = harness.events(server.port, ask("a", max_new_tokens=400, min_new_tokens=400))
+        next(events)
+        engine.suspend()
+        yield server, engine, events
+
+
+def test_eager_text_is_generates(gpt2, tmp_path):
+    with harness.safeserve(models.DISTILGPT2, tmp_path, "--compile=off") as server:
+        server.wait()
+        check_prompts(server, gpt2, 6, streamed=False)
+        references.assert_manual_holds(lambda body: server.post(body).json(), models.DISTILGPT2)
 
 
 @pytest.mark.parametrize(("clients", "streamed"), [(1, False), (6, False), (6, True)])
@@ -149,12 +163,21 @@ def test_a_stream_survives_its_engines_deaths_without_losing_or_repeating_text(s
     assert "".join(event["token"]["text"] for event in events) == expected["generated_text"]
 
 
-def test_sigterm_lets_a_stream_finish(server):
-    events = harness.events(server.port, ask("a", max_new_tokens=100, min_new_tokens=100))
-    next(events)
-    server.process.terminate()
-    assert list(events)[-1]["details"]["generated_tokens"] == 100
-    assert server.process.wait(30) == 0
+def test_sigterm_lets_a_stream_finish(tmp_path):
+    with long_stream(tmp_path) as (server, engine, events):
+        server.process.terminate()
+        harness.wait_for(lambda: "stopping once" in server.log, 10, "the drain")
+        engine.resume()
+        assert list(events)[-1]["details"]["generated_tokens"] == 400
+        assert server.process.wait(30) == 0
+
+
+def test_an_error_in_the_middle_of_a_stream_is_its_last_event(tmp_path):
+    with long_stream(tmp_path, "--request-timeout=4") as (server, engine, events):
+        *tokens, last = events
+        assert (last["code"], last["type"], all("token" in each for each in tokens)) == (504, "timeout", True)
+        engine.resume()
+        assert server.post(ask("a", max_new_tokens=2)).status == 200
 
 
 def test_chat_through_the_openai_and_hub_clients(tmp_path):

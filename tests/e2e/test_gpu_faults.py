@@ -1,11 +1,14 @@
 """On real TorchServe, with the fake GPU: the CUDA ladder, and each way in which an engine is lost."""
 
+import contextlib
+
 import pytest
 
 import drill
 import harness
 import models
-from conftest import FAULTS, assert_right
+from answers import assert_right
+from paths import FAULTS
 
 TEXTS = models.texts(60)
 
@@ -16,19 +19,38 @@ def on_fake_gpu(model, home, *flags):
     return harness.safeserve(model, home, *flags, env=env)
 
 
-@pytest.fixture(scope="module")
-def target(tiny, tmp_path_factory):
-    home = tmp_path_factory.mktemp("gpu")
-    with on_fake_gpu(tiny, home) as server:
+@contextlib.contextmanager
+def settled(model, home, *flags):
+    with on_fake_gpu(model, home, *flags) as server:
         server.wait(settled=True)
         yield drill.Target(server, False, home, models.tokenizer().convert_tokens_to_ids(drill.POISON))
+
+
+@pytest.fixture(scope="module")
+def on_graphs(tiny, tmp_path_factory):
+    """Its tests leave it serving from CUDA graphs."""
+    with settled(tiny, tmp_path_factory.mktemp("graphs")) as target:
+        yield target
+
+
+@pytest.fixture(scope="module")
+def eager(tiny, tmp_path_factory):
+    with settled(tiny, tmp_path_factory.mktemp("eager"), "--compile=off") as target:
+        yield target
+
+
+@pytest.fixture
+def target(tiny, tmp_path):
+    """For a test that does lasting damage."""
+    with settled(tiny, tmp_path) as target:
+        yield target
 
 
 def survives(target, model, fault):
     """Returns how many engines the fault cost."""
 
     def right(call):
-        assert_right(model, call.text, call.response.json()[0], 0.002)
+        assert_right(model, call.text, call.response.json()[0])
         return True
 
     before = target.server.status()["restarts"]
@@ -37,25 +59,25 @@ def survives(target, model, fault):
     return target.server.status()["restarts"] - before
 
 
-def test_without_triton_the_ladder_lands_on_hand_captured_graphs(target):
-    status = target.server.status()
+def test_without_triton_the_ladder_lands_on_hand_captured_graphs(on_graphs):
+    status = on_graphs.server.status()
     assert (status["device"], status["mode"], status["stack"]["sm"]) == ("cuda", "cuda-graphs", 75)
     outcomes = {each["mode"]: each["outcome"] for each in status["attempts"]}
     assert outcomes == {"reduce-overhead": "skipped", "default": "skipped", "cuda-graphs": "passed"}
 
 
-def test_a_request_of_many_passes_survives_the_reuse_of_the_output_buffer(target, tiny):
-    for text, answer in zip(TEXTS, target.server.post({"inputs": TEXTS}).json(), strict=True):
-        assert_right(tiny, text, answer, 0.002)
+def test_a_request_of_many_passes_survives_the_reuse_of_the_output_buffer(on_graphs, tiny):
+    for text, answer in zip(TEXTS, on_graphs.server.post({"inputs": TEXTS}).json(), strict=True):
+        assert_right(tiny, text, answer)
 
 
-def test_out_of_memory_costs_no_engine(target, tiny):
-    assert survives(target, tiny, drill.out_of_memory) == 0
+def test_out_of_memory_costs_no_engine(on_graphs, tiny):
+    assert survives(on_graphs, tiny, drill.out_of_memory) == 0
 
 
-def test_a_kill_during_the_switch_loses_nothing_and_the_mode_comes_back(target, tiny):
-    assert survives(target, tiny, drill.kill_during_the_switch) == 2
-    assert target.server.wait(settled=True)["mode"] == "cuda-graphs"
+def test_a_kill_during_the_switch_loses_nothing_and_the_mode_comes_back(on_graphs, tiny):
+    assert survives(on_graphs, tiny, drill.kill_during_the_switch) == 2
+    assert on_graphs.server.wait(settled=True)["mode"] == "cuda-graphs"
 
 
 def test_a_mode_that_spoils_the_device_is_dropped(target, tiny):
@@ -65,27 +87,27 @@ def test_a_mode_that_spoils_the_device_is_dropped(target, tiny):
     assert "CUBLAS_STATUS_EXECUTION_FAILED" in status["attempts"][2]["cause"]
 
 
-def test_the_same_message_costs_an_engine_only_when_the_device_stays_broken(target, tiny):
-    assert survives(target, tiny, lambda target: target.once("glitch")) == 0
-    assert survives(target, tiny, drill.sticky_error) == 1
+def test_the_same_message_costs_an_engine_only_when_the_device_stays_broken(eager, tiny):
+    assert survives(eager, tiny, lambda target: target.once("glitch")) == 0
+    assert survives(eager, tiny, drill.sticky_error) == 1
 
 
 @pytest.mark.parametrize(("fault", "engines"), [(drill.kill, 1), (drill.kill_twice, 2), (drill.freeze, 1)])
-def test_a_lost_engine_loses_no_request(target, tiny, fault, engines):
-    assert survives(target, tiny, fault) == engines
+def test_a_lost_engine_loses_no_request(eager, tiny, fault, engines):
+    assert survives(eager, tiny, fault) == engines
 
 
-def test_the_fork_server_is_replaced_too(target, tiny):
+def test_the_fork_server_is_replaced_too(eager, tiny):
     def kill_both(target):
         engine = target.engine()
         target.process("safeserve-fork").kill()
         engine.kill()
 
-    assert survives(target, tiny, kill_both) == 1
+    assert survives(eager, tiny, kill_both) == 1
 
 
-def test_only_the_request_that_crashes_engines_fails(target, tiny):
-    assert survives(target, tiny, drill.poison_request) == 4
+def test_only_the_request_that_crashes_engines_fails(eager, tiny):
+    assert survives(eager, tiny, drill.poison_request) == 4
 
 
 def test_when_no_engine_can_start_any_more_the_server_exits_with_the_cause(target):

@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 
 import models
 import safeserve
-from conftest import FAULTS
+from paths import FAULTS
 from safeserve.engine import probing
 
 TEXTS = [*models.texts(9), "", "word " * 400]

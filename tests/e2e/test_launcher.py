@@ -3,12 +3,16 @@
 import json
 import random
 import shutil
+import socket
+import subprocess
 
+import psutil
 import pytest
 
 import harness
 import models
-from conftest import FAULTS, assert_right
+from answers import assert_right
+from paths import FAULTS
 
 
 def _truncate_weights(folder):
@@ -95,7 +99,7 @@ def test_several_idle_workers_stop_without_waiting_out_the_drain(tiny, tmp_path)
         harness.wait_for(each_has_served_a_different_number, 60, "uneven work")
         server.process.terminate()
         assert server.process.wait(60) == 0
-    assert "still arriving" not in server.log
+    assert "stopping with requests still open" not in server.log
 
 
 def test_a_killed_launcher_takes_everything_along(tiny, tmp_path):
@@ -103,4 +107,24 @@ def test_a_killed_launcher_takes_everything_along(tiny, tmp_path):
         harness.wait_for(lambda: server.find("safeserve-fork"), 120, "the fork server")
         family = server.family()
         server.process.kill()
+        harness.wait_for(lambda: not harness.alive(family), 10, "every process to end")
+
+
+def test_sigterm_answers_the_open_requests_and_leaves_no_process(tiny, tmp_path):
+    with harness.safeserve(tiny, tmp_path, "--compile=off") as server:
+        server.wait()
+        family, engine = server.family(), psutil.Process(server.status()["engine_pid"])
+        engine.suspend()
+        connections = [socket.create_connection(("127.0.0.1", server.port), timeout=60) for _ in range(40)]
+        for connection in connections:
+            connection.sendall(b"POST /invocations HTTP/1.1\r\nHost: a\r\nContent-Length: 6\r\n\r\npolicy")
+        server.process.terminate()
+        harness.wait_for(lambda: "stopping once" in server.log, 10, "the drain")
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(2)
+        engine.resume()
+        for connection in connections:
+            with connection:
+                assert connection.recv(12) == b"HTTP/1.1 200"
+        assert server.process.wait(30) == 0
         harness.wait_for(lambda: not harness.alive(family), 10, "every process to end")

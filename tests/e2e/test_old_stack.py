@@ -16,7 +16,7 @@ import drivers
 import harness
 import hosts
 import models
-from conftest import ROOT
+from paths import ROOT
 from references import assert_close
 from safeserve.engine.device import Device
 

@@ -18,7 +18,8 @@ import pytest
 import drill
 import harness
 import models
-from conftest import FAULTS, assert_all_right, assert_right
+from answers import assert_all_right, assert_right
+from paths import FAULTS
 from safeserve.launcher.address import free_port
 
 HOOKS = """

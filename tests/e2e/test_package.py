@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 
 import harness
-from conftest import ROOT, assert_right
+from answers import assert_right
+from paths import ROOT
 from safeserve.archives.source import open_model
 from safeserve.cli.main import main
 from safeserve.core.errors import FatalError

@@ -10,7 +10,7 @@ import torch
 
 import harness
 import models
-from conftest import assert_right
+from answers import assert_right
 from local import Local
 from safeserve.cache import prebuilt, store
 from safeserve.cli.main import main

@@ -14,7 +14,8 @@ import yaml
 import harness
 import hosts
 import models
-from conftest import ROOT, assert_right
+from answers import assert_right
+from paths import ROOT
 from safeserve.cli.main import main
 from safeserve.launcher.address import free_port
 
@@ -96,13 +97,8 @@ def test_a_batch_transforms_body_gets_a_line_for_each_line(container, tiny):
         assert_right(tiny, text, json.loads(line))
 
 
-def test_mms_keeps_management_private_and_stops_cleanly(mms):
-    assert harness.Client(mms.port).send("POST", "/models?url=model&model_name=other").status in (404, 405)
-    assert "failed with 400" in mms.log
-    family = mms.family()
-    mms.process.terminate()
-    assert mms.process.wait(30) == 0
-    harness.wait_for(lambda: not harness.alive(family), 10, "every process to end")
+def test_mms_keeps_management_private(mms):
+    hosts.assert_no_port_manages_models(mms, "my-model")
 
 
 def test_on_mms_a_generator_answers_and_says_that_it_cannot_stream(tmp_path):

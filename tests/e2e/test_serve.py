@@ -1,27 +1,37 @@
-"""`safeserve serve` with the README's SetFit model, from its first start to its drain."""
+"""`safeserve serve` with the README's SetFit model."""
 
+import contextlib
 import json
 import re
-import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 import harness
+import hosts
 import models
-from conftest import assert_all_right, assert_right
+import references
+from answers import assert_all_right, assert_right
+from paths import ROOT
 
 TEXTS = ["How to create policy?", "Send me the PDF.", *models.texts(40)]
 SECRET = "xyzzy-4111"
 
 
 @pytest.fixture(scope="module")
-def first_start(demo, tmp_path_factory):
-    with harness.safeserve(demo, tmp_path_factory.mktemp("serve")) as server:
-        harness.wait_for(lambda: server.get("/ping").status or server.process.poll(), 300, "the port")
-        before = server.status()
+def cache_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("cold-cache")
+
+
+@pytest.fixture(scope="module")
+def first_start(demo, cache_dir, tmp_path_factory):
+    with contextlib.ExitStack() as running:
+        with hosts.no_build(cache_dir):
+            home = tmp_path_factory.mktemp("serve")
+            server = running.enter_context(harness.safeserve(demo, home, "--cache-dir", cache_dir))
+            harness.wait_for(lambda: server.get("/ping").status or server.process.poll(), 300, "the port")
+            before = server.status()
         with harness.load(server.port, 2, TEXTS) as calls:
             after = server.wait(settled=True)
             count = len(calls)
@@ -33,8 +43,7 @@ def first_start(demo, tmp_path_factory):
 def server(first_start):
     server, _, settled, _ = first_start
     yield server
-    if server.process.poll() is None:
-        assert server.status()["engine_pid"] == settled["engine_pid"]
+    assert server.status()["engine_pid"] == settled["engine_pid"]
 
 
 def curl(server, *arguments):
@@ -51,11 +60,13 @@ def test_it_answers_while_it_compiles_and_the_switch_drops_nothing(first_start, 
     assert_all_right(demo, calls)
 
 
-def test_a_second_start_reaches_the_compiled_mode_without_compiling(server, demo, tmp_path):
+def test_a_second_start_reaches_the_compiled_mode_without_compiling(server, demo, cache_dir, tmp_path):
     # A compiler that gives its version, which is part of the cache's key, and refuses all work.
     (tmp_path / "g++").write_text('#!/bin/sh\n[ "$1" = --version ] && exec /usr/bin/g++ --version\nexit 1\n')
     (tmp_path / "g++").chmod(0o755)
-    with harness.safeserve(demo, tmp_path, "--wait-for-compile", env={"PATH": f"{tmp_path}:/usr/bin:/bin"}) as again:
+    with harness.safeserve(
+        demo, tmp_path, "--wait-for-compile", "--cache-dir", cache_dir, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}
+    ) as again:
         status = again.wait()
         assert (status["mode"], status["attempts"][0]["cached"]) == ("aot", True)
         assert_right(demo, TEXTS[0], again.post({"inputs": TEXTS[0]}).json()[0])
@@ -184,9 +195,7 @@ def test_prometheus_shows_what_happened(server):
 def test_everything_listens_on_loopback_and_no_port_manages_models(server):
     sockets = [each for member in server.family() for each in member.net_connections() if each.status == "LISTEN"]
     assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1", "127.255.255.255"}
-    client = harness.Client(server.port)
-    assert client.send("POST", "/models?url=model&model_name=other").status in (404, 405)
-    assert client.send("DELETE", "/models/demo").status in (404, 405)
+    hosts.assert_no_port_manages_models(server, "demo")
     assert server.post({"inputs": "a"}, "/predictions/other").status == 404
 
 
@@ -197,19 +206,9 @@ def test_a_port_in_use_is_named(server, demo):
     assert "address already in use" in done.stderr
 
 
-def test_sigterm_answers_the_open_requests_and_leaves_no_process(server):
-    family, engine = server.family(), psutil.Process(server.status()["engine_pid"])
-    engine.suspend()
-    connections = [socket.create_connection(("127.0.0.1", server.port), timeout=60) for _ in range(40)]
-    for connection in connections:
-        connection.sendall(b"POST /invocations HTTP/1.1\r\nHost: a\r\nContent-Length: 6\r\n\r\npolicy")
-    server.process.terminate()
-    harness.wait_for(lambda: "stopping once" in server.log, 10, "the drain")
-    with pytest.raises(subprocess.TimeoutExpired):
-        server.process.wait(2)
-    engine.resume()
-    for connection in connections:
-        with connection:
-            assert connection.recv(12) == b"HTTP/1.1 200"
-    assert server.process.wait(30) == 0
-    harness.wait_for(lambda: not harness.alive(family), 10, "every process to end")
+def test_the_readmes_first_example(tmp_path):
+    serve, call, reply = re.findall(r"(?s)```\w+\n(.*?)```", (ROOT / "README.md").read_text())[:3]
+    with harness.safeserve(serve.split()[-1], tmp_path, "--compile=off") as server:
+        server.wait()
+        output = subprocess.check_output(call.replace("localhost:8080", f"127.0.0.1:{server.port}"), shell=True)
+    references.assert_close(json.loads(output), json.loads(reply), 1e-3)

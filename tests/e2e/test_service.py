@@ -10,7 +10,7 @@ import pytest
 
 import harness
 import models
-from conftest import assert_right
+from answers import assert_right
 from safeserve.checkpoint.folder import inspect
 from safeserve.core.settings import Settings
 from safeserve.ipc.messages import ModelSpec

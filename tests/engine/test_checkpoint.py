@@ -270,22 +270,6 @@ def test_a_models_own_code_runs_only_when_that_is_asked_for(folder, expected, tm
     assert mark.exists()
 
 
-def test_the_version_follows_every_file_that_an_answer_depends_on_and_no_other(demo, tmp_path):
-    def version():
-        return identity.take(inspect(folder)).version
-
-    folder = shutil.copytree(demo, tmp_path / "copy")
-    (folder / "eval_results.json").write_text("{}")
-    seen = {version()}
-    assert seen == {identity.take(inspect(demo)).version}
-    names = ("model_head.pkl", "tokenizer.json", "config_setfit.json", "1_Pooling/config.json", "model.safetensors")
-    for name in names:
-        with (folder / name).open("ab") as file:
-            file.write(b" ")
-        seen.add(version())
-    assert len(seen) == 1 + len(names)
-
-
 def test_a_file_that_would_be_read_in_place_of_a_proven_one_is_refused(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "copy")
     proven = identity.take(inspect(folder))

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
 
 import models
 from local import Local
+from properties import examples
 from references import assert_close
 from safeserve.models import windows
 from safeserve.wire.params import encoder
@@ -200,14 +201,14 @@ def test_a_cut_text_is_reported_where_the_body_has_no_place_for_it(served):
         ("roberta", "TokenClassification", "token-classification", "packed"),
         ("deberta-v2", "TokenClassification", "token-classification", "padded"),
         ("albert", "MaskedLM", "fill-mask", "packed"),
-        ("modernbert", "MaskedLM", "fill-mask", None),
+        ("modernbert", "MaskedLM", "fill-mask", "padded"),
         ("distilbert", None, "feature-extraction", "packed"),
     ],
 )
 def test_other_architectures_match_the_pipeline(tmp_path, family, head, task, layout):
     more = {"pad_token_id": 0, "local_attention": 16} if family == "modernbert" else {}
     served = Local(folder := models.save_classifier(tmp_path / "m", family, 60, head, **more))
-    assert (served.info.task, served.info.layout) == (task, layout or served.info.layout)
+    assert (served.info.task, served.info.layout) == (task, layout)
     texts = [f"{text} [MASK]" for text in TEXTS]
     assert_close(served({"inputs": texts}), transformers.pipeline(task, str(folder), device="cpu")(texts))
 
@@ -285,7 +286,7 @@ _FORMS = [
 _BODY = st.sampled_from(_FORMS).flatmap(lambda keys: st.fixed_dictionaries(dict.fromkeys(keys, _SOME)))
 
 
-@settings(max_examples=1500)
+@examples(1500)
 @given(
     st.sampled_from(list(HEADS)),
     st.lists(st.builds(dict.__or__, _BODY, st.dictionaries(_KEYS, _VALUE, max_size=1)), min_size=1, max_size=2),

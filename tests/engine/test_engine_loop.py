@@ -1,65 +1,21 @@
-"""The channel, the engine's loop, its heartbeats and its threads."""
+"""The engine's loop and its heartbeats."""
 
 import contextlib
-import os
-import select
-import socket
-import subprocess
-import sys
 import threading
 import time
-from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import models
+from channels import channels
 from safeserve.checkpoint.folder import inspect
 from safeserve.core.jobs import Job
 from safeserve.core.options import ClassifyOptions
 from safeserve.core.settings import Settings
 from safeserve.engine import main, startup
 from safeserve.engine.heartbeat import Heartbeat
-from safeserve.engine.threads import CoreWait, ThreadGovernor
-from safeserve.ipc.channel import Channel
+from safeserve.engine.threads import ThreadGovernor
 from safeserve.ipc.messages import Cancel, ModelSpec, Plan, StepResult, Work
-
-
-@contextlib.contextmanager
-def channels():
-    """The supervisor's end, which never blocks, and the engine's."""
-    ours, theirs = socket.socketpair()
-    ours.setblocking(False)
-    with ours, theirs:
-        yield Channel(ours), Channel(theirs)
-
-
-@given(st.lists(st.sampled_from([0, 1, 1000, 131_060, 300_000]), min_size=1, max_size=6))
-def test_messages_arrive_whole_and_in_order_before_the_end_is_reported(sizes):
-    sent, received = [bytes([place]) * size for place, size in enumerate(sizes)], []
-    with channels() as (ours, theirs):
-
-        def send_and_leave():
-            for message in sent:
-                theirs.send(message)
-            theirs.socket.close()
-
-        (sender := threading.Thread(target=send_and_leave)).start()
-        with pytest.raises(EOFError):
-            while select.select([ours.socket], [], [], 30)[0]:
-                received += ours.receive()
-        sender.join()
-    assert received == sent
-
-
-def test_sending_to_an_engine_that_does_not_read_never_blocks():
-    with channels() as (ours, theirs):
-        ours.send(bytes(6_000_000))
-        assert (ours.backlog, ours.receive()) == (True, [])
-        theirs.socket.close()
-        ours.flush()
-        assert not ours.backlog
 
 
 class Endless:
@@ -148,44 +104,3 @@ def test_an_eager_encoder_sends_a_heartbeat_from_every_layer(tmp_path):
     assert list(scheduler.step().outcomes) == [1]
     assert len(beats) >= 12
     assert ready.slowest_step > 0
-
-
-def threads_in_use(most, free_cores_by_second):
-    """The number of threads in each tenth of a second, on a machine where the threads beyond the free cores wait."""
-    counts, waited = [], [0.0]
-    in_use = [most]
-
-    def read_wait():
-        seconds, waited[0] = waited[0], 0.0
-        return seconds
-
-    governor = ThreadGovernor(most, in_use.append, read_wait)
-    for tick in range(10 * len(free_cores_by_second)):
-        waited[0] += 0.1 * (0.1 + 0.8 * max(0, in_use[-1] - free_cores_by_second[tick // 10]))
-        governor.after_step(0.1)
-        counts.append(in_use[-1])
-    return counts
-
-
-@pytest.mark.parametrize(("most", "free"), [(2, 1), (8, 7), (8, 3), (16, 1)])
-def test_threads_give_way_to_other_processes_and_come_back(most, free):
-    counts = threads_in_use(most, [most] * 5 + [free] * 60 + [most] * 15)
-    assert set(counts[:50]) == set(counts[-50:]) == {most}
-    assert sum(free - 1 <= count <= free for count in counts[50:650]) > 0.85 * 600
-
-
-@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="this kernel does not count the wait")
-def test_the_wait_for_a_core_is_seen():
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(allowed)})
-    try:
-        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as rival:
-            (read_wait := CoreWait())()
-            until = time.process_time() + 0.3
-            while time.process_time() < until:
-                pass
-            waited = read_wait()
-            rival.kill()
-    finally:
-        os.sched_setaffinity(0, allowed)
-    assert waited > 0.05

@@ -6,11 +6,12 @@ import re
 import pytest
 import torch
 import transformers
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import models
 from local import Engine
+from properties import examples
 from safeserve.core.errors import FatalError, RequestError
 from safeserve.core.jobs import Chat, Job
 from safeserve.core.options import SamplingParams
@@ -124,7 +125,7 @@ def test_a_temperature_of_zero_is_greedy(gpt2, do_sample):
 
 @pytest.mark.parametrize("keep", [True, False])
 @given(start=st.integers(0, 30), size=st.integers(1, 12))
-@settings(max_examples=25)
+@examples(25)
 def test_a_stop_string_ends_the_text_wherever_the_tokens_split(engines, keep, start, size):
     whole = engines("llama")(PROMPTS[0], max_new_tokens=16).text
     stop = whole[start : start + size]
@@ -176,7 +177,7 @@ _JOBS = st.builds(
 
 @pytest.mark.parametrize("family", models.GENERATORS)
 @given(st.lists(_JOBS, min_size=1, max_size=3))
-@settings(max_examples=12)
+@examples(12)
 def test_no_lookup_is_ever_out_of_range(engines, family, jobs):
     engine, embedding, lookups = engines(family), torch.nn.functional.embedding, []
 
@@ -332,7 +333,7 @@ def test_a_system_prompt_that_leaves_no_room_for_the_question_gets_a_400(chat, r
 
 
 @given(st.integers(0, 70), st.lists(st.integers(0, 30), max_size=4), st.integers(1, 70))
-@settings(max_examples=60)
+@examples(60)
 def test_the_last_message_stays_whole_if_it_fits_and_is_never_emptied(chat, rules, history, question):
     earlier = [(("user", "assistant")[place % 2], " old" * size) for place, size in enumerate(history)]
     system, last = ("system", " rule" * rules), ("user", " why" * question)

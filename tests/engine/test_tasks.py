@@ -1,14 +1,12 @@
 """Each kind of model gives its own library's numbers, through the engine's real start and scheduler."""
 
 import json
-import shutil
 
 import joblib
 import numpy as np
 import pytest
-import torch
 import transformers
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize
 from setfit import SetFitHead, SetFitModel
@@ -22,31 +20,17 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, LinearSVC
 
 import models
-import references
-from conftest import assert_right
-from local import Engine, Local
-from safeserve.archives.source import open_model
+from answers import assert_right
+from local import Classifier, Local
+from properties import examples
 from safeserve.core import machine
 from safeserve.core.errors import FatalError, Kind
-from safeserve.core.jobs import Job
 from safeserve.core.options import ClassifyOptions
 from safeserve.engine import probing
 from safeserve.engine.device import Device
 from safeserve.engine.kernels import quantize
 
 TEXTS = [*models.texts(24), "", "   ", "word " * 400, "Ünïcödé 😀 مرحبا"]
-EVERY = ClassifyOptions(top_k=None, ranked=False)
-
-
-class Classifier(Engine):
-    def __call__(self, texts, options=EVERY):
-        return self.run([Job(texts, [options] * len(texts))])[0]
-
-    def scores(self, texts):
-        return np.array([[score for _, score in each.scores] for each in self(texts).predictions])
-
-    def best(self, texts):
-        return [each.scores[0][0] for each in self(texts, ClassifyOptions()).predictions]
 
 
 @pytest.mark.parametrize(
@@ -160,19 +144,6 @@ def test_classifiers_match_the_pipeline(tmp_path, family, changes, layout):
         assert_right(folder, text, dict(zip(("label", "score"), prediction.scores[0], strict=True)), 1e-4)
 
 
-def test_a_real_classifier_from_the_hub():
-    with open_model(models.SST2) as source:
-        engine = Classifier(source.checkpoint.root, cache_dir="/proc/none")
-        texts = ["A wonderful film.", "Dull, and far too long.", "It was all right " * 200]
-        predictions = engine(texts, ClassifyOptions()).predictions
-        assert [each.truncated for each in predictions] == [False, False, True]
-        references.assert_manual_holds(Local(source.checkpoint.root, cache_dir="/proc/none"), models.SST2)
-        for text, prediction in zip(texts, predictions, strict=True):
-            assert_right(
-                source.checkpoint.root, text, dict(zip(("label", "score"), prediction.scores[0], strict=True)), 1e-4
-            )
-
-
 @pytest.fixture(scope="module")
 def roberta(tmp_path_factory):
     """66 position rows, of which the first two are padding's, and a tokenizer that states no limit."""
@@ -194,7 +165,7 @@ def test_a_long_text_is_refused_when_truncate_is_off(roberta):
     assert "limit is 64" in error.message
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(
     st.lists(
         st.tuples(st.sampled_from(["a ", " ", "xq", "😀", "日", "un", "\n", "é "]), st.integers(0, 3000)), max_size=5
@@ -243,30 +214,6 @@ def test_a_head_from_another_scikit_learn_is_tried_and_named(tmp_path):
         Classifier(tmp_path / "m")
 
 
-@pytest.mark.parametrize(
-    ("head", "gain", "chosen"),
-    [
-        (LogisticRegression(), 2, "bfloat16"),
-        (LogisticRegression(), 1, "float32"),
-        (KNeighborsClassifier(), 2, "float32"),
-    ],
-)
-def test_auto_lowers_precision_only_where_it_pays_and_the_head_is_smooth(
-    demo, tmp_path, monkeypatch, head, gain, chosen
-):
-    folder = shutil.copytree(demo, tmp_path / "m")
-    reference = SetFitModel.from_pretrained(str(folder))
-    reference.model_head = head.fit(reference.encode(models.texts(20)), [0, 1] * 10)
-    joblib.dump(head, folder / "model_head.pkl")
-    monkeypatch.setattr(machine, "cpu_flags", lambda: ["amx_bf16"])
-    monkeypatch.setattr(probing, "speedup", lambda *_: gain)
-    engine = Classifier(folder, precision="auto")
-    assert engine.info.precision == chosen
-    assert engine.scheduler._runner.task.model.dtype == getattr(torch, chosen)
-    tolerance = 0.02 if chosen == "bfloat16" else 1e-5  # a rejected cast must leave no rounding behind
-    np.testing.assert_allclose(engine.scores(TEXTS[:8]), reference.predict_proba(TEXTS[:8]), atol=tolerance)
-
-
 def test_no_timing_moves_a_tiny_model_out_of_float32(tiny, monkeypatch):
     monkeypatch.setattr(Device, "lower_precisions", lambda _: ["bfloat16"])
     monkeypatch.setattr(probing, "speedup", lambda *_: 2)
@@ -287,3 +234,12 @@ def test_function_to_apply(tiny):
     logits = transformers.pipeline("text-classification", str(tiny))("my card", function_to_apply="none")[0]
     [(label, score)] = Classifier(tiny)(["my card"], ClassifyOptions(function="none")).predictions[0].scores
     assert (label, score) == (logits["label"], pytest.approx(logits["score"], abs=1e-4))
+
+
+def test_the_load_tests_check_would_notice_an_answer_for_another_text(tiny):
+    texts = models.texts(40)
+    answers = Local(tiny)({"inputs": texts})
+    for text, own, other in zip(texts, answers, answers[1:], strict=False):
+        assert_right(tiny, text, own)
+        with pytest.raises(AssertionError):
+            assert_right(tiny, text, other)

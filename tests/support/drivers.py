@@ -6,7 +6,7 @@ import re
 import struct
 import subprocess
 
-from conftest import ROOT
+from paths import ROOT
 
 _DRIVER = """
 #include <string.h>

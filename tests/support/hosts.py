@@ -8,7 +8,9 @@ import tarfile
 import psutil
 
 import harness
-from conftest import ROOT, assert_right
+from answers import assert_right
+from paths import ROOT
+from safeserve.cache.store import FORMAT, Artifact
 from safeserve.cli.main import main
 from safeserve.launcher.address import free_port
 
@@ -70,6 +72,27 @@ def plain_torchserve(home, *arguments):
     with harness.Server(command, port, home, {"TMPDIR": str(home), "TEMP": str(home)}) as server:
         harness.wait_for(lambda: server.get("/ping").status, 120, "the port")
         yield server, harness.Client(management, timeout=300)
+
+
+@contextlib.contextmanager
+def no_build(cache_dir):
+    """Holds the cache's lock, so that a server stays eager for as long as the block runs."""
+    with Artifact(cache_dir / FORMAT / "key", "aot", "float32").locked(lambda: None):
+        yield
+
+
+def assert_no_port_manages_models(server, name):
+    ports = {
+        each.laddr.port
+        for member in server.family()
+        for each in member.net_connections()
+        if each.status == "LISTEN" and each.laddr.ip.endswith("127.0.0.1")
+    }
+    assert server.port in ports
+    for port in ports:
+        for method, path in (("POST", "/models?url=model&model_name=other"), ("DELETE", f"/models/{name}")):
+            with contextlib.closing(harness.Client(port, timeout=10)) as client:
+                assert client.send(method, path).status in (404, 405), (port, method)
 
 
 def assert_serves(server, model, text="How to create policy?"):

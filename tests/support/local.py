@@ -4,8 +4,11 @@ import collections
 import itertools
 import json
 
+import numpy as np
+
 from safeserve.checkpoint.folder import inspect
-from safeserve.core.jobs import Result
+from safeserve.core.jobs import Job, Result
+from safeserve.core.options import ClassifyOptions
 from safeserve.core.settings import Settings
 from safeserve.engine import startup
 from safeserve.ipc.messages import ModelSpec, Plan
@@ -79,3 +82,19 @@ class Local(Engine):
         reply = self.send(body, **options)
         assert reply.status == status, reply
         return json.loads(reply.body)
+
+
+EVERY = ClassifyOptions(top_k=None, ranked=False)
+
+
+class Classifier(Engine):
+    """Takes texts."""
+
+    def __call__(self, texts, options=EVERY):
+        return self.run([Job(texts, [options] * len(texts))])[0]
+
+    def scores(self, texts):
+        return np.array([[score for _, score in each.scores] for each in self(texts).predictions])
+
+    def best(self, texts):
+        return [each.scores[0][0] for each in self(texts, ClassifyOptions()).predictions]

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from conftest import ROOT
+from paths import ROOT
 
 SHORT = "My name is Alex and I live in Lisbon"
 FOREIGN = "Меня зовут Алексей, 我住在东京 😀 وأعمل في Siemens"

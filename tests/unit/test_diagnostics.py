@@ -1,17 +1,13 @@
 """The stack report, and what its rules take off the ladder."""
 
 import dataclasses
-import importlib.util
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 
-import drivers
-import harness
-from conftest import ROOT
+from paths import ROOT
 from safeserve.cli.main import main
 from safeserve.core.modes import Need
 from safeserve.diagnostics import catalogue, rules, stack
@@ -36,62 +32,11 @@ def doctor(capsys, *flags):
     return code, json.loads(capsys.readouterr().out)
 
 
-def doctor_in(env, *flags):
-    done = subprocess.run(
-        [harness.BIN / "safeserve", "doctor", *flags], env=os.environ | env, capture_output=True, text=True
-    )
-    assert "Traceback" not in done.stderr
-    return done
-
-
-def test_the_report_reads_the_driver_and_finds_tritons_own_ptxas(tmp_path):
-    env = drivers.fake_driver(tmp_path, sm=89, version="470.57.02", cuda=11040) | {"TRITON_PTXAS_PATH": "/missing"}
-    report = stack.Stack(**json.loads(doctor_in(env, "--no-run", "--json").stdout)["stack"])
-    assert (report.gpu, report.sm, report.driver, report.driver_cuda) == ("Fake", 89, "470.57.02", "11.4")
-    if report.triton:  # requirements.txt has it on x86-64 only
-        assert (report.triton, report.ptxas_version) == ("3.7.1", "12.8")
-        assert any("kernel image is invalid" in each.cause for each in rules.obstacles(report, "cuda"))
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="requirements.txt has triton on x86-64 only")
-def test_the_repair_makes_real_triton_build_kernels_that_the_driver_takes(tmp_path):
-    repair = drivers.find_repair(sys.executable, drivers.fake_driver(tmp_path, sm=120, version="570.1", cuda=12080))
-    assert drivers.build_cubin(sys.executable, 120, tmp_path / "before", {}) == (120, "13.1")
-    sm, toolkit = drivers.build_cubin(sys.executable, 120, tmp_path / "after", repair)
-    assert (sm, toolkit[:3]) == (120, "12.")
-
-
 def test_a_repair_keeps_the_triton_modes_on_the_ladder():
     broken = dataclasses.replace(IMAGE, driver_cuda="11.4", other_ptxas={"/new": "12.4", "/old": "11.8"})
     assert (rules.repair(broken), rules.repair(IMAGE)) == ({"TRITON_PTXAS_PATH": "/old"}, {})
     [note] = [each for each in rules.obstacles(broken, "cuda", repaired=True) if each.rules_out is not Need.AOT_API]
     assert (note.rules_out, "TRITON_PTXAS_PATH=/old is tried" in note.remedy) == (None, True)
-
-
-def test_doctor_reports_what_a_tiny_kernel_did_and_not_only_what_the_rules_expect(tmp_path):
-    (tmp_path / "g++").write_text('#!/bin/sh\n[ "$1" = --version ] && echo g++ 12 && exit 0\necho broken >&2; exit 1\n')
-    (tmp_path / "g++").chmod(0o755)
-    env = {"CXX": str(tmp_path / "g++"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-    for flags, expected in ((["--no-run"], [True, True, True]), ([], [False, False, True])):
-        found = json.loads(doctor_in(env, "--json", *flags).stdout)["modes"]
-        assert [(each["works"], each["ran"]) for each in found] == [(works, not flags) for works in expected]
-
-
-def test_doctor_works_when_torch_does_not_import(tmp_path):
-    (tmp_path / "torch").mkdir()
-    (tmp_path / "torch/__init__.py").write_text("raise ImportError('libcudnn.so.9: cannot open shared object file')")
-    done = doctor_in({"PYTHONPATH": str(tmp_path)})
-    assert (done.returncode, "libcudnn.so.9" in done.stdout) == (1, True)
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="requirements.txt has triton on x86-64 only")
-def test_doctor_names_a_triton_that_is_not_torchs_pin(tmp_path):
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path, "triton==3.1.0"], check=True
-    )
-    output = doctor_in({"PYTHONPATH": str(tmp_path)}, "--no-run").stdout
-    assert "triton is 3.1.0" in output
-    assert output.splitlines()[-1].strip() == "pip install 'triton==3.7.1'"
 
 
 def test_doctor_predicts_the_invalid_image_on_g4dn_and_not_on_g6(capsys):

@@ -4,9 +4,10 @@ import itertools
 import signal
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given
 from hypothesis import strategies as st
 
+from properties import examples
 from safeserve.core.errors import Failure, Kind, RequestError
 from safeserve.core.jobs import GeneratedToken, Job, Result
 from safeserve.core.modes import Need
@@ -110,7 +111,7 @@ EVENTS = st.tuples(
 _folders = itertools.count()
 
 
-@settings(max_examples=400, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@examples(400, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(EVENTS, min_size=10, max_size=80), st.booleans(), st.booleans())
 def test_any_order_of_events_answers_each_request_exactly_once(tmp_path, events, room, wait):
     world = World(tmp_path / str(next(_folders)), room=room, wait_for_compile=wait).at_trial()
@@ -151,7 +152,7 @@ KINDS = st.sampled_from(["sound", "sound", "slow", *STUCK])
 SECONDS = st.tuples(st.sampled_from([None] * 8 + ["submit"] * 3 + ["kill", "sicken"]), st.integers(1, 40), KINDS)
 
 
-@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@examples(300, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(SECONDS, min_size=20, max_size=120), st.lists(KINDS, min_size=1, max_size=6), st.integers(1, 40))
 def test_waiting_work_gets_an_answer_or_a_new_engine_in_time(tmp_path, script, later_kinds, last_patience):
     """A second at a time. Each caller leaves after its own patience, and after the script they come without end."""

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from conftest import ROOT
+from paths import ROOT
 from safeserve.core import machine
 from safeserve.core.errors import FatalError
 from safeserve.core.settings import FIELDS, gather, to_environ, to_file

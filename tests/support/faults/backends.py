@@ -34,15 +34,9 @@ def _segfault():
     ctypes.string_at(1)
 
 
-def _spin():
-    while True:
-        pass
-
-
 invalid_image = _before_each_call(_invalid_image)
 segfault = _before_each_call(_segfault)
 hang = _before_each_call(lambda: time.sleep(3600))
-spin = _before_each_call(_spin)
 slow = _before_each_call(lambda: time.sleep(0.05))
 
 

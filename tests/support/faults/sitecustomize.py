@@ -26,6 +26,8 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         return spec
 
 
+if os.environ.get("ANY_SPEED"):
+    sys.meta_path.insert(0, _AfterImport("safeserve.engine.probing", "accept_any_speed"))
 if os.environ.get("FAULTS_DIR"):
     sys.meta_path.insert(0, _AfterImport("torch", "inject_faults"))
     sys.meta_path.insert(0, _AfterImport("safeserve.engine.device", "install"))
