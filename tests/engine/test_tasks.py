@@ -155,7 +155,7 @@ def roberta(tmp_path_factory):
 @pytest.mark.parametrize("count", [63, 64, 65, 66, 972])
 def test_roberta_takes_two_fewer_than_its_positions(roberta, count):
     result = roberta(["a " * (count - 2)])
-    assert (result.tokens, result.predictions[0].truncated) == (min(count, 64), count > 64)
+    assert (result.input_tokens, result.predictions[0].truncated) == (min(count, 64), count > 64)
 
 
 def test_a_long_text_is_refused_when_truncate_is_off(roberta):
