@@ -6,6 +6,8 @@ import pytest
 
 from paths import ROOT
 
+pytest.register_assert_rewrite("answers", "hosts", "references", "saved_models")
+
 NO_AWS = {
     "AWS_ACCESS_KEY_ID": "dummy",
     "AWS_SECRET_ACCESS_KEY": "dummy",

@@ -87,7 +87,7 @@ def deploy(model, *flags):
 
 
 def package(model, path, *flags):
-    assert main(["package", str(model), "-o", str(path), *flags]) == 0
+    assert main(["package", "--no-compare", str(model), "-o", str(path), *flags]) == 0
     return str(path)
 
 

@@ -14,7 +14,7 @@ from safeserve.cache import store
 
 
 def check(model, root, *flags, **options):
-    command = [harness.BIN / "safeserve", "check", model, "--json", "--cache-dir", root, *flags]
+    command = [harness.BIN / "safeserve", "check", model, "--json", "--no-compare", "--cache-dir", root, *flags]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
 

@@ -208,7 +208,7 @@ def test_chat_through_the_openai_and_hub_clients(tmp_path):
 
 def test_a_packaged_t5_translates_on_plain_torchserve(tmp_path):
     reference = models.Reference(models.downloaded(models.T5))
-    assert main(["package", models.T5, "-o", str(tmp_path / "store/t5.mar"), "--compile=off"]) == 0
+    assert main(["package", "--no-compare", models.T5, "-o", str(tmp_path / "store/t5.mar"), "--compile=off"]) == 0
     with hosts.plain_torchserve(tmp_path, "--models", "t5.mar") as (server, _):
         check_prompts(server, reference, 6, streamed=True)
         text = "translate English to German: " + "The shop by the river opens at nine, and it closes late. " * 5

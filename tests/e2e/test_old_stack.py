@@ -7,6 +7,8 @@ import subprocess
 import numpy as np
 import pytest
 import transformers
+from sentence_transformers.sentence_transformer.modules import CNN, Dense, Normalize, Pooling
+from sentence_transformers.sparse_encoder.modules import SpladePooling
 from setfit import SetFitHead
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
@@ -19,6 +21,8 @@ import models
 from paths import ROOT
 from references import assert_close
 from safeserve.engine.device import Device
+from saved_models import close
+from sentence_models import from_sparse, load, save, static, to_old_layout, transformer
 
 pytestmark = pytest.mark.old_stack
 OLD = ROOT / ".venv-old/bin/python"
@@ -49,19 +53,20 @@ print(json.dumps(found))
 """
 PREDICT = """
 import json, pathlib, sys
-from safeserve.core.errors import StartError
-from safeserve.core.protocol import Model, Plan
-from safeserve.core.requests import Job, Options
+from safeserve.core.errors import FatalError
+from safeserve.core.jobs import Job
+from safeserve.core.options import ClassifyOptions
 from safeserve.core.settings import Settings
 from safeserve.engine import startup
+from safeserve.ipc.messages import ModelSpec, Plan
 texts, found = json.loads(sys.argv[1]), {}
 for folder in sys.argv[2:]:
     try:
-        scheduler, _ = startup.start(Model(pathlib.Path(folder), Settings(precision="float32")), Plan("eager"), int)
-    except StartError as error:
+        scheduler, _ = startup.start(ModelSpec(pathlib.Path(folder), Settings(precision="float32")), Plan("eager"), int)
+    except FatalError as error:
         found[folder] = str(error)
         continue
-    scheduler.add({1: Job(texts, [Options(top_k=None, ranked=False)] * len(texts))})
+    scheduler.add({1: Job(texts, [ClassifyOptions(top_k=None, ranked=False)] * len(texts))})
     found[folder] = [[score for _, score in each.scores] for each in scheduler.step().outcomes[1].predictions]
 print(json.dumps(found))
 """
@@ -209,3 +214,51 @@ def test_the_other_tasks_answer_alike_on_both_stacks(tmp_path):
     old, new = (run(python, ANSWER, json.dumps(cases)) for python in (OLD, harness.BIN / "python"))
     assert [precision for precision, _ in old] == [precision for _, precision, _ in cases]
     assert_close(old, new, 1e-3)
+
+
+def test_sentence_models_in_the_old_layout_and_the_new(tmp_path):
+    def body(name, *arguments, **options):
+        return transformer(tmp_path / name, *arguments, **options)
+
+    ranker = {"changes": {"num_labels": 1}, "transformer_task": "sequence-classification"}
+    prompts = {"prompts": {"web": "search: "}, "default_prompt_name": "web"}
+    dense = {
+        "old": [body("old"), Pooling(32)],
+        "new": [body("new"), Pooling(32, ("cls", "max")), Dense(64, 8), Normalize()],
+        "t5": [body("t5", "t5"), Pooling(32)],
+        "static": [static()],
+    }
+    for name, modules in dense.items():
+        save(tmp_path / name, modules)
+    to_old_layout(tmp_path / "old")
+    masked = body("splade", head="MaskedLM", transformer_task="fill-mask")
+    splade = save(tmp_path / "splade", [masked, SpladePooling()], "SparseEncoder", max_active_dims=20)
+    scorer = body("ranker", head="SequenceClassification", **ranker)
+    reranker, pairs = save(tmp_path / "ranker", [scorer], "CrossEncoder", **prompts), [["why", each] for each in TEXTS]
+
+    cases = [(str(tmp_path / name), "float32", {"inputs": TEXTS}) for name in (*dense, "splade")]
+    cases.append((str(tmp_path / "ranker"), "float32", {"text_pairs": pairs}))
+    *vectors, sparse, ranked = (reply for _, reply in run(OLD, ANSWER, json.dumps(cases)))
+    for name, found in zip(dense, vectors, strict=True):
+        close(found, load(tmp_path / name).encode(TEXTS))
+    close(from_sparse(sparse), splade.encode(TEXTS).to_dense())
+    close(ranked["scores"], reranker.predict(pairs))
+
+
+WITH_CNN = """
+import json, sys
+from sentence_transformers import SentenceTransformer, models
+modules = [models.Transformer(sys.argv[1], max_seq_length=20), models.CNN(384, 4), models.Pooling(12)]
+(model := SentenceTransformer(modules=modules)).save(sys.argv[2], create_model_card=False)
+print(json.dumps([model.encode(text).tolist() for text in json.loads(sys.argv[3])]))
+"""
+
+
+def test_the_old_library_runs_what_it_saved_and_a_newer_folder_is_refused(tmp_path):
+    expected = run(OLD, WITH_CNN, models.downloaded(models.MINILM), tmp_path / "old", json.dumps(TEXTS))
+    [(_, found)] = run(OLD, ANSWER, json.dumps([(str(tmp_path / "old"), "float32", {"inputs": TEXTS})]))
+    close(found, expected)
+    save(tmp_path / "new", [transformer(tmp_path / "new"), CNN(32, 4), Pooling(12)])
+    [refusal] = run(OLD, PREDICT, "[]", tmp_path / "new").values()
+    assert "lists the module CNN" in refusal
+    assert "pip install" in refusal

@@ -38,7 +38,9 @@ def without_safeserve(folder):
 @pytest.mark.parametrize("config", ["", (ROOT / "config.properties").read_text()], ids=["defaults", "ours"])
 def test_plain_torchserve_serves_the_archive(demo, tmp_path, config):
     python, port = without_safeserve(tmp_path / "venv"), free_port()
-    assert main(["package", str(demo), "-o", str(tmp_path / "model_store/demo.mar"), "--compile=off"]) == 0
+    assert (
+        main(["package", "--no-compare", str(demo), "-o", str(tmp_path / "model_store/demo.mar"), "--compile=off"]) == 0
+    )
     (tmp_path / "config.properties").write_text(config + harness.port_properties(port))
     arguments = "--ts-config config.properties" if config else "--model-store model_store --models demo.mar"
     command = [python, harness.BIN / "torchserve", "--start", "--foreground", "--ncs", *arguments.split()]
@@ -77,7 +79,17 @@ def test_an_archive_is_reproducible_and_keeps_its_settings_but_not_the_training_
     (folder / "optimizer.pt").write_text("state")
     for place, source in (("a", folder), ("b", tmp_path / "a" / name)):  # The second is made from the first.
         assert (
-            main(["package", str(source), "-o", str(tmp_path / place / name), *["--max-texts=9"] * (place == "a")]) == 0
+            main(
+                [
+                    "package",
+                    "--no-compare",
+                    str(source),
+                    "-o",
+                    str(tmp_path / place / name),
+                    *["--max-texts=9"] * (place == "a"),
+                ]
+            )
+            == 0
         )
     assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
     with open_model(str(tmp_path / "a" / name)) as source:
@@ -90,7 +102,7 @@ def test_an_archive_is_reproducible_and_keeps_its_settings_but_not_the_training_
 
 def test_a_tar_with_a_changed_byte_is_refused(tiny, tmp_path):
     path = tmp_path / "model.tar.gz"
-    assert main(["package", str(tiny), "-o", str(path)]) == 0
+    assert main(["package", "--no-compare", str(tiny), "-o", str(path)]) == 0
     data = bytearray(path.read_bytes())
     data[len(data) * 2 // 3] ^= 1
     path.write_bytes(data)
@@ -103,7 +115,7 @@ def test_code_beside_a_nested_model_is_kept_and_a_transform_fn_is_refused(tiny, 
     (code := tmp_path / "in/code").mkdir()
     (code / "inference.py").write_text("from helpers import input_fn")
     (code / "helpers.py").write_text("")
-    command = ["package", str(tmp_path / "in"), "-o", str(tmp_path / "model.tar.gz")]
+    command = ["package", "--no-compare", str(tmp_path / "in"), "-o", str(tmp_path / "model.tar.gz")]
     assert main(command) == 0
     with tarfile.open(tmp_path / "model.tar.gz") as archive:
         assert {"code/hooks.py", "code/helpers.py", "config.json"} <= set(archive.getnames())

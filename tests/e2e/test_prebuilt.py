@@ -28,7 +28,7 @@ def packed(tmp_path_factory):
     home = tmp_path_factory.mktemp("prebuilt")
     folder = models.save_classifier(home / "m", hidden_size=64, num_hidden_layers=1)
     flags = ["--compiled", "--threads=1", f"--precision={PRECISION}"]
-    assert main(["package", str(folder), "-o", str(home / "m.mar"), *flags]) == 0
+    assert main(["package", "--no-compare", str(folder), "-o", str(home / "m.mar"), *flags]) == 0
     return folder, home / "m.mar"
 
 
@@ -40,7 +40,9 @@ def unpacked(packed, tmp_path):
 
 
 def test_a_new_machine_serves_it_compiled_without_a_compiler(packed, tmp_path):
-    assert main(["package", str(packed[1]), "-o", str(tmp_path / "model.tar.gz")]) == 0  # as deploy does
+    assert (
+        main(["package", "--no-compare", str(packed[1]), "-o", str(tmp_path / "model.tar.gz")]) == 0
+    )  # as deploy does
     with harness.safeserve(
         tmp_path / "model.tar.gz", tmp_path, "--cache-dir", tmp_path / "c", env=NO_COMPILER
     ) as server:
@@ -108,7 +110,7 @@ def test_one_that_matches_and_does_not_load_leaves_eager_and_the_cause(unpacked,
     artifact = store.Artifact(unpacked[1], "aot", PRECISION)
     with artifact.building():
         (artifact.path / "model.so").write_text("not a library")
-    command = [harness.BIN / "safeserve", "check", unpacked[0], "--json", "--cache-dir", tmp_path / "c"]
+    command = [harness.BIN / "safeserve", "check", unpacked[0], "--json", "--no-compare", "--cache-dir", tmp_path / "c"]
     status = json.loads(subprocess.check_output(command, env=os.environ | NO_COMPILER))
     assert (status["mode"], status["attempts"][0]["outcome"]) == ("eager", "failed")
     assert "compiler" in status["attempts"][0]["cause"]  # so it went on to build its own
@@ -119,6 +121,9 @@ def test_one_that_matches_and_does_not_load_leaves_eager_and_the_cause(unpacked,
 )
 def test_no_archive_is_written_that_would_not_start_compiled(tiny, tmp_path, monkeypatch, capfd, modes, cause):
     monkeypatch.setenv("CXX", NO_COMPILER["CXX"])
-    assert main(["package", str(tiny), "-o", str(tmp_path / "m.mar"), "--compiled", "--compile", modes]) == 1
+    assert (
+        main(["package", "--no-compare", str(tiny), "-o", str(tmp_path / "m.mar"), "--compiled", "--compile", modes])
+        == 1
+    )
     assert cause in capfd.readouterr().err
     assert not list(tmp_path.iterdir())

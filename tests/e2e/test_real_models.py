@@ -56,7 +56,7 @@ def test_auto_lowers_precision_only_where_it_pays_and_the_head_is_smooth(
     monkeypatch.setattr(probing, "speedup", lambda *_: gain)
     engine = Classifier(folder, precision="auto")
     assert engine.info.precision == chosen
-    assert engine.scheduler._runner.task.model.dtype == getattr(torch, chosen)
+    assert engine.scheduler._runner.task.encoder.model.dtype == getattr(torch, chosen)
     tolerance = 0.02 if chosen == "bfloat16" else 1e-5  # a rejected cast must leave no rounding behind
     np.testing.assert_allclose(engine.scores(TEXTS[:8]), reference.predict_proba(TEXTS[:8]), atol=tolerance)
 

@@ -25,7 +25,7 @@ TEXTS = models.texts(50)
 @pytest.fixture(scope="module")
 def mms(tiny, tmp_path_factory):
     home = tmp_path_factory.mktemp("mms")
-    assert main(["package", str(tiny), "-o", str(home / "my-model.mar")]) == 0
+    assert main(["package", "--no-compare", str(tiny), "-o", str(home / "my-model.mar")]) == 0
     with harness.safeserve(home / "my-model.mar", home, "--server=mms", "--compile=off") as server:
         harness.wait_for(lambda: server.get("/ping").status or server.process.poll(), 300, "the port")
         assert server.process.poll() is None, server.log
@@ -116,7 +116,7 @@ def test_plain_mms_serves_the_same_mar_with_the_users_hooks(demo, tmp_path):
     folder, port = shutil.copytree(demo, tmp_path / "demo"), free_port()
     (folder / "code").mkdir()
     (folder / "code/inference.py").write_text(hosts.HOOKS)
-    assert main(["package", str(folder), "-o", str(tmp_path / "store/demo.mar"), "--compile=off"]) == 0
+    assert main(["package", "--no-compare", str(folder), "-o", str(tmp_path / "store/demo.mar"), "--compile=off"]) == 0
     (tmp_path / "config.properties").write_text(harness.port_properties(port) + "default_workers_per_model=1\n")
     command = [
         harness.BIN / "multi-model-server",

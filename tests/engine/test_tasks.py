@@ -173,7 +173,7 @@ def test_a_long_text_is_refused_when_truncate_is_off(roberta):
 )
 def test_reading_only_a_texts_start_gives_the_same_tokens(roberta, pieces):
     text = "".join(piece * count for piece, count in pieces)
-    prepare = roberta.scheduler._runner.task.tokenizer
+    prepare = roberta.scheduler._runner.encoder.tokenizer
     [tokens], whole = prepare([text], ClassifyOptions()), prepare.stock
     assert tokens.ids == whole(text, truncation=True, max_length=64)["input_ids"]
     assert tokens.truncated == (len(whole(text)["input_ids"]) > 64)

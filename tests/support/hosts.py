@@ -30,7 +30,7 @@ def output_fn(prediction, accept, context):
 
 def unpacked(model, home, *flags):
     """As SageMaker leaves it in /opt/ml/model."""
-    assert main(["package", str(model), "-o", str(home / "model.tar.gz"), *flags]) == 0
+    assert main(["package", str(model), "-o", str(home / "model.tar.gz"), "--no-compare", *flags]) == 0
     with tarfile.open(home / "model.tar.gz") as archive:
         archive.extractall(home / "model", filter="data")
     return home / "model"

@@ -1,6 +1,7 @@
 """A real first engine inside the test's own process, with no supervisor or host around it."""
 
 import collections
+import dataclasses
 import itertools
 import json
 
@@ -70,6 +71,7 @@ class Local(Engine):
 
     def __init__(self, folder, plan=None, **chosen):
         super().__init__(folder, plan, **chosen)
+        self.status = dataclasses.asdict(self.info)
         self._service = Service(_InProcessSupervisor(self), self.settings, Metrics(), Hooks(None))
 
     def send(self, body, content_type=JSON, **headers):

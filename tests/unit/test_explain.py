@@ -173,3 +173,55 @@ def test_a_line_that_the_terminal_cannot_show_is_escaped():
     log = "RuntimeError: device kernel image is invalid in café\n".encode()
     command, env = [harness.BIN / "safeserve", "explain", "-"], {"PYTHONIOENCODING": "ascii"}
     assert b"caf\\xe9" in subprocess.run(command, input=log, env=env, capture_output=True, check=True).stdout
+
+
+FRAMES = ['  File "/usr/lib/python3/psutil/_pslinux.py", line 1708, in wrapper', "    raise ZombieProcess(self.pid)"]
+
+
+@pytest.mark.parametrize("form", [each for each in FORMS if each not in ("newest first", "cut gzip")])
+@pytest.mark.parametrize(
+    "raised",
+    ["psutil.ZombieProcess: PID still exists but it's a zombie", "StopIteration", "AssertionError", "my.Oops: no"],
+)
+def test_any_exception_is_at_least_unknown_and_is_shown(form, raised):
+    root = read(FORMS[form](["Model intents loaded.", *FRAMES, raised])).root
+    assert (root.entry.name, raised in root.hit.text) == ("unknown-error", True)
+    assert read(FORMS[form](["Model intents loaded.", *FRAMES, "Model other loaded."])).root is None
+
+
+def test_a_java_exception_without_a_message_is_shown():
+    lines = ["java.lang.NullPointerException", "\tat org.pytorch.serve.wlm.Model.pollBatch(Model.java:276)"]
+    assert read(lines).root.hit.text == lines[0]
+
+
+@pytest.mark.parametrize("second_model", ["search", "intents"])
+def test_incidents_are_kept_apart_and_the_gravest_comes_first(second_model):
+    found = read(
+        [
+            "2025-01-02T03:00:00,000 [INFO ] W-9000-intents_1.0-stdout MODEL_LOG - KeyError: 'colour'",
+            f"2025-01-02T03:07:00,000 [ERROR] W-9001-{second_model}_1.0 org.pytorch.serve.wlm.WorkerThread - Failed",
+            "org.pytorch.serve.wlm.WorkerInitializationException: Backend worker did not respond in given time",
+        ]
+    )
+    assert (found.root.entry.name, found.root.hit.job) == ("worker-timeout", second_model)
+    assert ([each.hit.line for each in found.effects], [each.hit.line for each in found.others]) == ([2], [1])
+
+
+def test_the_exception_before_a_death_outranks_an_earlier_harmless_one():
+    lines = _timed(["KeyError: 'colour'", "ValueError: bad shape", "Backend worker process died."])
+    found = read([lines[0].replace("03:04", "02:04"), *lines[1:]])
+    assert (found.root.hit.line, found.effects[0].hit.line, found.others[0].hit.line) == (2, 3, 1)
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("OSError: [Errno 28] No space left on device: '/.sagemaker/mms/models/model'", "VolumeSizeInGB"),
+        ("FileSystemException: /tmp/models/9f2/model.safetensors: No space left on device", "Set TEMP"),
+        ("OSError: [Errno 30] Read-only file system: '/home/app/.cache/huggingface'", "HF_HOME"),
+        ("OSError: [Errno 28] No space left on device: '/tmp/torchinductor_root/ab'", "cache_dir"),
+    ],
+)
+def test_the_advice_for_a_full_disk_is_for_the_folder_that_is_named(line, advice):
+    remedy = read([line]).root.entry.remedy
+    assert (advice in remedy, "compile cache" in remedy) == (True, advice == "cache_dir")

@@ -15,8 +15,8 @@ from safeserve.tasks.setfit.linear_head import Linear
 from safeserve.tasks.setfit.task import SetFit
 
 
-def export(checkpoint: Checkpoint, folder: Path) -> None:
-    if checkpoint.head and isinstance(head := SetFit(checkpoint).head, Linear):
+def export(checkpoint: Checkpoint, settings: Settings, folder: Path) -> None:
+    if checkpoint.head and isinstance(head := SetFit(checkpoint, settings).head, Linear):
         head.save(folder / LINEAR_HEAD)
     if not checkpoint.adapter:
         return
@@ -35,6 +35,6 @@ def export(checkpoint: Checkpoint, folder: Path) -> None:
 if __name__ == "__main__":
     try:
         settings = Settings(task=sys.argv[3], trust_remote_code=sys.argv[4] == "True")
-        export(inspect(Path(sys.argv[1])).under(settings), Path(sys.argv[2]))
+        export(inspect(Path(sys.argv[1])).under(settings), settings, Path(sys.argv[2]))
     except FatalError as error:
         sys.exit(str(error))

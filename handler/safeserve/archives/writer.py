@@ -51,6 +51,8 @@ def write_archive(
     checkpoint, chosen = checkpoint.under(settings.Settings(**chosen)), dict(chosen)
     if chosen.pop("trust_remote_code", False) or any(map(modes.is_import_path, chosen.get("compile", ()))):
         log.warning("an archive cannot vouch for its own code: set SAFESERVE_TRUST_REMOTE_CODE on the server")
+    if handover := checkpoint.handover:
+        log.warning("the server will need %s, because %s", handover.package, handover.reason)
     draft = output.with_name(f".{output.name}.{os.getpid()}")
     with tempfile.TemporaryDirectory() as scratch:
         model = _model_entries(checkpoint, Path(scratch)) | {settings.FILE_NAME: settings.to_file(chosen)}

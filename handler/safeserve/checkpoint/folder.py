@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safeserve.checkpoint.adapter import Adapter, read_adapter
+from safeserve.checkpoint.adapter import MERGE_STEPS, STEMS, Adapter, read_adapter
 from safeserve.checkpoint.archive import check_format, is_packaged, read_version
 from safeserve.checkpoint.files import AGAIN, check_present, read_config, read_shapes
 from safeserve.checkpoint.labels import MAP_FILE, find_labels
 from safeserve.checkpoint.locate import ADAPTER_CONFIG, find_root
-from safeserve.checkpoint.sentence import SentenceModel, read_modules, read_sentence_model
+from safeserve.checkpoint.modules import SETFIT_CONFIG, module_folders, read_modules
+from safeserve.checkpoint.saved_keys import CROSS, DENSE, SPARSE, Handover
+from safeserve.checkpoint.sentence import SentenceModel, read_kind, read_sentence_model
 from safeserve.checkpoint.torchserve_example import as_settings, read_example
 from safeserve.checkpoint.vocabulary import check_tokenizer, tokenizer_files
 from safeserve.checkpoint.weights import Weights, check_against, find_files, read_weights
@@ -31,13 +33,14 @@ _TASKS = {
     "ForCausalLM|LMHeadModel|ForConditionalGeneration|MTModel|DecoderModel": task_names.CAUSAL,
     "Model|ForPreTraining": task_names.EMBEDDING,
 }
+_WITH_LABELS_OR_SPANS = (task_names.CLASSIFICATION, task_names.TOKEN_CLASSIFICATION, task_names.QUESTION_ANSWERING)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     root: Path
     body: Path  # where config.json and the weights are; for an adapter, its base's folder
-    tokenizer: Path | str  # a folder, or a Hub id
+    tokenizer: Path | str | None  # a folder or a Hub id; None if safeserve loads no transformers model itself
     config: dict[str, Any]
     weights: Weights
     adapter: Adapter | None
@@ -59,19 +62,29 @@ class Checkpoint:
     def seq2seq(self) -> bool:
         return self.task in task_names.SEQ2SEQ
 
+    @property
+    def handover(self) -> Handover | None:
+        return self.sentence.handover if self.sentence else None
+
+    @property
+    def sparse(self) -> bool:
+        return self.sentence is not None and self.sentence.kind == SPARSE
+
     def chosen(self, environ: Mapping[str, str], flags: Mapping[str, str] = {}) -> dict[str, Any]:
         """The settings that someone has set, once they are known to suit the model."""
         values = gather(self.root, environ, flags, as_settings(self.example))
         served = self.under(Settings(**values))
-        if isinstance(self.tokenizer, Path):  # Here, so that an engine's start does not pay for it again.
+        if isinstance(served.tokenizer, Path):  # Here, so that an engine's start does not pay for it again.
             check_tokenizer(
-                self.tokenizer, served.config.get("vocab_size") if served.weights.embedding_rows() else None
+                served.tokenizer, served.config.get("vocab_size") if served.weights.embedding_rows() else None
             )
         return values
 
     def under(self, settings: Settings) -> "Checkpoint":
         """As these settings have it served. Any encoder can give embeddings, whatever head it has."""
         task = self.task if settings.task == "auto" else task_names.kind(settings.task)
+        if task != self.task and self.sentence and self.sentence.kind != DENSE:  # The task names its transformer's.
+            return _with_network(self.root, None, None, self.code, self.version).under(settings)
         unnamed = not self.config.get("architectures") and not self.sentence
         if (
             unnamed
@@ -92,7 +105,7 @@ class Checkpoint:
         served = dataclasses.replace(self, task=task, head=head, trusted=settings.trust_remote_code)
         if head:
             _check_setfit_head(head)
-        elif task in (task_names.CLASSIFICATION, task_names.TOKEN_CLASSIFICATION, task_names.QUESTION_ANSWERING):
+        elif task in _WITH_LABELS_OR_SPANS and not self.handover:
             return dataclasses.replace(served, labels=served._check_head())
         return served
 
@@ -112,8 +125,56 @@ class Checkpoint:
 def inspect(folder: Path) -> Checkpoint:
     check_format(folder)
     root = find_root(folder)
+    head, version = _find_setfit_head(root), read_version(folder)
+    code = (root if (root / "code").is_dir() else folder) / "code"
+    sentence = read_sentence_model(root) if head else _find_sentence_model(root)
+    if not sentence or sentence.has_network:
+        return _with_network(root, sentence, head, code, version)
+
+    folders = module_folders(sentence.modules)
+    files = [path for each in folders for path in find_files(each) or find_files(each, STEMS)]
+    shapes = {f"{path.parent}/{name}": shape for path in files for name, shape in read_shapes(path).items()}
+    return Checkpoint(
+        root=root,
+        body=sentence.modules[0].folder,
+        tokenizer=None,
+        config={},
+        weights=Weights(files, shapes),
+        adapter=None,
+        sentence=sentence,
+        head=head,
+        task=task_names.CLASSIFICATION if head or sentence.kind == CROSS else task_names.EMBEDDING,
+        code=code,
+        example=read_example(root),
+        notes=[],
+        version=version,
+    )
+
+
+def _find_sentence_model(root: Path) -> SentenceModel | None:
+    """None for a folder that transformers alone describes."""
+    if not (root / "modules.json").exists() and not (root / "1_Pooling").is_dir():
+        return None
+    if read_kind(root) != DENSE:
+        return read_sentence_model(root)
     modules = read_modules(root)
-    own = modules[0][1] if modules else root
+    own = modules[0].folder if modules else root
+    # A head outranks the modules of the sentence-transformers model that it was trained from.
+    trained_as = read_config(own / ADAPTER_CONFIG, {}).get("task_type")
+    if trained_as in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
+        return None
+    if _task(read_config(own / "config.json", {})) in _WITH_LABELS_OR_SPANS:
+        return None
+    sentence = read_sentence_model(root)
+    return None if sentence.has_network and len(modules) == 1 else sentence
+
+
+def _with_network(
+    root: Path, sentence: SentenceModel | None, head: Path | None, code: Path, version: str | None
+) -> Checkpoint:
+    """A folder whose transformers model safeserve loads itself."""
+    modules = read_modules(root)
+    own = modules[0].folder if modules else root
     files = find_files(own)
     whole = read_weights(own, files) if files or not (own / ADAPTER_CONFIG).exists() else None
     adapter = read_adapter(own, whole, is_packaged(root))
@@ -127,25 +188,17 @@ def inspect(folder: Path) -> Checkpoint:
         config = _adapted(config, adapter)
         notes.append(f"The adapter in {own} is merged into the weights of {body}.")
 
-    example, head = read_example(root), _find_setfit_head(root)
-    task = task_names.CLASSIFICATION if head else _task(config)
-    sentence = None
-    # A head outranks the modules of the sentence-transformers model that it was trained from.
-    if head or task not in (task_names.CLASSIFICATION, task_names.TOKEN_CLASSIFICATION, task_names.QUESTION_ANSWERING):
-        holder = body if adapter and not modules and not head and task == task_names.EMBEDDING else root
-        kinds = [kind for kind, _ in read_modules(holder)]
-        if (
-            head
-            or "Pooling" in kinds
-            or (holder / "1_Pooling").is_dir()
-            or (kinds[1:] and task == task_names.EMBEDDING)
-        ):
-            sentence, task = read_sentence_model(holder), task_names.CLASSIFICATION if head else task_names.EMBEDDING
+    example, task = read_example(root), _task(config)
+    if adapter and not modules and task == task_names.EMBEDDING:  # It takes the modules of its base.
+        sentence = _find_sentence_model(body)
+        if sentence and sentence.handover:
+            raise FatalError(f"{root} is an adapter for {body}, where {sentence.handover.reason}. {MERGE_STEPS}")
+    if sentence:
+        task = task_names.CLASSIFICATION if head or sentence.kind == CROSS else task_names.EMBEDDING
     if task is None:
         raise FatalError(
             f"{body / 'config.json'} names {', '.join(_classes(config))}, which is for none of the tasks that "
-            "safeserve "
-            f"serves: {', '.join(task_names.NAMES)}."
+            f"safeserve serves: {', '.join(task_names.NAMES)}."
         )
     # TorchServe's example packs no tokenizer, and fetches that of model_name.
     run = [own.parent] if adapter and own.name.startswith(("adapter", "checkpoint")) else []
@@ -154,8 +207,6 @@ def inspect(folder: Path) -> Checkpoint:
         tokenizer = adapter.config["base_model_name_or_path"]
     if not tokenizer:
         raise FatalError(f"{own} has no tokenizer. Save it there with tokenizer.save_pretrained(folder).")
-    code = (root if (root / "code").is_dir() else folder) / "code"
-    version = read_version(folder)
     return Checkpoint(
         root, body, tokenizer, config, weights, adapter, sentence, head, task, code, example, notes, version
     )
@@ -192,7 +243,7 @@ def _find_setfit_head(root: Path) -> Path | None:
         return found
     card = root / "README.md"  # Before 1.0, setfit wrote no config of its own.
     tagged = card.is_file() and re.search(rb"^(- |library_name: )setfit\s*$", card.read_bytes()[:4096], re.MULTILINE)
-    return root / SETFIT_HEAD if (root / "config_setfit.json").exists() or (tagged and read_modules(root)) else None
+    return root / SETFIT_HEAD if (root / SETFIT_CONFIG).exists() or (tagged and read_modules(root)) else None
 
 
 def _check_setfit_head(path: Path) -> None:

@@ -35,12 +35,17 @@ def download(model: str, with_code: bool = False, revision: str | None = None) -
         folder = Path(snapshot_download(model, allow_patterns=wanted, **options))
         if not any(folder.glob("*.safetensors")):
             snapshot_download(model, allow_patterns=_PICKLES, **options)
-        elif dense := [each.name for each in folder.glob("*_Dense") if not find_files(each)]:
-            snapshot_download(model, allow_patterns=[f"{name}/*.bin" for name in dense], **options)
+        elif lacking := _modules_without_weights(folder):
+            snapshot_download(model, allow_patterns=[f"{name}/*.bin" for name in lacking], **options)
     except Exception as error:  # The client's errors differ from version to version.
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise FatalError(f"{model} is not a folder here, and the Hub did not give it: {reason}") from None
     return folder
+
+
+def _modules_without_weights(folder: Path) -> list[str]:
+    modules = (each for each in folder.glob("*[0-9]_*") if not each.name.endswith(("Pooling", "Normalize")))
+    return [each.name for each in modules if each.is_dir() and not find_files(each)]
 
 
 def cached_or_fetched(model: str, revision: str | None) -> Path:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.checkpoint.locate import ADAPTER_CONFIG
-from safeserve.checkpoint.weights import find_files
+from safeserve.checkpoint.modules import module_folders
 from safeserve.core.errors import FatalError
 from safeserve.core.files import key, sha256
 
@@ -43,9 +43,8 @@ def model_files(checkpoint: Checkpoint) -> list[Path]:
         files.update(checkpoint.adapter.weights.files)
     if checkpoint.sentence:
         folders.add(checkpoint.sentence.folder)
-        for module in checkpoint.sentence.modules[1:]:
-            folders.add(module)
-            files.update(find_files(module))
+        for module in set(module_folders(checkpoint.sentence.modules)) - {checkpoint.root, checkpoint.body}:
+            files.update(module.rglob("*"))
     if checkpoint.head:
         files.add(checkpoint.head)
     patterns = (*_DESCRIPTIONS, "*.py") if checkpoint.trusted else _DESCRIPTIONS
@@ -60,7 +59,7 @@ def take(checkpoint: Checkpoint) -> Identity:
 
 @contextlib.contextmanager
 def unchanged(identity: Identity) -> Iterator[None]:
-    """Around the loading of a model. Raises StartError if a file differs from the proven one, or changes meanwhile."""
+    """Around the loading of a model. Raises FatalError if a file differs from the proven one, or changes meanwhile."""
     before = {path: _stamp(path) for path in identity.sums}
     for path, stamp in before.items():
         if stamp is None or (stamp != identity.stamps[path] and sha256(path) != identity.sums[path]):
@@ -87,7 +86,8 @@ def compile_key(identity: Identity, checkpoint: Checkpoint) -> str:
         paths.append(checkpoint.tokenizer / "tokenizer_config.json")
     if checkpoint.adapter:
         paths += [checkpoint.adapter.folder / ADAPTER_CONFIG, *checkpoint.adapter.weights.files]
-    longest = checkpoint.sentence and checkpoint.sentence.max_tokens
+    sentence = checkpoint.sentence
+    longest = sentence and sentence.has_network and sentence.modules[0].config.get("max_seq_length")
     described = repr((checkpoint.task, own_code, checkpoint.config, checkpoint.labels, longest))
     return key(described, [identity.sums.get(path) for path in paths])
 

@@ -1,78 +1,88 @@
-"""A sentence-transformers folder's modules and prompts, in the old layout and the new."""
+"""What a sentence-transformers folder says about its model, in the old layout and the new."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from safeserve.checkpoint.files import AGAIN, read_config
+from safeserve.checkpoint import saved_keys
+from safeserve.checkpoint.files import read_config
+from safeserve.checkpoint.modules import MODEL_CONFIG, Module, find_handover, read_modules
+from safeserve.checkpoint.saved_keys import DENSE, POOLING_FLAGS, SPARSE, Handover
 from safeserve.checkpoint.weights import find_files, read_weights
 from safeserve.core.errors import FatalError
-
-# Old folders give a flag per mode; several modes are concatenated in this order.
-_POOLING_FLAGS = {
-    "cls": "pooling_mode_cls_token",
-    "max": "pooling_mode_max_tokens",
-    "mean": "pooling_mode_mean_tokens",
-    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
-    "weightedmean": "pooling_mode_weightedmean_tokens",
-    "lasttoken": "pooling_mode_lasttoken",
-}
 
 
 @dataclass(frozen=True)
 class SentenceModel:
     folder: Path
-    modules: list[Path]  # each one's folder
-    pooling: list[str]
-    stages: list[tuple[str, Path]]  # what follows the pooling: Dense or Normalize, and its folder
-    max_tokens: int | None
+    kind: str  # DENSE, SPARSE or CROSS
+    modules: list[Module]
+    handover: Handover | None
     prompts: dict[str, str]
     prompt: str  # the default
-    pools_prompt: bool
-    lower_case: bool
-    strip: bool
-    dimensions: int | None  # the embedding is cut to so many
+    similarity: str
+    dimensions: int | None  # a dense embedding is cut to so many
+    active_dimensions: int | None  # a sparse embedding keeps so many
+    activation: str | None  # a cross-encoder's
+    version: str | None  # of the library that saved it
+
+    @property
+    def static(self) -> bool:
+        return self.modules[0].kind == "StaticEmbedding"
+
+    @property
+    def has_network(self) -> bool:
+        """Whether safeserve loads its transformers model, which can then be compiled."""
+        return not self.handover and not self.static
 
 
-def read_modules(root: Path) -> list[tuple[str, Path]]:
-    """Each module's kind and folder."""
-    try:
-        entries = read_config(root / "modules.json", [], list)
-        return [(entry["type"].rpartition(".")[2], root / entry["path"]) for entry in entries]
-    except (KeyError, TypeError, AttributeError):
-        raise FatalError(f"{root / 'modules.json'} must give each module's type and path. {AGAIN}") from None
+def read_kind(root: Path) -> str:
+    return read_config(root / MODEL_CONFIG, {}).get("model_type", DENSE)
 
 
 def read_sentence_model(root: Path) -> SentenceModel:
-    read_config(root / "modules.json", kind=list)
-    modules = read_modules(root)
-    kinds = [kind for kind, _ in modules]
-    if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= {"Dense", "Normalize"}:
+    if not read_config(root / "modules.json", kind=list):
+        raise FatalError(f"{root / 'modules.json'} lists no module. Save the model again.")
+    modules, kind, config = read_modules(root), read_kind(root), read_config(root / MODEL_CONFIG, {})
+    if kind not in saved_keys.PIPELINES:
         raise FatalError(
-            f"{root / 'modules.json'} lists {', '.join(kinds)}. "
-            "safeserve runs a Transformer, then Pooling, then any Dense and Normalize modules."
+            f"{root / MODEL_CONFIG} has model_type {kind}, and safeserve serves {', '.join(saved_keys.PIPELINES)}."
         )
-    pooling = read_config(modules[1][1] / "config.json")
-    modes = pooling.get("pooling_mode") or [mode for mode, flag in _POOLING_FLAGS.items() if pooling.get(flag)]
-    modes = [modes] if isinstance(modes, str) else modes
-    if not modes or not set(modes) <= set(_POOLING_FLAGS):
-        raise FatalError(f"{modules[1][1] / 'config.json'} must name a pooling among {', '.join(_POOLING_FLAGS)}.")
-    for folder in (folder for kind, folder in modules if kind == "Dense"):
-        read_config(folder / "config.json")
-        read_weights(folder, find_files(folder))
-    shared = read_config(root / "config_sentence_transformers.json", {})
-    prompts = {name: text or "" for name, text in (shared.get("prompts") or {}).items()}
-    body = read_config(modules[0][1] / "sentence_bert_config.json", {})
+    handover = find_handover(root, kind, modules)
+    for module in modules:
+        if module.kind == "Pooling" and not handover:
+            pooling_modes(module)
+        elif module.kind in ("Dense", "LayerNorm", "StaticEmbedding"):
+            read_weights(module.folder, find_files(module.folder))
+
+    prompts = {name: text or "" for name, text in (config.get("prompts") or {}).items()}
+    routes = {"query": "", "document": ""}  # The library always has these, and they choose a Router's modules.
+    default = config.get("default_prompt_name")
+    if default is not None and default not in routes | prompts:
+        raise FatalError(f"{root / MODEL_CONFIG} has default_prompt_name {default}, and no such prompt. Add it.")
+    similarity = config.get("similarity_fn_name")
+    if similarity not in saved_keys.SIMILARITIES:
+        similarity = "dot" if kind == SPARSE else "cosine"
     return SentenceModel(
         folder=root,
-        modules=[folder for _, folder in modules],
-        pooling=modes,
-        stages=modules[2:],
-        max_tokens=body.get("max_seq_length"),
-        prompts=prompts,
-        prompt=prompts.get(shared.get("default_prompt_name"), ""),
-        pools_prompt=pooling.get("include_prompt", True),
-        lower_case=bool(body.get("do_lower_case")),
-        # The versions that wrote max_seq_length also stripped each text, so that is how such a model was trained.
-        strip="max_seq_length" in body,
-        dimensions=shared.get("truncate_dim"),
+        kind=kind,
+        modules=modules,
+        handover=handover,
+        prompts=routes | prompts if handover else prompts,
+        prompt=prompts.get(default, ""),
+        similarity=similarity,
+        dimensions=config.get("truncate_dim") if kind == DENSE else None,
+        active_dimensions=config.get("max_active_dims"),
+        activation=config.get("activation_fn"),
+        version=(config.get("__version__") or {}).get("sentence_transformers"),
     )
+
+
+def pooling_modes(module: Module) -> list[str]:
+    config = module.config
+    flagged = [mode for mode, flag in POOLING_FLAGS.items() if config.get(flag)]
+    modes: Any = config.get("pooling_mode") or flagged or "mean"
+    modes = [modes] if isinstance(modes, str) else modes
+    if not set(modes) <= set(POOLING_FLAGS):
+        raise FatalError(f"{module.config_path} must name a pooling among {', '.join(POOLING_FLAGS)}.")
+    return modes

@@ -7,7 +7,7 @@ import textwrap
 from typing import Any
 
 from safeserve.core.errors import FatalError
-from safeserve.diagnostics.entry import CERTAIN, LIKELY, POSSIBLE, UNKNOWN
+from safeserve.diagnostics.entry import CERTAIN, LIKELY, POSSIBLE, UNKNOWN, Rank
 from safeserve.diagnostics.offline.explain import Explanation, Finding, explain
 
 _HEADINGS = {CERTAIN: "Cause", LIKELY: "Likely cause", POSSIBLE: "Possible cause (not sure)", UNKNOWN: "Cause unknown"}
@@ -83,6 +83,8 @@ def _print(found: Explanation) -> None:
     def named(finding: Finding) -> str:
         hit, entry = finding.hit, finding.entry
         job = f" ({hit.job})" if hit.job else ""
+        if entry.rank is Rank.UNEXPLAINED:
+            return f"line {hit.line}{job}: {hit.text[-200:]}"
         return f"line {hit.line}{job}: {entry.cause} {entry.remedy}"
 
     if root := found.root:

@@ -50,3 +50,8 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 def given(parsed: argparse.Namespace) -> dict[str, str]:
     return {name: value for name in FIELDS if (value := getattr(parsed, name)) is not None}
+
+
+def add_no_compare(parser: argparse.ArgumentParser) -> None:
+    text = "do not compare the answers with those of the model's own library"
+    parser.add_argument("--no-compare", dest="compare", action="store_false", help=text)

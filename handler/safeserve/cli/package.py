@@ -15,6 +15,7 @@ from safeserve.cache.store import Artifact
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.cli import flags
 from safeserve.cli.check import climb
+from safeserve.comparison.compare import compare
 from safeserve.core import modes
 from safeserve.core.errors import Failure, FatalError
 from safeserve.core.log import log
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="NAME.mar, or model.tar.gz")
     parser.add_argument("--model-version", metavar="VERSION", help="shown as model_version (a .mar's default: 1.0)")
     parser.add_argument("--compiled", action="store_true", help="compile now, so that machines like this one need not")
+    flags.add_no_compare(parser)
     flags.add_settings(parser)
 
 
@@ -44,6 +46,11 @@ def run(parsed: argparse.Namespace) -> int:
         log.info("packing %s", parsed.model)
         # This shell's variables are not stored: they describe this machine, not the archive.
         chosen = source.checkpoint.chosen({}, flags.given(parsed))
+        if parsed.compare:
+            comparison = compare(source.checkpoint, Settings(**chosen))
+            if comparison.differences:
+                raise FatalError(f"No archive was written. {comparison}")
+            print(comparison)
         write = _write_compiled if parsed.compiled else write_archive
         write(source.checkpoint, output, name, parsed.model_version, chosen)
     if output.name.endswith(TAR):

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 
 from safeserve.core.options import (
-    EmbedOptions,
     EntityOptions,
     FillMaskOptions,
     Options,
+    PromptOptions,
     SamplingParams,
     ZeroShotOptions,
 )
@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 PROMPT_WEIGHT = 0.1  # the work of prefilling a token, against that of generating one
 _ITEM_BYTES = 8
+_END_IDS = ("eos_token_id", "stop_token_ids")
 
 
 class ChatMessage(TypedDict):
@@ -53,12 +54,15 @@ class Job(NamedTuple):
 class LabelScores(NamedTuple):
     scores: list[tuple[str, float]]
     truncated: bool
+    labels: list[Any] | None = None  # all that a multi-label head predicts, or the class of each of a head's outputs
 
 
 class Embedding(NamedTuple):
     vector: "NDArray[Any]"  # [size], or [tokens, size] if it is not pooled
     truncated: bool
     tokens: int
+    similarity: str = "cosine"  # how the model's embeddings are compared
+    indices: "NDArray[Any] | None" = None  # for a sparse one: the places of the values in `vector`
 
 
 class Entity(TypedDict, total=False):
@@ -154,14 +158,15 @@ def cost(text: Input, options: Options) -> int:
     if isinstance(options, ZeroShotOptions):
         labels = options.candidate_labels
         return len(labels) * (size + len(options.hypothesis_template)) + sum(map(len, labels))
-    return size + len(options.prompt or "") if isinstance(options, EmbedOptions) else size
+    return size + len(options.prompt or "") if isinstance(options, PromptOptions) else size
 
 
 def parameter_cost(options: Options) -> int:
     """About how many bytes of parameters the engine goes through again for each text."""
     if isinstance(options, SamplingParams):
-        lists = [*options.config.get("bad_words_ids", ()), options.config.get("eos_token_id", ())]
-        return _ITEM_BYTES * sum(map(len, lists)) + sum(map(len, options.stop))
+        lists = [*options.config.get("bad_words_ids", ()), *(options.config.get(name, ()) for name in _END_IDS)]
+        texts = [*options.stop, *map(str, options.template_variables.values())]
+        return _ITEM_BYTES * sum(map(len, lists)) + sum(map(len, texts))
     if isinstance(options, EntityOptions):
         return _ITEM_BYTES * len(options.ignore_labels)
     return _ITEM_BYTES * len(options.targets) if isinstance(options, FillMaskOptions) else 0

@@ -28,8 +28,16 @@ class ClassifyOptions(EncoderOptions):
     function: str | None = None  # softmax, sigmoid or none; None: the model's own
 
 
+@dataclass(frozen=True, kw_only=True)
+class PromptOptions(EncoderOptions):
+    """For a sentence-transformers model, which may put a prompt before each text."""
+
+    prompt_name: str | None = None
+    prompt: str | None = None
+
+
 @dataclass(frozen=True)
-class RankOptions(EncoderOptions):
+class RankOptions(PromptOptions):
     raw_scores: bool | None = None  # None: as sentence-transformers' CrossEncoder would give them
 
 
@@ -41,12 +49,11 @@ class ZeroShotOptions(EncoderOptions):
 
 
 @dataclass(frozen=True)
-class EmbedOptions(EncoderOptions):
+class EmbedOptions(PromptOptions):
     pooled: bool = False  # even where the model has no pooling of its own
     normalize: bool = False
     dimensions: int | None = None
-    prompt_name: str | None = None
-    prompt: str | None = None
+    sparse: bool = False  # The model says so, and no caller can change it.
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,9 @@ class SamplingParams:
     add_special_tokens: bool = True
     truncate: bool = True
     max_tokens: int | None = None  # of the prompt
+    template_variables: dict[str, Any] = field(default_factory=dict)  # for a chat's template
+    src_lang: str | None = None
+    tgt_lang: str | None = None
 
     def copies(self) -> list["Options"]:
         """One for each completion. The seed is fixed here, so that a replay draws the same numbers."""

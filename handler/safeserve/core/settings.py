@@ -76,7 +76,7 @@ def _modes(text: str) -> tuple[str, ...]:
 
 
 def _task(text: str) -> str:
-    if re.fullmatch(r"translation_[a-z]+_to_[a-z]+", text.lower()):
+    if re.fullmatch(r"translation_[a-z_]+_to_[a-z_]+", text.lower()):
         return text.lower()
     name = text.lower().replace("_", "-")
     if (name := task_names.ALIASES.get(name, name)) not in ("auto", *task_names.NAMES):
@@ -137,12 +137,12 @@ class Settings:
     max_reply_bytes: int = _limit(HOST_MESSAGE_LIMIT, _count(1), "largest reply body")
     max_texts: int = _limit(300_000, _count(1), "most texts in a request")
     max_text_chars: int = _limit(2_000_000, _count(1), "most characters in a text")
+    max_input_tokens: int = _limit(0, _count(0), "longest text or prompt; 0 follows the model, up to 8,192")
     max_windows: int = _limit(256, _count(1), "most forward passes for one long text, or for its candidate labels")
     max_open_requests: int = _limit(1024, _count(1), "most unanswered requests in a worker; more get a 503")
     max_open_bytes: int = _limit(0, _count(0), "most bytes in their bodies; 0 leaves room for five of the largest")
 
     max_new_tokens: int = _generation(0, _count(0), "for a request that does not say; 0 follows the model")
-    max_input_tokens: int = _generation(0, _count(0), "longest prompt; 0 follows the model")
     max_total_tokens: int = _generation(0, _count(0), "longest prompt plus new tokens; 0 follows the model")
     max_batch_prefill_tokens: int = _generation(0, _count(0), "prompt tokens in one step; 0 chooses for the device")
     max_batch_total_tokens: int = _generation(0, _count(0), "size of the KV cache in tokens; 0 follows the free memory")

@@ -8,6 +8,7 @@ from enum import IntEnum
 from safeserve.core.modes import Need
 
 CERTAIN, LIKELY, POSSIBLE, UNKNOWN = "certain", "likely", "possible", "unknown"
+ANY_EXCEPTION = "Error: "  # In a log, this sign also stands for the last line of any traceback.
 
 
 class Rank(IntEnum):

@@ -11,10 +11,11 @@ from safeserve.cache.prebuilt import Fingerprint
 from safeserve.checkpoint import archive
 from safeserve.core import machine
 from safeserve.core.files import key
+from safeserve.core.settings import Settings
 from safeserve.diagnostics.stack import Stack
 
 
-def take(weights: str, stack: Stack, device: str, threads: int, batch_tokens: int) -> Fingerprint:
+def take(weights: str, stack: Stack, device: str, threads: int, settings: Settings) -> Fingerprint:
     # The code that gets compiled can differ between two installs of one version.
     code = key([path.read_text(encoding="utf-8") for path in archive.serving_code()])
     return {
@@ -26,7 +27,8 @@ def take(weights: str, stack: Stack, device: str, threads: int, batch_tokens: in
         "instruction set": f"{platform.machine()}-{key(machine.instruction_sets())[:12]}",
         "device": f"sm_{stack.sm}" if device == "cuda" else device,
         "threads": str(threads),
-        "batch_tokens": str(batch_tokens),
+        "batch_tokens": str(settings.batch_tokens),
+        "max_input_tokens": str(settings.max_input_tokens),
     }
 
 

@@ -16,6 +16,7 @@ from safeserve.diagnostics import catalogue, driver, remedies, rules, stack
 from safeserve.engine import fingerprint, memory, probing
 from safeserve.engine.decoder.model import DecoderModel
 from safeserve.engine.device import built_archs, open_device
+from safeserve.engine.encoder.direct import DirectModel
 from safeserve.engine.encoder.model import EncoderModel
 from safeserve.engine.heartbeat import Beat
 from safeserve.engine.interface import LoadedModel, Scheduler, Setup
@@ -92,6 +93,13 @@ def _thread_count(settings: Settings) -> int:
     return settings.threads or max(1, machine.cpu_limit() // max(1, settings.workers))
 
 
+def _load(setup: Setup, dtype: str | None = None) -> LoadedModel:
+    if setup.checkpoint.generates:
+        return DecoderModel(setup, dtype)
+    sentence = setup.checkpoint.sentence
+    return DirectModel(setup) if sentence and not sentence.has_network else EncoderModel(setup)
+
+
 def _load_first(
     model: ModelSpec, plan: Plan, announce: Callable[[str | None], None]
 ) -> tuple[LoadedModel, StartupReport]:
@@ -105,9 +113,7 @@ def _load_first(
 
     device = open_device(settings.device, model.gpu, lambda: rules.why_no_cuda(read_stack(None)))
     installed, files = read_stack(device.gpu), identity.take(checkpoint)
-    needs = fingerprint.take(
-        identity.compile_key(files, checkpoint), installed, device.name, threads, settings.batch_tokens
-    )
+    needs = fingerprint.take(identity.compile_key(files, checkpoint), installed, device.name, threads, settings)
     folders = fingerprint.cache_folders(needs, installed, root)
     verdicts = VerdictStore(folders[0]) if folders else None
     carried, why_unused = prebuilt.find(checkpoint.code / prebuilt.FOLDER, needs)
@@ -126,7 +132,7 @@ def _load_first(
         carried.precision if carried else None,
     )
     with identity.unchanged(files):
-        loaded = DecoderModel(setup) if checkpoint.generates else EncoderModel(setup)
+        loaded = _load(setup)
         info = loaded.decide(chooser)
 
     if carried and carried.precision != info.compiled_as:
@@ -161,7 +167,7 @@ def _load_proven(model: ModelSpec, mode: str, report: StartupReport) -> tuple[Se
         setup = Setup(
             checkpoint, open_device(report.device, model.gpu, lambda: None), model.settings, lambda: info.kernels
         )
-        loaded = DecoderModel(setup, info.loaded_as) if checkpoint.generates else EncoderModel(setup)
+        loaded = _load(setup, info.loaded_as)
         loaded.follow(info, mode)
         return setup, loaded
 

@@ -40,9 +40,11 @@ class ModelInfo:
     precision: str
     layout: str
     max_tokens: int
+    layout_reason: str | None = None  # why the layout is not one of those that can be compiled
     labels: list[str] = field(default_factory=list)
     also: list[str] = field(default_factory=list)  # the other tasks that it answers
     dimensions: int = 0  # of an embedding
+    sparse: bool = False  # its embeddings are
     trial: Job | None = None  # a request that it can answer
     precisions: list[PrecisionTrial] = field(default_factory=list)
     loaded_as: str = "float32"  # before an integer precision is applied

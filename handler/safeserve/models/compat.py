@@ -9,6 +9,7 @@ import tokenizers
 import torch
 import transformers
 
+from safeserve.checkpoint import bounds
 from safeserve.core.errors import FatalError
 from safeserve.core.files import read_json, write_json
 from safeserve.core.jobs import ChatMessage
@@ -23,12 +24,19 @@ def dtype_option(precision: str) -> dict[str, Any]:
 
 def model_class(auto_class: Any, config: Any, trusted: bool) -> Any:
     """An automatic class cannot be given weights in place of a folder."""
+    if issubclass(auto_class, transformers.PreTrainedModel):
+        return auto_class
     with torch.device("meta"):
         return type(auto_class.from_config(copy.deepcopy(config), trust_remote_code=trusted))
 
 
 def config_changes(config: dict[str, Any]) -> dict[str, Any]:
     options: dict[str, Any] = {}
+    for name, value, since in (("is_causal", False, (5, 2)), ("use_bidirectional_attention", True, (4, 57))):
+        if config.get(name) is value and since > _TRANSFORMERS and not config.get("auto_map"):
+            raise FatalError(
+                f"config.json sets {name}, which transformers {transformers.__version__} would ignore. Upgrade it."
+            )
     if _TRANSFORMERS < (5, 0) and (rope := dict(config.get("rope_parameters") or {})):
         # Version 4 does not know this key, and would serve with its default positions instead.
         theta, scaled = rope.pop("rope_theta", None), rope.get("rope_type") != "default"
@@ -78,6 +86,20 @@ def _for_old_tokenizers(part: Any) -> None:
             _for_old_tokenizers(inner)
 
 
+def keep_sparse_attention(model: torch.nn.Module) -> None:
+    """BigBird changes to full attention for good at its first short text. This changes it back for each long one."""
+
+    def choose(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        ids = arguments[0] if arguments else keywords["input_ids"]
+        if ids.shape[1] > (bounds.changes_after(vars(module.config)) or 0):
+            module.set_attention_type("block_sparse")
+
+    for module in model.modules():
+        sparse = getattr(module, "attention_type", None) == "block_sparse"
+        if sparse and isinstance(module, transformers.PreTrainedModel):
+            module.register_forward_pre_hook(choose, with_kwargs=True)
+
+
 def bare_generation_config(decoder_start: int | None) -> Any:
     """Plain greedy search that never stops by itself. On a GPU, a newer generate() would compile if allowed to."""
     config = transformers.GenerationConfig(decoder_start_token_id=decoder_start, use_cache=True)
@@ -86,9 +108,10 @@ def bare_generation_config(decoder_start: int | None) -> Any:
     return config
 
 
-def render_chat(tokenizer: Any, messages: list[ChatMessage], unfinished: bool) -> str:
+def render_chat(tokenizer: Any, messages: list[ChatMessage], variables: dict[str, Any]) -> str:
+    unfinished = messages[-1]["role"] == "assistant"
     ending = "continue_final_message" if unfinished and _TRANSFORMERS >= (4, 45) else "add_generation_prompt"
-    return tokenizer.apply_chat_template(messages, tokenize=False, **{ending: True})
+    return tokenizer.apply_chat_template(messages, tokenize=False, **{ending: True}, **variables)
 
 
 def block_mask(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

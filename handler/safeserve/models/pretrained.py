@@ -1,7 +1,9 @@
 """Loads a transformers model and its tokenizer from a folder, and refuses to serve random weights."""
 
 import contextlib
+import importlib
 import re
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -22,6 +24,15 @@ _CLASSES = {
     task_names.CAUSAL: "AutoModelForCausalLM",
     task_names.SEQ2SEQ[0]: "AutoModelForSeq2SeqLM",
 }
+# AutoModel would add a decoder, which sentence-transformers does not save.
+_ENCODER_CLASSES = {
+    "t5": "T5EncoderModel",
+    "mt5": "MT5EncoderModel",
+    "umt5": "UMT5EncoderModel",
+    "longt5": "LongT5EncoderModel",
+    "switch_transformers": "SwitchTransformersEncoderModel",
+    "t5gemma": "T5GemmaEncoderModel",
+}
 # Left over from pre-training, or kept as weights by older versions.
 _HARMLESS = re.compile(
     r"(^|\.)(pooler|cls|lm_head|lm_predictions|mask_predictions|vocab_\w+|discriminator_\w+|(\w+_)?predictions)\."
@@ -35,6 +46,10 @@ def import_classes(checkpoint: Checkpoint) -> None:
     """transformers imports lazily. This does the imports that loading would, and touches no tensor."""
     with contextlib.suppress(Exception):  # The engine meets the same error, and reports it.
         transformers.logging.set_verbosity_error()
+        if checkpoint.handover:
+            importlib.import_module(checkpoint.handover.package.replace("-", "_"))
+        if checkpoint.tokenizer is None:
+            return
         config = transformers.AutoConfig.from_pretrained(
             checkpoint.body, local_files_only=True, trust_remote_code=False
         )
@@ -65,10 +80,10 @@ def load(checkpoint: Checkpoint, precision: str = "float32", **placement: Any) -
     if adapter:
         trained = state_dict.read(adapter.weights.files)
         missing -= lora.merge(model, adapter, trained, adapter.weights.embedding_rows())
-    embeds = _auto_class(checkpoint) is transformers.AutoModel
+    embeds = _loaded_for(checkpoint) == task_names.EMBEDDING
     idle: tuple[str, ...] = ()  # the parts that are never run
     if embeds:
-        idle = ("pooler.", "decoder.") if model.config.is_encoder_decoder else ("pooler.",)
+        idle = ("pooler.",) if runs_own_decoder(model) else ("pooler.", "decoder.")
     if missing := {name for name in missing if not name.startswith(idle)}:
         remedy = "Train with it in modules_to_save." if adapter else "Save the trained model with save_pretrained."
         raise FatalError(
@@ -86,11 +101,31 @@ def load(checkpoint: Checkpoint, precision: str = "float32", **placement: Any) -
         warnings.append(f"{checkpoint.root} is run by transformers' {type(model).__name__}, which may differ. {_TRUST}")
     if unexpected and not embeds and not adapter:
         warnings.append(f"{path.name} has {len(unexpected)} weights that are not used, such as {unexpected[0]}.")
+    if checkpoint.config.get("custom_pipelines"):
+        warnings.append(
+            f"config.json has custom_pipelines, which are not run. The answers are those of {checkpoint.task}."
+        )
+    compat.keep_sparse_attention(model)
     return model.eval().requires_grad_(False), _load_tokenizer(checkpoint), warnings
 
 
+def runs_own_decoder(model: Any) -> bool:
+    """BART and its kin give their decoder the text itself, and their embedding is the decoder's output."""
+    return model.config.model_type in ("bart", "mbart", "mvp", "plbart", "led", "bigbird_pegasus")
+
+
+def _loaded_for(checkpoint: Checkpoint) -> str:
+    """The task of the transformers model, which may be only a part of what is served."""
+    if checkpoint.sparse:
+        return task_names.FILL_MASK
+    return task_names.EMBEDDING if checkpoint.head else checkpoint.task
+
+
 def _auto_class(checkpoint: Checkpoint) -> Any:
-    return getattr(transformers, _CLASSES[task_names.EMBEDDING if checkpoint.head else checkpoint.task])
+    task = _loaded_for(checkpoint)
+    if task == task_names.EMBEDDING and checkpoint.config.get("model_type") in _ENCODER_CLASSES:
+        return getattr(transformers, _ENCODER_CLASSES[checkpoint.config["model_type"]])
+    return getattr(transformers, _CLASSES[task])
 
 
 def _read(checkpoint: Checkpoint, precision: str, placement: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -103,6 +138,8 @@ def _read(checkpoint: Checkpoint, precision: str, placement: dict[str, Any]) -> 
     source = {"local_files_only": not checkpoint.trusted, "trust_remote_code": checkpoint.trusted}
     config = transformers.AutoConfig.from_pretrained(checkpoint.body, **source)
     config.update(changes)
+    if config.model_type == "t5gemma" and _loaded_for(checkpoint) == task_names.EMBEDDING:
+        config.is_encoder_decoder = False  # Its encoder's class insists.
     options = {"output_loading_info": True, "ignore_mismatched_sizes": True, **compat.dtype_option(precision)}
     # Beside an adapter's config, transformers would load that adapter by itself.
     if not checkpoint.weights.repairs and not (checkpoint.body / "adapter_config.json").exists():
@@ -119,6 +156,7 @@ def _read(checkpoint: Checkpoint, precision: str, placement: dict[str, Any]) -> 
 
 
 def _load_tokenizer(checkpoint: Checkpoint) -> Any:
+    assert checkpoint.tokenizer
     options: dict[str, Any] = {"trust_remote_code": checkpoint.trusted}
     if "do_lower_case" in checkpoint.example and not checkpoint.generates:
         options["do_lower_case"] = str(checkpoint.example["do_lower_case"]).lower() == "true"
@@ -127,6 +165,7 @@ def _load_tokenizer(checkpoint: Checkpoint) -> Any:
         tokenizer = compat.load_tokenizer(checkpoint.tokenizer, local_files_only=True, **options)
     except Exception as error:  # tokenizers raises bare Exceptions.
         if not isinstance(checkpoint.tokenizer, str):
+            check_sentencepiece(checkpoint.tokenizer)
             reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
             raise FatalError(f"The tokenizer in {checkpoint.tokenizer} cannot be loaded ({reason}). {remedy}") from None
         try:
@@ -137,6 +176,17 @@ def _load_tokenizer(checkpoint: Checkpoint) -> Any:
     return tokenizer
 
 
+def check_sentencepiece(folder: Path) -> None:
+    """For a tokenizer that did not load. Without these packages, transformers blames tiktoken."""
+    if not (found := [*folder.glob("*.model"), *folder.glob("*.spm")]):
+        return
+    try:
+        for module in ("sentencepiece", "google.protobuf"):
+            importlib.import_module(module)
+    except ImportError:
+        raise FatalError(f"{found[0]} is a sentencepiece tokenizer. Run: pip install sentencepiece protobuf") from None
+
+
 def first_position(model: Any) -> int:
     """RoBERTa, MPNet and their kin keep their first position rows for padding."""
     table = getattr(getattr(getattr(model, "base_model", model), "embeddings", None), "position_embeddings", None)
@@ -144,9 +194,9 @@ def first_position(model: Any) -> int:
     return 0 if padding is None else padding + 1
 
 
-def find_bounds(model: Any, tokenizer: Any, warnings: list[str], stated: int | None = None) -> bounds.Bounds:
-    """Adds to `warnings`."""
-    rows = model.get_input_embeddings().num_embeddings
+def find_bounds(model: Any, tokenizer: Any, stated: int | None, asked: int, warnings: list[str]) -> bounds.Bounds:
+    """`stated` outranks the tokenizer's own length, and `asked` is the setting. Adds to `warnings`."""
+    config, rows, first = model.config.to_dict(), model.get_input_embeddings().num_embeddings, first_position(model)
     warnings += vocabulary.check_sizes(rows, tokenizer.vocab_size, len(tokenizer))
-    stated = stated or tokenizer.model_max_length
-    return bounds.work_out(model.config.to_dict(), rows, first_position(model), stated, tokenizer.pad_token_id)
+    own = bounds.own_limit(config, first, stated or tokenizer.model_max_length)
+    return bounds.work_out(config, rows, first, bounds.longest_text(own, asked, warnings), tokenizer.pad_token_id)

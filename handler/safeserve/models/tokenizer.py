@@ -1,6 +1,6 @@
 """Texts to token ids. Nothing leaves here that could index past one of the model's tables."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from safeserve.checkpoint.bounds import Bounds
@@ -13,11 +13,19 @@ _MARGIN = 128
 _CHARACTERS_PER_TOKEN = 8  # a first guess, which grows for a text that needs more
 
 
+class LibraryCall(NamedTuple):
+    """What a model's own library is given for one text, since it tokenizes for itself."""
+
+    text: Text
+    arguments: dict[str, Any]
+
+
 class Encoding(NamedTuple):
     ids: list[int]
     types: list[int] | None  # None: all zero
     truncated: bool = False
     picks: Sequence[int] | None = None  # the tokens whose outputs count; None: all
+    call: LibraryCall | None = None
 
     @property
     def picked(self) -> Sequence[int]:
@@ -60,14 +68,7 @@ class Tokenizer:
         return len(self.stock(self.shortened(text, limit), add_special_tokens=False, verbose=False)["input_ids"])
 
     def shortened(self, text: str, limit: int, side: str = "right") -> str:
-        """No more of the text than it takes to pass the limit."""
-        characters = (limit + _MARGIN) * _CHARACTERS_PER_TOKEN
-        while characters < len(text):
-            part = text[-characters:] if side == "left" else text[:characters]
-            if len(self._encode([part])[0].ids) >= limit + _MARGIN:
-                return part
-            characters *= 8
-        return text
+        return shortened(text, limit, side, lambda part: len(self._encode([part])[0].ids))
 
     def _shortened(self, text: Text, limit: int, side: str) -> Text:
         if isinstance(text, str):
@@ -120,6 +121,17 @@ class Tokenizer:
         else:
             return tokens
         return RequestError(Kind.INVALID_INPUT, message, index=0)
+
+
+def shortened(text: str, limit: int, side: str, count: Callable[[str], int]) -> str:
+    """No more of the text than it takes to pass the limit."""
+    characters = (limit + _MARGIN) * _CHARACTERS_PER_TOKEN
+    while characters < len(text):
+        part = text[-characters:] if side == "left" else text[:characters]
+        if count(part) >= limit + _MARGIN:
+            return part
+        characters *= 8
+    return text
 
 
 def too_long(count: str, limit: int) -> RequestError:

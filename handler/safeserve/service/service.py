@@ -127,7 +127,7 @@ class Service:
     def _admit(self, request_id: str, incoming: Incoming) -> Request:
         if (size := incoming.size) <= self._settings.max_body_bytes:  # A larger body would not fit later either.
             self.admission.check_bytes(size, self._supervisor.speed, time.monotonic())
-        request = parse_request(self._hooks.before(incoming), self._settings, self._info.task)
+        request = parse_request(self._hooks.before(incoming), self._settings, self._info.task, self._info.sparse)
         if request.wants_status:
             return request
         if not self.generates:

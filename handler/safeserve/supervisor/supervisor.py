@@ -42,7 +42,7 @@ class Supervisor:
         self._thread.start()
 
     def wait_until_ready(self) -> ModelInfo:
-        """Returns once a request has been answered, or raises StartError."""
+        """Returns once a request has been answered, or raises FatalError."""
         with self._changed:
             self._changed.wait_for(lambda: self._policy.ready or self._policy.fatal)
             if self._policy.fatal or self._policy.startup_report is None:
@@ -118,7 +118,7 @@ class Supervisor:
                 "model_version": self.model_version,
                 **{
                     name: getattr(info, name, None)
-                    for name in ("task", "precision", "layout", "max_tokens", "labels", "dimensions")
+                    for name in ("task", "precision", "layout", "layout_reason", "max_tokens", "labels", "dimensions")
                 },
                 **{name: getattr(report, name, None) for name in ("device", "threads")},
                 "tasks": [info.task, *info.also] if info else [],

@@ -1,35 +1,24 @@
-"""What the engine needs from a task, and the tensors that it hands one."""
+"""What the engine needs from a task."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from safeserve.core.errors import RequestError
+from safeserve.checkpoint.sentence import SentenceModel
+from safeserve.core.errors import Kind, RequestError
 from safeserve.core.jobs import Prediction, Text
-from safeserve.core.options import EncoderOptions
-from safeserve.models import compat
-from safeserve.models.tokenizer import Encoding, Tokenizer
+from safeserve.core.options import EncoderOptions, PromptOptions
+from safeserve.encoders.base import Encoder
+from safeserve.models.tokenizer import Encoding
 
-IDS, TYPES, POSITIONS, SEGMENTS = range(4)
 TRIAL = "Is the model ready?"
 
 OptionsT = TypeVar("OptionsT", bound=EncoderOptions, covariant=True)
 GivenT = TypeVar("GivenT", bound=EncoderOptions)
-
-
-class Batch(NamedTuple):
-    """A place counts tokens with the rows laid end to end."""
-
-    grid: torch.Tensor  # [4, rows, width]: ids, token types, positions, and the text's number from 1 (0: padding)
-    starts: torch.Tensor  # [texts]: the place where each begins
-    counts: torch.Tensor  # [texts]: how many of its tokens are picked
-    picks: torch.Tensor  # the places of the picked tokens, text by text
 
 
 @dataclass(frozen=True)
@@ -51,60 +40,16 @@ class TokenizedInput(Generic[OptionsT]):
 InputT = TypeVar("InputT", bound=TokenizedInput[EncoderOptions])
 
 
-class Network(torch.nn.Module):
-    """The stock model as a function of one tensor. This is the part that gets compiled."""
-
-    def __init__(self, model: Any, packed: bool, outputs: tuple[str, ...] = ("last_hidden_state",)) -> None:
-        super().__init__()
-        self.model = model
-        self.packed = packed
-        self.outputs = outputs
-        arguments = inspect.signature(model.forward).parameters
-        self.takes_types = "token_type_ids" in arguments
-        # A decoder's classifier would look the types up among its words, and its tokenizer sends none.
-        self.takes_types &= hasattr(model.config, "type_vocab_size") or model.config.model_type == "xlnet"
-        self.fixed = {"return_dict": True} | ({"use_cache": False} if "use_cache" in arguments else {})
-        self.dtype = model.dtype
-
-    def forward(self, grid: torch.Tensor) -> torch.Tensor:
-        segments = grid[SEGMENTS]
-        inputs = {"token_type_ids": grid[TYPES]} if self.takes_types else {}
-        if self.packed:
-            inputs["position_ids"] = grid[POSITIONS]
-            inputs["attention_mask"] = compat.block_mask(segments[:, :, None] == segments[:, None, :], self.dtype)
-        else:
-            inputs["attention_mask"] = (segments > 0).long()
-        return joined(self.model(input_ids=grid[IDS], **self.fixed, **inputs), self.outputs)
-
-
-def joined(output: Any, names: tuple[str, ...]) -> torch.Tensor:
-    return getattr(output, names[0]) if len(names) == 1 else torch.stack([getattr(output, name) for name in names], -1)
-
-
 class Task(ABC, Generic[InputT]):
     """An input becomes windows of tokens, each window becomes vectors, and the vectors become a prediction."""
 
-    model: Any
-    tokenizer: Tokenizer
-    warnings: list[str]
+    encoder: Encoder
     labels: Sequence[str] = ()
     dimensions = 0  # of an embedding
     also: Sequence[str] = ()  # the other tasks that it answers
-    per_token = False  # a window gives a vector for each picked token, rather than one in all
     pairs = False
     smooth = True  # a small error in a vector stays a small error in the scores, so precision may be lowered
     trial: tuple[Text, EncoderOptions]  # a request that it can answer
-
-    @abstractmethod
-    def network(self, layout: str) -> Network: ...
-
-    @abstractmethod
-    def vectors(self, output: torch.Tensor, batch: Batch, layout: str) -> torch.Tensor:
-        """From the network's output to [texts, size], or to [picks, size]."""
-
-    @abstractmethod
-    def stock_vectors(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-        """The reference: [1, size] or [tokens, size] for one unpadded text, as the model's own library calls it."""
 
     def probabilities(self, vectors: NDArray[Any]) -> NDArray[Any] | None:
         """What one window's vectors mean to a caller, for the probe to compare."""
@@ -120,11 +65,24 @@ class Task(ABC, Generic[InputT]):
 
 
 def in_one_window(
-    tokenizer: Tokenizer, texts: Sequence[Text], options: GivenT
+    encoder: Encoder, texts: Sequence[Text], options: GivenT, prompt: str = ""
 ) -> list[TokenizedInput[GivenT] | RequestError]:
     """For a task that truncates a long text, rather than covering it with several windows."""
-    encodings = tokenizer(texts, options)
+    encodings = encoder.tokenize(texts, options, prompt)
     return [each if isinstance(each, RequestError) else TokenizedInput(options, [each]) for each in encodings]
+
+
+def find_prompt(sentence: SentenceModel | None, options: EncoderOptions) -> str:
+    """What stands before each text: the caller's own prompt, the one that the caller names, or the model's default."""
+    default, prompts = (sentence.prompt, sentence.prompts) if sentence else ("", {})
+    if not isinstance(options, PromptOptions):
+        return default
+    if options.prompt is not None:
+        return options.prompt
+    if options.prompt_name is not None and options.prompt_name not in prompts:
+        message = f"prompt_name must be one of the model's prompts: {', '.join(prompts) or 'it has none'}."
+        raise RequestError(Kind.INVALID_PARAMETER, message, options.prompt_name)
+    return default if options.prompt_name is None else prompts[options.prompt_name]
 
 
 def softmax(logits: NDArray[Any], axis: int = -1) -> NDArray[Any]:

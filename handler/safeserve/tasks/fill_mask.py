@@ -21,7 +21,7 @@ from safeserve.core.settings import Settings
 from safeserve.models import windows
 from safeserve.models.tokenizer import too_long
 from safeserve.tasks.base import TokenizedInput, round_score, softmax
-from safeserve.tasks.transformers_task import PerTokenTask
+from safeserve.tasks.per_token import PerTokenTask
 
 _ANY_MASK = re.compile(r"\[MASK]|<mask>")
 _MOST_CANDIDATES = 2000  # for one text; each is decoded as a whole sequence

@@ -17,7 +17,7 @@ from safeserve.core.jobs import (
 from safeserve.core.options import EncoderOptions, QuestionOptions
 from safeserve.models import windows
 from safeserve.tasks.base import TRIAL, TokenizedInput, round_score, softmax
-from safeserve.tasks.transformers_task import PerTokenTask
+from safeserve.tasks.per_token import PerTokenTask
 
 _WINDOW, _OVERLAP, _QUESTION = 384, 128, 64  # tokens, as such models are trained
 

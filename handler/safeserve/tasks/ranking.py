@@ -1,30 +1,54 @@
 """A cross-encoder's relevance for a pair of texts."""
 
+import pkgutil
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from numpy.typing import NDArray
 
-from safeserve.checkpoint.files import read_config
 from safeserve.checkpoint.folder import Checkpoint
+from safeserve.core.errors import FatalError
 from safeserve.core.options import RankOptions
+from safeserve.encoders.base import Encoder
 from safeserve.tasks.base import round_score, sigmoid, softmax
 
 
 class Ranker:
     """Of two labels, the second means relevant."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        config, count = checkpoint.config, len(checkpoint.labels or ())
+    def __init__(self, checkpoint: Checkpoint, encoder: Encoder) -> None:
+        count = encoder.size
         self.unfit = f"Ranking needs a model with one label or two, and this one has {count}." if count > 2 else None
-        activation = (
-            read_config(checkpoint.root / "config_sentence_transformers.json", {}).get("activation_fn")
-            or (config.get("sentence_transformers") or {}).get("activation_fn")
-            or config.get("sbert_ce_default_activation_function")
-        )
-        self._raw = str(activation).endswith("Identity") if activation else count > 1
+        self._activation = _activation(checkpoint, encoder)
 
     def score(self, logits: NDArray[Any], options: RankOptions) -> float:
-        raw = self._raw if options.raw_scores is None else options.raw_scores
-        if not raw:
+        if options.raw_scores is None:
+            logits = self._activation(torch.tensor(logits)).detach().numpy()
+        elif not options.raw_scores:
             logits = sigmoid(logits) if logits.size == 1 else softmax(logits)
         return round_score(logits[0, -1])
+
+
+def _activation(checkpoint: Checkpoint, encoder: Encoder) -> Callable[[torch.Tensor], torch.Tensor]:
+    """The one that sentence-transformers' CrossEncoder would apply. Each of its versions saves it in another place."""
+    if checkpoint.handover:
+        return encoder.model.activation_fn
+    config = checkpoint.config
+    names = [
+        checkpoint.sentence.activation if checkpoint.sentence else None,
+        (config.get("sentence_transformers") or {}).get("activation_fn"),
+        config.get("sbert_ce_default_activation_function"),
+    ]
+    for name in map(str, filter(None, names)):
+        if not name.startswith("torch.nn.") and not checkpoint.trusted:
+            encoder.warnings.append(
+                f"The activation {name} is not applied to scores, unless you set trust_remote_code."
+            )
+            continue
+        try:
+            found = pkgutil.resolve_name(name) if checkpoint.trusted else getattr(torch.nn, name.rpartition(".")[2])
+            return found().eval()
+        except (ImportError, AttributeError, TypeError) as error:
+            raise FatalError(f"{checkpoint.root} names the activation {name}, which cannot be made: {error}.") from None
+    return torch.nn.Sigmoid() if encoder.size == 1 else torch.nn.Identity()

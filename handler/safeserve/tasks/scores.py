@@ -14,6 +14,7 @@ from safeserve.tasks.base import round_score
 class Scores(NamedTuple):
     values: NDArray[Any]  # [texts, labels]
     best: NDArray[Any]  # [texts]: the model's own pick, which is not always its highest score
+    predicted: NDArray[Any] | None = None  # [texts, outputs]: what a head with several outputs predicts for each
 
 
 def top_labels(

@@ -18,7 +18,7 @@ from safeserve.core.jobs import (
 from safeserve.core.options import EncoderOptions, EntityOptions
 from safeserve.models import windows
 from safeserve.tasks.base import TRIAL, TokenizedInput, in_one_window, round_score, softmax
-from safeserve.tasks.transformers_task import PerTokenTask
+from safeserve.tasks.per_token import PerTokenTask
 
 
 class _Piece(NamedTuple):
@@ -48,7 +48,7 @@ class TokenClassification(PerTokenTask[TokenizedInput[EntityOptions]]):
     def tokenize_one(self, text: Text, options: EncoderOptions) -> TokenizedInput[EntityOptions]:
         text, options = expect(str, text), expect(EntityOptions, options)
         if options.bare:
-            [tokenized] = in_one_window(self.tokenizer, [text], options)
+            [tokenized] = in_one_window(self.encoder, [text], options)
             if isinstance(tokenized, RequestError):
                 raise tokenized
             return tokenized

@@ -9,15 +9,17 @@ from numpy.typing import NDArray
 
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.options import ZeroShotOptions
-from safeserve.models.tokenizer import Encoding, Tokenizer
+from safeserve.encoders.base import Encoder
+from safeserve.encoders.network import NetworkEncoder
+from safeserve.models.tokenizer import Encoding
 from safeserve.tasks.base import TokenizedInput, round_score, softmax
 
 _MOST_CHARACTERS = 4_000_000  # Only a text of very few tokens for its length comes near.
 
 
 class ZeroShot:
-    def __init__(self, tokenizer: Tokenizer, labels: Sequence[str], most_labels: int) -> None:
-        self._tokenizer, self._most_labels = tokenizer, most_labels
+    def __init__(self, encoder: Encoder, labels: Sequence[str], most_labels: int) -> None:
+        self._encoder, self._most_labels = encoder, most_labels
 
         def column(start: str) -> int | None:
             return next((place for place, label in enumerate(labels) if label.lower().startswith(start)), None)
@@ -31,7 +33,7 @@ class ZeroShot:
             self.unfit = 'Zero-shot classification needs a model with the label "entailment" in its config.json.'
 
     def tokenize(
-        self, texts: Sequence[str], options: ZeroShotOptions
+        self, texts: Sequence[str], options: ZeroShotOptions, prompt: str
     ) -> list[TokenizedInput[ZeroShotOptions] | RequestError]:
         if self.unfit:
             raise RequestError(Kind.NOT_SUPPORTED, self.unfit)
@@ -43,12 +45,15 @@ class ZeroShot:
         cutting = dataclasses.replace(options, strategy="only_first")
         inputs: list[TokenizedInput[ZeroShotOptions] | RequestError] = []
         for text in texts:
-            premise = self._tokenizer.shortened(text, self._tokenizer.limit(options), options.side or "right")
+            premise = text
+            if isinstance(self._encoder, NetworkEncoder):  # once, rather than once for each label
+                tokenizer = self._encoder.tokenizer
+                premise = tokenizer.shortened(text, tokenizer.limit(options), options.side or "right")
             if len(premise) * count > _MOST_CHARACTERS:
                 message = f"is too long to be read once for each of {count:,} labels. Shorten it."
                 inputs.append(RequestError(Kind.TOO_LARGE, message, index=0))
                 continue
-            found = self._tokenizer([(premise, hypothesis) for hypothesis in hypotheses], cutting)
+            found = self._encoder.tokenize([(premise, hypothesis) for hypothesis in hypotheses], cutting, prompt)
             windows = [each for each in found if isinstance(each, Encoding)]
             errors = (each for each in found if isinstance(each, RequestError))
             inputs.append(next(errors, None) or TokenizedInput(options, windows))

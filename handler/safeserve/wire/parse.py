@@ -24,7 +24,9 @@ _PROSE = re.compile(r"""\s*("|(\[\s*("[^"\\]*"|'[^'\\]*')( *\])?|\[\s*\]|\{\s*\}
 _MOST_REPEATS = 8  # of the largest body's worth of characters
 
 
-def parse_request(incoming: Incoming, settings: Settings, task: str = task_names.CLASSIFICATION) -> Request:
+def parse_request(
+    incoming: Incoming, settings: Settings, task: str = task_names.CLASSIFICATION, sparse: bool = False
+) -> Request:
     headers = incoming.headers
     if headers.get("describe") == "True":  # TorchServe's GET /models/NAME?customized=true
         return Request(wants_status=True)
@@ -37,7 +39,7 @@ def parse_request(incoming: Incoming, settings: Settings, task: str = task_names
         raise RequestError(Kind.UNSUPPORTED_TYPE, "Content-Encoding is not supported. Send it uncompressed.", encoding)
     profile = profiles.of(headers, settings)
     part, shared = forms.split(incoming)
-    defaults = json_body.Defaults(profiles.default_record(settings, task, profile), shared)
+    defaults = json_body.Defaults(profiles.default_record(settings, task, profile, sparse), shared)
     declared = media.body_format(part.content_type)
     text = media.to_text(part.content, part.content_type)
     if not text.replace("\x1a", "").strip():  # DOS ends a file with 0x1A

@@ -8,6 +8,7 @@ from typing import Any
 
 from safeserve.core.errors import Kind, Refusal, RequestError
 from safeserve.core.jobs import Prediction
+from safeserve.core.options import EmbedOptions
 from safeserve.wire.dialects import by_keys, pipeline, profiles, torchserve_example
 from safeserve.wire.message import CSV, JSON, TEXT, Reply, Request
 
@@ -50,7 +51,8 @@ def check_reply_can_fit(request: Request, labels: Sequence[str], limit: int, dim
     if (least := sum(pipeline.least_bytes(record, sizes, dimensions) for record in request.records)) > limit:
         raise _too_large(f"at least {least:,}", limit)
     compared = sum(len(record.texts) for record in request.records if record.style.dialect == by_keys.SIMILARITY)
-    if compared * dimensions > _MOST_COMPARED_NUMBERS:
+    sparse = any(isinstance(record.options, EmbedOptions) and record.options.sparse for record in request.records)
+    if not sparse and compared * dimensions > _MOST_COMPARED_NUMBERS:
         message = f"A request may compare {_MOST_COMPARED_NUMBERS // dimensions:,} sentences with this model. Split it."
         raise RequestError(Kind.TOO_LARGE, message)
 

@@ -4,12 +4,45 @@ from safeserve.core.modes import Need
 from safeserve.diagnostics import remedies
 from safeserve.diagnostics.entry import LIKELY, Entry, Rank
 
+_FULL = ("No space left on device", "Read-only file system", "quota exceeded")
+
+
+def _unwritable(*folders: str) -> tuple[str, ...]:
+    """Python names the file after the error, and Java before it."""
+    pairs = [(error, folder) for error in _FULL for folder in folders]
+    return tuple(sign for error, folder in pairs for sign in (f"{error}*{folder}", f"{folder}*{error}"))
+
+
 ENTRIES = (
     Entry(
+        "model-folder-unusable",
+        _unwritable("/.sagemaker/", "/opt/ml/model"),
+        "The folder where SageMaker's toolkit keeps the model is full or read-only.",
+        "Give the instance a larger volume (VolumeSizeInGB), or make model.tar.gz smaller by leaving out checkpoints "
+        "and second copies of the weights. /opt/ml/model is always read-only, so write to /tmp.",
+        storage=True,
+    ),
+    Entry(
+        "download-folder-unusable",
+        _unwritable(".cache/huggingface", "huggingface/hub", ".cache/torch/sentence_transformers"),
+        "The folder that models are downloaded to is full or read-only.",
+        "Set HF_HOME to a writable folder with room for the model, or put the model into the archive.",
+        storage=True,
+    ),
+    Entry(
+        "unpacking-folder-unusable",
+        _unwritable("/tmp/models/", "/model-server/tmp"),
+        "The folder where TorchServe or MMS unpacks archives is full or read-only.",
+        "Set TEMP to a writable folder with room for every archive, and remove what earlier servers left there.",
+        storage=True,
+    ),
+    Entry(
         "disk-unusable",
-        ("No space left on device", "Read-only file system", "quota exceeded", "failed to map segment"),
-        "A folder that is written to, usually a compile cache, is full, read-only or mounted noexec.",
-        remedies.MOVE_CACHE + " Without safeserve, set TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR.",
+        (*_FULL, "failed to map segment"),
+        "A folder that is written to is full, read-only or mounted noexec.",
+        "Make room in the folder that the error names. If it is a compile cache: "
+        + remedies.MOVE_CACHE
+        + " Without safeserve, set TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR.",
         storage=True,
     ),
     Entry(

@@ -1,7 +1,7 @@
 """Failures of TorchServe, MMS, TGI and SageMaker themselves."""
 
 from safeserve.diagnostics import remedies
-from safeserve.diagnostics.entry import LIKELY, POSSIBLE, UNKNOWN, Entry, Rank
+from safeserve.diagnostics.entry import ANY_EXCEPTION, LIKELY, POSSIBLE, UNKNOWN, Entry, Rank
 
 _LOOK_ABOVE = "Get the worker's own output from before this line: in TorchServe, logs/model_log.log."
 
@@ -207,8 +207,8 @@ ENTRIES = (
     ),
     Entry(
         "unknown-error",
-        ("Error: ", "Exception: ", "panicked at"),
-        "safeserve does not know this error. It is the earliest in the log.",
+        (ANY_EXCEPTION, "Exception: ", "panicked at"),
+        "safeserve does not know this error.",
         "Read the lines that lead up to it.",
         Rank.UNEXPLAINED,
         UNKNOWN,

@@ -12,6 +12,8 @@ from safeserve.diagnostics.offline import logs
 from safeserve.diagnostics.offline.logs import Hit
 
 _MOST_JOBS = 1000
+_NEAR = 60  # seconds
+_EXCEPTION_NAME = re.compile(r"[A-Z]\w+(?=: |$)")
 _HANDLED = re.compile(r"safeserve: warning: \S+ (skipped|failed|dropped)")
 
 
@@ -26,12 +28,17 @@ class Finding:
         """safeserve met it, and fell back."""
         return bool(_HANDLED.search(self.hit.text))
 
+    @property
+    def follows(self) -> bool:
+        """It may be the effect of something else."""
+        return self.entry.rank in (Rank.UNEXPLAINED, Rank.SYMPTOM)
+
 
 @dataclass(frozen=True)
 class Explanation:
     root: Finding | None
     effects: list[Finding]  # what followed from the root
-    others: list[Finding]
+    others: list[Finding]  # other incidents first, the gravest at their head
     notes: list[str]
 
 
@@ -43,36 +50,52 @@ def explain(stream: io.BufferedReader) -> Explanation:
     # Lines that a shipper wrote newest first, or merged from two files, are put in order by their times.
     timed = len({len(each.hit.time.split()[:2]) for each in findings}) == 1
     findings.sort(key=lambda each: (each.hit.time * timed, each.hit.line, each.hit.part))
-    failures = [each for each in findings if each.entry.rank < Rank.HARMLESS]
-    root = min(failures, key=lambda each: (each.handled, each.entry.rank), default=None)
-    if (
-        root and root.entry.rank is Rank.SYMPTOM
-    ):  # The one that says most, since all of them follow from something unseen.
-        root = min(
-            (each for each in failures if each.entry.rank is Rank.SYMPTOM), key=lambda each: ENTRIES.index(each.entry)
-        )
-    effects, others = [], []
-    for each in findings:
-        follows = each.entry.rank in (Rank.UNEXPLAINED, Rank.SYMPTOM)
-        if root and follows and each is not root and _related(each.hit, root.hit):
-            effects.append(each)
-        elif each is not root and not (follows and _has_cause(each, findings)):
-            others.append(each)
-    return Explanation(root, effects, others, notes)
+    incidents = sorted(_incidents([each for each in findings if each.entry.rank < Rank.HARMLESS]), key=_gravity)
+    harmless = [each for each in findings if each.entry.rank is Rank.HARMLESS]
+    if not incidents:
+        return Explanation(None, [], harmless, notes)
+    root, *rest = incidents[0]
+    effects = [each for each in rest if each.follows]
+    others = [each for incident in incidents[1:] for each in incident if each is incident[0] or not each.follows]
+    return Explanation(root, effects, others + [each for each in rest if not each.follows] + harmless, notes)
+
+
+def _incidents(failures: list[Finding]) -> Iterator[list[Finding]]:
+    """Each is its root, and then the findings that belong with that, in order."""
+
+    def says_most(each: Finding) -> tuple[bool, Rank, int]:
+        # Symptoms all follow from something unseen, so the catalogue's order counts for them, and not the log's.
+        return each.handled, each.entry.rank, ENTRIES.index(each.entry) if each.entry.rank is Rank.SYMPTOM else 0
+
+    while failures:
+        root = min(failures, key=says_most)
+        rest = [each for each in failures if each is not root]
+        yield [root, *(each for each in rest if _belongs(each, root))]
+        failures = [each for each in rest if not _belongs(each, root)]
+
+
+def _belongs(finding: Finding, root: Finding) -> bool:
+    """A known cause can show long after its line. An error that we do not know explains only what is near it."""
+    if not _related(finding.hit, root.hit):
+        return False
+    times = finding.hit.seconds, root.hit.seconds
+    return root.entry.rank is Rank.CAUSE or times[0] is None or times[1] is None or abs(times[0] - times[1]) <= _NEAR
+
+
+def _gravity(incident: list[Finding]) -> tuple[bool, bool, Rank]:
+    """An incident that cost a process comes before one that cost a request."""
+    root = incident[0]
+    return root.handled, not any(each.entry.sticky for each in incident), root.entry.rank
 
 
 def _related(one: Hit, other: Hit) -> bool:
     return one.job == other.job or not one.job or not other.job
 
 
-def _has_cause(effect: Finding, findings: list[Finding]) -> bool:
-    return any(each.entry.rank < effect.entry.rank and _related(each.hit, effect.hit) for each in findings)
-
-
 def _findings(hits: Iterator[Hit]) -> list[Finding]:
-    """The earliest line of each known failure in each job."""
+    """The earliest line of each known failure, and of each unknown exception, in each job."""
     clues: dict[tuple[str, str], Hit] = {}
-    earliest: dict[tuple[int, str], Hit] = {}
+    earliest: dict[tuple[int, str, str], Hit] = {}
     wanted = {sign for entry in ENTRIES for sign in entry.given}
     first_with = {
         sign: place for place, entry in reversed(list(enumerate(ENTRIES))) if not entry.given for sign in entry.signs
@@ -87,10 +110,12 @@ def _findings(hits: Iterator[Hit]) -> list[Finding]:
             hit = min(
                 named, key=lambda each: (ENTRIES[first_with[each.sign]].name == "requests-fail", first_with[each.sign])
             )
-            known = earliest.get(key := (first_with[hit.sign], hit.job))
+            unknown = ENTRIES[first_with[hit.sign]].rank is Rank.UNEXPLAINED
+            name = _EXCEPTION_NAME.search(hit.text) if unknown and len(earliest) < _MOST_JOBS // 10 else None
+            known = earliest.get(key := (first_with[hit.sign], hit.job, name[0] if name else ""))
             if (known is None and len(earliest) < _MOST_JOBS) or (known and hit.time and hit.time < known.time):
                 earliest[key] = hit
-    return [_refined(ENTRIES[place], hit, list(clues.values())) for (place, _), hit in earliest.items()]
+    return [_refined(ENTRIES[place], hit, list(clues.values())) for (place, *_), hit in earliest.items()]
 
 
 def _refined(entry: Entry, hit: Hit, clues: list[Hit]) -> Finding:

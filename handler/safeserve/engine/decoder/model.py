@@ -72,6 +72,7 @@ class DecoderModel(LoadedModel):
             kernels=self._kernels_for(chosen, suits_kernels and not reason),
             trial=Job([TRIAL], SamplingParams({"max_new_tokens": 2}).copies()),
             layout=GENERATE if reason else POOLED,
+            layout_reason=reason,
             max_tokens=task.budgets.max_input_tokens,
             warnings=task.warnings + chooser.warnings(trials, chosen),
             memory=weights + token_bytes * task.budgets.max_batch_total_tokens // 2,

@@ -11,7 +11,9 @@ from safeserve.core.errors import Kind, RequestError
 from safeserve.core.jobs import Chat, ChatMessage, Input, expect
 from safeserve.core.options import EncoderOptions, SamplingParams
 from safeserve.core.settings import Settings
-from safeserve.engine.decoder import chat, sampling
+from safeserve.engine.decoder import chat, sampling, saved_config
+from safeserve.engine.decoder.chat_template import ChatTemplate
+from safeserve.engine.decoder.languages import Languages
 from safeserve.models import compat, pretrained
 from safeserve.models.tokenizer import Encoding, Tokenizer
 
@@ -65,10 +67,13 @@ class GenerationTask:
         }
         self.name = settings.task if settings.task != "auto" else checkpoint.task
 
+        self._template, self._languages = ChatTemplate(self.tokenizer), Languages(self.tokenizer, self.name)
+
         stated = self.model.generation_config.to_diff_dict()
         if self.seq2seq:  # As the pipelines do. For a causal model these only hold a max_length that cuts prompts off.
             stated |= (config.get("task_specific_params") or {}).get(self.name, {})
-        self._prefix = stated.pop("prefix", None) or ""
+        self._prefix = stated.pop("prefix", None) or getattr(self.model.config, "prefix", None) or ""
+        saved_config.check(stated, self.warnings)
         if settings.profile == "torchserve":
             stated |= _EXAMPLE_SAMPLING
         self._defaults = sampling.checked_defaults(stated, self.tokenizer, self.vocabulary, self.seq2seq, self.warnings)
@@ -79,7 +84,9 @@ class GenerationTask:
 
     def prepare(self, text: Input, options: SamplingParams) -> Prompt:
         """Raises RequestError. Prompt plus budget never exceeds the model's positions."""
-        config = sampling.merge(self._defaults, options, self.vocabulary)
+        if options.template_variables and not isinstance(text, Chat):
+            raise RequestError(Kind.INVALID_PARAMETER, "chat_template_kwargs needs messages. Leave it out.")
+        config = sampling.merge(self._defaults | self._implied(text, options), options, self.vocabulary)
         limits, asked, is_chat = self.budgets, options.config, isinstance(text, Chat)
         wanted = asked.get("max_new_tokens") or self._new_tokens or (_NEW_CHAT_TOKENS if is_chat else _NEW_TOKENS)
         for name in ("max_new_tokens", "max_length"):
@@ -128,6 +135,25 @@ class GenerationTask:
             raise RequestError(Kind.TOO_LARGE, message, index=0)
         return prompt
 
+    def _implied(self, text: Input, options: SamplingParams) -> dict[str, Any]:
+        """The defaults that follow from the request's kind and language."""
+        implied: dict[str, Any] = {}
+        if isinstance(text, Chat):
+            ends = [*self._defaults.get("eos_token_id", []), *self._template.end_ids]
+            if ends := [token for token in dict.fromkeys(ends) if token < self.vocabulary]:
+                implied["eos_token_id"] = ends
+        if (language := self._languages.target_id(options.tgt_lang)) is not None:
+            if language >= self.vocabulary:
+                raise RequestError(
+                    Kind.INVALID_PARAMETER, "The model's embedding has no row for tgt_lang.", options.tgt_lang
+                )
+            if options.tgt_lang and options.config.get("forced_bos_token_id", language) != language:
+                raise RequestError(
+                    Kind.INVALID_PARAMETER, "tgt_lang and forced_bos_token_id disagree. Send one of them."
+                )
+            implied["forced_bos_token_id"] = language
+        return implied
+
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
@@ -137,10 +163,11 @@ class GenerationTask:
 
     def _tokenize(self, text: Input, options: SamplingParams, most: int) -> Encoding:
         if isinstance(text, Chat):  # Its template writes the special tokens.
-            prompt, special = self._render(text.messages), False
+            prompt, special = self._template.render(text.messages, options.template_variables), False
         else:
             prompt, special = self._prefix + expect(str, text), options.add_special_tokens
-        [tokens] = self._tokenizer(special, most)([prompt], EncoderOptions(truncate=options.truncate))
+        with self._languages.reading(options.src_lang):
+            [tokens] = self._tokenizer(special, most)([prompt], EncoderOptions(truncate=options.truncate))
         if isinstance(tokens, RequestError):
             raise tokens
         return tokens
@@ -149,20 +176,12 @@ class GenerationTask:
         if not isinstance(text, Chat):
             return self._tokenize(text, options, wanted)
         tokenizer = self._tokenizer(False, most)
-        messages = chat.shorten(text.messages, lambda each: tokenizer.count(self._render(each), most), wanted, most)
-        return self._tokenize(Chat(messages), options, most)._replace(truncated=True)
 
-    def _render(self, messages: list[ChatMessage]) -> str:
-        if not getattr(self.tokenizer, "chat_template", None):
-            message = 'This model has no chat template, so it cannot take messages. Send "prompt" or "inputs".'
-            raise RequestError(Kind.INVALID_INPUT, message)
-        unfinished = messages[-1]["role"] == "assistant"
-        try:
-            return compat.render_chat(self.tokenizer, messages, unfinished)
-        except Exception as error:  # A template raises to refuse, for instance, two turns by the user in a row.
-            raise RequestError(
-                Kind.INVALID_INPUT, "The model's chat template refuses these messages.", str(error)
-            ) from None
+        def count(messages: list[ChatMessage]) -> int:
+            return tokenizer.count(self._template.render(messages, options.template_variables), most)
+
+        messages = chat.shorten(text.messages, count, wanted, most)
+        return self._tokenize(Chat(messages), options, most)._replace(truncated=True)
 
 
 def _rows(part: Any, model: Any) -> int:

@@ -11,9 +11,12 @@ from safeserve.core.errors import FatalError, Kind, RequestError
 from safeserve.core.options import SamplingParams
 
 _SHAPING = ("temperature", "top_k", "top_p", "typical_p", "min_p")
+_TOKEN_IDS = (
+    *("eos_token_id", "stop_token_ids", "pad_token_id", "bad_words_ids"),
+    *("forced_bos_token_id", "decoder_start_token_id"),
+)
 _TOP_K = 50  # transformers' default
 _COLDEST = 1e-5  # Below this temperature, sampling is greedy.
-_NOT_APPLIED = ("guidance_scale", "penalty_alpha", "dola_layers", "num_beam_groups", "watermarking_config", "top_h")
 
 
 def _ids(value: Any) -> list[int]:
@@ -54,19 +57,20 @@ def checked_defaults(
             )
     for name in ("suppress_tokens", "begin_suppress_tokens"):
         config[name] = [token for token in config.get(name, []) if 0 <= token < rows]
-    for name in _NOT_APPLIED:
-        if config.get(name) not in (None, 0, 1):
-            warnings.append(f"generation_config.json sets {name}, which safeserve does not apply.")
     return config
 
 
 def merge(defaults: dict[str, Any], options: SamplingParams, rows: int) -> dict[str, Any]:
     asked = options.config
-    for name in ("eos_token_id", "pad_token_id", "bad_words_ids"):
+    if "decoder_start_token_id" in asked and "decoder_start_token_id" not in defaults:
+        raise RequestError(Kind.INVALID_PARAMETER, "decoder_start_token_id needs an encoder-decoder. Leave it out.")
+    for name in _TOKEN_IDS:
         if outside := [token for token in _ids(asked.get(name)) if token >= rows]:
             message = f"{name} must hold ids below {rows:,}, the size of the model's vocabulary."
             raise RequestError(Kind.INVALID_PARAMETER, message, outside[0])
     config = defaults | asked
+    if more := config.pop("stop_token_ids", None):
+        config["eos_token_id"] = list(dict.fromkeys([*config.get("eos_token_id", []), *more]))
     beams_asked = asked.get("num_beams", 1) > 1
     # Whoever shapes the distribution means to draw from it.
     implied = not beams_asked and (config.get("do_sample", False) or any(name in asked for name in _SHAPING))
@@ -147,6 +151,7 @@ def _rules(config: dict[str, Any], source: list[int], start: int, budget: int) -
 
 def _warpers(config: dict[str, Any]) -> list[Any]:
     names = {
+        "top_h": "TopHLogitsWarper",
         "top_p": "TopPLogitsWarper",
         "min_p": "MinPLogitsWarper",
         "typical_p": "TypicalLogitsWarper",

@@ -8,15 +8,17 @@ from typing import Any
 
 import torch
 
-from safeserve.checkpoint.folder import Checkpoint
-from safeserve.core import modes, task_names
-from safeserve.core.jobs import Job
+from safeserve.checkpoint import bounds
+from safeserve.core import modes
+from safeserve.core.errors import Failure
 from safeserve.core.layouts import ENCODER_LAYOUTS, SINGLE
+from safeserve.core.modes import Need
 from safeserve.core.options import EncoderOptions
-from safeserve.core.settings import Settings
 from safeserve.core.tolerances import FLOAT32, SIXTEEN_BITS, Deviation
 from safeserve.diagnostics import catalogue, remedies
-from safeserve.engine import heartbeat, memory, probing
+from safeserve.encoders.network import NetworkEncoder
+from safeserve.engine import heartbeat, probing
+from safeserve.engine.encoder import loading
 from safeserve.engine.encoder.packing import NARROWEST, Packer
 from safeserve.engine.encoder.probe import Probe
 from safeserve.engine.encoder.runner import Runner
@@ -28,36 +30,32 @@ from safeserve.engine.modes import Eager, Mode
 from safeserve.engine.precision import PrecisionChooser
 from safeserve.ipc.messages import ModelInfo, PrecisionTrial
 from safeserve.models.tokenizer import Encoding
-from safeserve.tasks.base import Task
-from safeserve.tasks.classification import SequenceClassification
-from safeserve.tasks.embedding import Embedder
-from safeserve.tasks.fill_mask import FillMask
-from safeserve.tasks.question_answering import QuestionAnswering
-from safeserve.tasks.setfit.task import SetFit
-from safeserve.tasks.token_classification import TokenClassification
 
 _CACHED_TOKENS = 256  # for each thread: a layer's tensors then stay near the core
-_TASKS: dict[str, Callable[[Checkpoint, Settings], Task[Any]]] = {
-    task_names.CLASSIFICATION: SequenceClassification,
-    task_names.EMBEDDING: lambda checkpoint, _: Embedder(checkpoint),
-    task_names.TOKEN_CLASSIFICATION: TokenClassification,
-    task_names.QUESTION_ANSWERING: QuestionAnswering,
-    task_names.FILL_MASK: FillMask,
-}
+_LONGEST_PROBED = 512  # Probing a long-context model's longest text would take minutes, so a longer text runs alone.
+_SWITCHES_ATTENTION = Failure(
+    "this model is not compiled, because it swaps its attention layers with the length of the text",
+    "This needs no action.",
+    Need.NETWORK,
+)
 
 
 class EncoderModel(LoadedModel):
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._task = self._load()
+        self._load()
         self._layout = SINGLE
+        self._config = self._encoder.model.config.to_dict()
+        self._longest = min(
+            _LONGEST_PROBED, self._encoder.max_tokens, bounds.changes_after(self._config) or _LONGEST_PROBED
+        )
         self.state = []
 
     def decide(self, chooser: PrecisionChooser) -> ModelInfo:
-        settings, device, model = self._setup.settings, self._setup.device, self._task.model
-        self._probe = Probe(self._task, device, [self._task.tokenizer.bounds.max_tokens], rounds=1)
+        settings, device, model = self._setup.settings, self._setup.device, self._encoder.model
+        self._probe = Probe(self._eager(), [self._longest], rounds=1)
         weights = sum(tensor.numel() * tensor.element_size() for tensor in model.parameters())
-        suits_kernels, warnings = quantize.suits_kernels(model, device), list(self._task.warnings)
+        suits_kernels, warnings = quantize.suits_kernels(model, device), list(self._encoder.warnings)
         del model  # A precision that fails loads the weights again, and these have to be freed first.
         rounding, chosen = self._choose_layout(warnings), settings.precision
         trials: list[PrecisionTrial] = []
@@ -67,36 +65,28 @@ class EncoderModel(LoadedModel):
             warnings += chooser.warnings(trials, chosen)
         elif chosen != "float32" and not (rounding := self.lower(chosen)).within(SIXTEEN_BITS):
             warnings.append(f"{chosen} {rounding}, which is more than precision=auto would accept.")
-        task = self._task
-        name = self._setup.checkpoint.task if settings.task == "auto" else settings.task
-        self.network = task.network(self._layout)
-        self.info = ModelInfo(
-            task=name,
-            also=[each for each in (task_names.kind(name), *task.also) if each != name],
-            precision=chosen,
+        self.network = self._encoder.network(self._layout)
+        self.info = dataclasses.replace(
+            loading.describe(self._task, self._setup, chosen, self._layout),
             precisions=trials,
-            layout=self._layout,
-            max_tokens=task.tokenizer.bounds.max_tokens,
-            labels=list(task.labels),
-            dimensions=task.dimensions,
-            trial=Job([task.trial[0]], [task.trial[1]]),
             warnings=warnings,
             memory=weights,
             rounding=rounding,
             kernels=self._kernels_for(chosen, suits_kernels),
+            obstacle=_SWITCHES_ATTENTION if self._config.get("attention_type") == "block_sparse" else None,
         )
         return self.info
 
     def follow(self, info: ModelInfo, mode: str) -> None:
         self.info, self._layout, device = info, info.layout, self._setup.device
         if mode == modes.EAGER:  # Requests are waiting, and the first engine has already probed the longest text.
-            self._probe = Probe(self._task, device, [], rounds=1)
+            self._probe = Probe(self._eager(), [], rounds=1)
         elif modes.is_bucketed(mode, device.name):
-            self._probe = Probe(self._task, device, self._packer().widths())
+            self._probe = Probe(self._eager(), self._packer().widths())
         else:
-            self._probe = Probe(self._task, device, [info.max_tokens])
+            self._probe = Probe(self._eager(), [self._longest])
         self._convert(info.precision)
-        self.network = self._task.network(self._layout)
+        self.network = self._encoder.network(self._layout)
 
     @property
     def slowest_step(self) -> float:
@@ -114,7 +104,7 @@ class EncoderModel(LoadedModel):
         grid = eager.lay_out(texts, next(packer.arrange([len(text.ids) for text in texts]))).grid
         rows = torch.export.Dim("rows", min=1, max=max(2, packer.most_rows(2)))
         width = torch.export.Dim("width", min=2 if packer.layout == SINGLE else NARROWEST, max=packer.max_tokens)
-        module = self._task.network(self._layout)
+        module = self._encoder.network(self._layout)
         self._use_kernels(module)
         with contextlib.ExitStack() as substitutes:
             if self.info.kernels:
@@ -126,9 +116,10 @@ class EncoderModel(LoadedModel):
     def scheduler(self, mode: Mode, beat: Beat) -> Scheduler:
         runner = dataclasses.replace(self.runner(mode), beat=beat)
         if not mode.compiled:
-            heartbeat.between_layers(self._task.model, beat)
-        if mode.exported and self.info.precision != "int8":  # With int8 it may still call into the model's layers.
-            del self._task.model
+            heartbeat.between_layers(self._encoder.model, beat)
+        # With int8 the export may still call into the model's layers.
+        if mode.exported and self.info.precision != "int8" and self._encoder.max_tokens <= self._longest:
+            del self._encoder.model
         return Scheduler(runner, beat, self._setup.settings)
 
     def runner(self, mode: Mode) -> Runner:
@@ -136,7 +127,7 @@ class EncoderModel(LoadedModel):
         if mode.exported and self._skips_masked:
             budget = self._setup.settings.batch_tokens or min(packer.budget, _CACHED_TOKENS * torch.get_num_threads())
             packer = dataclasses.replace(packer, budget=budget, row_width=_CACHED_TOKENS)
-        return Runner(self._task, self._setup.device, packer, mode)
+        return Runner(self._task, self._encoder, self._setup.device, packer, mode)
 
     def lower(self, precision: str) -> Deviation:
         self._convert(precision)
@@ -147,33 +138,33 @@ class EncoderModel(LoadedModel):
         return probing.race(self._probe.timed_calls(self._eager())[1:])[0]
 
     def restore(self) -> None:
-        self._task.model = None  # frees the old weights first
-        self._task = self._load()
+        self._encoder.model = None  # frees the old weights first
+        self._load()
 
-    def _load(self) -> Task[Any]:
-        checkpoint = self._setup.checkpoint
-        task = SetFit(checkpoint) if checkpoint.head else _TASKS[checkpoint.task](checkpoint, self._setup.settings)
-        task.model.to(self._setup.device.target)
-        memory.detach_from_files(task.model)
-        return task
+    def _load(self) -> None:
+        self._task = loading.load_onto_device(self._setup)
+        assert isinstance(self._task.encoder, NetworkEncoder)
+        self._encoder = self._task.encoder
 
     def _convert(self, precision: str) -> None:
         """In place, so the probe's float32 references have to be taken first. Integers leave the head alone."""
-        model = self._task.model
+        model = self._encoder.model
         if precision == "int16":
             self.load_kernels()
         part = model.base_model if precision in quantize.INTEGERS else model
         quantize.convert(part, precision, self._setup.device, self._calibrate)
 
     def _calibrate(self, text: str) -> None:
-        self._eager()([each for each in self._task.tokenizer([text], EncoderOptions()) if isinstance(each, Encoding)])
+        self._eager()(
+            [each for each in self._encoder.tokenizer([text], EncoderOptions()) if isinstance(each, Encoding)]
+        )
 
     def _packer(self) -> Packer:
         budget = self._setup.settings.batch_tokens or self._setup.device.batch_tokens
-        return Packer(self._layout, self._task.tokenizer.bounds.max_tokens, budget)
+        return Packer(self._layout, self._longest, budget)
 
     def _eager(self) -> Runner:
-        return self.runner(Eager(self._task.network(self._layout)))
+        return self.runner(Eager(self._encoder.network(self._layout)))
 
     @functools.cached_property
     def _skips_masked(self) -> bool:
@@ -196,7 +187,7 @@ class EncoderModel(LoadedModel):
     def _automatic_precisions(self, suits_kernels: bool) -> list[str]:
         device = self._setup.device
         # A tiny model gains nothing on a CPU, so noise would choose, and differently at each start.
-        if not self._task.smooth or (device.name == "cpu" and quantize.is_tiny(self._task.model)):
+        if not self._task.smooth or (device.name == "cpu" and quantize.is_tiny(self._encoder.model)):
             return []
         native = device.lower_precisions()
         if not suits_kernels:

@@ -15,7 +15,6 @@ from safeserve.core.layouts import SINGLE
 from safeserve.core.options import EncoderOptions
 from safeserve.core.tolerances import NO_DEVIATION, Deviation
 from safeserve.engine import probing
-from safeserve.engine.device import Device
 from safeserve.engine.encoder.packing import Arrangement
 from safeserve.engine.encoder.runner import Runner
 from safeserve.models.tokenizer import Encoding
@@ -33,12 +32,12 @@ class Sample(NamedTuple):
 class Probe:
     """Made while the model is still in float32, because the references come from it."""
 
-    def __init__(self, task: Task[Any], device: Device, lengths: list[int], rounds: int = probing.ROUNDS) -> None:
+    def __init__(self, runner: Runner, lengths: list[int], rounds: int = probing.ROUNDS) -> None:
         self._rounds = rounds
         self.slowest_step = 0.0
-        lengths = sorted({min(length, task.tokenizer.bounds.max_tokens) for length in (0, *_SHORT, *lengths)})
+        lengths = sorted({min(length, runner.packer.max_tokens) for length in (0, *_SHORT, *lengths)})
         self._samples = {
-            length: [_sample(task, device, length, seed) for seed in range(rounds if length <= 512 else 1)]
+            length: [_sample(runner, length, seed) for seed in range(rounds if length <= 512 else 1)]
             for length in lengths
         }
         self._short = [length for length in lengths if length <= _SHORT[-1]]
@@ -115,17 +114,19 @@ class Probe:
         return [functools.partial(runner, [texts[len(texts) // 2]]), functools.partial(runner, batch)]
 
 
-def _sample(task: Task[Any], device: Device, length: int, seed: int) -> Sample:
-    text, limit = probing.text(length + 1, length * probing.ROUNDS + seed), max(length, task.tokenizer.min_tokens)
+def _sample(runner: Runner, length: int, seed: int) -> Sample:
+    task, encoder = runner.task, runner.encoder
+    text, limit = probing.text(length + 1, length * probing.ROUNDS + seed), max(length, encoder.tokenizer.min_tokens)
     paired = task.pairs and length % 2 and length > _SHORT[0]  # so that the second token type is proven too
-    [tokens] = task.tokenizer([(probing.text(2, seed), text) if paired else text], EncoderOptions(max_tokens=limit))
+    [tokens] = encoder.tokenizer([(probing.text(2, seed), text) if paired else text], EncoderOptions(max_tokens=limit))
     if isinstance(tokens, RequestError):
         raise FatalError(f"The tokenizer does not fit the model: an ordinary text {tokens.message}")
-    inputs = {"input_ids": tokens.ids, "attention_mask": [1] * len(tokens.ids), "token_type_ids": tokens.types}
+    types = (tokens.types or [0] * len(tokens.ids)) if encoder.takes_types else None
+    inputs = {"input_ids": tokens.ids, "attention_mask": [1] * len(tokens.ids), "token_type_ids": types}
     with torch.no_grad():
-        tensors = {name: torch.tensor([row], device=device.target) for name, row in inputs.items() if row}
-        vectors = task.stock_vectors(tensors)
-    if task.per_token and vectors.shape[1] > _WIDEST:
+        tensors = {name: torch.tensor([row], device=runner.device.target) for name, row in inputs.items() if row}
+        vectors = encoder.stock_vectors(tensors)
+    if encoder.per_token and vectors.shape[1] > _WIDEST:
         picks = sorted({len(vectors) // 2, len(vectors) - 1})
         tokens, vectors = tokens._replace(picks=picks), vectors[picks]
     if not vectors.isfinite().all():

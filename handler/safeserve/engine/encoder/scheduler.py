@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
@@ -12,15 +12,29 @@ from safeserve.core.jobs import Chat, Embedding, Job, LabelScores, Prediction, R
 from safeserve.core.options import EncoderOptions
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import catalogue
-from safeserve.engine.encoder.runner import Runner
+from safeserve.engine.device import Device
 from safeserve.engine.heartbeat import Beat
 from safeserve.ipc.messages import StepResult
 from safeserve.models.tokenizer import Encoding
-from safeserve.tasks.base import TokenizedInput
+from safeserve.tasks.base import Task, TokenizedInput
 
 _TOKENIZE_TEXTS, _TOKENIZE_WINDOWED = 256, 16  # of each request, in a step
 _TOKENIZE_SHARES = 4  # of all requests in a step, as so many times one request's share
 _TOKENIZE_CHARACTERS = 200_000  # in a step
+
+
+class Runner(Protocol):
+    """Turns windows of tokens into vectors."""
+
+    @property
+    def task(self) -> Task[Any]: ...
+    @property
+    def device(self) -> Device: ...
+    @property
+    def budget(self) -> int: ...  # of tokens in a step
+    @property
+    def compiled(self) -> bool: ...
+    def __call__(self, texts: list[Encoding]) -> list[NDArray[Any]]: ...
 
 
 @dataclass
@@ -118,7 +132,7 @@ class Scheduler:
     def _next_to_tokenize(self) -> dict[EncoderOptions, list[_Item]]:
         """This step's texts, in groups that take one call to the tokenizer. The request with least left goes first."""
         groups: dict[EncoderOptions, list[_Item]] = {}
-        texts, characters, share = 0, 0, _TOKENIZE_WINDOWED if self._runner.task.per_token else _TOKENIZE_TEXTS
+        texts, characters, share = 0, 0, _TOKENIZE_WINDOWED if self._runner.task.encoder.per_token else _TOKENIZE_TEXTS
         unfinished = [(number, request) for number, request in self._open.items() if request.characters_left]
         for number, request in sorted(unfinished, key=lambda pair: pair[1].characters_left):
             job = request.job
@@ -151,7 +165,7 @@ class Scheduler:
         that have least left. Under overload, turns alone would have all the requests time out together.
         """
         items: list[_Item] = []
-        room = self._runner.packer.budget
+        room = self._runner.budget
         ready = [(number, request) for number, request in self._open.items() if request.waiting]
         self._shortest_first = not self._shortest_first
         turns = deque(sorted(ready, key=lambda pair: len(pair[1].waiting)) if self._shortest_first else ready)
@@ -175,11 +189,15 @@ class Scheduler:
         except Exception as error:
             out_of_memory = catalogue.is_out_of_memory(error)
             # A fast mode gets no second chance: eager will show whether the fault was the mode's or the text's.
-            if not self._runner.device.usable() or (self._runner.mode.compiled and not out_of_memory):
+            modes_fault = self._runner.compiled and not out_of_memory and not isinstance(error, RequestError)
+            if not self._runner.device.usable() or modes_fault:
                 raise
             if out_of_memory and len(items) == 1 and not retry:
                 raise
             cause = catalogue.diagnose(catalogue.describe(error)).cause
+            kind, message = Kind.MODEL_FAILED, f"made the model fail ({cause})."
+            if isinstance(error, RequestError):
+                kind, message = error.kind, error.message
         # Outside the handler, whose traceback would keep the failed step's tensors alive.
         self._runner.device.release_memory()
         self._beat()
@@ -191,8 +209,7 @@ class Scheduler:
         elif retry:
             self._run(items, retry=False)
         else:
-            message = f"made the model fail ({cause})."
-            self._close(items[0].number, RequestError(Kind.MODEL_FAILED, message, index=items[0].position))
+            self._close(items[0].number, RequestError(kind, message, index=items[0].position))
 
     def _finish(self, items: list[_Item], vectors: list[NDArray[Any]]) -> None:
         """Answers each text whose last window has just run."""
@@ -202,7 +219,7 @@ class Scheduler:
             if len(windows) == len(item.request.inputs[item.position].windows):
                 whole[item.number, item.position] = item
         # A label costs least in a batch. An answer that goes through every token may take a second.
-        groups = [[item] for item in whole.values()] if self._runner.task.per_token else [list(whole.values())]
+        groups = [[item] for item in whole.values()] if self._runner.task.encoder.per_token else [list(whole.values())]
         for group in groups:
             self._beat()
             if group := [item for item in group if item.number in self._open]:
@@ -230,6 +247,8 @@ def _unforeseen_bytes(prediction: Prediction) -> int:
     """The least that it adds to the reply. For labels and pooled vectors, that was checked before any work."""
     if isinstance(prediction, LabelScores):
         return 0
+    if isinstance(prediction, Embedding) and prediction.indices is not None:
+        return len(prediction.indices) * len("0,0,0.0\n")
     if isinstance(prediction, Embedding):
         return prediction.vector.nbytes if prediction.vector.ndim > 1 else 0
     return len(repr(prediction[0])) // 2

@@ -15,7 +15,7 @@ from safeserve.tasks.base import sigmoid, softmax
 from safeserve.tasks.scores import Scores
 
 FORMAT = "1"
-LINKS = ("softmax", "sigmoid", "normalised-sigmoid")
+LINKS = ("softmax", "sigmoid", "normalised-sigmoid")  # A head is multi-label if, and only if, it has the sigmoid.
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Linear:
             values = softmax(-np.logaddexp(0, -margins))
         else:
             values = softmax(margins) if self.link == "softmax" else sigmoid(margins)
-        return Scores(values, margins.argmax(axis=1))
+        return Scores(values, margins.argmax(axis=1), margins > 0 if self.link == "sigmoid" else None)
 
     def save(self, path: Path) -> None:
         tensors = {"weight": np.ascontiguousarray(self.weight), "bias": np.ascontiguousarray(self.bias)}

@@ -28,7 +28,7 @@ Scorer = Callable[[NDArray[Any]], Scores]
 @dataclass(frozen=True)
 class Head:
     score: Scorer
-    classes: list[Any]  # what each column stands for: a label, or an index into the model's labels
+    classes: list[Any]  # what each column stands for: a label, an index into the labels, or an output and its class
     warnings: list[str]
 
 
@@ -130,9 +130,19 @@ def _as_linear(head: Any, classes: list[Any], expected: Scores, trial: NDArray[A
                 expected.values[np.arange(len(trial)), got.best]
                 == expected.values[np.arange(len(trial)), expected.best]
             )
-            if same.all() and np.allclose(got.values, expected.values, rtol=0, atol=1e-5):
+            if (
+                same.all()
+                and _same_outputs(got, expected)
+                and np.allclose(got.values, expected.values, rtol=0, atol=1e-5)
+            ):
                 return linear
     return None
+
+
+def _same_outputs(one: Scores, other: Scores) -> bool:
+    if one.predicted is None or other.predicted is None:
+        return one.predicted is other.predicted
+    return np.array_equal(one.predicted, other.predicted)
 
 
 def _as_saved(head: Any) -> Linear | None:
@@ -142,6 +152,8 @@ def _as_saved(head: Any) -> Linear | None:
         return None
     if not all(type(part) is LogisticRegression for part in parts):
         return None
+    if _classes_of_outputs(head):
+        return None
     if kind == "MultiOutputClassifier" or getattr(head, "multilabel_", False):
         return _linear(head, "sigmoid", list(range(len(parts))))
     classes, scheme = head.classes_.tolist(), getattr(head, "multi_class", "")
@@ -150,18 +162,36 @@ def _as_saved(head: Any) -> Linear | None:
     return _linear(head, "normalised-sigmoid" if apart and len(classes) > 2 else "softmax", classes)
 
 
-def _highest(values: NDArray[Any]) -> Scores:
-    return Scores(values, values.argmax(axis=1))
+def _highest(values: NDArray[Any], predicted: NDArray[Any] | None = None) -> Scores:
+    return Scores(values, values.argmax(axis=1), predicted)
+
+
+def _classes_of_outputs(head: Any) -> list[tuple[int, Any]]:
+    """Each output with each of its classes. Empty unless there are several outputs that say more than yes or no."""
+    classes = getattr(head, "classes_", None)
+    if not isinstance(classes, list) or all(set(each.tolist()) <= {0, 1} for each in classes):
+        return []
+    return [(output, value) for output, each in enumerate(classes) for value in each.tolist()]
 
 
 def _scorer(head: Any, trial: NDArray[Any]) -> tuple[Scorer, list[Any]]:
     if isinstance(head, torch.nn.Module):
         module: Any = head.float().eval().requires_grad_(False)
-        columns = module.predict_proba(torch.from_numpy(trial)).shape[1]
-        return lambda x: _highest(module.predict_proba(torch.from_numpy(x)).numpy()), list(range(columns))
-    predicted = head.predict(trial)
-    if predicted.ndim == 2:
-        return lambda x: _highest(_per_label(head, x)), list(range(predicted.shape[1]))
+
+        def of_module(x: NDArray[Any]) -> Scores:
+            values = module.predict_proba(torch.from_numpy(x)).numpy()
+            return _highest(values, values >= 0.5 if getattr(module, "multitarget", False) else None)
+
+        return of_module, list(range(of_module(trial).values.shape[1]))
+    if columns := _classes_of_outputs(head):
+        return lambda x: _per_output(head, columns, x), columns
+    if (predicted := head.predict(trial)).ndim == 2:
+        classifies = hasattr(head, "classes_")
+
+        def multi_label(x: NDArray[Any]) -> Scores:
+            return _highest(_per_label(head, x), head.predict(x) != 0 if classifies else None)
+
+        return multi_label, list(range(predicted.shape[1]))
     if not hasattr(head, "classes_"):  # a regressor
         return lambda x: _highest(head.predict(x)[:, None]), [0]
     classes = np.asarray(head.classes_)
@@ -194,3 +224,12 @@ def _per_label(head: Any, x: NDArray[Any]) -> NDArray[Any]:
     # One [texts, classes] array per label. A label that training never saw change has a single class.
     pairs = zip(values, head.classes_, strict=True)
     return np.stack([each[:, np.asarray(classes) != 0].sum(axis=1) for each, classes in pairs], axis=1)
+
+
+def _per_output(head: Any, columns: list[tuple[int, Any]], x: NDArray[Any]) -> Scores:
+    """A head that has no probability for each class of each output gives 1 to the class that it predicts."""
+    predicted = head.predict(x)
+    values = head.predict_proba(x) if hasattr(head, "predict_proba") else None
+    if isinstance(values, list):
+        return _highest(np.hstack(values), predicted)
+    return _highest(np.stack([predicted[:, output] == value for output, value in columns], axis=1) * 1.0, predicted)

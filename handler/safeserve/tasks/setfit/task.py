@@ -4,37 +4,39 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from safeserve.checkpoint.files import read_config
 from safeserve.checkpoint.folder import LINEAR_HEAD, SETFIT_HEAD, Checkpoint
+from safeserve.checkpoint.modules import SETFIT_CONFIG
 from safeserve.core.errors import FatalError, Kind, RequestError
-from safeserve.core.jobs import (
-    LabelScores,
-    Text,
-    expect,
-    expect_all,
-)
+from safeserve.core.jobs import LabelScores, Text
 from safeserve.core.options import ClassifyOptions, EncoderOptions
-from safeserve.tasks.base import TRIAL, TokenizedInput
-from safeserve.tasks.embedding import Embedder
+from safeserve.core.settings import Settings
+from safeserve.tasks.base import TRIAL, Task, TokenizedInput, in_one_window
+from safeserve.tasks.embedding import load_encoder, normalized
 from safeserve.tasks.scores import Scores, top_labels
 from safeserve.tasks.setfit.linear_head import Linear, load_linear
 
+_SPANS = (
+    "This is one half of an aspect-based model (span_context). It reads `span:sentence`, where the span is an aspect "
+    "with {} words on each side. safeserve does not find the aspects, so send texts in that form."
+)
 
-class SetFit(Embedder):
-    also = ()
+
+class SetFit(Task[TokenizedInput[ClassifyOptions]]):
     trial = (TRIAL, ClassifyOptions())
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
-        config = read_config(checkpoint.root / "config_setfit.json", {})
-        if config.get("normalize_embeddings"):
-            self.stages.append(torch.nn.functional.normalize)
-        self._default_prompt = checkpoint.sentence.prompt if checkpoint.sentence else ""
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        assert checkpoint.sentence and checkpoint.head
+        self.encoder = load_encoder(checkpoint, settings)
+        self.dimensions = min(self.encoder.size, checkpoint.sentence.dimensions or self.encoder.size)
+        config = read_config(checkpoint.root / SETFIT_CONFIG, {})
+        self._normalizes, self._prompt = config.get("normalize_embeddings"), checkpoint.sentence.prompt
+        if "span_context" in config:
+            self.encoder.warnings.append(_SPANS.format(config["span_context"]))
         self.head: Callable[[NDArray[Any]], Scores]
-        if checkpoint.head and checkpoint.head.name == LINEAR_HEAD:
+        if checkpoint.head.name == LINEAR_HEAD:
             self.head = linear = load_linear(checkpoint.head, self.dimensions)
             classes = linear.classes
         else:
@@ -42,33 +44,53 @@ class SetFit(Embedder):
 
             pickled = pickled_head.load_head(checkpoint.root / SETFIT_HEAD, self.dimensions)
             self.head, classes = pickled.score, pickled.classes
-            self.warnings += pickled.warnings
-        self.labels = _name_classes(classes, config.get("labels"))
+            self.encoder.warnings += pickled.warnings
+        self._per_output = isinstance(classes[0], tuple)
+        self.labels = (_name_outputs if self._per_output else _name_classes)(classes, config.get("labels"))
         self.smooth = isinstance(self.head, Linear)
 
     def probabilities(self, vectors: NDArray[Any]) -> NDArray[Any] | None:
         """A tree or a vote may jump at the last bit of a right vector, so only the vectors are compared."""
-        return self.head(vectors).values if self.smooth else None
+        return self._score(vectors).values if self.smooth else None
 
     def tokenize(
         self, texts: Sequence[Text], options: EncoderOptions
-    ) -> list[TokenizedInput[EncoderOptions] | RequestError]:
+    ) -> list[TokenizedInput[ClassifyOptions] | RequestError]:
         if not isinstance(options, ClassifyOptions) or not all(isinstance(text, str) for text in texts):
             message = "SetFit classifies single texts: pairs, ranking and candidate_labels need another kind of model."
             raise RequestError(Kind.NOT_SUPPORTED, message)
         if options.function:
             message = "function_to_apply does not apply to SetFit, whose head gives its own scores. Leave it out."
             raise RequestError(Kind.INVALID_PARAMETER, message)
-        return self.prompted(expect_all(str, texts), options, self._default_prompt)
+        return in_one_window(self.encoder, texts, options, self._prompt)
 
     def finish(
-        self, inputs: list[TokenizedInput[EncoderOptions]], vectors: list[list[NDArray[Any]]]
+        self, inputs: list[TokenizedInput[ClassifyOptions]], vectors: list[list[NDArray[Any]]]
     ) -> list[LabelScores]:
-        scores = self.head(np.concatenate([each for [each] in vectors]))
-        return [
-            top_labels(values, int(best), self.labels, expect(ClassifyOptions, tokenized.options), tokenized.truncated)
-            for tokenized, values, best in zip(inputs, scores.values, scores.best, strict=True)
-        ]
+        scores, found = self._score(np.concatenate([each for [each] in vectors])), []
+        for row, text in enumerate(inputs):
+            prediction = top_labels(
+                scores.values[row], int(scores.best[row]), self.labels, text.options, text.truncated
+            )
+            if scores.predicted is not None:
+                prediction = prediction._replace(labels=self._predicted_labels(scores.predicted[row]))
+            found.append(prediction)
+        return found
+
+    def _score(self, vectors: NDArray[Any]) -> Scores:
+        vectors = vectors[:, : self.dimensions]
+        return self.head(normalized(vectors) if self._normalizes else vectors)
+
+    def _predicted_labels(self, predicted: NDArray[Any]) -> list[Any]:
+        if self._per_output:
+            return predicted.tolist()
+        return [label for label, chosen in zip(self.labels, predicted, strict=True) if chosen]
+
+
+def _name_outputs(columns: list[tuple[int, Any]], labels: list[Any] | None) -> list[str]:
+    """For a head with several outputs that each have their own classes, as in `urgency=2`."""
+    outputs = _name_classes([output for output, _ in columns], labels)
+    return [f"{name}={value}" for name, (_, value) in zip(outputs, columns, strict=True)]
 
 
 def _name_classes(classes: list[Any], labels: list[Any] | None) -> list[str]:

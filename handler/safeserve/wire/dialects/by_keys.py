@@ -30,7 +30,8 @@ def split(body: dict[str, Any], default: Record) -> Split | None:
     keys = ("inputs",) if inner is not body else ()
     if "source_sentence" in inner:
         sentences, rest = _list(inner, SIMILARITY), _rest(body, inner, keys, "source_sentence", SIMILARITY)
-        record = _as(default, SIMILARITY, "Similarity", EmbedOptions, EmbedOptions(pooled=True, normalize=True))
+        sparse = isinstance(default.options, EmbedOptions) and default.options.sparse
+        record = _as(default, SIMILARITY, "Similarity", EmbedOptions, EmbedOptions(pooled=True, sparse=sparse))
         return Split([*sentences, inner["source_sentence"]], rest, record)
     if "query" in body and DOCUMENTS in body and "inputs" not in body:
         return _documents(body, default)
@@ -44,6 +45,9 @@ def split(body: dict[str, Any], default: Record) -> Split | None:
         record = _as(default, PAIRS, "Scoring pairs", ClassifyOptions | ZeroShotOptions, RankOptions())
         return Split(_list(body, PAIRS), _rest(body, body, (), PAIRS), record)
     if OPENAI in body and isinstance(default.options, EmbedOptions):
+        if default.options.sparse:
+            message = 'This model gives sparse embeddings, which OpenAI\'s reply cannot hold. Send {"inputs": ...}.'
+            raise RequestError(Kind.NOT_SUPPORTED, message)
         record = _named(_as(default, OPENAI, "", EmbedOptions, EmbedOptions(pooled=True, normalize=True)), body)
         return Split(body[OPENAI], _rest(body, body, (), OPENAI, "model", "user"), record)
     if "question" in body and isinstance(default.options, QuestionOptions):

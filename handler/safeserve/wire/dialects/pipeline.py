@@ -1,6 +1,7 @@
 """An encoder's predictions as JSON values and as rows, in the shape that each dialect and profile has."""
 
 import base64
+import json
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ from safeserve.core.options import (
     ZeroShotOptions,
 )
 from safeserve.wire.dialects import by_keys, profiles
+from safeserve.wire.dialects.similarity import similarity
 from safeserve.wire.message import Record
 
 _HUBS = (profiles.HUB, profiles.OLD_HUB)
@@ -38,7 +40,7 @@ def of_keyed_body(record: Record, predictions: Sequence[Prediction]) -> Any:
     style = record.style
     if style.dialect == by_keys.SIMILARITY:
         *sentences, source = expect_all(Embedding, predictions)
-        return [round(float(each.vector @ source.vector), 7) for each in sentences]
+        return [round(similarity(each, source), 7) for each in sentences]
     if style.dialect == by_keys.PAIRS:
         return {"scores": [each.scores[0][1] for each in expect_all(LabelScores, predictions)]}
     if style.dialect == by_keys.RERANK:
@@ -75,9 +77,12 @@ def of_text(record: Record, text: Input, prediction: Prediction) -> Any:
         case LabelScores(pairs) if isinstance(options, ZeroShotOptions) and record.style.profile != profiles.HUB:
             labels, scores = zip(*pairs, strict=True)
             return {"sequence": text, "labels": labels, "scores": scores, **truncation}
-        case LabelScores(pairs):
-            found = [{"label": label, "score": score, **truncation} for label, score in pairs]
+        case LabelScores(pairs, _, predicted):
+            shared = truncation if predicted is None else {"labels": predicted, **truncation}
+            found = [{"label": label, "score": score, **shared} for label, score in pairs]
             return found[0] if isinstance(options, ClassifyOptions) and options.best_only else found
+        case Embedding() if prediction.indices is not None:
+            return _items(prediction)
         case Embedding(vector):
             numbers = _numbers(prediction, record.style.base64)
             return [numbers] if vector.ndim == 2 else numbers  # The pipeline keeps its batch of one.
@@ -98,6 +103,8 @@ def of_body(record: Record, values: list[Any]) -> Any:
         return values[0] if len(values) == 1 and isinstance(options, QuestionOptions | FillMaskOptions) else values
     if isinstance(options, ClassifyOptions):
         return values if options.best_only or not options.ranked or for_hub else values[0]
+    if isinstance(options, EmbedOptions) and options.sparse:  # TEI's shape
+        return values
     if isinstance(options, EmbedOptions):
         per_token = isinstance(values[0], list) and not isinstance(values[0][0], float)
         return values[0] if per_token or for_hub else values
@@ -105,9 +112,10 @@ def of_body(record: Record, values: list[Any]) -> Any:
 
 
 def rows(records: list[Record], predictions: Sequence[Prediction]) -> Iterator[list[Any]]:
-    """A header, and then a row for each text, or for each entity, answer or candidate."""
+    """A header, and then a row for each text, or for each entity, answer, candidate or sparse value."""
     options = records[0].options if records else ClassifyOptions()
-    if isinstance(options, EntityOptions | FillMaskOptions | QuestionOptions):
+    sparse = isinstance(options, EmbedOptions) and options.sparse
+    if sparse or isinstance(options, EntityOptions | FillMaskOptions | QuestionOptions):
         found = [{"input": place, **item} for place, each in enumerate(predictions) for item in _items(each)]
         names = list(dict.fromkeys(["input", *(name for item in found for name in item)]))
         yield names
@@ -125,13 +133,21 @@ def _label_rows(predictions: list[LabelScores]) -> Iterator[list[Any]]:
     places = max((len(each.scores) for each in predictions), default=1)
     any_truncated = any(each.truncated for each in predictions)
     header = ["label", "score", *(f"{name}_{place}" for place in range(2, places + 1) for name in ("label", "score"))]
-    yield [*header, "truncated"] if any_truncated else header
-    for scores, truncated in predictions:
+    multi_label = any(each.labels is not None for each in predictions)
+    yield header + (["truncated"] if any_truncated else []) + (["labels"] if multi_label else [])
+    for scores, truncated, labels in predictions:
         cells = _padded([cell for pair in scores for cell in pair], len(header))
-        yield [*cells, str(truncated).lower()] if any_truncated else cells
+        if any_truncated:
+            cells.append(str(truncated).lower())
+        if multi_label:
+            cells.append(json.dumps(labels, ensure_ascii=False))
+        yield cells
 
 
 def _items(prediction: Prediction) -> Sequence[Mapping[str, object]]:
+    if isinstance(prediction, Embedding) and prediction.indices is not None:
+        pairs = zip(prediction.indices.tolist(), _numbers(prediction), strict=True)
+        return [{"index": index, "value": value} for index, value in pairs]
     if isinstance(prediction, MaskCandidates):
         return [{"mask": mask, **each} for mask, candidates in enumerate(prediction.masks) for each in candidates]
     return prediction.spans if isinstance(prediction, AnswerSpans) else expect(Entities, prediction).entities
@@ -142,7 +158,7 @@ def least_bytes(record: Record, label_bytes: list[int], dimensions: int) -> int:
     options = record.options
     if isinstance(options, ClassifyOptions):
         return len(record.texts) * label_bytes[min(options.top_k or len(label_bytes), len(label_bytes) - 1)]
-    if isinstance(options, EmbedOptions) and record.style.dialect != by_keys.SIMILARITY:
+    if isinstance(options, EmbedOptions) and not options.sparse and record.style.dialect != by_keys.SIMILARITY:
         return len(record.texts) * min(options.dimensions or dimensions, dimensions) * _SHORTEST_NUMBER
     return len(record.texts) * _SHORTEST_NUMBER if isinstance(options, RankOptions) else 0
 

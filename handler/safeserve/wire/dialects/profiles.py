@@ -45,7 +45,9 @@ def is_openai_client(headers: Mapping[str, str]) -> bool:
 
 
 @functools.lru_cache(maxsize=16)
-def default_record(settings: Settings, task: str, profile: str) -> Record:
+def default_record(settings: Settings, task: str, profile: str, sparse: bool = False) -> Record:
+    if sparse:
+        return Record([], EmbedOptions(truncate=settings.truncate, sparse=True), style=Style(profile=profile))
     if not task_names.generates(task):
         options = dataclasses.replace(_default_options(task, profile), truncate=settings.truncate)
         return Record([], options, style=Style(profile=profile))

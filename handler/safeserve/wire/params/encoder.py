@@ -15,7 +15,6 @@ from safeserve.core.options import (
     RankOptions,
     ZeroShotOptions,
 )
-from safeserve.wire.dialects import by_keys
 from safeserve.wire.formats.media import replace_lone_surrogates
 from safeserve.wire.message import Style
 from safeserve.wire.params.checks import TRUNCATION, WITHOUT_EFFECT, choice, flag, whole
@@ -56,7 +55,7 @@ def _overlap(given: dict[str, Any], name: str) -> int | None:
 
 _FIELDS: dict[type, dict[str, Reader]] = {
     ClassifyOptions: {},
-    RankOptions: {"raw_scores": flag},
+    RankOptions: {"raw_scores": flag, "prompt_name": _text, "prompt": _text},
     ZeroShotOptions: {"candidate_labels": _labels, "hypothesis_template": _template, "multi_label": flag},
     EmbedOptions: {"normalize": flag, "dimensions": whole, "prompt_name": _text, "prompt": _text},
     EntityOptions: {
@@ -99,8 +98,9 @@ def read_options(given: dict[str, Any], default: EncoderOptions, style: Style) -
     elif isinstance(default, EmbedOptions):
         style = dataclasses.replace(style, base64=choice(given, "encoding_format", "float", "base64") == "base64")
         changes["pooled"] = default.pooled or style.base64  # Bytes have no shape.
-        if style.dialect == by_keys.SIMILARITY:
-            changes["normalize"] = True
+        if default.sparse and (style.base64 or "dimensions" in changes):
+            message = "This model gives sparse embeddings, which have neither dimensions nor base64. Leave that out."
+            raise RequestError(Kind.INVALID_PARAMETER, message)
     return dataclasses.replace(default, **changes), style
 
 

@@ -13,6 +13,7 @@ from safeserve.wire.params.checks import TRUNCATION, WITHOUT_EFFECT, flag, numbe
 _MOST_STOPS, _LONGEST_STOP = 16, 256
 _MOST_COPIES = 16
 _MOST_IDS = 1024
+_MOST_VARIABLES, _LONGEST_VARIABLE = 16, 4096
 
 
 def _ids(given: dict[str, Any], name: str) -> list[int]:
@@ -20,6 +21,30 @@ def _ids(given: dict[str, Any], name: str) -> list[int]:
     if not 0 < len(values) <= _MOST_IDS or not all(type(each) is int and each >= 0 for each in values):
         raise RequestError(Kind.INVALID_PARAMETER, f"{name} must hold from 1 to {_MOST_IDS:,} token ids.", given[name])
     return values
+
+
+def _one_id(given: dict[str, Any], name: str) -> int | None:
+    return whole(given, name, 0)
+
+
+def _language(given: dict[str, Any], name: str) -> str | None:
+    if name in given and not (isinstance(given[name], str) and 0 < len(given[name]) <= 32):
+        raise RequestError(Kind.INVALID_PARAMETER, f"{name} must be one of the model's language codes.", given[name])
+    return given.get(name)
+
+
+def _template_variables(value: Any) -> dict[str, Any]:
+    if (
+        not isinstance(value, dict)
+        or len(value) > _MOST_VARIABLES
+        or any(isinstance(each, list | dict) or len(str(each)) > _LONGEST_VARIABLE for each in value.values())
+    ):
+        message = (
+            f"chat_template_kwargs must be an object with up to {_MOST_VARIABLES} values, each of them true, false, a "
+            f"number, or a string of up to {_LONGEST_VARIABLE:,} characters."
+        )
+        raise RequestError(Kind.INVALID_PARAMETER, message, value)
+    return {name: replace_lone_surrogates(each) if isinstance(each, str) else each for name, each in value.items()}
 
 
 def _words(given: dict[str, Any], name: str) -> list[list[int]]:
@@ -48,11 +73,15 @@ _CONFIG: dict[str, Callable[[dict[str, Any], str], Any]] = {
     "length_penalty": lambda given, name: number(given, name, -10, 10),
     "early_stopping": lambda given, name: "never" if given[name] == "never" else flag(given, name),
     "eos_token_id": _ids,
+    "stop_token_ids": lambda given, name: [] if given[name] == [] else _ids(given, name),
+    "forced_bos_token_id": _one_id,
+    "decoder_start_token_id": _one_id,
     "pad_token_id": lambda given, name: _ids(given, name)[0],
     "bad_words_ids": _words,
 }
 _OTHERS = (
     *("seed", "stop", "num_return_sequences", "truncate", "add_special_tokens"),
+    *("chat_template_kwargs", "src_lang", "tgt_lang"),
     *("return_full_text", "details", "stream", "clean_up_tokenization_spaces"),
 )
 ALIASES = {
@@ -84,7 +113,11 @@ def read_sampling_params(given: dict[str, Any], default: SamplingParams, style: 
         "seed": whole(given, "seed", -(2**63), 2**64),
         "stop": _stops(given["stop"]) if "stop" in given else None,
         "add_special_tokens": flag(given, "add_special_tokens"),
+        "src_lang": _language(given, "src_lang"),
+        "tgt_lang": _language(given, "tgt_lang"),
     }
+    if "chat_template_kwargs" in given:
+        changes["template_variables"] = _template_variables(given["chat_template_kwargs"])
     if type(given.get("truncate")) in (int, float):  # TGI's is a number of tokens to keep.
         changes |= {"truncate": True, "max_tokens": whole(given, "truncate")}
     else:

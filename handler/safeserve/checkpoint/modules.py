@@ -1,0 +1,105 @@
+"""The modules that a sentence-transformers folder lists, and whether safeserve can run them itself."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safeserve.checkpoint import saved_keys
+from safeserve.checkpoint.files import AGAIN, read_config
+from safeserve.checkpoint.saved_keys import Handover, Keys
+from safeserve.core.errors import FatalError
+
+MODEL_CONFIG, SETFIT_CONFIG = "config_sentence_transformers.json", "config_setfit.json"
+# The library's first versions named this file after the architecture.
+_TRANSFORMER_CONFIGS = tuple(
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
+
+
+class Module(NamedTuple):
+    kind: str  # the name of one of the library's classes, or the whole import path of any other
+    folder: Path
+
+    @property
+    def config_path(self) -> Path:
+        if self.kind not in saved_keys.TRANSFORMERS:
+            return self.folder / "config.json"
+        paths = [self.folder / name for name in _TRANSFORMER_CONFIGS]
+        return next(filter(Path.exists, paths), paths[0])
+
+    @property
+    def config(self) -> dict[str, Any]:
+        optional = self.kind in (*saved_keys.TRANSFORMERS, "Normalize", "Dropout")
+        return read_config(self.config_path, {} if optional else None)
+
+
+def read_modules(root: Path) -> list[Module]:
+    path = root / "modules.json"
+    try:
+        modules = [Module(_kind(entry["type"]), root / entry["path"]) for entry in read_config(path, [], list)]
+    except (KeyError, TypeError, AttributeError):
+        raise FatalError(f"{path} must give each module's type and path. {AGAIN}") from None
+    if any(
+        ".." in module.folder.parts[len(root.parts) :] or not module.folder.is_relative_to(root) for module in modules
+    ):
+        raise FatalError(f"{path} puts a module outside the model's folder. {AGAIN}")
+    return modules
+
+
+def _kind(import_path: str) -> str:
+    return import_path.rpartition(".")[2] if import_path.startswith("sentence_transformers.") else import_path
+
+
+def module_folders(modules: list[Module]) -> list[Path]:
+    """With those of a Router's own modules, which only its config lists."""
+    folders = [module.folder for module in modules]
+    for folder in list(folders):
+        folders += [folder / name for name in read_config(folder / "router_config.json", {}).get("types", ())]
+    return folders
+
+
+def find_handover(root: Path, kind: str, modules: list[Module]) -> Handover | None:
+    """None if safeserve implements everything that the folder holds."""
+    found = list(_handovers(root, kind, modules))
+    return max(found, key=lambda each: (each.needs_trust, each.package == "setfit"), default=None)
+
+
+def _handovers(root: Path, kind: str, modules: list[Module]) -> Iterator[Handover]:
+    def of_keys(path: Path, config: dict[str, Any], keys: Keys) -> list[Handover]:
+        package = "setfit" if path.name == SETFIT_CONFIG else "sentence-transformers"
+        names = saved_keys.unimplemented(config, keys)
+        return [Handover(f"{path.relative_to(root)} sets {', '.join(names)}", package)] if names else []
+
+    for module in modules:
+        if "." in module.kind:
+            yield Handover(f"modules.json lists the module {module.kind}", needs_trust=True)
+        elif module.kind not in (*saved_keys.TRANSFORMERS, *saved_keys.MODULES):
+            yield Handover(f"modules.json lists the module {module.kind}")
+    kinds = [module.kind for module in modules]
+    if not re.fullmatch(saved_keys.PIPELINES[kind], " ".join(kinds)):
+        yield Handover(f"modules.json lists {', '.join(kinds)} for a {kind}")
+    for entry in read_config(root / "modules.json", kind=list):
+        yield from of_keys(root / "modules.json", entry, saved_keys.MODULE_ENTRY)
+    for name, keys in ((MODEL_CONFIG, saved_keys.MODEL), (SETFIT_CONFIG, saved_keys.SETFIT)):
+        yield from of_keys(root / name, read_config(root / name, {}), keys)
+    for module in modules:
+        if module.kind in saved_keys.TRANSFORMERS:
+            yield from of_keys(module.config_path, module.config, saved_keys.transformer_keys(kind))
+            yield from _of_architecture(root, module)
+        elif keys := saved_keys.MODULES.get(module.kind, {}):
+            yield from of_keys(module.config_path, module.config, keys)
+        if module.kind == "Dense":
+            activation = str(module.config.get("activation_function", "torch.nn.Tanh"))
+            if not activation.startswith("torch.nn."):
+                reason = f"{module.config_path.relative_to(root)} names the activation {activation}"
+                yield Handover(reason, needs_trust=True)
+
+
+def _of_architecture(root: Path, module: Module) -> Iterator[Handover]:
+    """The library saves the encoder of M2M100, Pegasus and their kin as a class that transformers cannot load alone."""
+    path = module.folder / "config.json"
+    for name in read_config(path, {}).get("architectures") or ():
+        if str(name).endswith("Encoder"):
+            yield Handover(f"{path.relative_to(root)} names the architecture {name}")

@@ -1,0 +1,1 @@
+"""The ways that texts become vectors. A task gives the vectors their meaning."""

@@ -1,0 +1,27 @@
+"""Which class does each task."""
+
+from collections.abc import Callable
+from typing import Any
+
+from safeserve.checkpoint.folder import Checkpoint
+from safeserve.core import task_names
+from safeserve.core.settings import Settings
+from safeserve.tasks.base import Task
+from safeserve.tasks.classification import SequenceClassification
+from safeserve.tasks.embedding import Embedder
+from safeserve.tasks.fill_mask import FillMask
+from safeserve.tasks.question_answering import QuestionAnswering
+from safeserve.tasks.setfit.task import SetFit
+from safeserve.tasks.token_classification import TokenClassification
+
+_TASKS: dict[str, Callable[[Checkpoint, Settings], Task[Any]]] = {
+    task_names.CLASSIFICATION: SequenceClassification,
+    task_names.EMBEDDING: Embedder,
+    task_names.TOKEN_CLASSIFICATION: TokenClassification,
+    task_names.QUESTION_ANSWERING: QuestionAnswering,
+    task_names.FILL_MASK: FillMask,
+}
+
+
+def load_task(checkpoint: Checkpoint, settings: Settings) -> Task[Any]:
+    return (SetFit if checkpoint.head else _TASKS[checkpoint.task])(checkpoint, settings)

@@ -1,0 +1,90 @@
+"""`check` and `package` against the model's own library."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+from sentence_transformers.sentence_transformer.modules import Dense, Pooling
+from sentence_transformers.sparse_encoder.modules import SpladePooling
+from sklearn.linear_model import LogisticRegression
+from sklearn.multiclass import OneVsRestClassifier
+
+import models
+from safeserve.checkpoint.folder import inspect
+from safeserve.cli.main import main
+from safeserve.comparison.compare import compare
+from safeserve.core.settings import Settings
+from saved_models import save_setfit
+from sentence_models import save, transformer
+
+# It reaches every process, and makes safeserve's own pooling wrong, but only for a long text.
+WRONG_POOLING = """
+from safeserve.encoders import pooling
+right = pooling.pool
+pooling.pool = lambda states, batch, modes: right(states, batch, modes) + (batch.counts[:, None] > 40)
+"""
+
+
+def embedder(folder):
+    save(folder, [transformer(folder), Pooling(32), Dense(32, 8)], prompts={"query": "find: "})
+
+
+def multi_label(folder):
+    targets = np.random.default_rng(0).integers(0, 2, (60, 3))
+    save_setfit(folder, [transformer(folder), Pooling(32)], OneVsRestClassifier(LogisticRegression()), targets)
+
+
+def splade(folder):
+    save(folder, [transformer(folder, head="MaskedLM", transformer_task="fill-mask"), SpladePooling()], "SparseEncoder")
+
+
+def reranker(folder):
+    options = {"changes": {"num_labels": 1}, "transformer_task": "sequence-classification"}
+    body = transformer(folder, head="SequenceClassification", **options)
+    save(folder, [body], "CrossEncoder", activation_fn=torch.nn.Tanh())
+
+
+KINDS = {
+    "embedder": (embedder, "sentence-transformers"),
+    "multi-label": (multi_label, "setfit"),
+    "splade": (splade, "sentence-transformers"),
+    "reranker": (reranker, "sentence-transformers"),
+    "classifier": (models.save_classifier, "transformers"),
+    "tagger": (lambda folder: models.save_classifier(folder, head="TokenClassification"), "transformers"),
+    "masked": (lambda folder: models.save_classifier(folder, head="MaskedLM"), "transformers"),
+    "generator": (lambda folder: models.save_generator(folder, "llama"), "transformers"),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_model_matches_its_library(kind, tmp_path):
+    write, library = KINDS[kind]
+    write(tmp_path / "m")
+    found = compare(inspect(tmp_path / "m"), Settings())
+    assert (found.library, found.differences, found.skipped) == (library, [], [])
+    assert {"short", "long", "non-Latin"} <= set(" ".join(found.compared).split())
+
+
+def test_package_says_that_the_demo_matches_setfit(demo, tmp_path, capsys):
+    assert main(["package", str(demo), "-o", str(tmp_path / "demo.mar")]) == 0
+    assert "match those of setfit for a long text, a short text, a non-Latin text." in capsys.readouterr().out
+
+
+def test_a_difference_fails_check_and_package(tmp_path, monkeypatch, capsys):
+    embedder(folder := tmp_path / "m")
+    (tmp_path / "sitecustomize.py").write_text(WRONG_POOLING)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert main(["check", str(folder), "--compile=off", "--json"]) == 1
+    [difference] = json.loads(capsys.readouterr().out)["comparison"]["differences"]
+    assert difference.startswith("for a long text, the embedding is off by")
+    assert main(["package", str(folder), "-o", str(tmp_path / "m.mar")]) == 1
+    assert "No archive was written" in capsys.readouterr().err
+    assert not (tmp_path / "m.mar").exists()
+
+
+def test_without_the_library_package_says_that_it_did_not_compare(demo, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "setfit", None)
+    assert main(["package", str(demo), "-o", str(tmp_path / "demo.mar")]) == 0
+    assert "not compared with those of setfit: it is not installed (pip install setfit)" in capsys.readouterr().out
