@@ -26,7 +26,7 @@ RUN case "$DEVICE" in \
       cpu) export PIP_EXTRA_INDEX_URL="$CPU_WHEELS"; sed -i '/^triton/d' requirements.txt ;; \
       *) echo "DEVICE must be cuda or cpu" >&2; exit 1 ;; \
     esac \
- && sed -i -E '/^(setfit|sentence-transformers|sagemaker-inference|boto3)==/d' requirements.txt \
+ && sed -i -E '/^(setfit|sagemaker-inference|boto3)==/d' requirements.txt \
  && pip install --no-cache-dir -r requirements.txt
 COPY pyproject.toml README.md LICENSE ./
 COPY handler handler

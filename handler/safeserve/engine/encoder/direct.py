@@ -98,7 +98,7 @@ class DirectModel(LoadedModel):
         return Scheduler(dataclasses.replace(self._runner, beat=beat), beat, self._setup.settings)
 
     def _probe_sharing(self, encoder: LibraryEncoder) -> None:
-        """Padding changes some models' output, as on the left of BERT. There, one caller's text would change another's."""
+        """Where padding changes a model's output, as on the left of BERT, one caller's text would change another's."""
         if encoder.routed:  # Each route would need a probe of its own.
             return
         texts: list[Text] = [probing.text(words, seed=words) for words in _PROBE_WORDS]
