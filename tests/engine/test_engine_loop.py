@@ -12,7 +12,7 @@ from safeserve.checkpoint.folder import inspect
 from safeserve.core.jobs import Job
 from safeserve.core.options import ClassifyOptions
 from safeserve.core.settings import Settings
-from safeserve.engine import main, startup
+from safeserve.engine import loop, startup
 from safeserve.engine.heartbeat import Heartbeat
 from safeserve.engine.threads import ThreadGovernor
 from safeserve.ipc.messages import Cancel, ModelSpec, Plan, StepResult, Work
@@ -47,7 +47,7 @@ def engine():
     scheduler = Endless()
     with channels() as (ours, theirs):
         threads = ThreadGovernor(1, lambda _: None, lambda: 0.0)
-        (thread := threading.Thread(target=main.serve, args=(theirs, scheduler, threads), daemon=True)).start()
+        (thread := threading.Thread(target=loop.serve, args=(theirs, scheduler, threads), daemon=True)).start()
         yield ours, scheduler
         ours.socket.close()
         scheduler.turns.release(100)

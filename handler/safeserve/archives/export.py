@@ -10,13 +10,14 @@ from pathlib import Path
 from safeserve.checkpoint.folder import LINEAR_HEAD, Checkpoint, inspect
 from safeserve.core.errors import FatalError
 from safeserve.core.settings import Settings
+from safeserve.encoders.load import load_encoder
 from safeserve.models import pretrained
 from safeserve.tasks.setfit.linear_head import Linear
 from safeserve.tasks.setfit.task import SetFit
 
 
 def export(checkpoint: Checkpoint, settings: Settings, folder: Path) -> None:
-    if checkpoint.head and isinstance(head := SetFit(checkpoint, settings).head, Linear):
+    if checkpoint.head and isinstance(head := SetFit(checkpoint, load_encoder(checkpoint, settings)).head, Linear):
         head.save(folder / LINEAR_HEAD)
     if not checkpoint.adapter:
         return

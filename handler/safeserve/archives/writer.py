@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from safeserve.cache import prebuilt
 from safeserve.checkpoint import archive
 from safeserve.checkpoint.folder import LINEAR_HEAD, SETFIT_HEAD, Checkpoint
 from safeserve.core import modes, settings
@@ -45,9 +44,9 @@ def write_archive(
     name: str,
     version: str | None,
     chosen: dict[str, Any],
-    compiled: Path | None = None,
+    prepared: Path | None = None,
 ) -> None:
-    """`chosen` holds the settings to store, and `compiled` is a folder that `Prebuilt.export` has filled."""
+    """`chosen` holds the settings to store, and each folder in `prepared` goes into code/, replacing any other."""
     checkpoint, chosen = checkpoint.under(settings.Settings(**chosen)), dict(chosen)
     if chosen.pop("trust_remote_code", False) or any(map(modes.is_import_path, chosen.get("compile", ()))):
         log.warning("an archive cannot vouch for its own code: set SAFESERVE_TRUST_REMOTE_CODE on the server")
@@ -56,10 +55,10 @@ def write_archive(
     draft = output.with_name(f".{output.name}.{os.getpid()}")
     with tempfile.TemporaryDirectory() as scratch:
         model = _model_entries(checkpoint, Path(scratch)) | {settings.FILE_NAME: settings.to_file(chosen)}
-        if compiled:
-            place = Path("code", prebuilt.FOLDER)
+        for folder in prepared.iterdir() if prepared else ():
+            place = Path("code", folder.name)
             model = {name: content for name, content in model.items() if not Path(name).is_relative_to(place)}
-            model |= {str(place / path.relative_to(compiled)): path for path in compiled.rglob("*") if path.is_file()}
+            model |= {str(place / path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
         model = dict(sorted(model.items()))
         if output.name.endswith(MAR):
             # One of TorchServe's management calls wedges continuous batching, so only a model that needs it gets it.

@@ -16,6 +16,7 @@ from safeserve.core.files import key, read_json, write_json
 from safeserve.core.modes import AOT
 
 FOLDER = "safeserve-compiled"
+NATIVE_FOLDER = "safeserve-native"  # beside it, with what engine/native/files.py describes
 FORMAT = 1
 _DESCRIPTION = "machine.json"
 

@@ -2,6 +2,7 @@
 
 <root>/v1/<key>/verdicts.json      the precision chosen, and the modes that cannot work
 <root>/v1/<key>/<mode>/            an artifact, valid only while its manifest.json matches its files
+<root>/v1/<key>/native.arrays      one of the files of the mode native, each of which has a key of its own
 """
 
 import contextlib
@@ -31,6 +32,11 @@ def chosen_root(cache_dir: str = "") -> Path:
 
 def fallback_root() -> Path:
     return Path(tempfile.gettempdir(), f"safeserve-cache-{os.getuid()}")
+
+
+def usable_roots(root: Path) -> list[Path]:
+    """Each is the fallback for the one before."""
+    return [each for each in (root, fallback_root()) if not problem_with(each)]
 
 
 def problem_with(root: Path) -> str | None:
@@ -114,7 +120,7 @@ class Artifact:
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
-        self._evict_unused()
+        evict_unused(self.path.parent.parent)
         shutil.rmtree(self.path, ignore_errors=True)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -126,10 +132,11 @@ class Artifact:
             shutil.rmtree(self.path, ignore_errors=True)
             raise
 
-    def _evict_unused(self) -> None:
-        for folder in self.path.parent.parent.iterdir():
-            if re.fullmatch("[0-9a-f]{24}", folder.name) and time.time() - folder.stat().st_mtime > _KEEP_SECONDS:
-                shutil.rmtree(folder, ignore_errors=True)
+
+def evict_unused(folders: Path) -> None:
+    for folder in folders.iterdir():
+        if re.fullmatch("[0-9a-f]{24}", folder.name) and time.time() - folder.stat().st_mtime > _KEEP_SECONDS:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _checksum(path: Path) -> list[int]:

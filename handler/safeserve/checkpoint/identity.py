@@ -29,9 +29,13 @@ class Identity:
     stamps: dict[Path, tuple[int, ...] | None] = field(default_factory=dict)
 
     @functools.cached_property
-    def version(self) -> str:
+    def digest(self) -> str:
         """The same for a copy of the folder, wherever that is."""
-        return key(sorted((path.name, digest) for path, digest in self.sums.items()))[:12]
+        return key(sorted((path.name, digest) for path, digest in self.sums.items()))
+
+    @property
+    def version(self) -> str:
+        return self.digest[:12]
 
 
 def model_files(checkpoint: Checkpoint) -> list[Path]:

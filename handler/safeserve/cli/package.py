@@ -2,7 +2,10 @@
 
 import argparse
 import dataclasses
+import pickle
 import shlex
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,8 +13,9 @@ from typing import Any
 from safeserve.archives.registry import check_version
 from safeserve.archives.source import open_model
 from safeserve.archives.writer import MAR, TAR, write_archive
-from safeserve.cache.prebuilt import Prebuilt
+from safeserve.cache import prebuilt
 from safeserve.cache.store import Artifact
+from safeserve.checkpoint.families import why_not_native
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.cli import flags
 from safeserve.cli.check import climb
@@ -51,8 +55,7 @@ def run(parsed: argparse.Namespace) -> int:
             if comparison.differences:
                 raise FatalError(f"No archive was written. {comparison}")
             print(comparison)
-        write = _write_compiled if parsed.compiled else write_archive
-        write(source.checkpoint, output, name, parsed.model_version, chosen)
+        _write(source.checkpoint, output, name, parsed.model_version, chosen, parsed.compiled)
     if output.name.endswith(TAR):
         print(f"Wrote {output} ({output.stat().st_size / 1e6:.0f} MB), for SageMaker's ModelDataUrl.")
         return 0
@@ -63,28 +66,51 @@ def run(parsed: argparse.Namespace) -> int:
     return 0
 
 
-def _write_compiled(
-    checkpoint: Checkpoint, output: Path, name: str, version: str | None, chosen: dict[str, Any]
+def _write(
+    checkpoint: Checkpoint, output: Path, name: str, version: str | None, chosen: dict[str, Any], compiled: bool
 ) -> None:
-    """Packing can change the weights, as by merging an adapter. So what is compiled is a first archive's model."""
+    """Packing can change the weights, as by merging an adapter. So what is prepared is a first archive's model."""
+    settings = Settings(**chosen)
+    merged = dataclasses.replace(checkpoint.under(settings), adapter=None)
+    native = modes.NATIVE in modes.ladder("cpu", settings.compile, served_encoder=True) and not why_not_native(merged)
+    if not native and not compiled:
+        write_archive(checkpoint, output, name, version, chosen)
+        return
     with tempfile.TemporaryDirectory() as scratch:
-        first, compiled = Path(scratch, name + MAR), Path(scratch, "compiled")
+        first, prepared = Path(scratch, name + MAR), Path(scratch, "prepared")
+        prepared.mkdir()
         write_archive(checkpoint, first, name, version, chosen)
         with open_model(str(first)) as source:
-            packed = source.checkpoint
-            settings = Settings(**chosen)
-            device = settings.device if settings.device != "auto" else "cuda" if driver.gpus() else "cpu"
-            if modes.AOT not in modes.ladder(device, settings.compile):
-                raise FatalError("--compiled stores the aot mode, which this model would not try. Add --compile aot.")
-            settings = dataclasses.replace(settings, compile=(modes.AOT, modes.EAGER))
-            status, startup_report = climb(ModelSpec(packed.root, settings))
-            if status["mode"] != modes.AOT:
-                cause, remedy = (status["attempts"][0][key] for key in ("cause", "remedy"))
-                raise FatalError(f"No archive was written, since aot did not pass here: {Failure(cause, remedy)}")
-            precision = startup_report.info.compiled_as
-            folder = next(
-                each for each in startup_report.cache_folders if Artifact(each, modes.AOT, precision).intact()
-            )
-            Prebuilt(folder, precision, startup_report.info.kernels).export(compiled, startup_report.fingerprint)
-            write_archive(packed, output, name, version, chosen, compiled)
+            if compiled:
+                _compile(source.checkpoint, settings, prepared / prebuilt.FOLDER)
+            if native:
+                _prepare_native(source.checkpoint, settings, prepared / prebuilt.NATIVE_FOLDER)
+            write_archive(source.checkpoint, output, name, version, chosen, prepared)
+
+
+def _prepare_native(packed: Checkpoint, settings: Settings, folder: Path) -> None:
+    """An archive without these files still serves, so a failure is only a warning."""
+    log.info("recording the model's answers, and building the kernels for the mode native")
+    command = [sys.executable, "-m", "safeserve.archives.native_files", str(folder)]
+    done = subprocess.run(command, input=pickle.dumps((packed.under(settings), settings)), capture_output=True)
+    said = (done.stderr if done.returncode else done.stdout).decode(errors="replace").strip().splitlines()[-1:]
+    if done.returncode:
+        log.warning("the archive will start eagerly: %s", *said or ["its model crashed on loading"])
+    elif said:
+        log.warning("%s", *said)
+
+
+def _compile(packed: Checkpoint, settings: Settings, compiled: Path) -> None:
+    device = settings.device if settings.device != "auto" else "cuda" if driver.gpus() else "cpu"
+    if modes.AOT not in modes.ladder(device, settings.compile):
+        raise FatalError("--compiled stores the aot mode, which this model would not try. Add --compile aot.")
+    status, startup_report = climb(
+        ModelSpec(packed.root, dataclasses.replace(settings, compile=(modes.AOT, modes.EAGER)))
+    )
+    if status["mode"] != modes.AOT:
+        cause, remedy = (status["attempts"][0][key] for key in ("cause", "remedy"))
+        raise FatalError(f"No archive was written, since aot did not pass here: {Failure(cause, remedy)}")
+    precision = startup_report.info.compiled_as
+    folder = next(each for each in startup_report.cache_folders if Artifact(each, modes.AOT, precision).intact())
+    prebuilt.Prebuilt(folder, precision, startup_report.info.kernels).export(compiled, startup_report.fingerprint)
     log.info("compiled in %s, for %s", precision, ", ".join(map(" ".join, startup_report.fingerprint.items())))

@@ -54,6 +54,11 @@ def cpu_limit(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> int:
     return cpus
 
 
+def thread_count(asked: int, workers: int) -> int:
+    """For one engine, from the settings of these names."""
+    return asked or max(1, cpu_limit() // max(1, workers))
+
+
 def free_memory(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> float:
     free: int = psutil.virtual_memory().available
     for group in _groups(cgroup, "memory", membership):
@@ -68,6 +73,11 @@ def free_memory(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> float
 def instruction_sets() -> list[str]:
     """The flags that a compiler may rely on. The others differ between like machines, with the kernel and microcode."""
     return [flag for flag in cpu_flags() if _INSTRUCTIONS.match(flag)]
+
+
+def has_matrix_units() -> bool:
+    """Intel's AMX, which outruns any vector code."""
+    return "amx_bf16" in cpu_flags()
 
 
 @functools.cache

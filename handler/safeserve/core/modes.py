@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 EAGER = "eager"
+NATIVE = "native"
 AOT = "aot"
 CUDA_GRAPHS = "cuda-graphs"
 INDUCTOR_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite", "inductor")
@@ -19,20 +20,23 @@ class Need(Enum):
     GRAPH_CAPTURE = "graph-capture"
     AOT_API = "aot-api"
     NETWORK = "network"  # the model, as one function of tensors
+    NATIVE = "native"  # an architecture, a precision and a CPU that the mode native implements
 
 
 class Untrusted(str):
     """A backend's import path that the model's own files name. Importing it would run code of the model's choosing."""
 
 
-def ladder(device: str, named: tuple[str, ...]) -> list[str]:
-    modes = list(dict.fromkeys(named + _LADDERS[device]))
+def ladder(device: str, named: tuple[str, ...], served_encoder: bool = False) -> list[str]:
+    """Only an encoder in a server can run natively."""
+    usual = (NATIVE, *_LADDERS[device]) if served_encoder and device == "cpu" else _LADDERS[device]
+    modes = list(dict.fromkeys(named + usual))
     return modes[: modes.index(EAGER) + 1]
 
 
 def is_backend(mode: str) -> bool:
     """Whether this names someone else's torch.compile backend, of which we know nothing in advance."""
-    return mode not in (EAGER, AOT, CUDA_GRAPHS, *INDUCTOR_MODES)
+    return mode not in (EAGER, NATIVE, AOT, CUDA_GRAPHS, *INDUCTOR_MODES)
 
 
 def is_import_path(mode: str) -> bool:
@@ -54,6 +58,8 @@ def needs(mode: str, device: str) -> set[Need]:
 
 def _from_the_machine(mode: str, device: str) -> set[Need]:
     kernels = {Need.TRITON, Need.PYTHON_HEADERS} if device == "cuda" else {Need.CXX}
+    if mode == NATIVE:
+        return {Need.NATIVE, Need.CXX}
     if mode == AOT:
         return kernels | {Need.CXX, Need.AOT_API}
     if mode in INDUCTOR_MODES:

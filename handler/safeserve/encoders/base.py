@@ -1,19 +1,23 @@
 """What a task and the engine need from an encoder."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
-from safeserve.core.errors import RequestError
+from safeserve.core.errors import Kind, RequestError
 from safeserve.core.jobs import Text
 from safeserve.core.options import EncoderOptions
-from safeserve.models.tokenizer import Encoding
+from safeserve.encoders.activations import Activation
+from safeserve.encoders.pooling import Pooling
+from safeserve.models.tokenizer import Encoding, Tokenizer
 
 
 class Encoder(ABC):
-    model: Any  # a torch module
+    model: Any  # a torch module, in every mode but native
+    config: Mapping[str, Any] = {}  # the transformers model's
+    activation: Activation | None = None  # for a cross-encoder's scores, where its own library has chosen one
     warnings: list[str]
     max_tokens: int
     size: int  # of a vector
@@ -24,6 +28,26 @@ class Encoder(ABC):
         self, texts: Sequence[Text], options: EncoderOptions, prompt: str = ""
     ) -> list[Encoding | RequestError]:
         """A long text is cut. One that cannot be used gets an error in its place."""
+
+
+class TokenizingEncoder(Encoder):
+    """safeserve tokenizes for it, and pools its states if it has a Pooling module."""
+
+    tokenizer: Tokenizer
+    pooling: Pooling | None = None
+
+    def tokenize(
+        self, texts: Sequence[Text], options: EncoderOptions, prompt: str = ""
+    ) -> list[Encoding | RequestError]:
+        encodings = self.tokenizer([with_prompt(text, prompt) for text in texts] if prompt else texts, options)
+        if not prompt or not self.pooling or self.pooling.includes_prompt:
+            return encodings
+        [alone] = self.tokenizer([prompt], options)
+        if isinstance(alone, RequestError):
+            return encodings
+        ends_with_mark = alone.ids[-1] in self.tokenizer.stock.all_special_ids
+        skipped = len(alone.ids) - 1 if ends_with_mark else len(alone.ids)
+        return [_without_start(each, skipped) if isinstance(each, Encoding) else each for each in encodings]
 
 
 class DirectEncoder(Encoder):
@@ -39,3 +63,10 @@ class DirectEncoder(Encoder):
 
 def with_prompt(text: Text, prompt: str) -> Text:
     return prompt + text if isinstance(text, str) else (prompt + text[0], text[1])
+
+
+def _without_start(text: Encoding, skipped: int) -> Encoding | RequestError:
+    if len(text.ids) <= skipped:
+        message = "adds no token to the prompt, and this model pools only what follows that. Send more text."
+        return RequestError(Kind.INVALID_INPUT, message, index=0)
+    return text._replace(picks=range(skipped, len(text.ids)))

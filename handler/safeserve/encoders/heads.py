@@ -4,12 +4,15 @@ import copy
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
 from safeserve.checkpoint.folder import Checkpoint
+from safeserve.core import task_names
 from safeserve.core.layouts import PACKED, PADDED, SINGLE
 from safeserve.core.settings import Settings
-from safeserve.encoders.network import Batch, Network, NetworkEncoder, joined
+from safeserve.encoders.batch import Batch
+from safeserve.encoders.network import Network, NetworkEncoder, joined, to_host
 
 
 class _GivenStates(torch.nn.Module):
@@ -25,9 +28,12 @@ class _GivenStates(torch.nn.Module):
 
 
 class _WithHead(NetworkEncoder):
-    def __init__(self, checkpoint: Checkpoint, settings: Settings, outputs: tuple[str, ...] = ("logits",)) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
-        self.outputs, self.size = outputs, self.model.config.num_labels
+        self.outputs = (
+            ("start_logits", "end_logits") if checkpoint.task == task_names.QUESTION_ANSWERING else ("logits",)
+        )
+        self.size = self.model.config.num_labels
         stand_in = _GivenStates(getattr(self.model.base_model, "pooler", None))
         self._head = copy.copy(self.model)
         self._head._modules = {**self.model._modules, self.model.base_model_prefix: stand_in}
@@ -36,7 +42,10 @@ class _WithHead(NetworkEncoder):
         """[tokens, hidden] to [tokens, size]."""
         return joined(self._head(inputs_embeds=states[:, None], return_dict=True), self.outputs).flatten(1)
 
-    def stock_vectors(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    def stock_vectors(self, inputs: dict[str, torch.Tensor]) -> NDArray[Any]:
+        return to_host(self._stock_logits(inputs))
+
+    def _stock_logits(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
         return joined(self.model(**inputs, return_dict=True), self.outputs).flatten(0, -2)
 
 
@@ -53,12 +62,12 @@ class SequenceEncoder(_WithHead):
             return Network(self.model.base_model, layout == PACKED, self.takes_types)
         return Network(self.model, False, self.takes_types, self.outputs)
 
-    def vectors(self, output: torch.Tensor, batch: Batch, layout: str) -> torch.Tensor:
+    def vectors(self, output: torch.Tensor, batch: Batch, layout: str) -> NDArray[Any]:
         if output.ndim == 2:
-            return output[: len(batch.starts)]
+            return to_host(output[: len(batch.starts)])
         if self._last_token_head:
-            return self._last_token_head(output.flatten(0, 1)[batch.starts + batch.counts - 1])
-        return self.head(output.flatten(0, 1)[batch.starts])
+            return to_host(self._last_token_head(output.flatten(0, 1)[batch.starts + batch.counts - 1]))
+        return to_host(self.head(output.flatten(0, 1)[batch.starts]))
 
 
 class TokenEncoder(_WithHead):
@@ -71,6 +80,6 @@ class TokenEncoder(_WithHead):
             return Network(self.model, False, self.takes_types, self.outputs)
         return Network(self.model.base_model, layout == PACKED, self.takes_types)
 
-    def vectors(self, output: torch.Tensor, batch: Batch, layout: str) -> torch.Tensor:
+    def vectors(self, output: torch.Tensor, batch: Batch, layout: str) -> NDArray[Any]:
         picked = output.flatten(0, 1)[batch.picks]
-        return picked if layout == SINGLE else self.head(picked)
+        return to_host(picked if layout == SINGLE else self.head(picked))

@@ -14,6 +14,7 @@ from safeserve.core.jobs import Text
 from safeserve.core.layouts import LIBRARY
 from safeserve.core.options import EncoderOptions, PromptOptions
 from safeserve.core.settings import Settings
+from safeserve.encoders import activations
 from safeserve.encoders.base import DirectEncoder, with_prompt
 from safeserve.models import library, pretrained
 from safeserve.models.tokenizer import Encoding, LibraryCall, shortened, too_long
@@ -28,6 +29,9 @@ class LibraryEncoder(DirectEncoder):
         self.model, self.warnings = library.load(checkpoint).float(), []
         self.kind = checkpoint.sentence.kind
         self.reason = f"{checkpoint.handover.reason}, so {checkpoint.handover.package} runs it"
+        if self.kind == CROSS:
+            self.config = self.model.config.to_dict() if self.model.config else {}
+            self.activation = activations.of_module(self.model.activation_fn)
         self.routed = hasattr(self.model[0], "sub_modules")
         self._takes_limits = hasattr(self.model, "preprocess")  # from version 5.4 on
 

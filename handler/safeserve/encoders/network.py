@@ -2,32 +2,20 @@
 
 import inspect
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from tokenizers import normalizers
 
 from safeserve.checkpoint.folder import Checkpoint
-from safeserve.core.errors import RequestError
-from safeserve.core.jobs import Text
-from safeserve.core.options import EncoderOptions
 from safeserve.core.settings import Settings
-from safeserve.encoders.base import Encoder, with_prompt
+from safeserve.encoders.base import TokenizingEncoder
+from safeserve.encoders.batch import IDS, POSITIONS, SEGMENTS, TYPES, Batch
 from safeserve.models import compat, pretrained
-from safeserve.models.tokenizer import Encoding, Tokenizer
+from safeserve.models.tokenizer import Tokenizer
 
-IDS, TYPES, POSITIONS, SEGMENTS = range(4)
 HIDDEN_STATES = ("last_hidden_state",)
-
-
-class Batch(NamedTuple):
-    """A place counts tokens with the rows laid end to end."""
-
-    grid: torch.Tensor  # [4, rows, width]: ids, token types, positions, and the text's number from 1 (0: padding)
-    starts: torch.Tensor  # [texts]: the place where each begins
-    counts: torch.Tensor  # [texts]: how many of its tokens are picked
-    picks: torch.Tensor  # the places of the picked tokens, text by text
 
 
 class Network(torch.nn.Module):
@@ -58,9 +46,15 @@ def joined(output: Any, names: tuple[str, ...]) -> torch.Tensor:
     return getattr(output, names[0]) if len(names) == 1 else torch.stack([getattr(output, name) for name in names], -1)
 
 
-class NetworkEncoder(Encoder):
+def to_host(tensor: torch.Tensor) -> NDArray[Any]:
+    """Copying waits for the device, so its errors surface here, and frees a buffer that the next pass reuses."""
+    return tensor.to("cpu", torch.float32, copy=True).numpy()
+
+
+class NetworkEncoder(TokenizingEncoder):
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self.model, stock, self.warnings = pretrained.load(checkpoint)
+        self.config = self.model.config.to_dict()
         saved = checkpoint.sentence.modules[0].config if checkpoint.sentence else {}
         if saved.get("do_lower_case"):
             _lower_case(stock)
@@ -72,20 +66,15 @@ class NetworkEncoder(Encoder):
         expects_types = hasattr(self.model.config, "type_vocab_size") or "token_type_ids" in stock("a")
         self.takes_types = expects_types and "token_type_ids" in inspect.signature(self.model.forward).parameters
 
-    def tokenize(
-        self, texts: Sequence[Text], options: EncoderOptions, prompt: str = ""
-    ) -> list[Encoding | RequestError]:
-        return self.tokenizer([with_prompt(text, prompt) for text in texts] if prompt else texts, options)
-
     @abstractmethod
     def network(self, layout: str) -> Network: ...
 
     @abstractmethod
-    def vectors(self, output: torch.Tensor, batch: Batch, layout: str) -> torch.Tensor:
+    def vectors(self, output: torch.Tensor, batch: Batch, layout: str) -> NDArray[Any]:
         """From the network's output to [texts, size], or to [picks, size]."""
 
     @abstractmethod
-    def stock_vectors(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    def stock_vectors(self, inputs: dict[str, torch.Tensor]) -> NDArray[Any]:
         """The probe's reference: [1, size] or [tokens, size] for one unpadded text, from the whole stock model."""
 
 

@@ -1,82 +1,47 @@
-"""sentence-transformers' modules after the first, for texts that share rows."""
+"""sentence-transformers' Pooling module and those after it, for texts that share a forward pass. Every mode uses it."""
 
-import torch
-from torch.nn import functional
+from collections.abc import Callable
+from typing import Any
 
-from safeserve.checkpoint.files import AGAIN
+import numpy as np
+from numpy.typing import NDArray
+
 from safeserve.checkpoint.modules import Module
-from safeserve.checkpoint.weights import find_files
-from safeserve.core.errors import FatalError
-from safeserve.encoders.network import Batch
-from safeserve.models import state_dict
+from safeserve.checkpoint.sentence import pooling_modes
+from safeserve.encoders.batch import Batch
+from safeserve.encoders.stages import Stages
 
 
-def pool(states: torch.Tensor, batch: Batch, modes: list[str]) -> torch.Tensor:
-    """The picked states, [picks, hidden], to [texts, hidden * modes]."""
-    pooled = [_pool(states, batch, mode) for mode in modes]
-    return pooled[0] if len(pooled) == 1 else torch.cat(pooled, dim=1)
+def _sum_by_text(states: NDArray[Any], counts: NDArray[Any], weights: NDArray[Any] | None) -> NDArray[Any]:
+    weighted = states if weights is None else states * weights[:, None]
+    return np.stack([text.sum(axis=0) for text in np.split(weighted, counts.cumsum()[:-1])])
 
 
-def _pool(states: torch.Tensor, batch: Batch, mode: str) -> torch.Tensor:
-    if mode in ("cls", "lasttoken"):
-        return states[batch.counts.cumsum(0) - (batch.counts if mode == "cls" else 1)]
-    owners = torch.repeat_interleave(batch.counts, output_size=len(states))
-    totals = states.new_zeros(len(batch.counts), states.shape[1])
-    if mode == "max":
-        return totals.scatter_reduce_(0, owners[:, None].expand_as(states), states, "amax", include_self=False)
-    if mode == "weightedmean":
-        ranks = (batch.picks - batch.starts[owners] + 1)[:, None].float()
-        return totals.index_add(0, owners, states * ranks) / totals[:, :1].index_add(0, owners, ranks)
-    counts = batch.counts[:, None]
-    return totals.index_add_(0, owners, states) / (counts if mode == "mean" else counts.sqrt())
+class Pooling:
+    def __init__(self, modules: list[Module]) -> None:
+        self.modes = pooling_modes(modules[0])
+        self.includes_prompt: bool = modules[0].config.get("include_prompt", True)
+        self._stages = Stages(modules[1:])
 
-
-class _Dense(torch.nn.Module):
-    """Its attributes have the names of the library's weights."""
-
-    def __init__(self, module: Module) -> None:
-        super().__init__()
-        config = module.config
-        sizes, name = (
-            (config["in_features"], config["out_features"]),
-            config.get("activation_function", "torch.nn.Tanh"),
-        )
-        self.linear = torch.nn.Linear(*sizes, bias=config.get("bias", True))
-        self.activation_function = getattr(torch.nn, name.rpartition(".")[2])()
-        self.residual: torch.nn.Module | None = None
-        if config.get("use_residual"):
-            self.residual = torch.nn.Identity() if sizes[0] == sizes[1] else torch.nn.Linear(*sizes, bias=False)
-
-    def forward(self, vectors: torch.Tensor) -> torch.Tensor:
-        output = self.activation_function(self.linear(vectors))
-        return output if self.residual is None else output + self.residual(vectors)
-
-
-class _LayerNorm(torch.nn.Module):
-    def __init__(self, module: Module) -> None:
-        super().__init__()
-        self.norm = torch.nn.LayerNorm(module.config["dimension"])
-
-    def forward(self, vectors: torch.Tensor) -> torch.Tensor:
-        return self.norm(vectors)
-
-
-class _Normalize(torch.nn.Module):
-    def forward(self, vectors: torch.Tensor) -> torch.Tensor:
-        return functional.normalize(vectors)
-
-
-def load_stages(modules: list[Module]) -> torch.nn.Sequential:
-    """What is done to the pooled vector, on the CPU and in float32. Dropout does nothing outside training."""
-    stages = [_Normalize() if each.kind == "Normalize" else _load(each) for each in modules if each.kind != "Dropout"]
-    return torch.nn.Sequential(*stages).eval().requires_grad_(False)
-
-
-def _load(module: Module) -> torch.nn.Module:
-    try:
-        stage = _Dense(module) if module.kind == "Dense" else _LayerNorm(module)
-        stage.load_state_dict(state_dict.read(find_files(module.folder)))
-    except (KeyError, AttributeError, TypeError, RuntimeError) as error:
-        problem = " ".join(str(error).split())[:200]
-        raise FatalError(f"{module.config_path} does not describe the module's weights ({problem}). {AGAIN}") from None
-    return stage
+    def __call__(
+        self,
+        states: Any,
+        batch: Batch,
+        sum_by_text: Callable[[Any, NDArray[Any], NDArray[Any] | None], NDArray[Any]] = _sum_by_text,
+        to_host: Callable[[Any], NDArray[Any]] = np.asarray,
+    ) -> NDArray[Any]:
+        """The picked states, [picks, hidden], to [texts, size]. With the two functions, they may stay on a GPU."""
+        counts, firsts, pooled = batch.counts, batch.counts.cumsum() - batch.counts, []
+        for mode in self.modes:
+            if mode == "cls":
+                pooled.append(to_host(states[firsts]))
+            elif mode == "lasttoken":
+                pooled.append(to_host(states[firsts + counts - 1]))
+            elif mode == "max":
+                pooled.append(np.maximum.reduceat(to_host(states), firsts))
+            elif mode == "weightedmean":
+                ranks = (batch.picks - batch.starts.repeat(counts) + 1).astype(np.float32)
+                pooled.append(sum_by_text(states, counts, ranks) / np.add.reduceat(ranks, firsts)[:, None])
+            else:
+                pooled.append(sum_by_text(states, counts, None) / (counts if mode == "mean" else counts**0.5)[:, None])
+        return self._stages(np.concatenate(pooled, axis=1, dtype=np.float32))

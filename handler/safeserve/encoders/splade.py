@@ -1,14 +1,17 @@
 """SPLADE: a masked language model's logits, pooled into one weight for each word of the vocabulary."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core.layouts import SINGLE
 from safeserve.core.settings import Settings
+from safeserve.encoders.batch import Batch
 from safeserve.encoders.heads import TokenEncoder
-from safeserve.encoders.network import Batch
+from safeserve.encoders.network import to_host
 
 _TOKENS_AT_ONCE = 128  # Each has logits as large as the vocabulary.
 
@@ -24,15 +27,15 @@ class SpladeEncoder(TokenEncoder):
         self._second_logarithm = pooling.get("activation_function") == "log1p_relu"
         self.size = self.model.config.vocab_size
 
-    def vectors(self, output: torch.Tensor, batch: Batch, layout: str) -> torch.Tensor:
+    def vectors(self, output: torch.Tensor, batch: Batch, layout: str) -> NDArray[Any]:
         pooled = []
         for text in output.flatten(0, 1)[batch.picks].split(batch.counts.tolist()):
             parts = text.split(_TOKENS_AT_ONCE)
             pooled.append(self._pool(parts if layout == SINGLE else map(self.head, parts)))
-        return torch.stack(pooled)
+        return to_host(torch.stack(pooled))
 
-    def stock_vectors(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-        return self._pool([super().stock_vectors(inputs)])[None]
+    def stock_vectors(self, inputs: dict[str, torch.Tensor]) -> NDArray[Any]:
+        return to_host(self._pool([self._stock_logits(inputs)])[None])
 
     def _pool(self, parts: Iterable[torch.Tensor]) -> torch.Tensor:
         """One text's logits, in parts of [tokens, vocabulary], to [vocabulary]."""

@@ -1,20 +1,18 @@
 """A model's hidden states, pooled as its sentence-transformers modules say, or else one vector for each token."""
 
-from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from safeserve.checkpoint.folder import Checkpoint
-from safeserve.checkpoint.sentence import pooling_modes
-from safeserve.core.errors import Kind, RequestError
-from safeserve.core.jobs import Text
 from safeserve.core.layouts import PACKED
-from safeserve.core.options import EncoderOptions
 from safeserve.core.settings import Settings
-from safeserve.encoders import pooling
-from safeserve.encoders.network import Batch, Network, NetworkEncoder
+from safeserve.encoders.batch import Batch
+from safeserve.encoders.network import Network, NetworkEncoder, to_host
+from safeserve.encoders.pooling import Pooling
 from safeserve.models import pretrained
-from safeserve.models.tokenizer import Encoding
 
 
 class StatesEncoder(NetworkEncoder):
@@ -23,42 +21,24 @@ class StatesEncoder(NetworkEncoder):
         if hasattr(self.model, "decoder") and hasattr(self.model, "encoder"):
             self.model = self.model if pretrained.runs_own_decoder(self.model) else self.model.get_encoder()
         modules = checkpoint.sentence.modules[1:] if checkpoint.sentence else []
-        self.per_token = not modules
-        self._modes = pooling_modes(modules[0]) if modules else []
-        self._pools_prompt = modules[0].config.get("include_prompt", True) if modules else True
-        self._stages = pooling.load_stages(modules[1:])
+        self.per_token, self.pooling = not modules, Pooling(modules) if modules else None
         token = torch.full((1, 3), self.tokenizer.bounds.vocabulary - 1)
         self.size = self.stock_vectors({"input_ids": token, "attention_mask": torch.ones_like(token)}).shape[1]
-
-    def tokenize(
-        self, texts: Sequence[Text], options: EncoderOptions, prompt: str = ""
-    ) -> list[Encoding | RequestError]:
-        encodings = super().tokenize(texts, options, prompt)
-        if not prompt or self._pools_prompt:
-            return encodings
-        [alone] = self.tokenizer([prompt], options)
-        if isinstance(alone, RequestError):
-            return encodings
-        ends_with_mark = alone.ids[-1] in self.tokenizer.stock.all_special_ids
-        skipped = len(alone.ids) - 1 if ends_with_mark else len(alone.ids)
-        return [_without_start(each, skipped) if isinstance(each, Encoding) else each for each in encodings]
 
     def network(self, layout: str) -> Network:
         return Network(self.model, layout == PACKED, self.takes_types)
 
-    def vectors(self, output: torch.Tensor, batch: Batch, layout: str = "") -> torch.Tensor:
+    def vectors(self, output: torch.Tensor, batch: Batch, layout: str = "") -> NDArray[Any]:
         states = output.flatten(0, 1)[batch.picks].float()
-        return self._stages(pooling.pool(states, batch, self._modes).cpu()) if self._modes else states
+        return self.pooling(states, batch, _sum_by_text, to_host) if self.pooling else to_host(states)
 
-    def stock_vectors(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-        ids = inputs["input_ids"]
-        places = torch.arange(ids.shape[1], device=ids.device)
-        whole = Batch(ids, places[:1], places[-1:] + 1, places)
+    def stock_vectors(self, inputs: dict[str, torch.Tensor]) -> NDArray[Any]:
+        places = np.arange(inputs["input_ids"].shape[1])
+        whole = Batch(places, places[:1], places[-1:] + 1, places)
         return self.vectors(self.model(**inputs, return_dict=True).last_hidden_state, whole)
 
 
-def _without_start(text: Encoding, skipped: int) -> Encoding | RequestError:
-    if len(text.ids) <= skipped:
-        message = "adds no token to the prompt, and this model pools only what follows that. Send more text."
-        return RequestError(Kind.INVALID_INPUT, message, index=0)
-    return text._replace(picks=range(skipped, len(text.ids)))
+def _sum_by_text(states: torch.Tensor, counts: NDArray[Any], weights: NDArray[Any] | None) -> NDArray[Any]:
+    owners = torch.from_numpy(np.arange(len(counts)).repeat(counts)).to(states.device)
+    weighted = states if weights is None else states * states.new_tensor(weights)[:, None]
+    return to_host(states.new_zeros(len(counts), states.shape[1]).index_add_(0, owners, weighted))

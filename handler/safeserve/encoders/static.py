@@ -19,8 +19,8 @@ from safeserve.core.jobs import Text
 from safeserve.core.layouts import PACKED
 from safeserve.core.options import EncoderOptions
 from safeserve.core.settings import Settings
-from safeserve.encoders import pooling
 from safeserve.encoders.base import DirectEncoder, with_prompt
+from safeserve.encoders.stages import Stages
 from safeserve.models import state_dict
 from safeserve.models.tokenizer import Encoding, Tokenizer
 
@@ -35,8 +35,8 @@ class StaticEncoder(DirectEncoder):
         # A text without tokens gets a vector of zeros from the library. Here it gets this extra row.
         rows, empty = len(table), table.new_zeros(1, table.shape[1])
         self.model = torch.nn.EmbeddingBag.from_pretrained(torch.cat([table, empty]))
-        self._stages = pooling.load_stages(sentence.modules[1:])
-        self.size = self._stages(empty).shape[1]
+        self._stages = Stages(sentence.modules[1:])
+        self.size = self._stages(empty.numpy()).shape[1]
 
         check_present(path := folder / "tokenizer.json")
         try:
@@ -62,7 +62,7 @@ class StaticEncoder(DirectEncoder):
         device = self.model.weight.device
         ids = torch.tensor([token for text in texts for token in text.ids], device=device)
         starts = torch.tensor([0, *itertools.accumulate(len(text.ids) for text in texts[:-1])], device=device)
-        return list(self._stages(self.model(ids, starts).cpu().float()).numpy()[:, None])
+        return list(self._stages(self.model(ids, starts).cpu().float().numpy())[:, None])
 
 
 def _read_table(sentence: SentenceModel) -> torch.Tensor:

@@ -34,11 +34,6 @@ class Device:
         """Whether our kernels can run here."""
         return self.name == "cpu" and {"avx2", "fma"} <= set(machine.cpu_flags())
 
-    @property
-    def has_matrix_units(self) -> bool:
-        """Intel's AMX, which outruns any vector code."""
-        return "amx_bf16" in machine.cpu_flags()
-
     def has_room_for(self, weights: int) -> bool:
         # Compiling holds about three copies: the weights, their frozen form, and the library being written.
         return machine.free_memory() > 3 * weights + _PROCESS_BYTES

@@ -1,6 +1,7 @@
 """All that a compiled model depends on. It names the model's folder in the cache, and travels in compiled archives."""
 
 import dataclasses
+import functools
 import os
 import platform
 from pathlib import Path
@@ -15,12 +16,16 @@ from safeserve.core.settings import Settings
 from safeserve.diagnostics.stack import Stack
 
 
+@functools.cache
+def code_digest() -> str:
+    """The code can differ between two installs of one version."""
+    return key([path.read_text(encoding="utf-8") for path in archive.serving_code()])
+
+
 def take(weights: str, stack: Stack, device: str, threads: int, settings: Settings) -> Fingerprint:
-    # The code that gets compiled can differ between two installs of one version.
-    code = key([path.read_text(encoding="utf-8") for path in archive.serving_code()])
     return {
         "weights": weights,
-        "safeserve": f"{__version__}+{code[:12]}",
+        "safeserve": f"{__version__}+{code_digest()[:12]}",
         "torch": str(stack.torch),
         "transformers": str(stack.transformers),
         "C library": " ".join(platform.libc_ver()),
@@ -35,5 +40,4 @@ def take(weights: str, stack: Stack, device: str, threads: int, settings: Settin
 def cache_folders(fingerprint: Fingerprint, stack: Stack, root: Path) -> list[Path]:
     """The usable ones, best first. Their key also covers the build tools, since failures are remembered there."""
     tools = dataclasses.asdict(stack) | {"cache_dir": None, "cache_problem": None, "CXX": os.environ.get("CXX")}
-    roots = [each for each in (root, store.fallback_root()) if not store.problem_with(each)]
-    return [each / store.FORMAT / key(fingerprint, tools) for each in roots]
+    return [each / store.FORMAT / key(fingerprint, tools) for each in store.usable_roots(root)]

@@ -2,7 +2,7 @@
 
 Imports take most of an engine's start. Done once, here, they are shared by every engine, and a replacement needs only
 to load the weights. This process runs no tensor operation, so it holds no thread pool or CUDA context that a
-fork would break.
+fork would break. The engines of the mode native have a fork server of their own, which never imports torch.
 """
 
 import contextlib
@@ -18,19 +18,19 @@ from typing import NoReturn
 
 from safeserve.checkpoint.folder import inspect
 from safeserve.core import modes
-from safeserve.diagnostics import catalogue, driver
+from safeserve.diagnostics import catalogue, driver, remedies
 from safeserve.ipc import lifeline
 from safeserve.ipc.channel import Channel
 from safeserve.ipc.messages import FORK_ORDER, Exited, Forked, Start
 
 
 def serve_forks() -> None:
-    """Arguments: the descriptors of the control socket and the lifeline, and the model folder to import for, if any."""
+    """Arguments: the control socket's and the lifeline's descriptors, torch or native, and any folder to import for."""
     control = Channel(socket.socket(fileno=int(sys.argv[1])))
     lifeline.hold(int(sys.argv[2]))
     _name_process("safeserve-fork")
-    if len(sys.argv) > 3:
-        _preload(Path(sys.argv[3]))
+    if len(sys.argv) > 4:
+        _preload(sys.argv[3] == "torch", Path(sys.argv[4]))
         if driver.cuda_initialised():
             print("safeserve: warning: an import initialised CUDA, so each engine imports anew", file=sys.stderr)
             os.execv(sys.executable, sys.orig_argv[:-1])
@@ -61,12 +61,14 @@ def serve_forks() -> None:
                 os.close(descriptor)
 
 
-def _preload(folder: Path) -> None:
+def _preload(with_torch: bool, folder: Path) -> None:
     gc.disable()  # Imports make almost no garbage, and looking for it takes a fifth of their time.
     with contextlib.suppress(Exception):  # The engine meets the same error, and reports it.
-        from safeserve.engine import main, startup  # noqa: F401
+        from safeserve.engine import main
 
-        startup.import_for(inspect(folder))
+        startup = main.import_startup(with_torch)
+        if with_torch:
+            startup.import_for(inspect(folder))
     gc.freeze()  # Collections in an engine would write to these objects, and so copy the pages that it shares.
     gc.enable()
 
@@ -86,7 +88,7 @@ def _become_engine(connection: int, lifeline_end: int) -> NoReturn:
         try:
             from safeserve.engine import main
         except Exception as error:
-            channel.send(catalogue.diagnose(catalogue.describe(error), "Install the versions in requirements.txt."))
+            channel.send(catalogue.diagnose(catalogue.describe(error), remedies.TESTED_VERSIONS))
         else:
             main.run(channel, messages[0])
     except EOFError:

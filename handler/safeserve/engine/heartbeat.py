@@ -3,8 +3,6 @@
 import time
 from collections.abc import Callable
 
-import torch
-
 Beat = Callable[[], None]
 
 _INTERVAL = 0.25
@@ -21,15 +19,3 @@ class Heartbeat:
         if (now := time.monotonic()) - self._sent_at > _INTERVAL:
             self._sent_at = now
             self._send()
-
-
-def between_layers(model: torch.nn.Module, beat: Beat) -> None:
-    """For a model that runs eagerly, since one forward pass can outlast hang_timeout."""
-
-    def hook(*_: object) -> None:  # Anything that a hook returns would replace the layer's output.
-        beat()
-
-    for stack in model.modules():
-        if isinstance(stack, torch.nn.ModuleList):
-            for layer in stack:
-                layer.register_forward_hook(hook)

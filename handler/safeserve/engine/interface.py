@@ -4,30 +4,19 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from safeserve.checkpoint.folder import Checkpoint
-from safeserve.core.jobs import Job
 from safeserve.core.settings import Settings
 from safeserve.engine.device import Device, Forward
 from safeserve.engine.heartbeat import Beat
 from safeserve.engine.kernels import library, quantize
+from safeserve.engine.loop import Scheduler
 from safeserve.engine.modes import Mode
 from safeserve.engine.precision import PrecisionChooser
-from safeserve.ipc.messages import ModelInfo, StepResult
-
-
-class Scheduler(Protocol):
-    full_step_tokens: float | None  # what the last step did, if it had to leave other work waiting
-
-    @property
-    def idle(self) -> bool: ...
-    def add(self, jobs: dict[int, Job]) -> None: ...
-    def cancel(self, number: int) -> None: ...
-    def step(self) -> StepResult:
-        """Does a bounded amount of work. An exception ends the engine."""
+from safeserve.ipc.messages import ModelInfo
 
 
 @dataclass(frozen=True)

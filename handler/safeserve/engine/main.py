@@ -1,28 +1,34 @@
 """An engine's life: one plan, one report, then steps until the supervisor hangs up."""
 
-import dataclasses
 import faulthandler
 import gc
-import time
-
-import torch
+import importlib
+from typing import Any
 
 from safeserve.core import modes
 from safeserve.core.errors import Failure, FatalError
-from safeserve.diagnostics import remedies
-from safeserve.engine import memory, probing, startup
+from safeserve.diagnostics import catalogue, remedies
+from safeserve.engine import loop, memory, probing
 from safeserve.engine.heartbeat import Heartbeat
-from safeserve.engine.interface import Scheduler
-from safeserve.engine.speed import Speedometer
 from safeserve.engine.threads import CoreWait, ThreadGovernor
 from safeserve.ipc.channel import Channel
-from safeserve.ipc.messages import Beat, Cancel, Start, StepResult, Trying, Work
+from safeserve.ipc.messages import Beat, Start, Trying
+
+
+def import_startup(with_torch: bool) -> Any:
+    """Each of the two modules has `start` and `set_threads`."""
+    return importlib.import_module("safeserve.engine.startup" if with_torch else "safeserve.engine.native.startup")
 
 
 def run(channel: Channel, start: Start) -> None:
     faulthandler.enable()
     plan = start.plan
     beat = Heartbeat(lambda: channel.send(Beat()))
+    try:
+        startup = import_startup(plan.needs_torch)
+    except Exception as error:
+        channel.send(catalogue.diagnose(catalogue.describe(error), remedies.TESTED_VERSIONS))
+        return
     try:
         if plan.build:
             channel.send(startup.build(start.model, plan, beat))
@@ -33,32 +39,9 @@ def run(channel: Channel, start: Start) -> None:
         channel.send(ready)
         # torch.compile's code is tied to its number of threads, and runs eagerly with fewer. On a CPU that is still
         # much quicker than threads that wait for each other.
-        adjustable = torch.get_num_threads() if ready.startup_report.device == "cpu" else 1
-        serve(channel, scheduler, ThreadGovernor(adjustable, torch.set_num_threads, CoreWait()))
+        adjustable = ready.startup_report.threads if ready.startup_report.device == "cpu" else 1
+        loop.serve(channel, scheduler, ThreadGovernor(adjustable, startup.set_threads, CoreWait()))
     except FatalError as error:
         channel.send(Failure(str(error)))
     except Exception as error:
         channel.send(probing.as_failure(error, None if plan.mode == modes.EAGER else remedies.LEAVE_OUT))
-
-
-def serve(channel: Channel, scheduler: Scheduler, threads: ThreadGovernor) -> None:
-    speedometer = Speedometer()
-    while True:
-        try:
-            messages: list[Work | Cancel] = channel.receive(wait=scheduler.idle)
-        except EOFError:
-            return
-        for message in messages:
-            match message:
-                case Work(jobs):
-                    scheduler.add(jobs)
-                case Cancel(number):
-                    scheduler.cancel(number)
-        if scheduler.idle:  # Its last request was cancelled, and the supervisor still waits to hear from it.
-            channel.send(StepResult({}, speed=speedometer.after_step(None, 0)))
-            continue
-        began = time.monotonic()
-        answers = scheduler.step()
-        seconds = time.monotonic() - began
-        channel.send(dataclasses.replace(answers, speed=speedometer.after_step(scheduler.full_step_tokens, seconds)))
-        threads.after_step(seconds)

@@ -2,8 +2,10 @@
 
 import ctypes
 import gc
+from typing import TYPE_CHECKING
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 _LIBRARY = ctypes.CDLL(None)
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
@@ -24,7 +26,7 @@ def give_back() -> None:
         trim(0)
 
 
-def detach_from_files(model: torch.nn.Module) -> None:
+def detach_from_files(model: "torch.nn.Module") -> None:
     """transformers maps the weights' file into memory, so writing over that file would change a running model."""
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.device.type == "cpu":

@@ -37,7 +37,7 @@ class PrecisionChooser:
     remember: bool = True  # a precision that failed at an earlier start is not tried again
     crashed: Mapping[str, Failure] = field(default_factory=dict)  # precisions whose trial has ended an engine
     announce: Callable[[str | None], None] = lambda _: None  # tells the supervisor which precision is on trial
-    prebuilt: str | None = None  # the precision of the archive's compiled model
+    settled: str | None = None  # the precision of the archive's compiled model, or of a native engine before this one
 
     def choose(self, model: Convertible, automatic: list[str]) -> tuple[PrecisionTrial | None, list[PrecisionTrial]]:
         """The trial that passed, with the model left in its precision; and every trial.
@@ -47,8 +47,8 @@ class PrecisionChooser:
         asked = [self.asked] if self.asked != "auto" else []
         verdicts = self.verdicts.read() if self.verdicts else {}
         # An earlier choice is checked again but not timed again, so noise cannot change the answers between starts.
-        known = self.prebuilt or verdicts.get("precision")
-        automatic = [each for each in automatic if each == known or not self.prebuilt]
+        known = self.settled or verdicts.get("precision")
+        automatic = [each for each in automatic if each == known or not self.settled]
         trials: list[PrecisionTrial] = []
         baseline = functools.cache(model.seconds)
         for precision in dict.fromkeys(asked + sorted(automatic, key=lambda each: each != known)):

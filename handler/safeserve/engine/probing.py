@@ -4,11 +4,13 @@ import math
 import random
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from safeserve.core.errors import Failure
 from safeserve.diagnostics import catalogue, remedies
-from safeserve.engine.modes import Mode
+
+if TYPE_CHECKING:  # The mode native probes without torch.
+    from safeserve.engine.modes import Mode
 
 ROUNDS = 3  # inductor records a CUDA graph on a shape's second call, and replays it from the third
 _WORTH_SWITCHING = 1.03
@@ -43,7 +45,7 @@ def text(words: int, seed: int) -> str:
     return " ".join(random.Random(seed).choices(_WORDS.split(), k=words))
 
 
-def run_compiled(mode: Mode, where: str, work: Callable[[], T]) -> T:
+def run_compiled(mode: "Mode", where: str, work: Callable[[], T]) -> T:
     """Does the work and, in a fast mode, proves that its compiled code ran."""
     runs_before = mode.runs
     result = work()

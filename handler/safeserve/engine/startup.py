@@ -1,8 +1,9 @@
 """Carries out a plan: fills the cache for a mode, or proves the mode and returns a scheduler that runs it."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -11,17 +12,19 @@ from safeserve.cache.store import Artifact, VerdictStore
 from safeserve.checkpoint import folder, identity
 from safeserve.core import machine, modes
 from safeserve.core.errors import Failure
-from safeserve.core.settings import Settings
 from safeserve.diagnostics import catalogue, driver, remedies, rules, stack
-from safeserve.engine import fingerprint, memory, probing
+from safeserve.engine import fingerprint, memory, probing, recording
 from safeserve.engine.decoder.model import DecoderModel
 from safeserve.engine.device import built_archs, open_device
 from safeserve.engine.encoder.direct import DirectModel
 from safeserve.engine.encoder.model import EncoderModel
 from safeserve.engine.heartbeat import Beat
-from safeserve.engine.interface import LoadedModel, Scheduler, Setup
+from safeserve.engine.interface import LoadedModel, Setup
 from safeserve.engine.kernels import library
+from safeserve.engine.loop import Scheduler
 from safeserve.engine.modes import Aot, CudaGraphs, Eager, Mode, TorchCompile, use_cache
+from safeserve.engine.native import startup as native
+from safeserve.engine.native.files import NativeFiles
 from safeserve.engine.precision import PrecisionChooser
 from safeserve.ipc.messages import Built, ModelSpec, Plan, Ready, StartupReport
 from safeserve.models import pretrained
@@ -34,12 +37,16 @@ def import_for(checkpoint: folder.Checkpoint) -> None:
     pretrained.import_classes(checkpoint)
 
 
+def set_threads(count: int) -> None:
+    torch.set_num_threads(count)
+
+
 def start(
     model: ModelSpec, plan: Plan, beat: Beat, announce: Callable[[str | None], None] = lambda _: None
 ) -> tuple[Scheduler, Ready]:
-    torch.set_num_threads(_thread_count(model.settings))
+    torch.set_num_threads(machine.thread_count(model.settings.threads, model.settings.workers))
     memory.keep_freed_blocks()
-    if plan.startup_report is None:
+    if plan.startup_report is None or plan.startup_report.without_torch:
         loaded, report = _load_first(model, plan, announce)
         return loaded.scheduler(Eager(loaded.network), beat), Ready(report, None, loaded.slowest_step)
 
@@ -59,6 +66,11 @@ def build(model: ModelSpec, plan: Plan, beat: Beat) -> Built:
     """Runs at low priority, which a process can never take back; that is why another process serves."""
     os.nice(19)
     report, artifact = _artifact(plan)
+    if plan.mode == modes.NATIVE:
+        torch.set_num_threads(1)
+        with _proven_setup(model, report) as setup:
+            recording.prepare(setup, EncoderModel(setup), report.info, report.identity)
+        return Built(cached=False)
     if artifact.intact():
         return Built(cached=True)
     with artifact.locked(beat):
@@ -89,10 +101,6 @@ def _checkpoint(model: ModelSpec) -> folder.Checkpoint:
     return folder.inspect(model.folder).under(model.settings)
 
 
-def _thread_count(settings: Settings) -> int:
-    return settings.threads or max(1, machine.cpu_limit() // max(1, settings.workers))
-
-
 def _load(setup: Setup, dtype: str | None = None) -> LoadedModel:
     if setup.checkpoint.generates:
         return DecoderModel(setup, dtype)
@@ -105,14 +113,16 @@ def _load_first(
 ) -> tuple[LoadedModel, StartupReport]:
     """The first engine reads the stack, and settles how every later engine will run the model."""
     settings, checkpoint = model.settings, _checkpoint(model)
-    root, threads = store.chosen_root(settings.cache_dir), _thread_count(settings)
+    root, threads = store.chosen_root(settings.cache_dir), machine.thread_count(settings.threads, settings.workers)
 
     def read_stack(gpu: driver.Gpu | None) -> stack.Stack:
         gpu = gpu or next(iter(driver.gpus()[model.gpu :]), None)
         return stack.read(gpu, built_archs(), root, store.problem_with(root))
 
     device = open_device(settings.device, model.gpu, lambda: rules.why_no_cuda(read_stack(None)))
-    installed, files = read_stack(device.gpu), identity.take(checkpoint)
+    # If a native engine has served before this one, the model and its precision stay what they were.
+    earlier = plan.startup_report
+    installed, files = read_stack(device.gpu), earlier.identity if earlier else identity.take(checkpoint)
     needs = fingerprint.take(identity.compile_key(files, checkpoint), installed, device.name, threads, settings)
     folders = fingerprint.cache_folders(needs, installed, root)
     verdicts = VerdictStore(folders[0]) if folders else None
@@ -129,9 +139,10 @@ def _load_first(
         plan.remember,
         plan.crashed_precisions,
         announce,
-        carried.precision if carried else None,
+        earlier.info.precision if earlier else carried.precision if carried else None,
     )
     with identity.unchanged(files):
+        identity.check_no_new_files(files, checkpoint)
         loaded = _load(setup)
         info = loaded.decide(chooser)
 
@@ -139,6 +150,8 @@ def _load_first(
         why_unused = f"it was built in {carried.precision}, and the model runs in {info.compiled_as}"
     repair = rules.repair(installed) if device.name == "cuda" else {}
     obstacles = rules.obstacles(installed, device.name, repaired=bool(repair))
+    if not_native := native.obstacle(checkpoint, device.name, info.precision):
+        obstacles.insert(0, not_native)
     if info.obstacle:
         obstacles.insert(0, info.obstacle)
     warnings = [f"The archive's compiled model is not used: {why_unused}."] if why_unused else []
@@ -155,20 +168,25 @@ def _load_first(
         fingerprint=needs,
         prebuilt=None if why_unused else carried,
         identity=files,
+        has_native_kernels=not not_native and bool(NativeFiles(checkpoint, files, settings).stored_kernels()),
     )
 
 
-def _load_proven(model: ModelSpec, mode: str, report: StartupReport) -> tuple[Setup, LoadedModel]:
-    """The model that the first engine proved, and no other."""
+@contextlib.contextmanager
+def _proven_setup(model: ModelSpec, report: StartupReport) -> Iterator[Setup]:
+    """For loading the model that the first engine proved, and no other."""
     os.environ.update(report.repair)
     with identity.unchanged(report.identity):
-        checkpoint, info = _checkpoint(model), report.info
+        checkpoint = _checkpoint(model)
         identity.check_no_new_files(report.identity, checkpoint)
-        setup = Setup(
-            checkpoint, open_device(report.device, model.gpu, lambda: None), model.settings, lambda: info.kernels
-        )
-        loaded = _load(setup, info.loaded_as)
-        loaded.follow(info, mode)
+        device = open_device(report.device, model.gpu, lambda: None)
+        yield Setup(checkpoint, device, model.settings, lambda: report.info.kernels)
+
+
+def _load_proven(model: ModelSpec, mode: str, report: StartupReport) -> tuple[Setup, LoadedModel]:
+    with _proven_setup(model, report) as setup:
+        loaded = _load(setup, report.info.loaded_as)
+        loaded.follow(report.info, mode)
         return setup, loaded
 
 

@@ -35,3 +35,15 @@ def _check(indices: torch.Tensor, table: torch.Tensor) -> None:
             "model, or holds a token that was added to the tokenizer alone."
         )
         raise RequestError(Kind.INVALID_INPUT, message, index=0)
+
+
+def between_layers(model: torch.nn.Module, beat: Beat) -> None:
+    """For a model that runs eagerly, since one forward pass can outlast hang_timeout."""
+
+    def hook(*_: object) -> None:  # Anything that a hook returns would replace the layer's output.
+        beat()
+
+    for stack in model.modules():
+        if isinstance(stack, torch.nn.ModuleList):
+            for layer in stack:
+                layer.register_forward_hook(hook)

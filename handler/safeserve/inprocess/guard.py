@@ -93,7 +93,9 @@ def guard(model: Any, examples: list[Any] | None, named: Sequence[str]) -> Repor
     obstacles = rules.obstacles(found, device, repaired=bool(repair))
     expected, problem = _references(target)
     # The other modes need fixed shapes or a process of their own.
-    names = [each for each in modes.ladder(device, tuple(named)) if each not in (modes.AOT, modes.CUDA_GRAPHS)]
+    names = [
+        each for each in modes.ladder(device, tuple(named)) if each not in (modes.NATIVE, modes.AOT, modes.CUDA_GRAPHS)
+    ]
     ladder = Ladder(device, names, [problem, *obstacles] if problem else obstacles, repair)
     guarded = _Guard(target.module, ladder)
     guarded.install()

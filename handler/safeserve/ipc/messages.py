@@ -10,11 +10,14 @@ from safeserve.checkpoint.budgets import Budgets
 from safeserve.checkpoint.identity import Identity
 from safeserve.core.errors import Failure, RequestError
 from safeserve.core.jobs import GeneratedToken, Job, Result
+from safeserve.core.modes import NATIVE
 from safeserve.core.settings import Settings
 from safeserve.core.tolerances import NO_DEVIATION, Deviation
 
 # To the fork server: an engine's number, with its socket and its lifeline attached.
 FORK_ORDER = struct.Struct("!Q")
+# From a first engine in the mode native, when an eager one has to go first. Nothing is wrong.
+NOTHING_STORED = Failure("the stock model's answers are not stored")
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,8 @@ class StartupReport:
     fingerprint: dict[str, str] = field(default_factory=dict)  # what a compiled model depends on
     prebuilt: Prebuilt | None = None  # the archive's own, if that suits this machine
     identity: Identity = field(default_factory=Identity)
+    has_native_kernels: bool = False  # in the cache or the archive, so that the mode native needs no compiler
+    without_torch: bool = False  # A native engine made it. The first engine that has torch makes a new one.
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,10 @@ class Plan:
     timed: bool = False  # the mode has yet to prove that it is faster
     remember: bool = True  # for the first engine: what failed at an earlier start is not tried again
     crashed_precisions: dict[str, Failure] = field(default_factory=dict)  # those whose trial has ended an engine
+
+    @property
+    def needs_torch(self) -> bool:
+        return self.build or self.mode != NATIVE
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import tokenizers
 import torch
 import transformers
 
@@ -14,6 +13,7 @@ from safeserve.core.errors import FatalError
 from safeserve.core.files import read_json, write_json
 from safeserve.core.jobs import ChatMessage
 from safeserve.diagnostics.stack import release
+from safeserve.models import tokenizer_json
 
 _TRANSFORMERS = release(transformers.__version__)
 
@@ -56,8 +56,7 @@ def load_tokenizer(source: Path | str, **options: Any) -> Any:
     if not (folder / "tokenizer.json").is_file() or not (config and "added_tokens_decoder" not in config):
         return transformers.AutoTokenizer.from_pretrained(source, **options)
     described = read_json(folder / "tokenizer.json")
-    if release(tokenizers.__version__) < (0, 20):
-        _for_old_tokenizers(described)
+    tokenizer_json.suit_installed_version(described)
     if config.get("tokenizer_class") == "TokenizersBackend":
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(config.get("extra_special_tokens"), list):
@@ -70,20 +69,6 @@ def load_tokenizer(source: Path | str, **options: Any) -> Any:
         write_json(Path(older, "tokenizer.json"), described)
         write_json(Path(older, "tokenizer_config.json"), config)
         return transformers.AutoTokenizer.from_pretrained(older, **options)
-
-
-def _for_old_tokenizers(part: Any) -> None:
-    if isinstance(part, dict):
-        if part.get("type") == "Metaspace":
-            part.setdefault("add_prefix_space", part.get("prepend_scheme") != "never")
-        if part.get("type") == "BPE":
-            part["merges"] = [each if isinstance(each, str) else " ".join(each) for each in part["merges"]]
-        for name, inner in part.items():
-            if name not in ("vocab", "merges"):
-                _for_old_tokenizers(inner)
-    elif isinstance(part, list):
-        for inner in part:
-            _for_old_tokenizers(inner)
 
 
 def keep_sparse_attention(model: torch.nn.Module) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 
 from safeserve.cache.store import Artifact, VerdictStore
-from safeserve.core import modes
+from safeserve.core import modes, task_names
 from safeserve.core.errors import Failure
 from safeserve.core.log import log
 from safeserve.core.modes import EAGER, Attempt, Need
@@ -17,12 +17,15 @@ _KILLS_FORGIVEN = 2
 class CachedLadder(Ladder):
     def __init__(self, report: StartupReport, named: tuple[str, ...], remember: bool = True) -> None:
         self._report = report
-        super().__init__(report.device, modes.ladder(report.device, named), report.obstacles, report.repair)
+        names = modes.ladder(report.device, named, served_encoder=not task_names.generates(report.info.task))
+        super().__init__(report.device, names, report.obstacles, report.repair)
         self._folders = list(report.cache_folders)
         self._built: dict[str, bool] = {}  # whether each mode's artifact was already in the cache
         self._rebuilt: set[str] = set()
         self._kills = dict.fromkeys(self.modes, 0)
-        if not self._folders:
+        if report.without_torch:
+            self.built(modes.NATIVE, cached=True)
+        elif not self._folders:
             self._skip_what_compiles()
         elif remember:
             self._recall(VerdictStore(self._folders[0]).read())
@@ -35,6 +38,8 @@ class CachedLadder(Ladder):
     def needs(self, mode: str) -> set[Need]:
         if mode == modes.AOT and self._report.prebuilt:
             return {Need.NETWORK, Need.AOT_API}  # The rest is for building it.
+        if mode == modes.NATIVE and self._report.has_native_kernels:
+            return super().needs(mode) - {Need.CXX}
         return super().needs(mode)
 
     def plan(self) -> Plan:

@@ -14,6 +14,7 @@ from safeserve.diagnostics import remedies
 
 _SLOWEST_STEPS = 5  # of the probe's, which is as long as a model with slow steps may be silent
 _FIRST_STARTS = 3  # A replacement does less than the first engine did, but the machine may be busier.
+_FIRST_IMPORTS = 20.0  # seconds for importing torch and loading a model with it, where that was never timed
 _STARVED = 20  # A compile has the lowest priority, so on a busy machine it gets only a small share of a core.
 
 
@@ -29,11 +30,12 @@ def for_step(settings: Settings, slowest_step: float) -> Limits:
     return Limits(silence, silence + settings.request_timeout, "If it was only slow, raise request_timeout.")
 
 
-def for_start(settings: Settings, first_start: float | None) -> Limits:
+def for_start(settings: Settings, first_start: float | None, first_with_torch: bool = False) -> Limits:
     """`first_start` is how long the first engine took, once there has been one."""
     if first_start is None:
         return Limits(settings.hang_timeout, settings.start_timeout, "Raise start_timeout.")
-    return Limits(settings.hang_timeout, settings.hang_timeout + _FIRST_STARTS * first_start, remedies.HUNG)
+    expected = first_start + (_FIRST_IMPORTS if first_with_torch else 0)
+    return Limits(settings.hang_timeout, settings.hang_timeout + _FIRST_STARTS * expected, remedies.HUNG)
 
 
 def for_trial(settings: Settings) -> Limits:

@@ -1,7 +1,8 @@
 """What to start, stop and send after each event. It has no processes, threads or clock of its own.
 
 Every event only updates the state; `_reconcile` then does whatever that state calls for. So a first start, a recovery
-and a fallback are the same thing: serve eagerly, then climb to the best mode that is left.
+and a fallback are the same thing: serve eagerly, then climb to the best mode that is left. The one shortcut is the mode
+native, which starts sooner than eager does. It is tried in eager's place for as long as nothing speaks against it.
 """
 
 import dataclasses
@@ -15,10 +16,11 @@ from typing import Protocol
 from safeserve.core.errors import Failure, Kind, RequestError
 from safeserve.core.jobs import Job, Result
 from safeserve.core.log import log
-from safeserve.core.modes import EAGER
+from safeserve.core.modes import EAGER, NATIVE
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import catalogue, remedies
 from safeserve.ipc.messages import (
+    NOTHING_STORED,
     Built,
     Cancel,
     EngineMessage,
@@ -49,7 +51,7 @@ class Engines(Protocol):
 
 
 class Role(Enum):
-    STARTING = auto()  # eager, and needed before anything can be answered
+    STARTING = auto()  # eager or native, and needed before anything can be answered
     TRIAL = auto()  # building or probing a better mode
     SERVING = auto()
     RETIRING = auto()  # finishing its requests after a switch
@@ -83,6 +85,7 @@ class Policy:
         answer: Callable[[int, Outcome], None],
         now: float,
         remember: bool = True,
+        first_mode: str = EAGER,
     ) -> None:
         self._settings = settings
         self._processes = engines
@@ -94,6 +97,7 @@ class Policy:
         self._crashed_precisions: dict[str, Failure] = {}
         self._deaths: list[float] = []
         self._failed_starts = 0
+        self._start_mode = first_mode  # of the next engine that has to serve at once
         self._start_at = self._climb_at = self._began = self._lost_at = now
         self._first_start: float | None = None  # seconds
         self._slowest_step = 0.0
@@ -180,7 +184,8 @@ class Policy:
 
     def _limits(self, role: Role) -> liveness.Limits:
         if role is Role.STARTING:
-            return liveness.for_start(self._settings, self._first_start)
+            never_had_torch = bool(self.startup_report and self.startup_report.without_torch)
+            return liveness.for_start(self._settings, self._first_start, never_had_torch and self._start_mode == EAGER)
         if role is Role.TRIAL:
             return liveness.for_trial(self._settings)
         return liveness.for_step(self._settings, self._slowest_step)
@@ -205,12 +210,11 @@ class Policy:
         report, speedup = ready.startup_report, ready.speedup
         engine.watch.delivered(now, owes_more=False)
         self._slowest_step = max(self._slowest_step, ready.slowest_step)
-        if self.ladder is None:
-            self.startup_report, self._first_start = report, now - self._began
-            for warning in report.warnings:
-                log.warning("%s", warning)
-            self.ladder = CachedLadder(report, self._settings.compile, self._remember)
-        if engine.role is Role.TRIAL:
+        if self.ladder is None or (
+            self.startup_report and self.startup_report.without_torch and engine.plan.needs_torch
+        ):
+            self._adopt(report, now - (self._lost_at if self.ladder else self._began))
+        if engine.plan.mode != EAGER and self.ladder:
             self.ladder.plan_passed(engine.plan, speedup)
         if serving := self.engine(Role.SERVING):
             serving.role = Role.RETIRING
@@ -218,6 +222,13 @@ class Policy:
         self._failed_starts, self.speed = 0, None
         gain = f", {speedup:.2f} times as fast as eager" if speedup else ""
         log.info("%s passed its probe on %s in %s%s", engine.plan.mode, report.device, report.info.precision, gain)
+
+    def _adopt(self, report: StartupReport, start_seconds: float) -> None:
+        said = self.startup_report.warnings if self.startup_report else []
+        for warning in (each for each in report.warnings if each not in said):
+            log.warning("%s", warning)
+        self.startup_report, self._first_start = report, start_seconds
+        self.ladder = CachedLadder(report, self._settings.compile, self._remember)
 
     def _stop(self, engine: Engine, hung: bool = False) -> None:
         del self._engines[engine.number]
@@ -231,6 +242,10 @@ class Policy:
         elif engine.precision:
             log.warning("%s ended the engine, and the model is loaded again without it: %s", engine.precision, failure)
             self._crashed_precisions[engine.precision] = failure
+        elif engine.role is Role.STARTING and mode == NATIVE:
+            if failure != NOTHING_STORED:
+                log.warning("native did not start, so an eager engine does: %s", failure)
+            self._start_mode = EAGER
         elif engine.role is Role.STARTING:
             # A model that has never loaded will not load next time either, unless its process was killed.
             if self._failed_starts >= len(_START_DELAYS) or not (self.startup_report or failure.outside):
@@ -244,6 +259,10 @@ class Policy:
             log.error("the %s engine was lost with %d open requests, which are replayed: %s", mode, len(held), failure)
             if held and mode != EAGER and not failure.outside:
                 self._suspicions.append(_Suspicion(mode, failure, set(held)))
+            # A request that has seen a death before has to meet an eager engine, which can tell whose fault it is.
+            blameless = mode == NATIVE and failure.outside and not self.ledger.replaying
+            if engine.role is Role.SERVING or not blameless:
+                self._start_mode = NATIVE if blameless else EAGER
             self.ledger.take_back(engine.number, mode == EAGER, failure.cause, now)
             self.restarts += 1
             if engine.role is Role.SERVING:
@@ -283,7 +302,7 @@ class Policy:
         if serving is None:
             if not climbing_alone and not self.engine(Role.STARTING) and now >= self._start_at:
                 plan = Plan(
-                    EAGER,
+                    self._start_mode,
                     self.startup_report,
                     remember=self._remember,
                     crashed_precisions=dict(self._crashed_precisions),

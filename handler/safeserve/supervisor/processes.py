@@ -32,6 +32,7 @@ _DEFAULTS = {
 }
 _EXIT_CODE_WAIT = 0.3
 _RESPAWN_WAIT = 5.0
+_IDLE_WAIT = 1.0  # for a fork server to reap its last engine
 
 
 class Usage(NamedTuple):
@@ -45,12 +46,14 @@ class _ForkServer:
     process: subprocess.Popen[bytes]
     channel: Channel
     lifeline: Lifeline
+    needed_at: float
 
 
 @dataclass
 class _Engine:
     channel: Channel
     lifeline: Lifeline
+    with_torch: bool
     pid: int | None = None
     code: int | None = None
     closed_at: float | None = None
@@ -59,20 +62,20 @@ class _Engine:
 class Processes:
     def __init__(self, model: ModelSpec) -> None:
         self._model = model
-        self._fork_server: _ForkServer | None = None
+        self._fork_servers: dict[bool, _ForkServer] = {}  # by whether it has torch
         self._spawned_at = 0.0
         self._engines: dict[int, _Engine] = {}
 
     def start(self, number: int, plan: Plan) -> None:
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
-        engine = self._engines[number] = _Engine(Channel(ours), Lifeline())
+        engine = self._engines[number] = _Engine(Channel(ours), Lifeline(), plan.needs_torch)
         # If the order cannot be placed, the engine's socket reads as closed, and that is reported as a death.
         with theirs, contextlib.suppress(OSError):
-            if self._fork_server and self._fork_server.process.poll() is not None:
-                self._end_fork_server()
-            control = (self._fork_server or self._spawn()).channel.socket
-            socket.send_fds(control, [FORK_ORDER.pack(number)], [theirs.fileno(), engine.lifeline.end])
+            if (server := self._fork_servers.get(engine.with_torch)) is None or server.process.poll() is not None:
+                self._end_fork_server(engine.with_torch)
+                server = self._spawn(engine.with_torch)
+            socket.send_fds(server.channel.socket, [FORK_ORDER.pack(number)], [theirs.fileno(), engine.lifeline.end])
         engine.channel.send(Start(self._model, plan))
 
     def send(self, number: int, message: Work | Cancel) -> None:
@@ -83,12 +86,13 @@ class Processes:
         engine.channel.socket.close()
         engine.lifeline.cut()
         if hung and engine.pid is None:  # It was never forked, so the fork server is what hangs.
-            self._end_fork_server()
+            self._end_fork_server(engine.with_torch)
 
     def close(self) -> None:
         for number in list(self._engines):
             self.stop(number)
-        self._end_fork_server()
+        for with_torch in list(self._fork_servers):
+            self._end_fork_server(with_torch)
 
     def pid(self, number: int) -> int | None:
         return self._engines[number].pid
@@ -97,7 +101,8 @@ class Processes:
         """The engine's, with its compilers. Until it is forked, the fork server's imports are its progress."""
         if pid := self._engines[number].pid:
             return _usage(pid, with_children=True)
-        return _usage(self._fork_server.process.pid, with_children=False) if self._fork_server else Usage()
+        server = self._fork_servers.get(self._engines[number].with_torch)
+        return _usage(server.process.pid, with_children=False) if server else Usage()
 
     @property
     def backlog(self) -> bool:
@@ -107,14 +112,15 @@ class Processes:
         """Ready when `events` has something to do."""
         poller = select.poll()
         channels = [engine.channel for engine in self._engines.values() if engine.closed_at is None]
-        for channel in channels + ([self._fork_server.channel] if self._fork_server else []):
+        for channel in channels + [server.channel for server in self._fork_servers.values()]:
             poller.register(channel.socket, select.POLLIN | (select.POLLOUT if channel.backlog else 0))
         return poller
 
     def events(self) -> Iterator[tuple[int, EngineMessage]]:
         """Each engine's messages, and last an Exited. Never waits."""
         now = time.monotonic()
-        self._hear_fork_server(now)
+        for with_torch in (False, True):
+            self._tend_fork_server(with_torch, now)
         for number, engine in list(self._engines.items()):
             if number in self._engines and engine.closed_at is None:
                 engine.channel.flush()
@@ -135,28 +141,35 @@ class Processes:
             if engine.code is not None or now - engine.closed_at > _EXIT_CODE_WAIT:
                 yield number, Exited(number, engine.code)
 
-    def _hear_fork_server(self, now: float) -> None:
-        if self._fork_server is None:
-            if self._engines and now - self._spawned_at > _RESPAWN_WAIT:
+    def _tend_fork_server(self, with_torch: bool, now: float) -> None:
+        """It stays for as long as it has engines, or is the only one. So torch's memory is freed once native serves."""
+        own = [engine for engine in self._engines.values() if engine.with_torch == with_torch]
+        if (server := self._fork_servers.get(with_torch)) is None:
+            if own and now - self._spawned_at > _RESPAWN_WAIT:
                 with contextlib.suppress(OSError):
-                    self._spawn()
+                    self._spawn(with_torch)
+            return
+        if own or not self._engines:
+            server.needed_at = now
+        elif now - server.needed_at > _IDLE_WAIT:
+            self._end_fork_server(with_torch)
             return
         try:
-            for exited in self._fork_server.channel.receive():
+            for exited in server.channel.receive():
                 if exited.engine in self._engines:
                     self._engines[exited.engine].code = exited.code
         except EOFError:
-            code = self._end_fork_server()
-            for engine in self._engines.values():
+            code = self._end_fork_server(with_torch)
+            for engine in own:
                 if engine.pid is None:  # It died with the fork server, perhaps of an import that crashed.
                     engine.code = code
 
-    def _spawn(self) -> _ForkServer:
+    def _spawn(self, with_torch: bool) -> _ForkServer:
         self._spawned_at = time.monotonic()
         ours, theirs = socket.socketpair()
         lifeline = Lifeline()
         command = [sys.executable, "-c", _BOOT.format(root=str(Path(__file__).parents[2]))]
-        command += [str(theirs.fileno()), str(lifeline.end)]
+        command += [str(theirs.fileno()), str(lifeline.end), "torch" if with_torch else "native"]
         with theirs:
             process = subprocess.Popen(
                 command + ([str(self._model.folder)] if self._model.settings.preload else []),
@@ -165,11 +178,11 @@ class Processes:
                 pass_fds=(theirs.fileno(), lifeline.end),
                 env=_DEFAULTS | dict(os.environ),
             )
-        self._fork_server = _ForkServer(process, Channel(ours), lifeline)
-        return self._fork_server
+        server = self._fork_servers[with_torch] = _ForkServer(process, Channel(ours), lifeline, self._spawned_at)
+        return server
 
-    def _end_fork_server(self) -> int | None:
-        fork_server, self._fork_server = self._fork_server, None
+    def _end_fork_server(self, with_torch: bool) -> int | None:
+        fork_server = self._fork_servers.pop(with_torch, None)
         if fork_server is None:
             return None
         fork_server.channel.socket.close()

@@ -11,8 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 from safeserve import __version__
+from safeserve.core import modes
 from safeserve.core.errors import Failure, FatalError, Kind, RequestError
 from safeserve.core.jobs import GeneratedToken, Job
+from safeserve.core.layouts import PACKED
 from safeserve.diagnostics.catalogue import describe
 from safeserve.ipc.messages import ModelInfo, ModelSpec, StartupReport
 from safeserve.supervisor.ledger import Outcome
@@ -37,7 +39,10 @@ class Supervisor:
         self._closed = False
         self._wake, self._waker = socket.socketpair()
         self._processes = Processes(model)
-        self._policy = Policy(model.settings, self._processes, self._outcomes.__setitem__, time.monotonic(), remember)
+        settings, answer = model.settings, self._outcomes.__setitem__
+        on_top = modes.ladder("cpu", settings.compile, served_encoder=True)[0]
+        first_mode = modes.NATIVE if on_top == modes.NATIVE and settings.device != "cuda" else modes.EAGER
+        self._policy = Policy(settings, self._processes, answer, time.monotonic(), remember, first_mode)
         self._thread = threading.Thread(target=self._run, name="safeserve-supervisor", daemon=True)
         self._thread.start()
 
@@ -120,6 +125,7 @@ class Supervisor:
                     name: getattr(info, name, None)
                     for name in ("task", "precision", "layout", "layout_reason", "max_tokens", "labels", "dimensions")
                 },
+                **({"layout": PACKED} if serving and serving.plan.mode == modes.NATIVE else {}),
                 **{name: getattr(report, name, None) for name in ("device", "threads")},
                 "tasks": [info.task, *info.also] if info else [],
                 "precisions": list(map(dataclasses.asdict, info.precisions)) if info else [],

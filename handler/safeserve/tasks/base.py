@@ -90,10 +90,6 @@ def softmax(logits: NDArray[Any], axis: int = -1) -> NDArray[Any]:
     return shifted / shifted.sum(axis=axis, keepdims=True)
 
 
-def sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
-    return np.exp(-np.logaddexp(0, -logits))
-
-
 def round_score(score: Any) -> float:
     """Seven digits are all that float32 holds."""
     return float(f"{score:.7g}")

@@ -12,10 +12,10 @@ from safeserve.core.errors import FatalError, Kind, RequestError
 from safeserve.core.jobs import LabelScores, Text, expect, expect_all
 from safeserve.core.options import ClassifyOptions, EncoderOptions, RankOptions, ZeroShotOptions
 from safeserve.core.settings import Settings
-from safeserve.encoders.heads import SequenceEncoder
-from safeserve.encoders.library import LibraryEncoder
+from safeserve.encoders.activations import sigmoid
+from safeserve.encoders.base import Encoder
 from safeserve.tasks import scores
-from safeserve.tasks.base import TRIAL, Task, TokenizedInput, find_prompt, in_one_window, sigmoid, softmax
+from safeserve.tasks.base import TRIAL, Task, TokenizedInput, find_prompt, in_one_window, softmax
 from safeserve.tasks.ranking import Ranker
 from safeserve.tasks.zero_shot import ZeroShot
 
@@ -24,13 +24,12 @@ class SequenceClassification(Task[TokenizedInput[EncoderOptions]]):
     pairs = True
     trial = ((TRIAL, "It is."), ClassifyOptions())
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        self.encoder = (LibraryEncoder if checkpoint.handover else SequenceEncoder)(checkpoint, settings)
-        self._sentence = checkpoint.sentence
-        config, count = self.encoder.model.config, self.encoder.size
-        names = config.id2label if config and len(config.id2label) == count else {}
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, encoder: Encoder) -> None:
+        self.encoder, self._sentence = encoder, checkpoint.sentence
+        count, names = encoder.size, {int(row): name for row, name in (encoder.config.get("id2label") or {}).items()}
+        names = names if len(names) == count else {}
         self.labels = checkpoint.labels or [names.get(row, f"LABEL_{row}") for row in range(count)]
-        problem = getattr(config, "problem_type", None)
+        problem = encoder.config.get("problem_type")
         if problem == "regression":
             self._function = "none"
         elif problem == "multi_label_classification" or count == 1:

@@ -13,27 +13,16 @@ from safeserve.core.jobs import Embedding, Text, expect, expect_all
 from safeserve.core.options import EmbedOptions, EncoderOptions
 from safeserve.core.settings import Settings
 from safeserve.encoders.base import Encoder
-from safeserve.encoders.library import LibraryEncoder
-from safeserve.encoders.splade import SpladeEncoder
-from safeserve.encoders.states import StatesEncoder
-from safeserve.encoders.static import StaticEncoder
+from safeserve.encoders.stages import normalized
 from safeserve.tasks.base import TRIAL, Task, TokenizedInput, find_prompt, in_one_window
-
-
-def load_encoder(checkpoint: Checkpoint, settings: Settings) -> Encoder:
-    if checkpoint.handover:
-        return LibraryEncoder(checkpoint, settings)
-    if checkpoint.sentence and checkpoint.sentence.static:
-        return StaticEncoder(checkpoint.sentence, settings)
-    return SpladeEncoder(checkpoint, settings) if checkpoint.sparse else StatesEncoder(checkpoint, settings)
 
 
 class Embedder(Task[TokenizedInput[EmbedOptions]]):
     also = (task_names.SIMILARITY,)
     trial = (TRIAL, EmbedOptions())
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        self.encoder = load_encoder(checkpoint, settings)
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, encoder: Encoder) -> None:
+        self.encoder = encoder
         self.dimensions = self.encoder.size
         self._sentence, self._sparse = checkpoint.sentence, checkpoint.sparse
 
@@ -62,10 +51,6 @@ class Embedder(Task[TokenizedInput[EmbedOptions]]):
             vector = normalized(vector)
         similarity = sentence.similarity if sentence else "cosine"
         return Embedding(vector, tokenized.truncated, tokenized.tokens, similarity, indices)
-
-
-def normalized(vectors: NDArray[Any]) -> NDArray[Any]:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
 def _active(vector: NDArray[Any], most: int | None) -> NDArray[Any]:

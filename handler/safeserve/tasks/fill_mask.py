@@ -18,6 +18,7 @@ from safeserve.core.jobs import (
 )
 from safeserve.core.options import EncoderOptions, FillMaskOptions
 from safeserve.core.settings import Settings
+from safeserve.encoders.base import Encoder
 from safeserve.models import windows
 from safeserve.models.tokenizer import too_long
 from safeserve.tasks.base import TokenizedInput, round_score, softmax
@@ -35,8 +36,8 @@ class _Masked(TokenizedInput[FillMaskOptions]):
 class FillMask(PerTokenTask[_Masked]):
     trial = ("The model is [MASK].", FillMaskOptions())
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        super().__init__(checkpoint, settings)
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, encoder: Encoder) -> None:
+        super().__init__(checkpoint, settings, encoder)
         # They are the same for all of a request's texts.
         self._targets = functools.lru_cache(maxsize=8)(self._find_targets)
         if self.tokenizer.stock.mask_token_id is None:

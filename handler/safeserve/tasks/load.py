@@ -6,15 +6,17 @@ from typing import Any
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import task_names
 from safeserve.core.settings import Settings
+from safeserve.encoders.base import Encoder
 from safeserve.tasks.base import Task
 from safeserve.tasks.classification import SequenceClassification
 from safeserve.tasks.embedding import Embedder
 from safeserve.tasks.fill_mask import FillMask
 from safeserve.tasks.question_answering import QuestionAnswering
+from safeserve.tasks.setfit.linear_head import Linear
 from safeserve.tasks.setfit.task import SetFit
 from safeserve.tasks.token_classification import TokenClassification
 
-_TASKS: dict[str, Callable[[Checkpoint, Settings], Task[Any]]] = {
+_TASKS: dict[str, Callable[[Checkpoint, Settings, Encoder], Task[Any]]] = {
     task_names.CLASSIFICATION: SequenceClassification,
     task_names.EMBEDDING: Embedder,
     task_names.TOKEN_CLASSIFICATION: TokenClassification,
@@ -23,5 +25,8 @@ _TASKS: dict[str, Callable[[Checkpoint, Settings], Task[Any]]] = {
 }
 
 
-def load_task(checkpoint: Checkpoint, settings: Settings) -> Task[Any]:
-    return (SetFit if checkpoint.head else _TASKS[checkpoint.task])(checkpoint, settings)
+def load_task(checkpoint: Checkpoint, settings: Settings, encoder: Encoder, head: Linear | None = None) -> Task[Any]:
+    """`head` is SetFit's, if its pickle has been read before."""
+    return (
+        SetFit(checkpoint, encoder, head) if checkpoint.head else _TASKS[checkpoint.task](checkpoint, settings, encoder)
+    )

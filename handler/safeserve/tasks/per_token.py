@@ -11,16 +11,14 @@ from safeserve.core.errors import FatalError, RequestError
 from safeserve.core.jobs import Prediction, Text
 from safeserve.core.options import EncoderOptions
 from safeserve.core.settings import Settings
-from safeserve.encoders.heads import TokenEncoder
+from safeserve.encoders.base import Encoder, TokenizingEncoder
 from safeserve.tasks.base import InputT, Task
 
 
 class PerTokenTask(Task[InputT]):
-    outputs: tuple[str, ...] = ("logits",)
-
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        self.encoder = encoder = TokenEncoder(checkpoint, settings, self.outputs)
-        self.tokenizer = encoder.tokenizer
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, encoder: Encoder) -> None:
+        assert isinstance(encoder, TokenizingEncoder)
+        self.encoder, self.tokenizer = encoder, encoder.tokenizer
         self.labels = checkpoint.labels or ()
         self.most_windows = settings.max_windows
         if not self.tokenizer.stock.is_fast:

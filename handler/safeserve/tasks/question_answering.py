@@ -30,7 +30,6 @@ class _Question(TokenizedInput[QuestionOptions]):
 
 
 class QuestionAnswering(PerTokenTask[_Question]):
-    outputs = ("start_logits", "end_logits")
     pairs = True
     trial = ((TRIAL, "It is."), QuestionOptions())
 

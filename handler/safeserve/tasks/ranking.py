@@ -1,17 +1,16 @@
 """A cross-encoder's relevance for a pair of texts."""
 
-import pkgutil
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from numpy.typing import NDArray
 
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core.errors import FatalError
 from safeserve.core.options import RankOptions
+from safeserve.encoders import activations
+from safeserve.encoders.activations import sigmoid
 from safeserve.encoders.base import Encoder
-from safeserve.tasks.base import round_score, sigmoid, softmax
+from safeserve.tasks.base import round_score, softmax
 
 
 class Ranker:
@@ -20,20 +19,18 @@ class Ranker:
     def __init__(self, checkpoint: Checkpoint, encoder: Encoder) -> None:
         count = encoder.size
         self.unfit = f"Ranking needs a model with one label or two, and this one has {count}." if count > 2 else None
-        self._activation = _activation(checkpoint, encoder)
+        self._activation = encoder.activation or _activation(checkpoint, encoder)
 
     def score(self, logits: NDArray[Any], options: RankOptions) -> float:
         if options.raw_scores is None:
-            logits = self._activation(torch.tensor(logits)).detach().numpy()
+            logits = self._activation(logits)
         elif not options.raw_scores:
             logits = sigmoid(logits) if logits.size == 1 else softmax(logits)
         return round_score(logits[0, -1])
 
 
-def _activation(checkpoint: Checkpoint, encoder: Encoder) -> Callable[[torch.Tensor], torch.Tensor]:
+def _activation(checkpoint: Checkpoint, encoder: Encoder) -> activations.Activation:
     """The one that sentence-transformers' CrossEncoder would apply. Each of its versions saves it in another place."""
-    if checkpoint.handover:
-        return encoder.model.activation_fn
     config = checkpoint.config
     names = [
         checkpoint.sentence.activation if checkpoint.sentence else None,
@@ -47,8 +44,7 @@ def _activation(checkpoint: Checkpoint, encoder: Encoder) -> Callable[[torch.Ten
             )
             continue
         try:
-            found = pkgutil.resolve_name(name) if checkpoint.trusted else getattr(torch.nn, name.rpartition(".")[2])
-            return found().eval()
+            return activations.named(name)
         except (ImportError, AttributeError, TypeError) as error:
             raise FatalError(f"{checkpoint.root} names the activation {name}, which cannot be made: {error}.") from None
-    return torch.nn.Sigmoid() if encoder.size == 1 else torch.nn.Identity()
+    return sigmoid if encoder.size == 1 else activations.identity

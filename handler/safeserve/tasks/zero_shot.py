@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.options import ZeroShotOptions
-from safeserve.encoders.base import Encoder
-from safeserve.encoders.network import NetworkEncoder
+from safeserve.encoders.base import Encoder, TokenizingEncoder
 from safeserve.models.tokenizer import Encoding
 from safeserve.tasks.base import TokenizedInput, round_score, softmax
 
@@ -46,7 +45,7 @@ class ZeroShot:
         inputs: list[TokenizedInput[ZeroShotOptions] | RequestError] = []
         for text in texts:
             premise = text
-            if isinstance(self._encoder, NetworkEncoder):  # once, rather than once for each label
+            if isinstance(self._encoder, TokenizingEncoder):  # once, rather than once for each label
                 tokenizer = self._encoder.tokenizer
                 premise = tokenizer.shortened(text, tokenizer.limit(options), options.side or "right")
             if len(premise) * count > _MOST_CHARACTERS:

@@ -18,7 +18,7 @@ from safeserve.core.layouts import GENERATE, POOLED
 from safeserve.core.modes import EAGER, Need
 from safeserve.core.options import SamplingParams
 from safeserve.core.tolerances import Deviation
-from safeserve.engine import heartbeat, memory, probing
+from safeserve.engine import memory, probing, watch
 from safeserve.engine.decoder.attention import CachedStepper, Stepper
 from safeserve.engine.decoder.kv_cache import KVCache
 from safeserve.engine.decoder.probe import Probe
@@ -145,7 +145,7 @@ class DecoderModel(LoadedModel):
         return torch.export.export(self._eager.stepper, (*inputs, self.state), dynamic_shapes=shapes, strict=False)
 
     def scheduler(self, mode: Mode, beat: Beat) -> Scheduler:
-        heartbeat.between_layers(self.task.model, beat)  # for generate(), and for an encoder-decoder's encoder
+        watch.between_layers(self.task.model, beat)  # for generate(), and for an encoder-decoder's encoder
         runner = dataclasses.replace(self._eager, mode=mode, beat=beat) if self._eager else None
         return Scheduler(self.task, self._setup.device, runner, beat)
 

@@ -1,10 +1,11 @@
-"""What every encoder's start shares: putting its task on the device, and describing it to the supervisor."""
+"""What the start of every encoder in torch shares."""
 
+import dataclasses
 from typing import Any
 
-from safeserve.core import task_names
-from safeserve.core.jobs import Job
+from safeserve.encoders.load import load_encoder
 from safeserve.engine import memory
+from safeserve.engine.encoder import info
 from safeserve.engine.interface import Setup
 from safeserve.ipc.messages import ModelInfo
 from safeserve.tasks.base import Task
@@ -12,24 +13,12 @@ from safeserve.tasks.load import load_task
 
 
 def load_onto_device(setup: Setup) -> Task[Any]:
-    task = load_task(setup.checkpoint, setup.settings)
+    task = load_task(setup.checkpoint, setup.settings, load_encoder(setup.checkpoint, setup.settings))
     task.encoder.model.to(setup.device.target)
     memory.detach_from_files(task.encoder.model)
     return task
 
 
 def describe(task: Task[Any], setup: Setup, precision: str, layout: str) -> ModelInfo:
-    name = setup.checkpoint.task if setup.settings.task == "auto" else setup.settings.task
-    return ModelInfo(
-        task=name,
-        also=[each for each in (task_names.kind(name), *task.also) if each != name],
-        precision=precision,
-        layout=layout,
-        max_tokens=task.encoder.max_tokens,
-        labels=list(task.labels),
-        dimensions=task.dimensions,
-        sparse=setup.checkpoint.sparse,
-        trial=Job([task.trial[0]], [task.trial[1]]),
-        warnings=list(task.encoder.warnings),
-        memory=sum(tensor.numel() * tensor.element_size() for tensor in task.encoder.model.parameters()),
-    )
+    weights = sum(tensor.numel() * tensor.element_size() for tensor in task.encoder.model.parameters())
+    return dataclasses.replace(info.describe(task, setup.checkpoint, setup.settings, precision, layout), memory=weights)

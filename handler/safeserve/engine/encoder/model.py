@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from safeserve.checkpoint import bounds
-from safeserve.core import modes
+from safeserve.core import machine, modes
 from safeserve.core.errors import Failure
 from safeserve.core.layouts import ENCODER_LAYOUTS, SINGLE
 from safeserve.core.modes import Need
@@ -17,11 +17,12 @@ from safeserve.core.options import EncoderOptions
 from safeserve.core.tolerances import FLOAT32, SIXTEEN_BITS, Deviation
 from safeserve.diagnostics import catalogue, remedies
 from safeserve.encoders.network import NetworkEncoder
-from safeserve.engine import heartbeat, probing
+from safeserve.engine import probing, watch
 from safeserve.engine.encoder import loading
 from safeserve.engine.encoder.packing import NARROWEST, Packer
 from safeserve.engine.encoder.probe import Probe
 from safeserve.engine.encoder.runner import Runner
+from safeserve.engine.encoder.samples import LONGEST_PROBED
 from safeserve.engine.encoder.scheduler import Scheduler
 from safeserve.engine.heartbeat import Beat
 from safeserve.engine.interface import LoadedModel, Setup
@@ -32,7 +33,6 @@ from safeserve.ipc.messages import ModelInfo, PrecisionTrial
 from safeserve.models.tokenizer import Encoding
 
 _CACHED_TOKENS = 256  # for each thread: a layer's tensors then stay near the core
-_LONGEST_PROBED = 512  # Probing a long-context model's longest text would take minutes, so a longer text runs alone.
 _SWITCHES_ATTENTION = Failure(
     "this model is not compiled, because it swaps its attention layers with the length of the text",
     "This needs no action.",
@@ -47,7 +47,7 @@ class EncoderModel(LoadedModel):
         self._layout = SINGLE
         self._config = self._encoder.model.config.to_dict()
         self._longest = min(
-            _LONGEST_PROBED, self._encoder.max_tokens, bounds.changes_after(self._config) or _LONGEST_PROBED
+            LONGEST_PROBED, self._encoder.max_tokens, bounds.changes_after(self._config) or LONGEST_PROBED
         )
         self.state = []
 
@@ -67,7 +67,7 @@ class EncoderModel(LoadedModel):
             warnings.append(f"{chosen} {rounding}, which is more than precision=auto would accept.")
         self.network = self._encoder.network(self._layout)
         self.info = dataclasses.replace(
-            loading.describe(self._task, self._setup, chosen, self._layout),
+            loading.describe(self.task, self._setup, chosen, self._layout),
             precisions=trials,
             warnings=warnings,
             memory=weights,
@@ -85,6 +85,11 @@ class EncoderModel(LoadedModel):
             self._probe = Probe(self._eager(), self._packer().widths())
         else:
             self._probe = Probe(self._eager(), [self._longest])
+        self.adopt(info)
+
+    def adopt(self, info: ModelInfo) -> None:
+        """Converts the model to what the first engine settled on."""
+        self.info, self._layout = info, info.layout
         self._convert(info.precision)
         self.network = self._encoder.network(self._layout)
 
@@ -101,7 +106,7 @@ class EncoderModel(LoadedModel):
     def export(self) -> Any:
         texts, eager = self._probe.typical(), self._eager()
         packer = eager.packer
-        grid = eager.lay_out(texts, next(packer.arrange([len(text.ids) for text in texts]))).grid
+        grid = eager.grid(eager.lay_out(texts, next(packer.arrange([len(text.ids) for text in texts]))))
         rows = torch.export.Dim("rows", min=1, max=max(2, packer.most_rows(2)))
         width = torch.export.Dim("width", min=2 if packer.layout == SINGLE else NARROWEST, max=packer.max_tokens)
         module = self._encoder.network(self._layout)
@@ -116,7 +121,7 @@ class EncoderModel(LoadedModel):
     def scheduler(self, mode: Mode, beat: Beat) -> Scheduler:
         runner = dataclasses.replace(self.runner(mode), beat=beat)
         if not mode.compiled:
-            heartbeat.between_layers(self._encoder.model, beat)
+            watch.between_layers(self._encoder.model, beat)
         # With int8 the export may still call into the model's layers.
         if mode.exported and self.info.precision != "int8" and self._encoder.max_tokens <= self._longest:
             del self._encoder.model
@@ -127,7 +132,7 @@ class EncoderModel(LoadedModel):
         if mode.exported and self._skips_masked:
             budget = self._setup.settings.batch_tokens or min(packer.budget, _CACHED_TOKENS * torch.get_num_threads())
             packer = dataclasses.replace(packer, budget=budget, row_width=_CACHED_TOKENS)
-        return Runner(self._task, self._encoder, self._setup.device, packer, mode)
+        return Runner(self.task, self._encoder, self._setup.device, packer, mode)
 
     def lower(self, precision: str) -> Deviation:
         self._convert(precision)
@@ -142,9 +147,9 @@ class EncoderModel(LoadedModel):
         self._load()
 
     def _load(self) -> None:
-        self._task = loading.load_onto_device(self._setup)
-        assert isinstance(self._task.encoder, NetworkEncoder)
-        self._encoder = self._task.encoder
+        self.task = loading.load_onto_device(self._setup)
+        assert isinstance(self.task.encoder, NetworkEncoder)
+        self._encoder = self.task.encoder
 
     def _convert(self, precision: str) -> None:
         """In place, so the probe's float32 references have to be taken first. Integers leave the head alone."""
@@ -187,13 +192,14 @@ class EncoderModel(LoadedModel):
     def _automatic_precisions(self, suits_kernels: bool) -> list[str]:
         device = self._setup.device
         # A tiny model gains nothing on a CPU, so noise would choose, and differently at each start.
-        if not self._task.smooth or (device.name == "cpu" and quantize.is_tiny(self._encoder.model)):
+        if not self.task.smooth or (device.name == "cpu" and quantize.is_tiny(self._encoder.model)):
             return []
-        native = device.lower_precisions()
+        # A user who names the mode native wants a precision that it has.
+        floats = [] if self._setup.settings.compile[:1] == (modes.NATIVE,) else device.lower_precisions()
         if not suits_kernels:
-            return native
+            return floats
         # Without matrix units the two are equally fast, and int16 is the more exact.
-        return [*native, "int16"] if device.has_matrix_units else ["int16", *native]
+        return [*floats, "int16"] if machine.has_matrix_units() else ["int16", *floats]
 
     def _choose_layout(self, warnings: list[str]) -> Deviation:
         """The densest layout that gives the stock model's numbers. Adds to `warnings`."""

@@ -4,29 +4,25 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from safeserve.core.errors import FatalError, RequestError
+from safeserve.core.jobs import Text
 from safeserve.core.layouts import SINGLE
 from safeserve.core.options import EncoderOptions
 from safeserve.core.tolerances import NO_DEVIATION, Deviation
+from safeserve.encoders.network import NetworkEncoder
 from safeserve.engine import probing
 from safeserve.engine.encoder.packing import Arrangement
 from safeserve.engine.encoder.runner import Runner
+from safeserve.engine.encoder.samples import SHORT, Sample, compare, described, usual_length
 from safeserve.models.tokenizer import Encoding
 from safeserve.tasks.base import Task
 
-_SHORT = (5, 9, 12, 13, 17, 24, 33)
 _WIDEST = 8192  # Of a vector for each token that is larger, as a vocabulary is, only two are kept.
-
-
-class Sample(NamedTuple):
-    tokens: Encoding
-    vectors: NDArray[Any]
 
 
 class Probe:
@@ -35,14 +31,13 @@ class Probe:
     def __init__(self, runner: Runner, lengths: list[int], rounds: int = probing.ROUNDS) -> None:
         self._rounds = rounds
         self.slowest_step = 0.0
-        lengths = sorted({min(length, runner.packer.max_tokens) for length in (0, *_SHORT, *lengths)})
+        lengths = sorted({min(length, runner.packer.max_tokens) for length in (0, *SHORT, *lengths)})
         self._samples = {
-            length: [_sample(runner, length, seed) for seed in range(rounds if length <= 512 else 1)]
+            length: [take_sample(runner.task, length, seed) for seed in range(rounds if length <= 512 else 1)]
             for length in lengths
         }
-        self._short = [length for length in lengths if length <= _SHORT[-1]]
-        norms = (np.linalg.norm(each[0].vectors, axis=1).mean() for each in self._samples.values())
-        self._scale = max(float(np.mean(list(norms))), 1e-6)
+        self._short = [length for length in lengths if length <= SHORT[-1]]
+        self._scale = usual_length(each[0] for each in self._samples.values())
 
     def _take(self, lengths: list[int], turn: int) -> list[Sample]:
         groups = (self._samples[length] for length in lengths)
@@ -80,33 +75,17 @@ class Probe:
             for turn in range(self._rounds if arrangement or sum(lengths) <= 512 else 1):
                 samples = self._take(lengths, turn)
                 tokens = [sample.tokens for sample in samples]
-                where = f"{probing.counted(len(tokens), 'text')} of up to {max(len(t.ids) for t in tokens)} tokens"
                 work = (
                     functools.partial(runner.run, tokens, arrangement)
                     if arrangement
                     else functools.partial(runner, tokens)
                 )
                 started = time.perf_counter()
-                vectors = probing.run_compiled(runner.mode, where, work)
+                vectors = probing.run_compiled(runner.mode, described(samples), work)
                 self.slowest_step = max(self.slowest_step, time.perf_counter() - started)
-                error = self._compare(runner.task, vectors, samples)
-                if allowed and not error.within(allowed):
-                    how = f"the output differs from the stock model's by {error.vectors:.2%}"
-                    raise probing.wrong_numbers(where, f"{how}, and the scores by {error.scores:.2g}")
+                error = compare(runner.task, vectors, samples, self._scale, allowed)
                 worst = Deviation(max(worst.vectors, error.vectors), max(worst.scores, error.scores))
         return worst
-
-    def _compare(self, task: Task[Any], found: list[NDArray[Any]], samples: list[Sample]) -> Deviation:
-        """With scores close, a label can differ only on a near-tie."""
-        distance = scores = 0.0
-        for vectors, (_, expected) in zip(found, samples, strict=True):
-            if vectors.shape != expected.shape:
-                raise ValueError(f"the output has the shape {vectors.shape}, and the stock model's {expected.shape}")
-            distance = max(distance, float(np.linalg.norm(vectors - expected, axis=1).max()) / self._scale)
-            got, wanted = task.probabilities(vectors), task.probabilities(expected)
-            if got is not None and wanted is not None:
-                scores = max(scores, float((np.abs(got - wanted) / np.maximum(np.abs(wanted), 1)).max()))
-        return Deviation(distance, scores)
 
     def timed_calls(self, runner: Runner) -> list[Callable[[], object]]:
         texts = self.typical()
@@ -114,21 +93,32 @@ class Probe:
         return [functools.partial(runner, [texts[len(texts) // 2]]), functools.partial(runner, batch)]
 
 
-def _sample(runner: Runner, length: int, seed: int) -> Sample:
-    task, encoder = runner.task, runner.encoder
-    text, limit = probing.text(length + 1, length * probing.ROUNDS + seed), max(length, encoder.tokenizer.min_tokens)
-    paired = task.pairs and length % 2 and length > _SHORT[0]  # so that the second token type is proven too
-    [tokens] = encoder.tokenizer([(probing.text(2, seed), text) if paired else text], EncoderOptions(max_tokens=limit))
+def take_sample(task: Task[Any], length: int, seed: int) -> Sample:
+    """Of a made-up text with this many tokens."""
+    assert isinstance(task.encoder, NetworkEncoder)
+    text, limit = (
+        probing.text(length + 1, length * probing.ROUNDS + seed),
+        max(length, task.encoder.tokenizer.min_tokens),
+    )
+    paired = task.pairs and length % 2 and length > SHORT[0]  # so that the second token type is proven too
+    given: Text = (probing.text(2, seed), text) if paired else text
+    [tokens] = task.encoder.tokenizer([given], EncoderOptions(max_tokens=limit))
     if isinstance(tokens, RequestError):
         raise FatalError(f"The tokenizer does not fit the model: an ordinary text {tokens.message}")
+    return stock_sample(task.encoder, given, tokens)
+
+
+def stock_sample(encoder: NetworkEncoder, text: Text, tokens: Encoding) -> Sample:
     types = (tokens.types or [0] * len(tokens.ids)) if encoder.takes_types else None
     inputs = {"input_ids": tokens.ids, "attention_mask": [1] * len(tokens.ids), "token_type_ids": types}
+    device = next(encoder.model.parameters()).device
     with torch.no_grad():
-        tensors = {name: torch.tensor([row], device=runner.device.target) for name, row in inputs.items() if row}
-        vectors = encoder.stock_vectors(tensors)
+        vectors = encoder.stock_vectors(
+            {name: torch.tensor([row], device=device) for name, row in inputs.items() if row}
+        )
     if encoder.per_token and vectors.shape[1] > _WIDEST:
         picks = sorted({len(vectors) // 2, len(vectors) - 1})
         tokens, vectors = tokens._replace(picks=picks), vectors[picks]
-    if not vectors.isfinite().all():
+    if not np.isfinite(vectors).all():
         raise FatalError("The model's output is not finite for an ordinary text. Its weights probably hold NaN.")
-    return Sample(tokens, vectors.float().cpu().numpy())
+    return Sample(text, tokens, vectors)

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from safeserve.core.layouts import PADDED, SINGLE
-from safeserve.encoders.network import IDS, POSITIONS, SEGMENTS, TYPES, Batch, NetworkEncoder
+from safeserve.encoders.batch import Batch, lay_out
+from safeserve.encoders.network import NetworkEncoder
 from safeserve.engine.device import Device
 from safeserve.engine.encoder.packing import Arrangement, Packer, Shape
 from safeserve.engine.heartbeat import Beat
@@ -51,7 +51,8 @@ class Runner:
     def run(self, texts: list[Encoding], arrangement: Arrangement) -> list[NDArray[Any]]:
         """One forward pass. Each text gets [1, size] or [picks, size], in the arrangement's order."""
         batch = self.lay_out(texts, arrangement)
-        return self._by_text(self.encoder.vectors(self.mode(batch.grid), batch, self.packer.layout), batch)
+        vectors = self.encoder.vectors(self.mode(self.grid(batch)), batch, self.packer.layout)
+        return batch.by_text(vectors, self.encoder.per_token)
 
     @torch.no_grad()
     def _run_alone(self, text: Encoding) -> NDArray[Any]:
@@ -59,48 +60,12 @@ class Runner:
         layout = SINGLE if self.packer.layout == SINGLE else PADDED
         batch = self.lay_out([text], Arrangement([[0]], Shape(1, len(text.ids))))
         with Watch(self.beat):
-            vectors = self.encoder.vectors(self.encoder.network(layout)(batch.grid), batch, layout)
-        return self._by_text(vectors, batch)[0]
-
-    def _by_text(self, vectors: torch.Tensor, batch: Batch) -> list[NDArray[Any]]:
-        # Copying waits for the device, so its errors surface here, and frees a buffer that the next pass reuses.
-        result = vectors.to("cpu", torch.float32, copy=True).numpy()
-        if not np.isfinite(result).all():
-            raise FloatingPointError("the model's output is not finite")
-        if self.encoder.per_token:
-            return np.split(result, np.cumsum(batch.counts.tolist()[:-1], dtype=int))
-        return list(result[:, None])
+            vectors = self.encoder.vectors(self.encoder.network(layout)(self.grid(batch)), batch, layout)
+        return batch.by_text(vectors, self.encoder.per_token)[0]
 
     def lay_out(self, texts: list[Encoding], arrangement: Arrangement) -> Batch:
-        bounds, (rows, width) = self.encoder.tokenizer.bounds, arrangement.shape
-        grid = np.zeros((4, rows * width), dtype=np.int64)
-        grid[IDS], grid[POSITIONS] = bounds.pad_id, bounds.first_position
-        steps, starts, picks = np.arange(width), [], []
-        for row, members in enumerate(arrangement.rows):
-            start = row * width
-            for text in (texts[index] for index in members):
-                length = len(text.ids)
-                starts.append(start)
-                picks.append(start + (steps[:length] if text.picks is None else steps[list(text.picks)]))
-                cells = grid[:, start : start + length]
-                cells[IDS] = text.ids
-                cells[POSITIONS] += steps[:length]
-                if bounds.first_position and bounds.first_position - 1 in text.ids:
-                    cells[POSITIONS] = _positions_around_padding(cells[IDS], bounds.first_position - 1)
-                cells[SEGMENTS] = len(starts)
-                if text.types:
-                    cells[TYPES] = text.types
-                start += length
-        arrays = (
-            grid.reshape(4, rows, width),
-            np.array(starts),
-            np.array(list(map(len, picks))),
-            np.concatenate(picks),
-        )
-        return Batch(*(torch.from_numpy(array).to(self.device.target) for array in arrays))
+        members = [[texts[index] for index in row] for row in arrangement.rows]
+        return lay_out(members, *arrangement.shape, self.encoder.tokenizer.bounds)
 
-
-def _positions_around_padding(ids: NDArray[Any], pad_id: int) -> NDArray[Any]:
-    """RoBERTa and its kin do not count a padding token, even one that a caller has typed."""
-    counted = ids != pad_id
-    return pad_id + np.cumsum(counted) * counted
+    def grid(self, batch: Batch) -> torch.Tensor:
+        return torch.from_numpy(batch.grid).to(self.device.target)

@@ -12,7 +12,6 @@ from safeserve.core.jobs import Chat, Embedding, Job, LabelScores, Prediction, R
 from safeserve.core.options import EncoderOptions
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import catalogue
-from safeserve.engine.device import Device
 from safeserve.engine.heartbeat import Beat
 from safeserve.ipc.messages import StepResult
 from safeserve.models.tokenizer import Encoding
@@ -21,6 +20,11 @@ from safeserve.tasks.base import Task, TokenizedInput
 _TOKENIZE_TEXTS, _TOKENIZE_WINDOWED = 256, 16  # of each request, in a step
 _TOKENIZE_SHARES = 4  # of all requests in a step, as so many times one request's share
 _TOKENIZE_CHARACTERS = 200_000  # in a step
+
+
+class Device(Protocol):
+    def usable(self) -> bool: ...
+    def release_memory(self) -> None: ...
 
 
 class Runner(Protocol):

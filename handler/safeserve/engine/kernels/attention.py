@@ -17,7 +17,7 @@ def _shape(query: torch.Tensor, *_: Any) -> torch.Tensor:
 
 def _run(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:
     out = _shape(query)
-    library.call("attention", [query, key, value, mask, out], *query.shape, scale)
+    library.call("masked_attention", [query, key, value, mask, out], *query.shape, scale)
     return out
 
 

@@ -1,9 +1,4 @@
-"""Linear layers quantized to 8 bits, which run on oneDNN on a CPU and on cuBLAS on a GPU.
-
-Each output's weights have a scale of their own, and so has each token's input. That is not enough: a few channels of a
-transformer are far larger than the rest. So each channel's mean is moved into the bias, where it stays exact, and its
-spread is shared with the weights that it meets, as in SmoothQuant.
-"""
+"""Linear layers quantized to 8 bits, which run on oneDNN on a CPU and on cuBLAS on a GPU."""
 
 import weakref
 from typing import ClassVar
@@ -11,9 +6,9 @@ from typing import ClassVar
 import torch
 from torch.nn import functional
 
-from safeserve.core import machine
 from safeserve.diagnostics.stack import release
-from safeserve.engine.kernels.linear import KernelLinear
+from safeserve.engine.kernels import panels
+from safeserve.engine.kernels.linear import KernelLinear, as_arrays
 
 _LEAST_ROWS = 17  # cuBLAS takes no fewer
 
@@ -46,8 +41,8 @@ _library.impl("int8_product", lambda x, _, outputs: x.new_empty((x.shape[0], out
 
 class Int8Linear(torch.nn.Module):
     weight = None  # T5 looks at it
-    means: torch.Tensor
     gains: torch.Tensor
+    shifts: torch.Tensor
     rounded: torch.Tensor
     scales: torch.Tensor
     sums: torch.Tensor
@@ -62,38 +57,27 @@ class Int8Linear(torch.nn.Module):
             raise NotImplementedError("on a CPU it needs torch 2.2 or later")
         self.outputs, self.number, self.on_gpu = len(weight), number, on_gpu
         self.on_kernels: KernelLinear | None = None
-        weight, seen = weight.float(), seen.float()
-        spreads, sizes = (seen - seen.mean(0)).abs().amax(0), weight.abs().amax(0)
-        # A channel that was quiet in these texts may not be in others, so none is taken for less than the usual.
-        spreads, sizes = spreads.clamp(min=spreads.median()), sizes.clamp(min=sizes.median() / 10)
-        balance = ((spreads + 1e-6) / (sizes + 1e-6)).sqrt()
-        self.register_buffer("means", seen.mean(0))
-        self.register_buffer("gains", 1 / balance)
-        self.register_buffer("offsets", weight @ self.means + (0 if bias is None else bias))
+        layer = panels.in_int8(*as_arrays(weight, bias), seen.float().cpu().numpy(), on_gpu)
+        rounded, scales, offsets, balance = (torch.tensor(each, device=weight.device) for each in layer)
+        self.register_buffer("gains", balance[0].clone())
+        self.register_buffer("shifts", balance[1].clone())
+        self.register_buffer("offsets", offsets)
+        self.register_buffer("sums", rounded.sum(1) * scales)
         padding = -self.outputs % 8 if on_gpu else 0
-        weight = functional.pad(weight * balance, (0, 0, 0, padding))
-        # Without VNNI, x86 adds two products in 16 bits, where full weights would overflow.
-        flags = set(machine.cpu_flags())
-        top = 63 if not on_gpu and "avx2" in flags and not {"avx512_vnni", "avx_vnni"} & flags else 127
-        scales = weight.abs().amax(1).clamp(min=1e-30) / top
-        rounded = (weight / scales[:, None]).round_()
-        self.register_buffer("scales", scales)
-        self.register_buffer("sums", (rounded.sum(1) * scales)[: self.outputs])
-        rounded = rounded.to(torch.int8).contiguous()
+        self.register_buffer("scales", functional.pad(scales, (0, padding)))
         if on_gpu:
-            self.register_buffer("rounded", rounded)
+            self.register_buffer("rounded", functional.pad(rounded, (0, 0, 0, padding)).contiguous())
         else:
-            self.packed = _Packed(rounded, scales, number)
+            self.packed = _Packed(rounded.contiguous(), scales, number)
 
     def use_kernels(self) -> None:
         """Compiled code reaches oneDNN only through Python, which costs a lone text more than the arithmetic does."""
-        flags = set(machine.cpu_flags())
-        # AMX is far faster than the kernel, which has VNNI only at 512 bits.
-        if "amx_int8" not in flags and ("avx512_vnni" in flags or "avx_vnni" not in flags):
-            self.on_kernels = KernelLinear(self.packed.parts[0].to_dense().T, self.offsets, self.scales)
+        if not panels.library_has_faster_int8():
+            parts = (self.packed.parts[0].to_dense().T, self.scales, self.offsets)
+            self.on_kernels = KernelLinear(panels.Quantized(*(each.numpy() for each in parts)))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        rows = (x.reshape(-1, x.shape[-1]).float() - self.means) * self.gains
+        rows = x.reshape(-1, x.shape[-1]).float() * self.gains + self.shifts
         if self.on_kernels:
             return self.on_kernels(rows).to(x.dtype).view(*x.shape[:-1], self.outputs)
         low = rows.amin(1, keepdim=True)

@@ -1,15 +1,20 @@
-// What the kernels share: vectors as wide as the CPU has, AVX2 or AVX-512, and the way in for a compiled model.
-#include <immintrin.h>
-#include <omp.h>
+// What the kernels share: vectors as wide as the CPU has, in AVX-512, AVX2 or NEON, and a loop over several threads.
+#include <float.h>
+#include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
-#ifdef __AVX512BW__
+#if defined(__aarch64__)
+#include <arm_neon.h>
+enum { LANES = 4 };
+#elif defined(__AVX512BW__)
+#include <immintrin.h>
 enum { LANES = 16 };
 #define X86(name) _mm512_##name
 typedef __m512i Bits;
 #else
+#include <immintrin.h>
 enum { LANES = 8 };
 #define X86(name) _mm256_##name
 typedef __m256i Bits;
@@ -17,40 +22,67 @@ typedef __m256i Bits;
 
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 8") for
 
+// `larger` and `smaller` keep a NaN in their second argument.
+#ifdef __aarch64__
+INLINE Floats repeated(float value) { return vdupq_n_f32(value); }
+INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return vfmaq_f32(sum, a, b); }
+INLINE Floats larger(Floats a, Floats b) { return vmaxq_f32(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return vminq_f32(a, b); }
+#else
+INLINE Floats repeated(float value) { return X86(set1_ps)(value); }
+INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return X86(fmadd_ps)(a, b, sum); }
+INLINE Floats larger(Floats a, Floats b) { return X86(max_ps)(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return X86(min_ps)(a, b); }
+#endif
+
 // The largest of the lanes, or their sum.
 INLINE float across(Floats values, int largest) {
-#ifdef __AVX512BW__
+#if defined(__aarch64__)
+  return largest ? vmaxvq_f32(values) : vaddvq_f32(values);
+#elif defined(__AVX512BW__)
   return largest ? _mm512_reduce_max_ps(values) : _mm512_reduce_add_ps(values);
 #else
-  float found = values[0];
-  UNROLLED(int lane = 1; lane < LANES; lane++) found = !largest ? found + values[lane] : values[lane] > found ? values[lane] : found;
-  return found;
+  __m128 found = _mm256_castps256_ps128(values);
+  UNROLLED(int turn = 0; turn < 3; turn++) {
+    __m128 other = _mm256_extractf128_ps(values, 1);
+    if (turn == 1) other = _mm_movehl_ps(found, found);
+    if (turn == 2) other = _mm_movehdup_ps(found);
+    if (largest) found = _mm_max_ps(found, other);
+    else found += other;
+  }
+  return found[0];
 #endif
 }
 
-// A model that AOTInductor compiled calls a kernel through these, without Python. An older torch lacks them.
-__attribute__((weak)) int32_t aoti_torch_get_data_ptr(void *, void **), aoti_torch_get_sizes(void *, int64_t **),
-    aoti_torch_dtype_float32(void),
-    aoti_torch_empty_strided(int64_t, const int64_t *, const int64_t *, int32_t, int32_t, int32_t, void **);
-
-static void *data(void *tensor) {
-  void *address;
-  aoti_torch_get_data_ptr(tensor, &address);
-  return address;
+// For exponents from -126 to 0, to within 2e-7: 2 to the nearest whole number, times a polynomial of the rest.
+INLINE Floats power_of_two(Floats exponent) {
+  // Adding this leaves the whole number in the last bits, with the offset that a float's exponent has.
+  const float shift = 0x1.8p23f + 127;
+  const Floats shifted = exponent + shift, rest = exponent - (shifted - shift);
+  const Floats series = (((rest * 0.00132186925f + 0.00967173488f) * rest + 0.0555089337f) * rest + 0.240222374f) * rest;
+  return ((series + 0.693146855f) * rest + 1) * (Floats)((Words)shifted << 23);
 }
 
-static const int64_t *sizes(void *tensor) {
-  int64_t *found;
-  aoti_torch_get_sizes(tensor, &found);
-  return found;
-}
+INLINE int64_t round_up(int64_t count, int64_t multiple) { return (count + multiple - 1) / multiple * multiple; }
 
-static int32_t allocate(int64_t rank, const int64_t *shape, void **tensor) {
-  int64_t strides[rank];
-  for (int64_t axis = rank - 1, stride = 1; axis >= 0; stride *= shape[axis--]) strides[axis] = stride;
-  return aoti_torch_empty_strided(rank, shape, strides, aoti_torch_dtype_float32(), /* cpu */ 0, -1, tensor);
-}
+// Does the items from `from` up to `to`. It returns nonzero if memory ran out.
+typedef int Task(const void *context, int64_t from, int64_t to);
+
+// Shares `count` items among the threads, and returns nonzero if any task did.
+int safeserve_parallel(Task *task, const void *context, int64_t count, int64_t threads);
+
+enum { NO_ACTIVATION, GELU };
+
+int safeserve_linear(const float *x, const void *weight, const float *columns, const float *balance, float *out, int64_t m,
+                     int64_t n, int64_t k, int64_t depth, int64_t activation, int64_t threads);
+int safeserve_masked_attention(const float *query, const float *key, const float *value, const float *mask, float *out,
+                               int64_t rows, int64_t width, int64_t heads, int64_t size, double scale, int64_t threads);
+int safeserve_attention(const float *joined, const int64_t *offsets, const float *bias, float *out, int64_t texts,
+                        int64_t heads, int64_t size, int64_t farthest, int64_t threads);
+int safeserve_add_and_norm(const float *x, const float *residual, const float *weights, float *out, int64_t rows,
+                           int64_t size, double epsilon, int64_t threads);

@@ -1,23 +1,23 @@
-// out = x * weight^T + bias, on weights that were laid out once, in float32 or in integers of 16 or 8 bits.
+// out = activation(x * weight^T + bias), on weights that were laid out once, in float32 or in integers of 16 or 8 bits.
 //
 // The weights lie in panels of 16 outputs. A step of a panel is 64 bytes: for each output, one float32, two int16 or
 // four int8. `depth` is that 1, 2 or 4.
-#include <float.h>
-
 #include "kernel.h"
 
 enum {
   PANEL = 16,
   ROWS = 6,  // A tile is ROWS by VECTORS sums. With its weights and an input, it fills the registers.
-  VECTORS = LANES / 4,
+  VECTORS = LANES == 8 ? 2 : 4,  // AVX2 has half as many registers as the others.
   COLUMNS = LANES * VECTORS,
   BLOCK_BYTES = LANES * 24 * 1024,  // of inputs, which stay in the L2 cache while every panel passes
   FETCHING_TILES = 8,
+  WIDEST_TILE = 64,
+  FEW_NUMBERS = 16384,  // Sharing the rounding of fewer costs more than it saves.
 };
 
 // A Xeon draws more from memory when a tile prefetches its own weights, AHEAD steps on, and reads them in several
 // STREAMS. AMD's cores then draw a third less. Only they have SSE4A.
-#ifdef __SSE4A__
+#if defined(__SSE4A__) || defined(__aarch64__)
 enum { AHEAD = 0, STREAMS = 1 };
 #else
 enum { AHEAD = 32, STREAMS = 2 };
@@ -30,16 +30,41 @@ typedef struct {
 } Grid;
 
 typedef struct {
-  const Step *x;       // [m, steps]
-  const Step *weight;  // [panels, steps, PANEL]. Like the next line's, it is padded to whole tiles.
+  const float *inputs;                  // [m, k]
+  const float *balance;                 // NULL, or a gain and a shift for each input, which int8 applies first
+  Step *x;                              // [m, steps]: the inputs, or their integers
+  Grid *grids;                          // [m]
+  const Step *weight;                   // [panels, steps, PANEL]. Like the next line's, it is padded to whole tiles.
   const float *bias, *scales, *totals;  // totals: of each output's weights
-  const Grid *grids;
   float *out;
-  int64_t n, steps, depth;
+  int64_t m, n, steps, depth, activation;
+  int64_t block;  // rows
 } Matmul;
 
-INLINE Words add_products(Words sum, Bits x, Bits w, int depth) {
-  if (depth == 1) return (Words)X86(fmadd_ps)((Floats)x, (Floats)w, (Floats)sum);
+#ifdef __aarch64__
+#define IN_A_REGISTER "+w"
+enum { LOWEST_LEVEL = -128 };  // NEON multiplies signed bytes by signed ones.
+
+INLINE Words add_products(Words sum, Step step, Words w, int depth) {
+  const Words x = vdupq_n_u32(step);
+  if (depth == 1) return (Words)multiply_add((Floats)x, (Floats)w, (Floats)sum);
+  if (depth == 4) return (Words)vdotq_s32((int32x4_t)sum, (int8x16_t)x, (int8x16_t)w);
+  const int16x8_t a = (int16x8_t)x, b = (int16x8_t)w;
+  return sum + (Words)vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+}
+
+INLINE void store_rounded(Floats values, Step *target, int depth) {
+  const int16x4_t shorts = vqmovn_s32(vcvtnq_s32_f32(values));
+  if (depth == 2) vst1_s16((int16_t *)target, shorts);
+  else *target = ((uint32x2_t)vqmovn_s16(vcombine_s16(shorts, shorts)))[0];
+}
+#else
+#define IN_A_REGISTER "+v"
+enum { LOWEST_LEVEL = 0 };
+
+INLINE Words add_products(Words sum, Step step, Words weights, int depth) {
+  const Bits x = X86(set1_epi32)(step), w = (Bits)weights;
+  if (depth == 1) return (Words)multiply_add((Floats)x, (Floats)w, (Floats)sum);
 #ifdef __AVX512VNNI__
   return (Words)(depth == 2 ? X86(dpwssd_epi32)((Bits)sum, x, w) : X86(dpbusd_epi32)((Bits)sum, x, w));
 #else
@@ -58,6 +83,7 @@ INLINE void store_rounded(Floats values, void *target, int depth) {
   else _mm_storel_epi64(target, _mm_packus_epi16(shorts, shorts));
 #endif
 }
+#endif
 
 // A row is scaled to a length of 32,767, and an output's weights to 65,000 at most. A dot product cannot exceed the
 // product of the lengths, so it fits in 32 bits. A NaN reaches the output through the step.
@@ -68,24 +94,45 @@ static Grid round_to_16(const float *x, int64_t k, Step *rounded) {
     squares[1] = squares[0], squares[0] = total;  // two sums by turns, so that neither waits for itself
   }
   const float step = __builtin_sqrtf(across(squares[0] + squares[1], 0) + 1e-30f) / 32767, inverse = 1 / step;
-  for (int64_t i = 0; i < k; i += LANES) {
-    store_rounded(*(const Floats *)(x + i) * inverse, rounded + i / 2, 2);
-  }
+  for (int64_t i = 0; i < k; i += LANES) store_rounded(*(const Floats *)(x + i) * inverse, rounded + i / 2, 2);
   return (Grid){step, 0};
 }
 
+INLINE Floats balanced(const float *x, const float *balance, int64_t k, int64_t i) {
+  const Floats some = *(const Floats *)(x + i);
+  if (!balance) return some;
+  return some * *(const Floats *)(balance + i) + *(const Floats *)(balance + k + i);
+}
+
 // A row's range is cut into 255 steps. A NaN reaches the output through the low end.
-static Grid round_to_8(const float *x, int64_t k, Step *rounded) {
-  Floats highs = X86(set1_ps)(-FLT_MAX), negated = highs, zeros = {0};
+static Grid round_to_8(const float *x, const float *balance, int64_t k, Step *rounded) {
+  Floats highs = repeated(-FLT_MAX), negated = highs, zeros = {0};
   for (int64_t i = 0; i < k; i += LANES) {
-    Floats some = *(const Floats *)(x + i);
-    highs = X86(max_ps)(highs, some), negated = X86(max_ps)(negated, -some), zeros += some * 0;
+    const Floats some = balanced(x, balance, k, i);
+    highs = larger(highs, some), negated = larger(negated, -some), zeros += some * 0;
   }
   const float low = across(zeros, 0) - across(negated, 1), step = (across(highs, 1) - low + 1e-30f) / 255, inverse = 1 / step;
-  for (int64_t i = 0; i < k; i += LANES) {
-    store_rounded((*(const Floats *)(x + i) - low) * inverse, rounded + i / 4, 4);
+  for (int64_t i = 0; i < k; i += LANES)
+    store_rounded((balanced(x, balance, k, i) - low) * inverse + (float)LOWEST_LEVEL, rounded + i / 4, 4);
+  return (Grid){step, low - LOWEST_LEVEL * step};
+}
+
+static int round_rows(const void *context, int64_t from, int64_t to) {
+  const Matmul *p = context;
+  const int64_t k = p->steps * p->depth;
+  for (int64_t row = from; row < to; row++) {
+    const float *x = p->inputs + row * k;
+    Step *rounded = p->x + row * p->steps;
+    p->grids[row] = p->depth == 2 ? round_to_16(x, k, rounded) : round_to_8(x, p->balance, k, rounded);
   }
-  return (Grid){step, low};
+  return 0;
+}
+
+// To within 1e-6. The normal distribution's tail beyond |x| is 2 to the power of a polynomial.
+INLINE Floats gelu(Floats x) {
+  const Floats size = smaller(repeated(8), (Floats)((Words)x & 0x7fffffff));
+  const Floats series = (((size * -0.00048811763f + 0.00719880659f) * size - 0.0521468018f) * size - 0.459595716f) * size;
+  return larger((Floats){0}, x) - size * power_of_two((series - 1.15100057f) * size - 1);
 }
 
 INLINE void add_step(Words sums[ROWS][VECTORS], const Step *x, const Step *weight, int64_t steps, int rows, int depth) {
@@ -96,8 +143,8 @@ INLINE void add_step(Words sums[ROWS][VECTORS], const Step *x, const Step *weigh
     w[v] = *(const Words *)at;
   }
   UNROLLED(int r = 0; r < rows; r++) UNROLLED(int v = 0; v < VECTORS; v++) {
-    Words sum = add_products(sums[r][v], X86(set1_epi32)(x[r * steps]), (Bits)w[v], depth);
-    __asm__("" : "+v"(sum));  // Otherwise gcc makes all the products first, and spills the sums.
+    Words sum = add_products(sums[r][v], x[r * steps], w[v], depth);
+    __asm__("" : IN_A_REGISTER(sum));  // Otherwise gcc makes all the products first, and spills the sums.
     sums[r][v] = sum;
   }
 }
@@ -120,7 +167,7 @@ INLINE void tile(const Matmul *p, int64_t row, int64_t column, const char *next,
       Floats value = ((const Floats *)(p->bias + column))[v];
       if (depth == 4) value += ((const Floats *)(p->totals + column))[v] * p->grids[row + r].low;
       if (depth == 1) value += (Floats)sums[r][v];
-      else value += X86(cvtepi32_ps)((Bits)sums[r][v]) * ((const Floats *)(p->scales + column))[v] * p->grids[row + r].step;
+      else value += __builtin_convertvector((Integers)sums[r][v], Floats) * ((const Floats *)(p->scales + column))[v] * p->grids[row + r].step;
       target[v] = value;
     }
     if (column + COLUMNS > p->n) memcpy(out, edge, (p->n - column) * sizeof(float));
@@ -131,6 +178,17 @@ INLINE void tile(const Matmul *p, int64_t row, int64_t column, const char *next,
 #define TILE(rows, depth) tile(p, row, column, next, pace, rows, depth)
 #define CASE(rows) case rows: p->depth == 1 ? TILE(rows, 1) : p->depth == 2 ? TILE(rows, 2) : TILE(rows, 4); break;
 
+// In a pass of its own, where no sums hold the registers.
+static void activate(const Matmul *p, int64_t row, int64_t rows, int64_t column) {
+  for (float *out = p->out + row * p->n + column; rows--; out += p->n) {
+    if (column + COLUMNS <= p->n) {
+      UNROLLED(int v = 0; v < VECTORS; v++) ((Floats *)out)[v] = gelu(((Floats *)out)[v]);
+    } else {
+      for (int64_t i = 0; i < p->n - column; i++) out[i] = gelu(repeated(out[i]))[0];
+    }
+  }
+}
+
 static void strip(const Matmul *p, int64_t row, int64_t end, int64_t column) {
   // The tiles share the fetching evenly, so that memory is busy for as long as the core is.
   const int64_t tiles = (end - row - 1) / ROWS + 1, sharing = tiles < FETCHING_TILES ? tiles : FETCHING_TILES;
@@ -139,36 +197,35 @@ static void strip(const Matmul *p, int64_t row, int64_t end, int64_t column) {
     int64_t left = end - row, rows = left <= ROWS ? left : left < 2 * ROWS ? (left + 1) / 2 : ROWS;
     const char *next = (const char *)(p->weight + (column + COLUMNS) * p->steps) + (turn < sharing) * turn * pace * p->steps;
     switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
+    if (p->activation == GELU) activate(p, row, rows, column);
     row += rows;
   }
 }
 
-// k is a multiple of 16, and `columns` holds the bias, the scales and the totals, each `padded` long.
-// Returns nonzero if memory ran out.
-int safeserve_linear(const float *x, const void *weight, const float *columns, float *out, int64_t m, int64_t n,
-                     int64_t padded, int64_t k, int64_t depth, int64_t threads) {
-  if (!m) return 0;
-  const int64_t steps = k / depth, coarse = depth > 1 ? m : 0;
-  Step *rounded = malloc(coarse * (steps * sizeof(Step) + sizeof(Grid)) + 1);
-  if (!rounded) return 1;
-  Grid *grids = (Grid *)(rounded + coarse * steps);
-  const Matmul p = {coarse ? rounded : (const Step *)x, weight, columns, columns + padded, columns + 2 * padded, grids, out, n, steps, depth};
-  const int64_t blocks = m * steps * sizeof(Step) / BLOCK_BYTES + 1, block = ((m - 1) / blocks / ROWS + 1) * ROWS;
-#pragma omp parallel num_threads(threads)
-  {
-#pragma omp for
-    for (int64_t row = 0; row < coarse; row++)
-      grids[row] = (depth == 2 ? round_to_16 : round_to_8)(x + row * k, k, rounded + row * steps);
-#pragma omp for collapse(2) nowait
-    for (int64_t row = 0; row < m; row += block)
-      for (int64_t column = 0; column < n; column += COLUMNS) strip(&p, row, row + block < m ? row + block : m, column);
+// An item is a strip: COLUMNS outputs for one block of rows.
+static int multiply_strips(const void *context, int64_t from, int64_t to) {
+  const Matmul *p = context;
+  const int64_t strips = round_up(p->n, COLUMNS) / COLUMNS;
+  for (int64_t item = from; item < to; item++) {
+    const int64_t row = item / strips * p->block;
+    strip(p, row, row + p->block < p->m ? row + p->block : p->m, item % strips * COLUMNS);
   }
-  free(rounded);
   return 0;
 }
 
-int32_t aoti_torch_cpu_panel_linear(void *x, void *weight, void *columns, int64_t n, int64_t depth, void **out) {
-  const int64_t m = sizes(x)[0], k = sizes(x)[1], shape[] = {m, n};
-  return allocate(2, shape, out) || safeserve_linear(data(x), data(weight), data(columns), data(*out), m, n,
-                                                     sizes(columns)[1], k, depth, omp_get_max_threads());
+// k is a multiple of 16. `columns` holds the bias, the scales and the totals, each padded to a multiple of WIDEST_TILE.
+// Returns nonzero if memory ran out.
+int safeserve_linear(const float *x, const void *weight, const float *columns, const float *balance, float *out, int64_t m,
+                     int64_t n, int64_t k, int64_t depth, int64_t activation, int64_t threads) {
+  if (!m) return 0;
+  const int64_t steps = k / depth, coarse = depth > 1 ? m : 0, padded = round_up(n, WIDEST_TILE);
+  Step *rounded = malloc(coarse * (steps * sizeof(Step) + sizeof(Grid)) + 1);
+  if (!rounded) return 1;
+  const int64_t blocks = m * steps * sizeof(Step) / BLOCK_BYTES + 1, block = round_up((m - 1) / blocks + 1, ROWS);
+  const Matmul p = {x, balance, coarse ? rounded : (Step *)x, (Grid *)(rounded + coarse * steps), weight, columns,
+                    columns + padded, columns + 2 * padded, out, m, n, steps, depth, activation, block};
+  safeserve_parallel(round_rows, &p, coarse, m * k < FEW_NUMBERS ? 1 : threads);
+  safeserve_parallel(multiply_strips, &p, round_up(m, block) / block * (round_up(n, COLUMNS) / COLUMNS), threads);
+  free(rounded);
+  return 0;
 }

@@ -5,13 +5,12 @@ torch cannot multiply int16 matrices. They take two multiplications an instructi
 
 from typing import Any
 
+import numpy as np
 import torch
-from torch.nn import functional
+from numpy.typing import NDArray
 
-from safeserve.engine.kernels import library
-
-PANEL = 16
-_WIDEST_TILE = 64
+from safeserve.engine.kernels import library, panels
+from safeserve.engine.kernels.panels import Quantized
 
 
 def _shape(x: torch.Tensor, weight: Any, columns: Any, n: int, depth: int) -> torch.Tensor:
@@ -20,7 +19,7 @@ def _shape(x: torch.Tensor, weight: Any, columns: Any, n: int, depth: int) -> to
 
 def _run(x: torch.Tensor, weight: Any, columns: Any, n: int, depth: int) -> torch.Tensor:
     out = _shape(x, weight, columns, n, depth)
-    library.call("linear", [x, weight, columns, out], x.shape[0], n, columns.shape[1], x.shape[1], depth)
+    library.call("linear", [x, weight, columns, None, out], x.shape[0], n, x.shape[1], depth, 0)
     return out
 
 
@@ -34,19 +33,12 @@ class KernelLinear(torch.nn.Module):
     panels: torch.Tensor
     columns: torch.Tensor
 
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, scales: torch.Tensor | None = None) -> None:
-        """`weight` is [outputs, inputs]: float32, or integers with a scale for each output. Inputs follow it."""
+    def __init__(self, layer: Quantized) -> None:
         super().__init__()
-        self.outputs, self.inputs, self.depth = *weight.shape, 4 // weight.element_size()
-        columns = torch.zeros(3, self.outputs)
-        columns[0], columns[1] = (0 if each is None else each for each in (bias, scales))
-        if weight.dtype == torch.int8:
-            columns[2] = weight.sum(1) * columns[1]
-        padding = -self.outputs % _WIDEST_TILE
-        weight = functional.pad(weight, (0, 0, 0, padding)) if padding else weight
-        steps = weight if scales is None else weight.contiguous().view(torch.int32)
-        self.register_buffer("panels", steps.reshape(-1, PANEL, steps.shape[1]).transpose(1, 2).contiguous())
-        self.register_buffer("columns", functional.pad(columns, (0, padding)))
+        self.outputs, self.inputs = layer.weight.shape
+        self.depth = 4 // layer.weight.itemsize
+        for name, array in zip(("panels", "columns"), panels.lay_out(layer), strict=True):
+            self.register_buffer(name, torch.tensor(array))  # a copy, which torch aligns to the cache's lines
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         # The kernel trusts its addresses, so a wrong width or type must stop here.
@@ -55,6 +47,15 @@ class KernelLinear(torch.nn.Module):
         return out.view(*x.shape[:-1], self.outputs)
 
 
+def as_arrays(weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[NDArray[Any], NDArray[Any]]:
+    """`weight` is [outputs, inputs]."""
+    shifts = np.zeros(len(weight), np.float32) if bias is None else bias.detach().float().cpu().numpy()
+    return weight.detach().float().cpu().numpy(), shifts
+
+
+def in_float32(weight: torch.Tensor, bias: torch.Tensor | None) -> KernelLinear:
+    return KernelLinear(panels.in_float32(*as_arrays(weight, bias)))
+
+
 def in_int16(weight: torch.Tensor, bias: torch.Tensor | None) -> KernelLinear:
-    scales = torch.maximum(weight.abs().amax(1) / 32767, weight.norm(dim=1) / 65000).clamp(min=1e-30)
-    return KernelLinear((weight / scales[:, None]).round_().to(torch.int16), bias, scales)
+    return KernelLinear(panels.in_int16(*as_arrays(weight, bias)))

@@ -6,19 +6,11 @@ from typing import Any
 import torch
 
 from safeserve.engine.device import Device
-from safeserve.engine.kernels import linear
+from safeserve.engine.kernels import linear, panels
 from safeserve.engine.kernels.int8 import Int8Linear
 
 INTEGERS = ("int16", "int8")
 _FEW_WEIGHTS = 1e6  # Below this the time goes elsewhere.
-_ORDINARY = (
-    "The committee met on 4 March, and agreed to repair the bridge before winter. Nobody knew what it would cost.",
-    "Can you tell me where the nearest station is? I have lost my ticket, and my phone isn't working!",
-    "Plants turn sunlight, water and carbon dioxide into sugar; in doing so, they give off the oxygen that we breathe.",
-    'She opened the letter slowly, read it twice, and laughed. "So he is coming after all," she said to the cat.',
-    "Revenue rose by 12% to $3.4 million in the third quarter, although prices in Germany and Japan fell.",
-    "Il pleut depuis lundi. Das Essen war leider kalt. Mañana será otro día.",
-)
 
 
 def convert(model: torch.nn.Module, precision: str, device: Device, run_text: Callable[[str], object]) -> None:
@@ -42,7 +34,7 @@ def convert(model: torch.nn.Module, precision: str, device: Device, run_text: Ca
 def use_kernels(model: torch.nn.Module, precision: str) -> None:
     """The same numbers, but for the order of the sums."""
     if precision == "float32":
-        _replace(model, lambda old, weight: linear.KernelLinear(weight, old.bias))
+        _replace(model, lambda old, weight: linear.in_float32(weight, old.bias))
     for layer in [each for each in model.modules() if isinstance(each, Int8Linear)]:
         layer.use_kernels()
 
@@ -64,7 +56,7 @@ def _linears(model: torch.nn.Module) -> list[tuple[torch.nn.Module, str, torch.T
             weight = getattr(child, "weight", None)
             if isinstance(weight, torch.Tensor) and type(child).__name__ in ("Linear", "Conv1D"):
                 weight = weight if isinstance(child, torch.nn.Linear) else weight.T  # GPT-2's
-                if weight.shape[1] % linear.PANEL == 0:
+                if weight.shape[1] % panels.PANEL == 0:
                     found.append((parent, name, weight))
     return found
 
@@ -79,7 +71,7 @@ def _replace(model: torch.nn.Module, make: Callable[[Any, torch.Tensor], torch.n
 
 @torch.no_grad()
 def _inputs(model: torch.nn.Module, run_text: Callable[[str], object]) -> dict[torch.nn.Module, torch.Tensor]:
-    """What each linear layer is given for ordinary texts, [tokens, inputs]. They are not the texts that judge it."""
+    """What each linear layer is given for ordinary texts, [tokens, inputs]."""
     seen: dict[torch.nn.Module, list[torch.Tensor]] = {}
 
     def note(layer: torch.nn.Module, given: tuple[torch.Tensor, ...]) -> None:
@@ -87,7 +79,7 @@ def _inputs(model: torch.nn.Module, run_text: Callable[[str], object]) -> dict[t
 
     hooks = [getattr(parent, name).register_forward_pre_hook(note) for parent, name, _ in _linears(model)]
     try:
-        for text in _ORDINARY:
+        for text in panels.ORDINARY_TEXTS:
             run_text(text)
     finally:
         for hook in hooks:

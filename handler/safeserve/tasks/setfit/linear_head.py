@@ -11,7 +11,8 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from safeserve.core.errors import FatalError
-from safeserve.tasks.base import sigmoid, softmax
+from safeserve.encoders.activations import sigmoid
+from safeserve.tasks.base import softmax
 from safeserve.tasks.scores import Scores
 
 FORMAT = "1"

@@ -1,6 +1,7 @@
 """SetFit's pickled heads: any scikit-learn estimator, or a torch module. A linear one becomes plain tensors."""
 
 import contextlib
+import importlib
 import sys
 import types
 import warnings
@@ -12,13 +13,13 @@ from typing import Any
 import joblib
 import numpy as np
 import sklearn
-import torch
 from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression
 
 from safeserve.core.errors import FatalError
 from safeserve.diagnostics.catalogue import describe
-from safeserve.tasks.base import sigmoid, softmax
+from safeserve.encoders.activations import sigmoid
+from safeserve.tasks.base import softmax
 from safeserve.tasks.scores import Scores
 from safeserve.tasks.setfit.linear_head import LINKS, Linear
 
@@ -32,20 +33,13 @@ class Head:
     warnings: list[str]
 
 
-class SetFitHead(torch.nn.Module):
-    """Receives the pickled state of setfit's torch head. Importing setfit itself takes seconds and datasets."""
-
-    linear: torch.nn.Linear
-    temperature: float
-    multitarget: bool
-
-    def predict_proba(self, embeddings: torch.Tensor) -> torch.Tensor:
-        logits = self.linear(embeddings) / _divisor(self)
-        return logits.sigmoid() if self.multitarget else logits.softmax(dim=-1)
+def _torch_head() -> Any:
+    """A scikit-learn head needs no torch."""
+    return importlib.import_module("safeserve.tasks.setfit.torch_head")
 
 
-def _divisor(head: Any) -> float:
-    return head.temperature + getattr(head, "eps", 1e-5)
+def _is_module(head: Any) -> bool:
+    return hasattr(head, "named_parameters")
 
 
 def load_head(path: Path, size: int) -> Head:
@@ -88,7 +82,7 @@ def _unpickle(path: Path) -> Any:
     if b"setfit.modeling" not in start or b"SetFitHead" not in start or "setfit" in sys.modules:
         return joblib.load(path)
     stand_in = types.ModuleType("setfit.modeling")
-    vars(stand_in)["SetFitHead"] = SetFitHead
+    vars(stand_in)["SetFitHead"] = _torch_head().SetFitHead
     sys.modules.update({"setfit": stand_in, "setfit.modeling": stand_in})
     try:
         return joblib.load(path)
@@ -98,9 +92,9 @@ def _unpickle(path: Path) -> Any:
 
 def _linear(head: Any, link: str, classes: list[Any]) -> Linear:
     """Raises AttributeError or ValueError for a head that has no such weights."""
-    if isinstance(head, torch.nn.Module):
-        module: Any = head
-        weight, bias = (each.detach().numpy() / _divisor(head) for each in (module.linear.weight, module.linear.bias))
+    if _is_module(head):
+        divisor = _torch_head().divisor(head)
+        weight, bias = (each.detach().numpy() / divisor for each in (head.linear.weight, head.linear.bias))
     else:
         parts = getattr(head, "estimators_", [head])
         weight = np.vstack([part.coef_ * _gain(part) for part in parts])
@@ -175,12 +169,12 @@ def _classes_of_outputs(head: Any) -> list[tuple[int, Any]]:
 
 
 def _scorer(head: Any, trial: NDArray[Any]) -> tuple[Scorer, list[Any]]:
-    if isinstance(head, torch.nn.Module):
-        module: Any = head.float().eval().requires_grad_(False)
+    if _is_module(head):
+        probabilities = _torch_head().probabilities(head)
 
         def of_module(x: NDArray[Any]) -> Scores:
-            values = module.predict_proba(torch.from_numpy(x)).numpy()
-            return _highest(values, values >= 0.5 if getattr(module, "multitarget", False) else None)
+            values = probabilities(x)
+            return _highest(values, values >= 0.5 if getattr(head, "multitarget", False) else None)
 
         return of_module, list(range(of_module(trial).values.shape[1]))
     if columns := _classes_of_outputs(head):

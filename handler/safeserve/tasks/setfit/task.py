@@ -12,9 +12,9 @@ from safeserve.checkpoint.modules import SETFIT_CONFIG
 from safeserve.core.errors import FatalError, Kind, RequestError
 from safeserve.core.jobs import LabelScores, Text
 from safeserve.core.options import ClassifyOptions, EncoderOptions
-from safeserve.core.settings import Settings
+from safeserve.encoders.base import Encoder
+from safeserve.encoders.stages import normalized
 from safeserve.tasks.base import TRIAL, Task, TokenizedInput, in_one_window
-from safeserve.tasks.embedding import load_encoder, normalized
 from safeserve.tasks.scores import Scores, top_labels
 from safeserve.tasks.setfit.linear_head import Linear, load_linear
 
@@ -27,17 +27,17 @@ _SPANS = (
 class SetFit(Task[TokenizedInput[ClassifyOptions]]):
     trial = (TRIAL, ClassifyOptions())
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+    def __init__(self, checkpoint: Checkpoint, encoder: Encoder, linear: Linear | None = None) -> None:
         assert checkpoint.sentence and checkpoint.head
-        self.encoder = load_encoder(checkpoint, settings)
+        self.encoder = encoder
         self.dimensions = min(self.encoder.size, checkpoint.sentence.dimensions or self.encoder.size)
         config = read_config(checkpoint.root / SETFIT_CONFIG, {})
         self._normalizes, self._prompt = config.get("normalize_embeddings"), checkpoint.sentence.prompt
         if "span_context" in config:
             self.encoder.warnings.append(_SPANS.format(config["span_context"]))
         self.head: Callable[[NDArray[Any]], Scores]
-        if checkpoint.head.name == LINEAR_HEAD:
-            self.head = linear = load_linear(checkpoint.head, self.dimensions)
+        if linear or checkpoint.head.name == LINEAR_HEAD:
+            self.head = linear = linear or load_linear(checkpoint.head, self.dimensions)
             classes = linear.classes
         else:
             from safeserve.tasks.setfit import pickled_head  # only a pickle needs scikit-learn

@@ -1,0 +1,39 @@
+"""The activations that a saved model names as classes of torch's, as functions of NumPy arrays."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Activation = Callable[[NDArray[Any]], NDArray[Any]]
+
+
+def identity(values: NDArray[Any]) -> NDArray[Any]:
+    return values
+
+
+def sigmoid(values: NDArray[Any]) -> NDArray[Any]:
+    return np.exp(-np.logaddexp(0, -values))
+
+
+def relu(values: NDArray[Any]) -> NDArray[Any]:
+    return np.maximum(values, 0)
+
+
+_COMMON: dict[str, Activation] = {"Identity": identity, "Sigmoid": sigmoid, "Tanh": np.tanh, "ReLU": relu}
+
+
+def named(import_path: str) -> Activation:
+    """Only a rare one imports torch. A path outside torch.nn runs that code, so the model has to be trusted."""
+    if not import_path.startswith("torch.nn."):
+        return of_module(pkgutil.resolve_name(import_path)().eval())
+    name = import_path.rpartition(".")[2]
+    return _COMMON.get(name) or of_module(getattr(importlib.import_module("torch.nn"), name)().eval())
+
+
+def of_module(module: Any) -> Activation:
+    torch = importlib.import_module("torch")
+    return lambda values: module(torch.tensor(values)).detach().numpy()

@@ -1,0 +1,26 @@
+"""What the supervisor is told about an encoder, in any mode."""
+
+from typing import Any
+
+from safeserve.checkpoint.folder import Checkpoint
+from safeserve.core import task_names
+from safeserve.core.jobs import Job
+from safeserve.core.settings import Settings
+from safeserve.ipc.messages import ModelInfo
+from safeserve.tasks.base import Task
+
+
+def describe(task: Task[Any], checkpoint: Checkpoint, settings: Settings, precision: str, layout: str) -> ModelInfo:
+    name = checkpoint.task if settings.task == "auto" else settings.task
+    return ModelInfo(
+        task=name,
+        also=[each for each in (task_names.kind(name), *task.also) if each != name],
+        precision=precision,
+        layout=layout,
+        max_tokens=task.encoder.max_tokens,
+        labels=list(task.labels),
+        dimensions=task.dimensions,
+        sparse=checkpoint.sparse,
+        trial=Job([task.trial[0]], [task.trial[1]]),
+        warnings=list(dict.fromkeys(task.encoder.warnings)),
+    )

@@ -1,0 +1,42 @@
+// out = LayerNorm(x + residual), a row at a time.
+#include "kernel.h"
+
+enum { FEW_NUMBERS = 16384 };  // Sharing fewer costs more than it saves.
+
+typedef struct {
+  const float *x, *residual, *gains, *shifts;
+  float *out;
+  int64_t size;
+  float epsilon;
+} Norm;
+
+static int norm_rows(const void *context, int64_t from, int64_t to) {
+  const Norm p = *(const Norm *)context;
+  const int64_t whole = p.size / LANES * LANES;
+  for (int64_t row = from; row < to; row++) {
+    const float *x = p.x + row * p.size, *residual = p.residual + row * p.size;
+    float *out = p.out + row * p.size;
+    Floats sums = {0}, squares = {0};
+    for (int64_t i = 0; i < whole; i += LANES) sums += *(Floats *)(out + i) = *(const Floats *)(x + i) + *(const Floats *)(residual + i);
+    float sum = across(sums, 0);
+    for (int64_t i = whole; i < p.size; i++) sum += out[i] = x[i] + residual[i];
+    const float mean = sum / p.size;
+
+    for (int64_t i = 0; i < whole; i += LANES) squares += (*(Floats *)(out + i) - mean) * (*(Floats *)(out + i) - mean);
+    float spread = across(squares, 0);
+    for (int64_t i = whole; i < p.size; i++) spread += (out[i] - mean) * (out[i] - mean);
+    const float inverse = 1 / __builtin_sqrtf(spread / p.size + p.epsilon);
+
+    for (int64_t i = 0; i < whole; i += LANES)
+      *(Floats *)(out + i) = (*(Floats *)(out + i) - mean) * inverse * *(const Floats *)(p.gains + i) + *(const Floats *)(p.shifts + i);
+    for (int64_t i = whole; i < p.size; i++) out[i] = (out[i] - mean) * inverse * p.gains[i] + p.shifts[i];
+  }
+  return 0;
+}
+
+// `weights` is [2, size]: the gains, and the shifts. `out` may be `x`.
+int safeserve_add_and_norm(const float *x, const float *residual, const float *weights, float *out, int64_t rows,
+                           int64_t size, double epsilon, int64_t threads) {
+  const Norm p = {x, residual, weights, weights + size, out, size, epsilon};
+  return safeserve_parallel(norm_rows, &p, rows, rows * size < FEW_NUMBERS ? 1 : threads);
+}

@@ -1,0 +1,74 @@
+"""Quantizes a linear layer's weights, and lays them out for linear.c. Every mode gets them from here.
+
+In int8, each output's weights have a scale of their own, and so has each token's input. That is not enough: a few
+channels of a transformer are far larger than the rest. So each channel's mean is moved into the bias, where it stays
+exact, and its spread is shared with the weights that it meets, as in SmoothQuant.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from safeserve.core import machine
+
+PANEL = 16  # outputs, and also the multiple that the inputs have to be
+_WIDEST_TILE = 64
+# These calibrate int8. They are not the texts that judge it.
+ORDINARY_TEXTS = (
+    "The committee met on 4 March, and agreed to repair the bridge before winter. Nobody knew what it would cost.",
+    "Can you tell me where the nearest station is? I have lost my ticket, and my phone isn't working!",
+    "Plants turn sunlight, water and carbon dioxide into sugar; in doing so, they give off the oxygen that we breathe.",
+    'She opened the letter slowly, read it twice, and laughed. "So he is coming after all," she said to the cat.',
+    "Revenue rose by 12% to $3.4 million in the third quarter, although prices in Germany and Japan fell.",
+    "Il pleut depuis lundi. Das Essen war leider kalt. Mañana será otro día.",
+)
+
+
+class Quantized(NamedTuple):
+    weight: NDArray[Any]  # [outputs, inputs]: integers, or float32 with scales of 1
+    scales: NDArray[Any]  # [outputs]
+    bias: NDArray[Any]
+    balance: NDArray[Any] | None = None  # [2, inputs]: int8 multiplies each input by the first row, and adds the second
+
+
+def in_float32(weight: NDArray[Any], bias: NDArray[Any]) -> Quantized:
+    return Quantized(weight, np.ones_like(bias), bias)
+
+
+def in_int16(weight: NDArray[Any], bias: NDArray[Any]) -> Quantized:
+    largest = np.maximum(weight.max(axis=1), -weight.min(axis=1))
+    lengths = np.sqrt(np.einsum("ij,ij->i", weight, weight))
+    scales = np.maximum(np.maximum(largest / 32767, lengths / 65000), 1e-30, dtype=np.float32)
+    return Quantized(np.rint(weight / scales[:, None]).astype(np.int16), scales, bias)
+
+
+def in_int8(weight: NDArray[Any], bias: NDArray[Any], seen: NDArray[Any], on_gpu: bool = False) -> Quantized:
+    """`seen` is [tokens, inputs], from ordinary texts."""
+    means = seen.mean(axis=0)
+    spreads, sizes = np.abs(seen - means).max(axis=0), np.abs(weight).max(axis=0)
+    # A channel that was quiet in these texts may not be in others, so none is taken for less than the usual.
+    spreads, sizes = np.maximum(spreads, np.median(spreads)), np.maximum(sizes, np.median(sizes) / 10)
+    gains = np.sqrt((sizes + 1e-6) / (spreads + 1e-6), dtype=np.float32)
+    balanced = weight / gains
+    # Without VNNI, x86 adds two products in 16 bits, where full weights would overflow.
+    flags = set(machine.cpu_flags())
+    top = 63 if not on_gpu and "avx2" in flags and not {"avx512_vnni", "avx_vnni"} & flags else 127
+    scales = np.maximum(np.abs(balanced).max(axis=1), 1e-30, dtype=np.float32) / top
+    rounded = np.rint(balanced / scales[:, None]).astype(np.int8)
+    return Quantized(rounded, scales, weight @ means + bias, np.stack([gains, -means * gains]))
+
+
+def lay_out(layer: Quantized) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The panels, [panels, steps, PANEL], and the columns, [3, padded outputs]. A step is 4 bytes for each output."""
+    weight, padding = layer.weight, -len(layer.weight) % _WIDEST_TILE
+    totals = weight.sum(axis=1) * layer.scales if weight.dtype == np.int8 else np.zeros_like(layer.scales)
+    columns = np.pad(np.stack([layer.bias, layer.scales, totals]).astype(np.float32), ((0, 0), (0, padding)))
+    steps = np.ascontiguousarray(np.pad(weight, ((0, padding), (0, 0))) if padding else weight).view(np.int32)
+    return np.ascontiguousarray(steps.reshape(-1, PANEL, steps.shape[1]).transpose(0, 2, 1)), columns
+
+
+def library_has_faster_int8() -> bool:
+    """oneDNN has AMX, which is far faster than linear.c, and VNNI at 256 bits, which linear.c lacks."""
+    flags = set(machine.cpu_flags())
+    return "amx_int8" in flags or ("avx_vnni" in flags and "avx512_vnni" not in flags)

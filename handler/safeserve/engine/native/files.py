@@ -1,0 +1,112 @@
+"""Where the mode native keeps its stored answers, its kernels and its laid-out weights.
+
+The cache has all three. An archive has the first two, since the weights are quick to lay out:
+
+code/safeserve-native/answers.arrays
+code/safeserve-native/kernels-<level>.arrays
+"""
+
+import contextlib
+import importlib.metadata
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from safeserve.cache import array_file, prebuilt, store
+from safeserve.cache.array_file import ArrayFile, Arrays
+from safeserve.checkpoint.folder import Checkpoint
+from safeserve.checkpoint.identity import Identity
+from safeserve.core import machine
+from safeserve.core.files import key
+from safeserve.core.settings import Settings
+from safeserve.engine import fingerprint
+from safeserve.engine.kernels import build
+from safeserve.engine.kernels.build import Level
+from safeserve.engine.native import answers
+from safeserve.engine.native.answers import Answers
+
+ANSWERS = "answers.arrays"
+
+
+def kernels_name(level: Level) -> str:
+    return f"kernels-{level.name}.arrays"
+
+
+class NativeFiles:
+    def __init__(self, checkpoint: Checkpoint, files: Identity, settings: Settings) -> None:
+        self.subject = answers.subject(checkpoint, files, settings)
+        self._carried = checkpoint.code / prebuilt.NATIVE_FOLDER
+        self._roots = store.usable_roots(store.chosen_root(settings.cache_dir))
+        self._here = (self.subject, fingerprint.code_digest(), machine.instruction_sets())
+        self._answers_key = key("answers", self._here, settings.precision, importlib.metadata.version("transformers"))
+
+    def cached_answers(self) -> Answers | None:
+        file = self._from_cache(self._answers_key, array_file.read)
+        return Answers.from_file(file) if file else None
+
+    def carried_answers(self) -> Answers | None:
+        file = array_file.read(self._carried / ANSWERS)
+        return Answers.from_file(file) if file and file.about.get("subject") == self.subject else None
+
+    def keep_answers(self, recorded: Answers) -> None:
+        """Raises OSError."""
+        self._keep(self._answers_key, recorded.as_file())
+
+    def stored_kernels(self) -> bytes | None:
+        """The best for this CPU, from the cache or from the archive."""
+        for level in build.levels_here()[:1]:
+            about = _about_kernels(level)
+            file = self._from_cache(key(about), array_file.read) or array_file.read(self._carried / kernels_name(level))
+            if file and file.about == about:
+                return file.arrays["library"].tobytes()
+        return None
+
+    def kernels(self) -> bytes:
+        return self.stored_kernels() or self.built_kernels(build.levels_here()[0]).arrays["library"].tobytes()
+
+    def built_kernels(self, level: Level) -> ArrayFile:
+        """They suit every model, so a machine builds them once."""
+        about = _about_kernels(level)
+        if not (file := self._from_cache(key(about), array_file.read)):
+            file = ArrayFile(about, {"library": np.frombuffer(build.portable(level), dtype=np.uint8)})
+            with contextlib.suppress(OSError):
+                self._keep(key(about), file)
+        return file
+
+    def weights(self, precision: str, lay_out: Callable[[], Arrays]) -> ArrayFile:
+        """Mapped from the cache. Where that cannot be written, they stay in this process's memory."""
+        name = key("weights", self._here, precision)
+        if found := self._from_cache(name, array_file.mapped):
+            return found
+        fresh = ArrayFile({}, lay_out())
+        with contextlib.suppress(OSError):
+            self._keep(name, fresh)
+        return self._from_cache(name, array_file.mapped) or fresh
+
+    def _paths(self, name: str) -> Iterator[Path]:
+        return (root / store.FORMAT / name / "native.arrays" for root in self._roots)
+
+    def _from_cache(self, name: str, read: Callable[[Path], ArrayFile | None]) -> ArrayFile | None:
+        for path in self._paths(name):
+            if file := read(path):
+                with contextlib.suppress(OSError):
+                    os.utime(path.parent)  # so that it is not evicted
+                return file
+        return None
+
+    def _keep(self, name: str, file: ArrayFile) -> None:
+        problem = OSError("there is no usable cache folder")
+        for path in self._paths(name):
+            try:
+                store.evict_unused(path.parent.parent)
+                return array_file.write(path, file.about, file.arrays)
+            except OSError as error:
+                problem = error
+        raise problem
+
+
+def _about_kernels(level: Level) -> dict[str, Any]:
+    return {"kernels": build.source_digest(), "level": level.name}
