@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import random
+import shutil
 import statistics
 from argparse import Namespace
 from collections.abc import Callable
@@ -24,6 +25,8 @@ _PEERS = {
     "ONNX Runtime, fused": "onnxruntime:fused",
     "ONNX Runtime, int8": "onnxruntime:int8",
     "OpenVINO": "openvino",
+    "OpenVINO, int8": "openvino:int8",
+    "llama.cpp": "llama_cpp",
 }
 _OURS, _COSINE = "safeserve", 0.999
 
@@ -40,11 +43,21 @@ def minilm(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
         "32 mixed": lambda rng: [[mixed(rng) for _ in range(32)]],
     }
     ours = {f"{_OURS}, {precision}": f"safeserve:{precision}" for precision in options.precisions}
-    return _compare("MiniLM", hub.download("sentence-transformers/all-MiniLM-L6-v2"), works, ours, options, home)
+    return _compare("MiniLM", hub.download("sentence-transformers/all-MiniLM-L6-v2"), works, ours, options, texts, home)
 
 
 def bert(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
-    model = hub.download("google-bert/bert-base-uncased")
+    return _long_texts("bert-base", hub.download("google-bert/bert-base-uncased"), options, texts, home)
+
+
+def mpnet(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
+    """sentence-transformers cuts its texts at 384 tokens, and a copy without that limit reads all 512."""
+    model = shutil.copytree(hub.download("sentence-transformers/all-mpnet-base-v2"), home / "mpnet")
+    (model / "sentence_bert_config.json").write_text('{"max_seq_length": 512}')
+    return _long_texts("MPNet", model, options, texts, home)
+
+
+def _long_texts(title: str, model: Path, options: Namespace, texts: list[str], home: Path) -> list[Lead]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
 
     def exactly(tokens: int, rng: random.Random) -> str:
@@ -56,16 +69,24 @@ def bert(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
         "4 of 128 tokens": lambda rng: [[exactly(128, rng) for _ in range(4)]],
         "1 of 512 tokens": lambda rng: [[exactly(512, rng)]],
     }
-    return _compare("bert-base", model, works, {}, options, home)
+    return _compare(title, model, works, {f"{_OURS}, int8": "safeserve:int8"}, options, texts, home)
 
 
 def _compare(
-    title: str, model: Path, works: dict[str, Draw], more: dict[str, str], options: Namespace, home: Path
+    title: str,
+    model: Path,
+    works: dict[str, Draw],
+    more: dict[str, str],
+    options: Namespace,
+    texts: list[str],
+    home: Path,
 ) -> list[Lead]:
+    (home / "calibration.json").write_text(json.dumps(random.Random(0).sample(texts, 100)))
+    peers = {name: kind for name, kind in _PEERS.items() if (title, name) != ("MPNet", "llama.cpp")}  # It lacks MPNet.
     with rounds.same_cores(options.threads), contextlib.ExitStack() as stack:
         rivals = {
             name: stack.enter_context(contextlib.closing(Rival(kind, model, options.threads, home)))
-            for name, kind in ({_OURS: "safeserve:auto"} | more | _PEERS).items()
+            for name, kind in ({_OURS: "safeserve:auto"} | more | peers).items()
         }
         precision = rivals[_OURS].about.split(",")[0]
         peaks = (precision, *Device().lower_precisions(), "float32")
@@ -102,10 +123,12 @@ def _compare(
         for name in (*rivals, *limits)
     ]
     rounds.print_table(f"{title}: ms; the default's lead", ["", "Least cosine", *works], rows)
-    if (coarse := f"{_OURS}, int8") in more and (half := f"{_OURS}, bfloat16") in more:
-        gains = [rounds.lead(work, times[work], coarse, [half]) for work in works]
-        rounds.print_table(f"{title}: int8's lead over bfloat16", list(works), [gains])
-    accurate = [name for name in _PEERS if cosines[name] >= _COSINE]
+    if (coarse := f"{_OURS}, int8") in more:
+        others = [name for name in peers if "int8" in name or name == "llama.cpp"]
+        gains = [rounds.lead(work, times[work], coarse, others) for work in works]
+        rows = [[gain.work, gain.rival, gain] for gain in gains]
+        rounds.print_table(f"{title}: int8 against the fastest peer in 8 bits", ["Work", "Peer", "Lead"], rows)
+    accurate = [name for name in peers if cosines[name] >= _COSINE]
     return [rounds.lead(f"{title}, {work}", times[work], _OURS, accurate) for work in works]
 
 

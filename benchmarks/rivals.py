@@ -3,8 +3,10 @@
 A JSON line comes in for each call, and one goes out. Tokenizing and pooling count. Most of these run in .venv-peers.
 """
 
+import base64
 import json
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -56,9 +58,10 @@ def _onnx(model: Path, home: Path) -> Path:
     if not (path := home / "model.onnx").exists():
         body = transformers.AutoModel.from_pretrained(model, attn_implementation="eager", add_pooling_layer=False)
         names, ones = ["input_ids", "attention_mask", "token_type_ids"], torch.ones(2, 8, dtype=torch.long)
+        names = names if hasattr(body.config, "type_vocab_size") else names[:2]  # MPNet has no token types.
         axes = {name: {0: "batch_size", 1: "sequence_length"} for name in [*names, "last_hidden_state"]}
         options = {"input_names": names, "output_names": ["last_hidden_state"], "dynamic_axes": axes, "dynamo": False}
-        torch.onnx.export(body.eval(), (ones, ones, ones), path, opset_version=17, **options)
+        torch.onnx.export(body.eval(), (ones,) * len(names), path, opset_version=17, **options)
     return path
 
 
@@ -77,16 +80,55 @@ def onnxruntime(model: Path, threads: int, home: Path, variant: str) -> Run:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     session = onnxruntime.InferenceSession(path, options)
-    return _sorted_batches(model, lambda inputs: session.run(None, inputs)[0])
+    names = [each.name for each in session.get_inputs()]
+    return _sorted_batches(model, lambda inputs: session.run(None, {name: inputs[name] for name in names})[0])
 
 
-def openvino(model: Path, threads: int, home: Path, _: str) -> Run:
-    """It lowers the precision by itself where the CPU has bfloat16."""
+def openvino(model: Path, threads: int, home: Path, variant: str) -> Run:
+    """It lowers the precision by itself where the CPU has bfloat16. int8 is calibrated on the benchmark's own texts."""
     import openvino
 
+    network = openvino.Core().read_model(_onnx(model, home))
+    names = [each.any_name for each in network.inputs]
+    if variant == "int8":
+        import nncf
+
+        samples: list[dict[str, Any]] = []
+        note = _sorted_batches(model, lambda inputs: samples.append(inputs) or inputs["input_ids"])
+        note(json.loads((home / "calibration.json").read_text()), 1)
+        data = nncf.Dataset([{name: each[name] for name in names} for each in samples])
+        network = nncf.quantize(network, data, model_type=nncf.ModelType.TRANSFORMER, subset_size=len(samples))
     options = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
-    request = openvino.Core().compile_model(_onnx(model, home), "CPU", options).create_infer_request()
-    return _sorted_batches(model, lambda inputs: request.infer(inputs, share_inputs=True, share_outputs=True)[0])
+    infer = openvino.Core().compile_model(network, "CPU", options).create_infer_request().infer
+    sharing = {"share_inputs": True, "share_outputs": True}
+    return _sorted_batches(model, lambda inputs: infer({name: inputs[name] for name in names}, **sharing)[0])
+
+
+def llama_cpp(model: Path, threads: int, home: Path, _: str) -> Run:
+    """Its server, in Q8_0, over a Unix socket. So this one's time includes HTTP."""
+    import httpx
+
+    tools, weights, socket = Path(sys.prefix, "llama"), home / "model.gguf", home / "llama.sock"
+    convert = [sys.executable, tools / "convert_hf_to_gguf.py", model, "--outtype", "q8_0", "--outfile", weights]
+    subprocess.run(convert, check=True)
+    options = f"--embedding --pooling mean --threads {threads} --parallel 32 --kv-unified -c 2048 -b 2048 -ub 512"
+    # It ends with this process, which the benchmark kills.
+    command = ["setpriv", "--pdeathsig", "KILL", tools / "bin/llama-server", "-m", weights, "--host", socket]
+    subprocess.Popen([*command, *options.split(), "--log-disable"], stdin=subprocess.DEVNULL)
+    client = httpx.Client(
+        transport=httpx.HTTPTransport(uds=str(socket), retries=8), base_url="http://llama", timeout=600
+    )
+    while client.get("/health").is_error:
+        time.sleep(0.1)
+    tokenizer = _tokenizer(model)  # since the server refuses a long text, and does not cut it
+
+    def run(texts: list[str], batch: int) -> Any:
+        body = {"input": [each.ids for each in tokenizer.encode_batch(texts)], "encoding_format": "base64"}
+        found = client.post("/v1/embeddings", json=body).raise_for_status().json()["data"]
+        return [np.frombuffer(base64.b64decode(each["embedding"]), np.float32) for each in found]
+
+    run.__doc__ = "Q8_0"
+    return run
 
 
 def sentence_transformers(model: Path, threads: int, home: Path, precision: str) -> Run:
@@ -98,18 +140,20 @@ def sentence_transformers(model: Path, threads: int, home: Path, precision: str)
     return lambda texts, batch: encode(texts, batch_size=batch)
 
 
-def safeserve(model: Path, threads: int, home: Path, precision: str) -> Run:
-    """The engine that a server would settle on, without the processes around it."""
+def safeserve(model: Path, threads: int, home: Path, variant: str) -> Run:
+    """The engine that a server would settle on, without the processes around it. `variant` is a precision, or aot."""
     from safeserve.cli.check import climb
     from safeserve.core import jobs, options, settings, task_names
-    from safeserve.engine import startup
+    from safeserve.engine.main import import_startup
     from safeserve.ipc import messages
 
-    chosen = settings.Settings(threads=threads, precision=precision, task=task_names.EMBEDDING)
+    asked = {"compile": (variant,)} if variant == "aot" else {"precision": variant}
+    chosen = settings.Settings(threads=threads, task=task_names.EMBEDDING, **asked)
     served = messages.ModelSpec(model, chosen)
     status, report = climb(served)
     mode = status["mode"]
-    scheduler = startup.start(served, messages.Plan(mode, report, report.cache_folders[0]), lambda: None)[0]
+    plan = messages.Plan(mode, report, next(iter(report.cache_folders), None))
+    scheduler = import_startup(plan.needs_torch).start(served, plan, lambda: None)[0]
 
     def run(texts: list[str], batch: int) -> Any:
         scheduler.add({0: jobs.Job(texts, [options.EmbedOptions(pooled=True)] * len(texts))})

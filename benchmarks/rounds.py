@@ -107,7 +107,7 @@ def matrix_limit(precision: str) -> Callable[[int], float]:
     x, weight, products = torch.randn(rows, inputs), torch.randn(outputs, inputs), []
     if precision in ("float32", "int16") and Device().runs_kernels:
         library.load(library.built(None))
-        layer = (linear.in_int16 if precision == "int16" else linear.KernelLinear)(weight, None)
+        layer = (linear.in_int16 if precision == "int16" else linear.in_float32)(weight, None)
         products.append((functools.partial(layer, x), rows * inputs * outputs))
     if precision != "int16":
         square = torch.randn(1024, 1024).to(getattr(torch, precision))
@@ -121,6 +121,6 @@ def bandwidth_limit() -> Callable[[int], float]:
     readers = [block.sum]
     if Device().runs_kernels:
         library.load(library.built(None))
-        layer = linear.KernelLinear(block, None)
+        layer = linear.in_float32(block, None)
         readers.append(lambda: layer(block[:1]))
     return lambda _: min(_quickest(each, 3) for each in readers) / block.nbytes

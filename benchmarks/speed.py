@@ -10,6 +10,7 @@ import torch
 
 import decoders
 import encoders
+import engines
 import harness
 import rounds
 import serving
@@ -18,8 +19,11 @@ from safeserve.engine.device import Device
 PARTS = {
     "minilm": encoders.minilm,
     "bert": encoders.bert,
+    "mpnet": encoders.mpnet,
     "serving": serving.throughput,
     "start": serving.start,
+    "engine": engines.starts_and_memory,
+    "scaling": engines.two_threads,
     "generation": decoders.distilgpt2,
 }
 
@@ -27,17 +31,19 @@ PARTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--texts", type=Path, required=True, help="a CSV with a text column, or a text per line")
-    parser.add_argument("--setfit", type=lambda path: Path(path).resolve(), help="a folder, for serving and start")
+    parser.add_argument(
+        "--setfit", type=lambda path: Path(path).resolve(), help="a folder, for serving, start and engine"
+    )
     parser.add_argument("--only", nargs="+", choices=list(PARTS), help="default: all")
-    others = ["float32", *Device().lower_precisions(), "int8"]
-    parser.add_argument("--precisions", nargs="*", default=others, help="ours, beside the default")
+    others = ["float32", *Device().lower_precisions(), "int8", "aot"]
+    parser.add_argument("--precisions", nargs="*", default=others, help="ours, beside the default; or aot")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--chart", type=Path, help="an SVG or PNG file to draw the leads in")
     options = parser.parse_args()
     parts = options.only or list(PARTS)
-    if not options.setfit and {"serving", "start"} & set(parts):
-        parser.error("serving and start need --setfit")
+    if not options.setfit and {"serving", "start", "engine"} & set(parts):
+        parser.error("serving, start and engine need --setfit")
     torch.set_num_threads(options.threads)
     texts, leads = [row["text"] for row in harness.read_rows(options.texts)], []
     for part in parts:

@@ -14,7 +14,8 @@ from safeserve.cache import store
 
 
 def check(model, root, *flags, **options):
-    command = [harness.BIN / "safeserve", "check", model, "--json", "--no-compare", "--cache-dir", root, *flags]
+    command = [harness.BIN / "safeserve", "check", model, "--json", "--no-compare", "--cache-dir", root]
+    command += flags or ["--compile=aot"]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
 

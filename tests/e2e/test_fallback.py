@@ -40,7 +40,9 @@ def test_every_request_is_answered_by_eager_meanwhile(fallen, tiny):
     assert_all_right(tiny, calls)
 
 
-@pytest.mark.parametrize(("mode", "cause"), [*CAUSES.items(), ("aot", "C++ compiler"), ("default", "C++ compiler")])
+@pytest.mark.parametrize(
+    ("mode", "cause"), [*CAUSES.items(), *((mode, "C++ compiler") for mode in ("native", "aot", "default"))]
+)
 def test_the_cause_and_a_remedy_are_in_the_status_and_on_one_log_line(fallen, mode, cause):
     status, _, log = fallen
     [attempt] = [each for each in status["attempts"] if each["mode"] == mode]

@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -21,7 +22,7 @@ from properties import examples
 from safeserve.core import machine
 from safeserve.diagnostics import catalogue
 from safeserve.engine.device import Device
-from safeserve.engine.kernels import attention, library, linear
+from safeserve.engine.kernels import attention, library, linear, panels
 from safeserve.engine.kernels.int8 import Int8Linear
 from safeserve.engine.modes import Aot
 
@@ -64,7 +65,7 @@ def test_the_kernel_gives_torchs_product(compiler, rows, outputs, inputs, kind, 
         elif kind == "zero":
             each.zero_()
     with on_kernel(threads, compiler):
-        found = (linear.in_int16 if whole else linear.KernelLinear)(weight, bias)(x)
+        found = (linear.in_int16 if whole else linear.in_float32)(weight, bias)(x)
     bound = (2e-3 if whole else 2e-4) * x.double().norm(dim=1)[:, None] * weight.double().norm(
         dim=1
     ) + 1e-6 * bias.abs()
@@ -73,9 +74,10 @@ def test_the_kernel_gives_torchs_product(compiler, rows, outputs, inputs, kind, 
 
 @needs_avx2
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-@pytest.mark.parametrize("dtype", [torch.int16, torch.int8])
+@pytest.mark.parametrize("dtype", [np.int16, np.int8])
 def test_the_kernel_keeps_a_nan_to_its_own_row(bad, dtype):
-    x, layer = torch.ones(3, 64), linear.KernelLinear(torch.ones(5, 64, dtype=dtype), None, torch.ones(5))
+    x, ones = torch.ones(3, 64), np.ones(5, np.float32)
+    layer = linear.KernelLinear(panels.Quantized(np.ones((5, 64), dtype), ones, ones))
     x[1, 4] = bad
     with on_kernel(1):
         assert layer(x).isfinite().sum(dim=1).tolist() == [5, 0, 5]
@@ -163,11 +165,16 @@ def test_attention_shows_a_nan_and_leaves_to_torch_what_the_kernel_cannot_do():
 
 
 @needs_avx2
-@each_width
-def test_the_kernels_are_clean_under_the_sanitizers(compiler, tmp_path):
+@pytest.mark.parametrize(("compiler", "threads"), [("g++", "-pthread"), ("g++ -mno-avx512f -mno-sse4a", "-fopenmp")])
+def test_the_kernels_are_clean_under_the_sanitizers(compiler, threads, tmp_path):
     sources = [ROOT / "tests/support/run_kernels.c", *Path(library.__file__).parent.glob("*.c")]
-    flags = "-O1 -g -march=native -fopenmp -fsanitize=address,undefined -fno-sanitize-recover=all -no-pie -xc"
-    subprocess.run([*compiler.split(), *flags.split(), *sources, "-o", tmp_path / "run"], check=True)
+    in_c = [word for path in sources for word in ("-xc", path)]
+    flags = (
+        f"-O1 -g -march=native {threads} -fsanitize=address,undefined -fno-sanitize-recover=all -fno-math-errno -no-pie"
+    )
+    subprocess.run(
+        [*compiler.split(), f"-I{sources[-1].parent}", *flags.split(), *in_c, "-o", tmp_path / "run"], check=True
+    )
 
     def run(*arguments):
         env = os.environ | {

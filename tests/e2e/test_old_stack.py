@@ -18,6 +18,8 @@ import drivers
 import harness
 import hosts
 import models
+import natives
+from local import Local
 from paths import ROOT
 from references import assert_close
 from safeserve.engine.device import Device
@@ -81,16 +83,38 @@ def stock_image(home, **env):
     return hosts.toolkit("huggingface", home, OLD, **{"HF_HUB_OFFLINE": "1"} | env)
 
 
-@pytest.mark.parametrize("compiler", [True, False])
-def test_setfit_from_todays_libraries_is_compiled_or_says_why_not(demo, tmp_path, compiler):
+@pytest.mark.parametrize(
+    ("env", "mode"), [({"CXX": "/nonexistent"}, "native"), ({"SAFESERVE_COMPILE": "default"}, "default")]
+)
+def test_setfit_from_todays_libraries_is_native_without_a_compiler_and_compiles_with_one(demo, tmp_path, env, mode):
     hosts.unpacked(demo, tmp_path)
-    with stock_image(tmp_path, **{} if compiler else {"CXX": "/nonexistent"}) as server:
+    with stock_image(tmp_path, SAFESERVE_CACHE_DIR=str(tmp_path / "cache"), **env) as server:
         hosts.assert_serves(server, demo)
         status = server.wait(1200, settled=True)
-        assert status["stack"]["torch"].startswith("2.1.0")
-        assert status["mode"] == ("default" if compiler else "eager"), status["attempts"]
-        assert compiler or "no working C++ compiler" in status["attempts"][1]["cause"]
+        assert (status["stack"]["torch"][:5], status["mode"]) == ("2.1.0", mode), status["attempts"]
+        assert ("eager passed its probe" in server.log) == (mode != "native")
         hosts.assert_serves(server, demo)
+
+
+def test_each_familys_archive_starts_natively(tmp_path):
+    cases, expected = [], []
+    for family, head, body in (
+        ("roberta", "MaskedLM", {"inputs": "It's my <mask>, isn't it?"}),
+        ("xlm-roberta", "TokenClassification", {"inputs": " ".join(TEXTS), "aggregation_strategy": "simple"}),
+        ("mpnet", "SequenceClassification", {"inputs": TEXTS}),
+    ):
+        (home := tmp_path / family).mkdir()
+        expected.append(Local(folder := natives.save(home / "saved", family, head))(body))
+        cases.append((str(hosts.unpacked(folder, home)), body))
+    assert_close(run(OLD, NATIVELY, json.dumps(cases)), expected, 1e-3)
+
+
+NATIVELY = f"""
+import json, pathlib, sys
+sys.path.append({str(ROOT / "tests/support")!r})
+from local import Local, Plan
+print(json.dumps([Local(pathlib.Path(folder), Plan("native"))(body) for folder, body in json.loads(sys.argv[1])]))
+"""
 
 
 GUARDED = """

@@ -27,7 +27,7 @@ def packed(tmp_path_factory):
     """Its heads are wide enough for the attention kernel."""
     home = tmp_path_factory.mktemp("prebuilt")
     folder = models.save_classifier(home / "m", hidden_size=64, num_hidden_layers=1)
-    flags = ["--compiled", "--threads=1", f"--precision={PRECISION}"]
+    flags = ["--compiled", "--compile=aot,eager", "--threads=1", f"--precision={PRECISION}"]
     assert main(["package", "--no-compare", str(folder), "-o", str(home / "m.mar"), *flags]) == 0
     return folder, home / "m.mar"
 

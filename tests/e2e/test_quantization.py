@@ -93,7 +93,9 @@ def test_without_a_compiler_auto_keeps_float32(demo, tmp_path, monkeypatch):
 @pytest.mark.large
 @pytest.mark.parametrize("generator", [False, True])
 def test_int8_compiles(demo, tmp_path, generator):
-    with harness.safeserve(models.DISTILGPT2 if generator else demo, tmp_path, "--precision=int8") as server:
+    with harness.safeserve(
+        models.DISTILGPT2 if generator else demo, tmp_path, "--precision=int8", "--compile=aot"
+    ) as server:
         status = server.wait(settled=True)
         assert (status["precision"], status["mode"]) == ("int8", "aot"), status
         [answer] = server.post({"inputs": TEXTS[0]}).json()

@@ -44,7 +44,7 @@ class Served:
 
 @contextlib.contextmanager
 def serving(folder, home, large):
-    flags = [] if large else ["--compile=off", "--precision=float32"]
+    flags = ["--compile=aot"] if large else ["--compile=off", "--precision=float32"]
     with harness.safeserve(folder, home, "--name=m", *flags) as server:
         server.wait(1500, settled=True)
         yield Served(server, large)

@@ -13,6 +13,8 @@ from sentence_transformers.sentence_transformer.modules import Pooling, Router
 import harness
 import hosts
 from paths import FAULTS
+from safeserve.checkpoint.families import why_not_native
+from safeserve.checkpoint.folder import inspect
 from safeserve.cli.main import main
 from saved_models import TEXTS, close, each_case
 from sentence_models import save, static, transformer
@@ -20,12 +22,13 @@ from served import Served
 
 
 class Settled:
-    def __init__(self, served):
+    def __init__(self, served, checkpoint):
         self._served = served
         info = served.supervisor.wait_until_ready()
         harness.wait_for(lambda: served.supervisor.status()["settled"], 900, "the ladder to settle")
         self.status = served.supervisor.status() | dataclasses.asdict(info)
-        assert self.status["mode"] == ("eager" if info.obstacle else "aot"), self.status["attempts"]
+        best = "eager" if info.obstacle else "aot" if why_not_native(checkpoint) else "native"
+        assert self.status["mode"] == best, self.status["attempts"]
 
     def __call__(self, body, status=200):
         reply = self._served.ask(body)
@@ -40,7 +43,8 @@ def test_in_the_settled_mode(check, tmp_path, monkeypatch):
     with contextlib.ExitStack() as stack:
 
         def serve(folder, **settings):
-            return Settled(stack.enter_context(contextlib.closing(Served(folder, compile="auto", **settings))))
+            served = stack.enter_context(contextlib.closing(Served(folder, compile="auto", **settings)))
+            return Settled(served, inspect(folder))
 
         check(tmp_path / "m", serve)
 

@@ -29,7 +29,7 @@ def first_start(demo, cache_dir, tmp_path_factory):
     with contextlib.ExitStack() as running:
         with hosts.no_build(cache_dir):
             home = tmp_path_factory.mktemp("serve")
-            server = running.enter_context(harness.safeserve(demo, home, "--cache-dir", cache_dir))
+            server = running.enter_context(harness.safeserve(demo, home, "--compile=aot", "--cache-dir", cache_dir))
             harness.wait_for(lambda: server.get("/ping").status or server.process.poll(), 300, "the port")
             before = server.status()
         with harness.load(server.port, 2, TEXTS) as calls:
@@ -64,9 +64,8 @@ def test_a_second_start_reaches_the_compiled_mode_without_compiling(server, demo
     # A compiler that gives its version, which is part of the cache's key, and refuses all work.
     (tmp_path / "g++").write_text('#!/bin/sh\n[ "$1" = --version ] && exec /usr/bin/g++ --version\nexit 1\n')
     (tmp_path / "g++").chmod(0o755)
-    with harness.safeserve(
-        demo, tmp_path, "--wait-for-compile", "--cache-dir", cache_dir, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}
-    ) as again:
+    flags = ["--compile=aot", "--wait-for-compile", "--cache-dir", cache_dir]
+    with harness.safeserve(demo, tmp_path, *flags, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}) as again:
         status = again.wait()
         assert (status["mode"], status["attempts"][0]["cached"]) == ("aot", True)
         assert_right(demo, TEXTS[0], again.post({"inputs": TEXTS[0]}).json()[0])

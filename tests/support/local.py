@@ -11,7 +11,7 @@ from safeserve.checkpoint.folder import inspect
 from safeserve.core.jobs import Job, Result
 from safeserve.core.options import ClassifyOptions
 from safeserve.core.settings import Settings
-from safeserve.engine import startup
+from safeserve.engine.main import import_startup
 from safeserve.ipc.messages import ModelSpec, Plan
 from safeserve.service.hooks import Hooks
 from safeserve.service.metrics import Metrics
@@ -28,7 +28,10 @@ class Engine:
         defaults = {"precision": "float32", "threads": 1, "cache_dir": f"{folder}-cache"}
         self.settings = Settings(**checkpoint.chosen({}, defaults | chosen))
         self.model = ModelSpec(checkpoint.root, self.settings)
-        self.scheduler, ready = startup.start(self.model, plan or Plan("eager"), lambda: self.beats.append(None))
+        plan = plan or Plan("eager")
+        self.scheduler, ready = import_startup(plan.needs_torch).start(
+            self.model, plan, lambda: self.beats.append(None)
+        )
         self.startup_report, self.info = ready.startup_report, ready.startup_report.info
 
     def run(self, jobs, every=1):

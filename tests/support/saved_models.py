@@ -292,11 +292,11 @@ def assert_translates(folder, serve, family):
 
     def expected(source, target):
         reference.tokenizer.src_lang = source
-        ids = reference.tokenizer("my card is late").input_ids
+        ids = reference.tokenizer("card").input_ids  # so short that the language's token counts
         return reference.generate(ids, max_new_tokens=6, forced_bos_token_id=language_id(target))[0]
 
     def found(**parameters):
-        [reply] = ask({"inputs": "my card is late", "max_new_tokens": 6, "details": True, **parameters})
+        [reply] = ask({"inputs": "card", "max_new_tokens": 6, "details": True, **parameters})
         return [token["id"] for token in reply["details"]["tokens"]]
 
     assert found(src_lang=german, tgt_lang=english) == expected(german, english)

@@ -1,5 +1,6 @@
 """The supervisor's policy, against engines that are only entries in a dict."""
 
+import dataclasses
 import itertools
 import signal
 
@@ -13,7 +14,18 @@ from safeserve.core.jobs import GeneratedToken, Job, Result
 from safeserve.core.modes import Need
 from safeserve.core.options import ClassifyOptions, SamplingParams
 from safeserve.core.settings import Settings
-from safeserve.ipc.messages import Beat, Built, Cancel, Exited, ModelInfo, Ready, StartupReport, StepResult, Work
+from safeserve.ipc.messages import (
+    NOTHING_STORED,
+    Beat,
+    Built,
+    Cancel,
+    Exited,
+    ModelInfo,
+    Ready,
+    StartupReport,
+    StepResult,
+    Work,
+)
 from safeserve.supervisor.policy import Policy, Role
 from safeserve.supervisor.processes import Usage
 
@@ -22,13 +34,16 @@ class World:
     runnable = False
     slowest_step = None
 
-    def __init__(self, cache, device="cpu", room=True, obstacles=(), remember=True, **chosen):
+    def __init__(self, cache, device="cpu", room=True, native=None, remember=True, **chosen):
+        """`native` is None for a model that the mode cannot run, or else whether its answers are stored."""
         folders = [cache / "first", cache / "second"]
         info = ModelInfo("text-classification", "float32", "packed", 64)
+        obstacles = [Failure("it is a t5", rules_out=Need.NATIVE)] if native is None else []
         self.startup_report = StartupReport(info, device, 2, {}, obstacles, [], folders, room)
-        self.plans, self.held, self.cpu, self.serving = {}, {}, {}, set()
+        self.plans, self.held, self.cpu, self.serving, self.stored = {}, {}, {}, set(), native
         self.started, self.answers, self.jobs, self.now = [], [], {}, 0.0
-        self.policy = Policy(Settings(**chosen), self, lambda *answer: self.answers.append(answer), 0.0, remember)
+        answer, first = lambda *answer: self.answers.append(answer), "eager" if native is None else "native"
+        self.policy = Policy(Settings(**chosen), self, answer, 0.0, remember, first)
 
     def start(self, number, plan):
         self.plans[number], self.held[number] = plan, {}
@@ -70,11 +85,18 @@ class World:
 
     def advance(self, number, most=None):
         """The engine does its next piece of work."""
-        if self.plans[number].build:
+        plan = self.plans[number]
+        if plan.build:
+            self.stored = self.stored or plan.mode == "native"
             self.tell(number, Built(cached=False))
+        elif number not in self.serving and plan.mode == "native" and not self.stored:
+            self.tell(number, NOTHING_STORED)
         elif number not in self.serving:
             self.serving.add(number)
-            self.tell(number, Ready(self.startup_report, 2.0, *filter(None, [self.slowest_step])))
+            report = self.startup_report
+            if plan.mode == "native":
+                report = plan.startup_report or dataclasses.replace(report, without_torch=True, room_for_two=True)
+            self.tell(number, Ready(report, 2.0, *filter(None, [self.slowest_step])))
         elif any(job.texts == ["poison"] for job in self.held[number].values()):
             self.kill(number, signal.SIGSEGV)
         else:
@@ -97,10 +119,12 @@ class World:
 
     @property
     def outcomes(self):
-        return {attempt.mode: attempt.outcome for attempt in self.policy.ladder.attempts}
+        attempts = self.policy.ladder.attempts
+        return {each.mode: each.outcome for each in attempts if (each.mode, each.outcome) != ("native", "skipped")}
 
     def at_trial(self):
-        self.advance(self.number(Role.STARTING))
+        while not self.policy.ladder:
+            self.advance(self.number(Role.STARTING))
         return self
 
 
@@ -108,13 +132,14 @@ EVENTS = st.tuples(
     st.sampled_from(["submit"] * 3 + ["advance"] * 6 + ["poison", "one", "kill", "crash", "fail", "wait", "hang"]),
     st.integers(0, 3),
 )
+NATIVE = st.sampled_from([None, False, True])
 _folders = itertools.count()
 
 
 @examples(400, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.lists(EVENTS, min_size=10, max_size=80), st.booleans(), st.booleans())
-def test_any_order_of_events_answers_each_request_exactly_once(tmp_path, events, room, wait):
-    world = World(tmp_path / str(next(_folders)), room=room, wait_for_compile=wait).at_trial()
+@given(st.lists(EVENTS, min_size=10, max_size=80), st.booleans(), st.booleans(), NATIVE)
+def test_any_order_of_events_answers_each_request_exactly_once(tmp_path, events, room, wait, native):
+    world = World(tmp_path / str(next(_folders)), room=room, native=native, wait_for_compile=wait).at_trial()
     deaths_seen = dict.fromkeys(range(400), 0)
     for event, pick in events:
         numbers = list(world.plans)
@@ -373,7 +398,7 @@ def test_without_room_for_two_it_climbs_first_and_gives_up_in_time(tmp_path):
     assert world.policy.engine(Role.SERVING) is None
     world.wait(16)
     assert (world.settle().mode, world.policy.ready) == ("eager", True)
-    assert "start_timeout" in world.policy.ladder.attempts[0].remedy
+    assert "start_timeout" in world.policy.ladder.attempts[1].remedy
 
 
 def test_wait_for_compile_holds_readiness_but_not_past_its_limit(tmp_path):
@@ -431,3 +456,39 @@ def test_a_builder_that_gets_no_cpu_has_hung_only_if_it_wants_none(tmp_path, run
     world.runnable = runnable
     world.wait(21)
     assert world.settle().outcomes["aot"] == outcome
+
+
+def _started(world):
+    return [plan.mode + " build" * plan.build for plan in world.started]
+
+
+def test_native_starts_in_eagers_place_once_its_answers_are_stored(tmp_path):
+    assert _started(World(tmp_path, native=False).settle()) == ["native", "eager", "native build", "native"]
+    warm = World(tmp_path, native=True).settle()
+    assert (_started(warm), warm.outcomes) == (["native"], {"native": "passed"})
+
+
+@pytest.mark.parametrize(("kills", "modes"), [(1, ["native"]), (2, ["native", "eager", "native build", "native"])])
+def test_a_killed_native_engine_needs_torch_only_if_a_request_sees_two_deaths(tmp_path, kills, modes):
+    world = World(tmp_path, native=True).settle()
+    world.submit("a")
+    for _ in range(kills):
+        world.kill(world.number(Role.SERVING))
+        world.advance(world.number(Role.STARTING))
+    assert (_started(world.settle())[1:], world.answers) == (modes, [(0, Result(["a"], 1))])
+
+
+def test_native_is_dropped_if_it_fails_where_eager_succeeds(tmp_path):
+    world = World(tmp_path, native=True).settle()
+    world.submit("a")
+    world.kill(world.number(Role.SERVING), signal.SIGSEGV)
+    assert world.settle().outcomes == {"native": "dropped", "aot": "passed"}
+
+
+@pytest.mark.parametrize(("seconds", "engines"), [(75, 2), (85, 3)])
+def test_the_first_engine_with_torch_gets_time_to_import_it(tmp_path, seconds, engines):
+    world = World(tmp_path, native=True).settle()
+    world.runnable = True
+    world.kill(world.number(Role.SERVING), signal.SIGSEGV)
+    world.wait(seconds)
+    assert len(world.started) == engines

@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,12 +26,15 @@ def relu(values: NDArray[Any]) -> NDArray[Any]:
 _COMMON: dict[str, Activation] = {"Identity": identity, "Sigmoid": sigmoid, "Tanh": np.tanh, "ReLU": relu}
 
 
-def named(import_path: str) -> Activation:
+def named(import_path: str, weights: Mapping[str, NDArray[Any]] = {}) -> Activation:
     """Only a rare one imports torch. A path outside torch.nn runs that code, so the model has to be trusted."""
-    if not import_path.startswith("torch.nn."):
-        return of_module(pkgutil.resolve_name(import_path)().eval())
-    name = import_path.rpartition(".")[2]
-    return _COMMON.get(name) or of_module(getattr(importlib.import_module("torch.nn"), name)().eval())
+    name, own = import_path.rpartition(".")[2], import_path.startswith("torch.nn.")
+    if own and name in _COMMON and not weights:
+        return _COMMON[name]
+    torch = importlib.import_module("torch")
+    module = getattr(torch.nn, name)() if own else pkgutil.resolve_name(import_path)()
+    module.load_state_dict({key: torch.tensor(array) for key, array in weights.items()})
+    return of_module(module.eval())
 
 
 def of_module(module: Any) -> Activation:

@@ -36,16 +36,14 @@ def _load(module: Module) -> Stage:
         return normalized
     try:
         return _dense(module) if module.kind == "Dense" else _layer_norm(module)
-    except (KeyError, AttributeError, TypeError, ValueError) as error:
+    except (KeyError, AttributeError, TypeError, ValueError, RuntimeError) as error:
         problem = " ".join(str(error).split())[:200]
         raise FatalError(f"{module.config_path} does not describe the module's weights ({problem}). {AGAIN}") from None
 
 
-def _weights(module: Module, shapes: dict[str, tuple[int, ...]]) -> dict[str, NDArray[Any]]:
-    weights = arrays.read(find_files(module.folder))
+def _check_shapes(weights: dict[str, NDArray[Any]], shapes: dict[str, tuple[int, ...]]) -> None:
     if (found := {name: each.shape for name, each in weights.items()}) != shapes:
         raise ValueError(f"they are {found}")
-    return weights
 
 
 def _dense(module: Module) -> Stage:
@@ -56,10 +54,10 @@ def _dense(module: Module) -> Stage:
         shapes["linear.bias"] = (outputs,)
     if adds_input and inputs != outputs:
         shapes["residual.weight"] = (outputs, inputs)
-    weights, activation = (
-        _weights(module, shapes),
-        activations.named(config.get("activation_function", "torch.nn.Tanh")),
-    )
+    weights, prefix = arrays.read(find_files(module.folder)), "activation_function."
+    learnt = {name.removeprefix(prefix): weights.pop(name) for name in list(weights) if name.startswith(prefix)}
+    _check_shapes(weights, shapes)
+    activation = activations.named(config.get("activation_function", "torch.nn.Tanh"), learnt)
 
     def apply(vectors: NDArray[Any]) -> NDArray[Any]:
         output = activation(vectors @ weights["linear.weight"].T + weights.get("linear.bias", 0))
@@ -71,7 +69,8 @@ def _dense(module: Module) -> Stage:
 
 
 def _layer_norm(module: Module) -> Stage:
-    weights = _weights(module, dict.fromkeys(("norm.weight", "norm.bias"), (module.config["dimension"],)))
+    weights = arrays.read(find_files(module.folder))
+    _check_shapes(weights, dict.fromkeys(("norm.weight", "norm.bias"), (module.config["dimension"],)))
 
     def apply(vectors: NDArray[Any]) -> NDArray[Any]:
         centred = vectors - vectors.mean(axis=1, keepdims=True)

@@ -261,8 +261,7 @@ class Policy:
                 self._suspicions.append(_Suspicion(mode, failure, set(held)))
             # A request that has seen a death before has to meet an eager engine, which can tell whose fault it is.
             blameless = mode == NATIVE and failure.outside and not self.ledger.replaying
-            if engine.role is Role.SERVING or not blameless:
-                self._start_mode = NATIVE if blameless else EAGER
+            self._start_mode = NATIVE if blameless else EAGER
             self.ledger.take_back(engine.number, mode == EAGER, failure.cause, now)
             self.restarts += 1
             if engine.role is Role.SERVING:
@@ -321,6 +320,8 @@ class Policy:
         """Keeps one trial running while a better mode is left. Returns whether the trial needs the device to itself."""
         ladder, serving, trial = self.ladder, self.engine(Role.SERVING), self.engine(Role.TRIAL)
         if ladder is None or self.startup_report is None or self.settled:
+            return False
+        if serving is None and self._start_mode == NATIVE:
             return False
         alone = not self.startup_report.room_for_two
         if alone and (self.ready or self._waited_enough(now)):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from safeserve.cache.array_file import ArrayFile, Arrays
+from safeserve.cache.array_file import Arrays
 from safeserve.checkpoint.families import FAMILIES, head_of
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import task_names
@@ -39,8 +39,8 @@ class NativeEncoder(TokenizingEncoder):
         if checkpoint.sentence and not self._task and not self.per_token:
             self.pooling = Pooling(checkpoint.sentence.modules[1:])
         self.kernels = cpu.load_kernels(files.kernels())
-        self.weights: ArrayFile = files.weights(precision, lambda: self._lay_out(precision))
-        self._network = self._network_on(cpu.CpuOperations, self.weights.arrays)
+        self._weights = files.weights(precision, lambda: self._lay_out(precision))
+        self._network = self._network_on(cpu.CpuOperations, self._weights.arrays)
 
     def run(self, texts: list[Encoding], after_layer: Beat) -> list[NDArray[Any]]:
         """One forward pass. Each text gets [1, size] or [picks, size]."""
@@ -51,10 +51,14 @@ class NativeEncoder(TokenizingEncoder):
             batch = batch._replace(
                 counts=np.ones_like(batch.counts), picks=batch.picks[batch.counts.cumsum() - batch.counts]
             )
+        self._check_weights()  # Reading a file that was cut short would crash.
         output = self._network(self._tokens(batch), after_layer)
-        if not self.weights.unchanged():
-            raise probing.Rejected(_OVERWRITTEN)
+        self._check_weights()
         return batch.by_text(self.pooling(output, batch) if self.pooling else output, self.per_token)
+
+    def _check_weights(self) -> None:
+        if not self._weights.unchanged():
+            raise probing.Rejected(_OVERWRITTEN)
 
     def _tokens(self, batch: Batch) -> Tokens:
         grid, count = batch.grid[:, 0], batch.grid.shape[2]

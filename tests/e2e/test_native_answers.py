@@ -1,0 +1,192 @@
+"""The mode native gives the answers of each model's own library, or does not start."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm, Normalize, Pooling
+
+import models
+import natives
+import sentence_models
+from local import Local
+from references import assert_close
+from safeserve.cache import array_file
+from safeserve.checkpoint.families import FAMILIES
+from safeserve.checkpoint.folder import inspect
+from safeserve.core import machine
+from safeserve.engine import probing
+from safeserve.engine.kernels import build
+from safeserve.engine.native import cpu, startup, weights
+from safeserve.engine.native.answers import Answers
+from safeserve.ipc.messages import NOTHING_STORED
+
+pytestmark = pytest.mark.skipif(not build.levels_here(), reason="the kernels do not run on this CPU")
+TEXTS = [*models.texts(9), "", " It's Zoë <pad> [PAD] 我住在东京 😀 ", " ".join(models.texts(30))]
+FITTING = TEXTS[:9]
+
+
+def pipeline(task, folder):
+    return transformers.pipeline(task, str(folder), device="cpu", dtype=torch.float32)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_classifies_texts_and_pairs(family, tmp_path):
+    served = natives.serve(folder := natives.save(tmp_path / "m", family, "SequenceClassification"))
+    inputs = [*TEXTS, *({"text": "why", "text_pair": text} for text in FITTING)]
+    library = pipeline("text-classification", folder)
+    if family == "distilbert":
+        library.tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    assert_close(served({"inputs": inputs, "top_k": None}), library(inputs, top_k=None, truncation=True))
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "mpnet"])
+def test_each_kind_of_head_fills_masks(family, tmp_path):
+    tied = family != "bert"
+    served = natives.serve(folder := natives.save(tmp_path / "m", family, "MaskedLM", tie_word_embeddings=tied))
+    library = pipeline("fill-mask", folder)
+    texts = [f"It's my {library.tokenizer.mask_token} , isn't it? {text}" for text in FITTING[:3]]
+    assert_close(served({"inputs": texts}), library(texts))
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta"])
+def test_each_kind_of_tokenizer_finds_entities(family, tmp_path):
+    served = natives.serve(folder := natives.save(tmp_path / "m", family, "TokenClassification"))
+    for strategy in ("none", "simple"):
+        expected = pipeline("token-classification", folder)(FITTING, aggregation_strategy=strategy)
+        assert_close(served({"inputs": FITTING, "aggregation_strategy": strategy}), expected)
+
+
+@pytest.mark.parametrize(
+    ("head", "changes", "body"),
+    [
+        ("QuestionAnswering", {}, {"question": "where", "context": " ".join(TEXTS), "top_k": 3}),
+        (
+            "SequenceClassification",
+            {"id2label": {0: "entailment", 1: "no"}},
+            {"inputs": TEXTS, "candidate_labels": "a,b"},
+        ),
+        ("SequenceClassification", {"id2label": {0: "score"}}, {"query": "where", "texts": FITTING}),
+        ("SequenceClassification", {}, {"inputs": TEXTS, "max_length": 9, "truncation_direction": "left"}),
+        ("", {}, {"inputs": TEXTS}),
+    ],
+)
+def test_the_other_tasks_answer_as_they_do_in_eager_mode(head, changes, body, tmp_path):
+    folder = natives.save(tmp_path / "m", "bert", head, **changes)
+    assert_close(natives.serve(folder)(body), Local(folder)(body))
+
+
+@pytest.mark.parametrize("modes", ["cls", ("mean", "max", "weightedmean", "lasttoken", "mean_sqrt_len_tokens")])
+def test_a_sentence_model_with_a_prompt_that_is_not_pooled(modes, tmp_path):
+    pooling = Pooling(32, modes, include_prompt=False)
+    stages = [Dense(pooling.get_embedding_dimension(), 8), LayerNorm(8), Normalize()]
+    modules = [sentence_models.transformer(tmp_path / "m", "mpnet"), pooling, *stages]
+    library = sentence_models.save(tmp_path / "m", modules, prompts={"query": "query: "})
+    served = natives.serve(tmp_path / "m")
+    for name in (None, "query"):
+        assert_close(served({"inputs": FITTING, "prompt_name": name}), library.encode(FITTING, prompt_name=name))
+
+
+def _as_the_first_berts(folder):
+    saved = load_file(folder / "model.safetensors")
+    old = {
+        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): each
+        for name, each in saved.items()
+    }
+    save_file(old, folder / "model.safetensors", {"format": "pt"})
+
+
+def _as_a_pickle(folder):
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+
+
+@pytest.mark.parametrize(
+    ("changes", "rewrite"),
+    [
+        ({"hidden_size": 78, "num_attention_heads": 3, "intermediate_size": 50}, str),
+        ({"dtype": torch.bfloat16}, str),
+        ({"dtype": torch.float16, "layer_norm_eps": 0.1}, str),
+        ({}, _as_the_first_berts),
+        ({}, _as_a_pickle),
+    ],
+)
+def test_odd_sizes_and_files(changes, rewrite, tmp_path):
+    folder = natives.save(tmp_path / "m", "bert", "SequenceClassification", **changes)
+    expected = pipeline("text-classification", folder)(TEXTS, top_k=None, truncation=True)
+    rewrite(folder)
+    assert_close(natives.serve(folder, threads=3)({"inputs": TEXTS, "top_k": None}), expected)
+
+
+@pytest.mark.parametrize(("precision", "least"), [("float32", 0.999999), ("int16", 0.99999), ("int8", 0.99)])
+def test_minilm_in_each_precision(precision, least, tmp_path, monkeypatch):
+    monkeypatch.setattr(startup.panels, "library_has_faster_int8", lambda: False)
+    library = sentence_models.sentence_transformers.SentenceTransformer(models.MINILM, device="cpu")
+    library.save(str(tmp_path / "m"), create_model_card=False)
+    served = natives.serve(tmp_path / "m", precision=precision, threads=2)
+    assert served.info.precision == precision
+    assert (np.array(served({"inputs": TEXTS})) * library.encode(TEXTS)).sum(axis=1).min() > least
+
+
+def test_mpnets_buckets_are_those_of_transformers():
+    stock = transformers.models.mpnet.modeling_mpnet.MPNetEncoder.relative_position_bucket(torch.arange(-600, 601))
+    assert weights.distance_buckets(600) == stock.tolist()
+
+
+@pytest.mark.parametrize(
+    ("changes", "device", "precision", "cause"),
+    [
+        ({"hidden_act": "gelu_new"}, "cpu", "float32", "hidden_act"),
+        ({"position_embedding_type": "relative_key"}, "cpu", "float32", "position_embedding_type"),
+        ({"is_decoder": True}, "cpu", "float32", "is_decoder"),
+        ({"model_type": "electra"}, "cpu", "float32", "electra"),
+        ({}, "cuda", "float32", "only on a CPU"),
+        ({}, "cpu", "bfloat16", "runs in bfloat16"),
+    ],
+)
+def test_what_is_not_implemented_goes_down_the_ladder(tiny, changes, device, precision, cause):
+    checkpoint = inspect(tiny)
+    assert startup.obstacle(checkpoint, "cpu", "float32") is None
+    changed = dataclasses.replace(checkpoint, config=checkpoint.config | changes)
+    assert cause in startup.obstacle(changed, device, precision).cause
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    folder = natives.save(tmp_path / "m", "bert", "SequenceClassification")
+    return folder, natives.record(folder) / "answers.arrays"
+
+
+def test_wrong_numbers_do_not_pass(recorded, monkeypatch):
+    monkeypatch.setitem(cpu._FUSED, "gelu", 0)
+    with pytest.raises(probing.Rejected, match="wrong numbers"):
+        natives.start(recorded[0])
+
+
+def test_wrong_tokens_do_not_pass(recorded):
+    folder, path = recorded
+    answers = Answers.from_file(array_file.read(path))
+    cased = answers.tokenizer.replace(b'"lowercase":true', b'"lowercase":false')
+    file = dataclasses.replace(answers, tokenizer=cased).as_file()
+    array_file.write(path, file.about, file.arrays)
+    with pytest.raises(probing.Rejected, match="wrong tokens"):
+        natives.start(folder)
+
+
+@pytest.mark.parametrize("change", ["weights", "max_input_tokens", "task", "AMX"])
+def test_answers_that_were_stored_for_something_else_are_not_used(recorded, change, monkeypatch):
+    folder, chosen = recorded[0], {"precision": "auto", "compile": "auto"}
+    monkeypatch.setattr(machine, "has_matrix_units", lambda: False)
+    assert natives.start(folder, **chosen).info.layout == "packed"
+    if change == "weights":
+        natives.save(folder, "bert", "SequenceClassification", initializer_range=0.1)
+    elif change == "AMX":  # bfloat16 may be faster there, and only torch can tell.
+        monkeypatch.setattr(machine, "has_matrix_units", lambda: True)
+    else:
+        chosen[change] = {"max_input_tokens": 20, "task": "feature-extraction"}[change]
+    with pytest.raises(probing.Rejected) as raised:
+        natives.start(folder, **chosen)
+    assert raised.value.failure == NOTHING_STORED
