@@ -10,6 +10,7 @@ enum {
   VECTORS = LANES == 8 ? 2 : 4,  // AVX2 has half as many registers as the others.
   COLUMNS = LANES * VECTORS,
   BLOCK_BYTES = LANES * 24 * 1024,  // of inputs, which stay in the L2 cache while every panel passes
+  STEPS_AT_ONCE = LANES == 8 ? 2 : 1,  // AVX2's steps are so short that the loop's own instructions count.
   FETCHING_TILES = 8,
   WIDEST_TILE = 64,
   FEW_NUMBERS = 16384,  // Sharing the rounding of fewer costs more than it saves.
@@ -42,7 +43,6 @@ typedef struct {
 } Matmul;
 
 #ifdef __aarch64__
-#define IN_A_REGISTER "+w"
 enum { LOWEST_LEVEL = -128 };  // NEON multiplies signed bytes by signed ones.
 
 INLINE Words add_products(Words sum, Step step, Words w, int depth) {
@@ -59,17 +59,29 @@ INLINE void store_rounded(Floats values, Step *target, int depth) {
   else *target = ((uint32x2_t)vqmovn_s16(vcombine_s16(shorts, shorts)))[0];
 }
 #else
-#define IN_A_REGISTER "+v"
 enum { LOWEST_LEVEL = 0 };
 
 INLINE Words add_products(Words sum, Step step, Words weights, int depth) {
   const Bits x = X86(set1_epi32)(step), w = (Bits)weights;
-  if (depth == 1) return (Words)multiply_add((Floats)x, (Floats)w, (Floats)sum);
+#ifdef __AVX512BW__
+  if (depth == 1) sum = (Words)multiply_add((Floats)x, (Floats)w, (Floats)sum);
 #ifdef __AVX512VNNI__
-  return (Words)(depth == 2 ? X86(dpwssd_epi32)((Bits)sum, x, w) : X86(dpbusd_epi32)((Bits)sum, x, w));
+  else sum = (Words)(depth == 2 ? X86(dpwssd_epi32)((Bits)sum, x, w) : X86(dpbusd_epi32)((Bits)sum, x, w));
 #else
-  return sum + (Words)(depth == 2 ? X86(madd_epi16)(x, w) : X86(madd_epi16)(X86(maddubs_epi16)(x, w), X86(set1_epi16)(1)));
+  else sum += (Words)(depth == 2 ? X86(madd_epi16)(x, w) : X86(madd_epi16)(X86(maddubs_epi16)(x, w), X86(set1_epi16)(1)));
 #endif
+  __asm__("" : "+v"(sum));  // Otherwise gcc makes all the products first, and spills the sums.
+#else
+  // A tile needs all 16 registers. From intrinsics, gcc copies the sums between them, which costs up to a tenth.
+  static const Words ones = {0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001};
+  Bits products;
+  if (depth == 1) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(x), "x"(w));
+  if (depth == 2) __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(x), "x"(w));
+  if (depth == 4)
+    __asm__ volatile("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+                     : "+x"(sum), "=&x"(products) : "x"(x), "x"(w), "m"(ones));
+#endif
+  return sum;
 }
 
 INLINE void store_rounded(Floats values, void *target, int depth) {
@@ -142,11 +154,8 @@ INLINE void add_step(Words sums[ROWS][VECTORS], const Step *x, const Step *weigh
     if (AHEAD && v * LANES % PANEL == 0) __builtin_prefetch(at + AHEAD * PANEL);
     w[v] = *(const Words *)at;
   }
-  UNROLLED(int r = 0; r < rows; r++) UNROLLED(int v = 0; v < VECTORS; v++) {
-    Words sum = add_products(sums[r][v], x[r * steps], w[v], depth);
-    __asm__("" : IN_A_REGISTER(sum));  // Otherwise gcc makes all the products first, and spills the sums.
-    sums[r][v] = sum;
-  }
+  UNROLLED(int r = 0; r < rows; r++) UNROLLED(int v = 0; v < VECTORS; v++)
+    sums[r][v] = add_products(sums[r][v], x[r * steps], w[v], depth);
 }
 
 // `next` is a part of the following strip's weights. It is fetched meanwhile, `pace` bytes for each step.
@@ -155,10 +164,10 @@ INLINE void tile(const Matmul *p, int64_t row, int64_t column, const char *next,
   const Step *x = p->x + row * steps, *weight = p->weight + column * steps;
   Words sums[ROWS][VECTORS] = {0};
   const int parts = rows <= 4 ? STREAMS : 1;  // Only few rows wait for memory.
-  for (int64_t step = 0; step < steps / parts; step++) UNROLLED(int part = 0; part < parts; part++) {
+  for (int64_t step = 0; step < steps / parts; step += STEPS_AT_ONCE) UNROLLED(int part = 0; part < parts; part++) {
     const int64_t at = step + part * (steps / parts);
-    __builtin_prefetch(next, 0, 2), __builtin_prefetch(next + pace / 2, 0, 2), next += pace;
-    add_step(sums, x + at, weight + at * PANEL, steps, rows, depth);
+    __builtin_prefetch(next, 0, 2), __builtin_prefetch(next + STEPS_AT_ONCE * pace / 2, 0, 2), next += STEPS_AT_ONCE * pace;
+    UNROLLED(int i = 0; i < STEPS_AT_ONCE; i++) add_step(sums, x + at + i, weight + (at + i) * PANEL, steps, rows, depth);
   }
   UNROLLED(int r = 0; r < rows; r++) {
     float *out = p->out + (row + r) * p->n + column, edge[COLUMNS];
