@@ -69,7 +69,9 @@ def assert_like_numpy(*command):
 def compiled(compiler, level, folder):
     own = Path(build.__file__).parent
     flags = f"-O2 -ffp-contract=fast -fno-math-errno -static {level.options} -I{own}".split()
-    subprocess.run([compiler, *flags, ROOT / "tests/support/call_kernel.c", *own.glob("*.c"), "-o", folder / "run"], check=True)
+    subprocess.run(
+        [compiler, *flags, ROOT / "tests/support/call_kernel.c", *own.glob("*.c"), "-o", folder / "run"], check=True
+    )
     return folder / "run"
 
 
@@ -87,6 +89,8 @@ def test_neon_on_graviton_2s_core(tmp_path, monkeypatch):
 
 def test_a_portable_library_needs_only_the_old_images_c_library(tmp_path):
     (tmp_path / "k.so").write_bytes(build.portable(build.X86_LEVELS[0]))
-    lines = [line.split() for line in subprocess.check_output(["objdump", "-p", tmp_path / "k.so"], text=True).splitlines()]
+    lines = [
+        line.split() for line in subprocess.check_output(["objdump", "-p", tmp_path / "k.so"], text=True).splitlines()
+    ]
     assert [words[1] for words in lines if words[:1] == ["NEEDED"]] == ["libc.so.6"]
     assert max(int(words[-1].split(".")[1]) for words in lines if words and words[-1].startswith("GLIBC_")) <= 31
