@@ -1,4 +1,4 @@
-"""Injects faults under load on TorchServe, and checks every reply against its own request.
+"""Injects faults under load on TorchServe or the built-in server, and checks every reply against its own request.
 
 Faults of the device come from the tests' fake GPU, which runs on the CPU.
 """
@@ -73,6 +73,9 @@ class Target:
     def once(self, fault: str) -> None:
         (self.faults / fault).touch()
         wait_for(lambda: not (self.faults / fault).exists(), 60, fault)
+
+
+Fault = Callable[[Target], None]
 
 
 def kill(target: Target) -> None:
@@ -168,7 +171,7 @@ def burst(port: int, count: int, body: bytes) -> list[harness.Response]:
 def large_bodies(target: Target) -> None:
     """Thirty of 5.9 MB at once. Their texts are cut, so that those which are admitted are soon done."""
     replies = burst(target.server.port, 30, json.dumps({"inputs": ["my card " * 14_700] * 50}).encode())
-    if lost := [reply for reply in replies if reply.status not in (200, 503, 507)]:
+    if lost := [reply for reply in replies if reply.status not in (200, 429, 503, 507)]:
         raise AssertionError(f"{len(lost)} large bodies were neither answered nor refused, such as {lost[0]}")
 
 
@@ -195,9 +198,7 @@ def impatient_callers(target: Target) -> None:
     print(f"Impatient callers: {answered} of {len(replies)} answered. The next got a {reply.status} in {waited:.1f} s.")
 
 
-def inflict(
-    target: Target, fault: Callable[[Target], None], clients: int, texts: Sequence[str], right: Judge
-) -> Damage:
+def inflict(target: Target, fault: Fault, clients: int, texts: Sequence[str], right: Judge) -> Damage:
     with harness.load(target.server.port, clients, texts) as calls:
         wait_for(lambda: len(calls) > clients, 120, "traffic")
         fault(target)
@@ -239,12 +240,13 @@ def _judge(model: Path, texts: list[str]) -> tuple[Judge, int]:
 
 
 @contextlib.contextmanager
-def _target(model: Path, plain: bool, fake_gpu: bool, poison_id: int) -> Iterator[Target]:
+def _target(model: Path, plain: bool, fake_gpu: bool, poison_id: int, flags: list[str]) -> Iterator[Target]:
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
         model = shutil.copytree(model, home / "model")
         env = {"PYTHONPATH": str(FAKES.resolve()), "FAULTS_DIR": scratch} if fake_gpu else {}
-        flags = ["--compile=cuda-graphs,eager", "--precision=float32", "--batch-tokens=128"] if fake_gpu else []
+        if fake_gpu:
+            flags = [*flags, "--compile=cuda-graphs,eager", "--precision=float32", "--batch-tokens=128"]
         if plain:
             server = harness.plain_setfit(model, home, 1, 16, 5, env)
         else:
@@ -259,6 +261,8 @@ def main() -> None:
     parser.add_argument("--texts", type=Path, required=True, help="a CSV with a text column, or a text per line")
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=3, help="of each fault, for safeserve")
+    parser.add_argument("--server", choices=["torchserve", "builtin"], default="torchserve")
+    parser.add_argument("--no-plain", action="store_true", help="leave out the plain handler")
     options = parser.parse_args()
     model = options.model.resolve()
     texts = [row["text"] for row in harness.read_rows(options.texts) if POISON not in row["text"].lower()][::8]
@@ -266,18 +270,24 @@ def main() -> None:
     strike = functools.partial(inflict, clients=options.clients, texts=texts, right=right)
 
     results: dict[str, dict[bool, list[Damage]]] = {}
-    for plain, fake_gpu in itertools.product((False, True), repeat=2):
-        faults = [sticky_error, out_of_memory, poison_request] if fake_gpu else [kill, kill_twice, freeze]
-        while_compiling = []
-        if not plain and not fake_gpu:
-            faults += [kill_during_the_switch, replaced_files, large_bodies, impatient_callers, killed_worker]
-            while_compiling = [kill_the_builder, kill_the_compiler]
-        elif not plain:
-            faults.append(spinning_replacement)
-        with _target(model, plain, fake_gpu, poison_id) as target:
-            for fault in while_compiling + faults * (1 if plain else options.rounds):
-                target.server.wait() if fault in while_compiling else target.settle()
+
+    def run(
+        faults: list[Fault], *flags: str, plain: bool = False, fake_gpu: bool = False, first: Sequence[Fault] = ()
+    ) -> None:
+        """On a new server with an empty cache. The `first` faults strike before it has settled."""
+        with _target(model, plain, fake_gpu, poison_id, [f"--server={options.server}", *flags]) as target:
+            for fault in [*first, *faults * (1 if plain else options.rounds)]:
+                target.server.wait() if fault in first else target.settle()
                 results.setdefault(fault.__name__, {}).setdefault(plain, []).append(strike(target, fault))
+
+    of_processes, of_devices = [kill, kill_twice, freeze], [sticky_error, out_of_memory, poison_request]
+    of_workers = [killed_worker] if options.server == "torchserve" else []
+    run([*of_processes, replaced_files, large_bodies, impatient_callers, *of_workers])
+    run([kill_during_the_switch], "--compile=aot,eager", first=[kill_the_builder, kill_the_compiler])
+    run([*of_devices, spinning_replacement], fake_gpu=True)
+    if not options.no_plain:
+        run(of_processes, plain=True)
+        run(of_devices, plain=True, fake_gpu=True)
 
     print("| Fault | Times | safeserve: lost or wrong | Longest pause | Times | Plain: lost or wrong | Longest pause |")
     print("|---" * 7 + "|")
@@ -286,7 +296,9 @@ def main() -> None:
         print(f"| {name.replace('_', ' ')} | {_total(by_server[False])} | {theirs} |")
     ours = _total([damage for by_server in results.values() for damage in by_server[False]])
     # TorchServe fails the requests that a worker holds when it dies.
-    excused = sum(min(damage.lost, options.clients) for damage in results[killed_worker.__name__][False])
+    excused = sum(
+        min(damage.lost, options.clients) for damage in results.get(killed_worker.__name__, {}).get(False, [])
+    )
     if ours.lost > excused or ours.wrong or ours.stuck:
         raise SystemExit("safeserve lost a request, or answered one wrongly.")
 

@@ -116,13 +116,17 @@ def throughput(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
 def start(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
     """The first round fills the cache."""
 
-    def ours(turn: int) -> float:
+    def ours(host: str, turn: int) -> float:
         began = time.perf_counter()
-        with harness.safeserve(options.setfit, home / f"ours{turn}", "--threads", options.threads) as server:
-            if (mode := server.wait(settled=True)["mode"]) == "eager":
-                raise SystemExit(f"nothing compiled:\n{server.log[-3000:]}")
-            _wait(mode, server)
-            return time.perf_counter() - began
+        with harness.safeserve(
+            options.setfit, home / f"{host}{turn}", f"--server={host}", "--threads", options.threads
+        ) as server:
+            _wait(host, server)
+            seconds = time.perf_counter() - began
+            if turn and server.status()["mode"] == "eager":
+                raise SystemExit(f"the first answer was an eager engine's:\n{server.log[-3000:]}")
+            server.wait(settled=True)
+            return seconds
 
     def plain(turn: int) -> float:
         began = time.perf_counter()
@@ -130,9 +134,12 @@ def start(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
             _wait("plain", server)
             return time.perf_counter() - began
 
-    times = rounds.interleave({"safeserve, compiled": ours, "plain": plain}, min(options.rounds, 3))
-    ratio = rounds.lead("", times, "plain", ["safeserve, compiled"])
-    rows = [[name, f"{statistics.median(each):.1f}", ratio if name != "plain" else ""] for name, each in times.items()]
+    starts = {host: functools.partial(ours, host) for host in ("torchserve", "builtin")} | {"plain": plain}
+    times = rounds.interleave(starts, min(options.rounds, 5))
+    rows = [
+        [name, f"{statistics.median(each):.2f}", rounds.lead("", times, "plain", [name])]
+        for name, each in times.items()
+    ]
     rounds.print_table(
         "From the command to the first answer, with a warm cache", ["", "Seconds", "Times plain's"], rows
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+import builtin_server
 import decoders
 import encoders
 import engines
@@ -22,17 +23,21 @@ PARTS = {
     "mpnet": encoders.mpnet,
     "serving": serving.throughput,
     "start": serving.start,
+    "builtin": builtin_server.rate,
+    "burst": builtin_server.burst,
+    "models": builtin_server.many_models,
     "engine": engines.starts_and_memory,
     "scaling": engines.two_threads,
     "generation": decoders.distilgpt2,
 }
+NEED_SETFIT = ("serving", "start", "builtin", "burst", "models", "engine")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--texts", type=Path, required=True, help="a CSV with a text column, or a text per line")
     parser.add_argument(
-        "--setfit", type=lambda path: Path(path).resolve(), help="a folder, for serving, start and engine"
+        "--setfit", type=lambda path: Path(path).resolve(), help=f"a folder, for {', '.join(NEED_SETFIT)}"
     )
     parser.add_argument("--only", nargs="+", choices=list(PARTS), help="default: all")
     others = ["float32", *Device().lower_precisions(), "int8", "aot"]
@@ -42,8 +47,8 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="an SVG or PNG file to draw the leads in")
     options = parser.parse_args()
     parts = options.only or list(PARTS)
-    if not options.setfit and {"serving", "start", "engine"} & set(parts):
-        parser.error("serving, start and engine need --setfit")
+    if not options.setfit and set(NEED_SETFIT) & set(parts):
+        parser.error(f"{', '.join(NEED_SETFIT)} need --setfit")
     torch.set_num_threads(options.threads)
     texts, leads = [row["text"] for row in harness.read_rows(options.texts)], []
     for part in parts:

@@ -6,7 +6,7 @@ import pytest
 
 from paths import ROOT
 
-pytest.register_assert_rewrite("answers", "hosts", "references", "saved_models")
+pytest.register_assert_rewrite("answers", "builtin", "hosts", "references", "saved_models")
 
 NO_AWS = {
     "AWS_ACCESS_KEY_ID": "dummy",

@@ -1,4 +1,4 @@
-"""Real generators on real TorchServe, called by real clients."""
+"""Real generators on real TorchServe and on the built-in server, called by real clients."""
 
 import contextlib
 import json
@@ -52,9 +52,14 @@ def gpt2():
     return models.Reference(models.downloaded(models.DISTILGPT2))
 
 
+@pytest.fixture(scope="module", params=["--server=torchserve", "--server=builtin"])
+def host(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with harness.safeserve(models.DISTILGPT2, tmp_path_factory.mktemp("gpt2"), "--compile=aot,eager") as server:
+def server(host, tmp_path_factory):
+    with harness.safeserve(models.DISTILGPT2, tmp_path_factory.mktemp("gpt2"), host, "--compile=aot,eager") as server:
         server.wait(settled=True)
         yield server
 
@@ -163,8 +168,8 @@ def test_a_stream_survives_its_engines_deaths_without_losing_or_repeating_text(s
     assert "".join(event["token"]["text"] for event in events) == expected["generated_text"]
 
 
-def test_sigterm_lets_a_stream_finish(tmp_path):
-    with long_stream(tmp_path) as (server, engine, events):
+def test_sigterm_lets_a_stream_finish(tmp_path, host):
+    with long_stream(tmp_path, host) as (server, engine, events):
         server.process.terminate()
         harness.wait_for(lambda: "stopping once" in server.log, 10, "the drain")
         engine.resume()
@@ -172,8 +177,8 @@ def test_sigterm_lets_a_stream_finish(tmp_path):
         assert server.process.wait(30) == 0
 
 
-def test_an_error_in_the_middle_of_a_stream_is_its_last_event(tmp_path):
-    with long_stream(tmp_path, "--request-timeout=4") as (server, engine, events):
+def test_an_error_in_the_middle_of_a_stream_is_its_last_event(tmp_path, host):
+    with long_stream(tmp_path, host, "--request-timeout=4") as (server, engine, events):
         *tokens, last = events
         assert (last["code"], last["type"], all("token" in each for each in tokens)) == (504, "timeout", True)
         engine.resume()

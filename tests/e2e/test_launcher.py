@@ -28,6 +28,10 @@ def _break_the_gpu(folder):
     (folder / "unusable").touch()
 
 
+on_both_hosts = pytest.mark.parametrize("host", ["--server=torchserve", "--server=builtin"])
+
+
+@on_both_hosts
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
@@ -36,10 +40,12 @@ def _break_the_gpu(folder):
         (_break_the_gpu, "The GPU cannot be used"),
     ],
 )
-def test_a_model_that_cannot_serve_exits_with_the_cause_and_never_opens_the_port(tiny, tmp_path, damage, cause):
+def test_a_model_that_cannot_serve_exits_with_the_cause_and_never_opens_the_port(tiny, tmp_path, host, damage, cause):
     damage(folder := shutil.copytree(tiny, tmp_path / "model"))
     pings, family = set(), set()
-    with harness.safeserve(folder, tmp_path, env={"PYTHONPATH": str(FAULTS), "FAULTS_DIR": str(folder)}) as server:
+    with harness.safeserve(
+        folder, tmp_path, host, env={"PYTHONPATH": str(FAULTS), "FAULTS_DIR": str(folder)}
+    ) as server:
 
         def exited():
             pings.add(server.get("/ping").body.partition(b"(")[0])
@@ -102,16 +108,18 @@ def test_several_idle_workers_stop_without_waiting_out_the_drain(tiny, tmp_path)
     assert "stopping with requests still open" not in server.log
 
 
-def test_a_killed_launcher_takes_everything_along(tiny, tmp_path):
-    with harness.safeserve(tiny, tmp_path, env={"TMPDIR": str(tmp_path)}) as server:
+@on_both_hosts
+def test_a_killed_launcher_takes_everything_along(tiny, tmp_path, host):
+    with harness.safeserve(tiny, tmp_path, host, env={"TMPDIR": str(tmp_path)}) as server:
         harness.wait_for(lambda: server.find("safeserve-fork"), 120, "the fork server")
         family = server.family()
         server.process.kill()
         harness.wait_for(lambda: not harness.alive(family), 10, "every process to end")
 
 
-def test_sigterm_answers_the_open_requests_and_leaves_no_process(tiny, tmp_path):
-    with harness.safeserve(tiny, tmp_path, "--compile=off") as server:
+@on_both_hosts
+def test_sigterm_answers_the_open_requests_and_leaves_no_process(tiny, tmp_path, host):
+    with harness.safeserve(tiny, tmp_path, host, "--compile=off") as server:
         server.wait()
         family, engine = server.family(), psutil.Process(server.status()["engine_pid"])
         engine.suspend()

@@ -22,6 +22,7 @@ from answers import assert_all_right, assert_right
 from paths import FAULTS
 from safeserve.launcher.address import free_port
 
+REFUSALS = {"torchserve": (503, 507), "builtin": (429,)}
 HOOKS = """
 import json
 
@@ -72,35 +73,41 @@ def paused_engine(server):
         engine.resume()
 
 
+@pytest.fixture(scope="module", params=REFUSALS)
+def host(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def server(tiny, tmp_path_factory):
-    """With the heap that the host gets in a container of 2 GB."""
+def server(host, tiny, tmp_path_factory):
+    """With the heap that TorchServe gets in a container of 2 GB."""
     home, env = tmp_path_factory.mktemp("overload"), {"_JAVA_OPTIONS": "-Xmx256m"}
-    with harness.safeserve(tiny, home, "--compile=off", "--hang-timeout=120", env=env) as server:
+    with harness.safeserve(tiny, home, f"--server={host}", "--compile=off", "--hang-timeout=120", env=env) as server:
         server.wait()
         yield server
 
 
-def test_a_burst_of_large_bodies_is_answered_or_refused_and_the_server_lives(server, tiny):
+def test_a_burst_of_large_bodies_is_answered_or_refused_and_the_server_lives(server, host, tiny):
     engine, texts = server.status()["engine_pid"], ["my card " * 14_700] * 50
     replies = drill.burst(server.port, 30, json.dumps({"inputs": texts}).encode())
     statuses = Counter(reply.status for reply in replies)
-    assert statuses.keys() <= {200, 503, 507}
+    assert statuses.keys() <= {200, *REFUSALS[host]}
     assert statuses[200] >= 5
     assert_right(tiny, texts[0][:999], next(each for each in replies if each.status == 200).json()[0])
     assert server.status()["engine_pid"] == engine
 
 
-def test_a_refusal_comes_at_once_with_retry_after_and_is_counted_and_logged(server):
+def test_a_refusal_comes_at_once_with_retry_after_and_is_counted_and_logged(server, host):
+    status = REFUSALS[host][0]
     body, before = {"inputs": ["my card " * 14_700] * 50}, outcomes(server, "overloaded")
     with ThreadPoolExecutor(5) as pool, paused_engine(server):
         admitted = [pool.submit(server.post, body) for _ in range(5)]
         server.wait(60, open_requests=5)
         reply, error = exchange(server, body)
-    assert (reply.status, error["type"], reply.getheader("Retry-After").isdecimal()) == (503, "overloaded", True)
+    assert (reply.status, error["type"], reply.getheader("Retry-After").isdecimal()) == (status, "overloaded", True)
     assert [each.result().status for each in admitted] == [200] * 5
     harness.wait_for(lambda: metric(server, "safeserve_requests_total", "overloaded") == before + 1, 20, "the count")
-    assert f"{reply.getheader('x-request-id')} failed with 503 overloaded" in server.log
+    assert f"{reply.getheader('x-request-id')} failed with {status} overloaded" in server.log
 
 
 def test_hundreds_of_patient_callers_are_all_answered(server, tiny):
@@ -189,8 +196,8 @@ def test_what_the_jvm_says_on_its_standard_output_is_shown(tiny, tmp_path):
     assert "TorchServe says: Too small" in server.log
 
 
-@pytest.mark.parametrize("host", ["torchserve", "mms"])
-def test_each_request_has_a_context_of_its_own_in_the_hooks(tiny, tmp_path, host):
+@pytest.mark.parametrize("name", ["torchserve", "mms", "builtin"])
+def test_each_request_has_a_context_of_its_own_in_the_hooks(tiny, tmp_path, name):
     folder = shutil.copytree(tiny, tmp_path / "model")
     (folder / "code").mkdir()
     (folder / "code/hooks.py").write_text(HOOKS)
@@ -201,7 +208,7 @@ def test_each_request_has_a_context_of_its_own_in_the_hooks(tiny, tmp_path, host
         return [*body, reply.getheader("X-Ticket")]
 
     with (
-        harness.safeserve(folder, tmp_path, "--compile=off", f"--server={host}") as server,
+        harness.safeserve(folder, tmp_path, "--compile=off", f"--server={name}") as server,
         ThreadPoolExecutor(8) as pool,
     ):
         server.wait()
@@ -269,9 +276,9 @@ def test_a_replacement_that_spins_is_replaced_in_turn(tiny, tmp_path):
     assert "it kept running, and timed out" in server.log
 
 
-@pytest.mark.parametrize("host", ["torchserve", "mms"])
-def test_sigterm_under_traffic_that_never_stops_answers_all_that_it_admits(tiny, tmp_path, host):
-    with harness.safeserve(tiny, tmp_path, "--compile=off", f"--server={host}") as server:
+@pytest.mark.parametrize("name", ["torchserve", "mms", "builtin"])
+def test_sigterm_under_traffic_that_never_stops_answers_all_that_it_admits(tiny, tmp_path, name):
+    with harness.safeserve(tiny, tmp_path, "--compile=off", f"--server={name}") as server:
         server.wait()
         with harness.load(server.port, 32, models.texts(50)) as calls:
             harness.wait_for(lambda: len(calls) > 100, 60, "traffic")

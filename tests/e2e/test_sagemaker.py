@@ -97,6 +97,15 @@ def test_a_batch_transforms_body_gets_a_line_for_each_line(container, tiny):
         assert_right(tiny, text, json.loads(line))
 
 
+def test_without_java_the_container_starts_the_built_in_server(tiny, tmp_path):
+    hosts.unpacked(tiny, tmp_path, "--compile=off")
+    port = free_port()
+    env = {"SAGEMAKER_BASE_DIR": str(tmp_path), "SAGEMAKER_BIND_TO_PORT": str(port), "PATH": str(harness.BIN)}
+    with harness.Server([ROOT / "scripts/container", "serve", "--bind=127.0.0.1"], port, tmp_path, env) as server:
+        hosts.assert_serves(server, tiny)
+        assert server.get("/v1/models").json()["data"][0]["id"] == "model"
+
+
 def test_mms_keeps_management_private(mms):
     hosts.assert_no_port_manages_models(mms, "my-model")
 

@@ -1,9 +1,10 @@
-"""`safeserve serve` with the README's SetFit model."""
+"""`safeserve serve` with the README's SetFit model, on TorchServe and on the built-in server."""
 
 import contextlib
 import json
 import re
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,19 +18,25 @@ from paths import ROOT
 
 TEXTS = ["How to create policy?", "Send me the PDF.", *models.texts(40)]
 SECRET = "xyzzy-4111"
+MODES = {"torchserve": "aot", "builtin": "native"}
+
+
+@pytest.fixture(scope="module", params=MODES)
+def host(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def cache_dir(tmp_path_factory):
+def cache_dir(host, tmp_path_factory):
     return tmp_path_factory.mktemp("cold-cache")
 
 
 @pytest.fixture(scope="module")
-def first_start(demo, cache_dir, tmp_path_factory):
+def first_start(host, demo, cache_dir, tmp_path_factory):
     with contextlib.ExitStack() as running:
         with hosts.no_build(cache_dir):
-            home = tmp_path_factory.mktemp("serve")
-            server = running.enter_context(harness.safeserve(demo, home, "--compile=aot", "--cache-dir", cache_dir))
+            home, flags = tmp_path_factory.mktemp("serve"), (f"--server={host}", f"--compile={MODES[host]}")
+            server = running.enter_context(harness.safeserve(demo, home, *flags, "--cache-dir", cache_dir))
             harness.wait_for(lambda: server.get("/ping").status or server.process.poll(), 300, "the port")
             before = server.status()
         with harness.load(server.port, 2, TEXTS) as calls:
@@ -52,22 +59,22 @@ def curl(server, *arguments):
     return harness.Response(int(status), body)
 
 
-def test_it_answers_while_it_compiles_and_the_switch_drops_nothing(first_start, demo):
+def test_it_answers_while_it_compiles_and_the_switch_drops_nothing(first_start, host, demo):
     _, before, after, calls = first_start
     assert (before["mode"], before["settled"]) == ("eager", False)
-    assert (after["mode"], after["layout"], after["restarts"]) == ("aot", "packed", 0)
+    assert (after["mode"], after["layout"], after["restarts"]) == (MODES[host], "packed", 0)
     assert after["attempts"][0]["speedup"] > 1
     assert_all_right(demo, calls)
 
 
-def test_a_second_start_reaches_the_compiled_mode_without_compiling(server, demo, cache_dir, tmp_path):
+def test_a_second_start_reaches_the_compiled_mode_without_compiling(server, host, demo, cache_dir, tmp_path):
     # A compiler that gives its version, which is part of the cache's key, and refuses all work.
     (tmp_path / "g++").write_text('#!/bin/sh\n[ "$1" = --version ] && exec /usr/bin/g++ --version\nexit 1\n')
     (tmp_path / "g++").chmod(0o755)
-    flags = ["--compile=aot", "--wait-for-compile", "--cache-dir", cache_dir]
+    flags = [f"--server={host}", f"--compile={MODES[host]}", "--wait-for-compile", "--cache-dir", cache_dir]
     with harness.safeserve(demo, tmp_path, *flags, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}) as again:
         status = again.wait()
-        assert (status["mode"], status["attempts"][0]["cached"]) == ("aot", True)
+        assert (status["mode"], status["attempts"][0]["cached"]) == (MODES[host], True)
         assert_right(demo, TEXTS[0], again.post({"inputs": TEXTS[0]}).json()[0])
 
 
@@ -154,6 +161,10 @@ def test_every_way_of_calling_curl(server, demo, tmp_path):
     assert "Content-Type: application/json" in unlabelled.json()["error"]
 
 
+def test_the_answers_and_errors_are_those_of_every_host(server, demo):
+    hosts.assert_serves(server, demo)
+
+
 def test_the_printed_curl_line_works(server):
     line = re.search(r"curl .*", server.log)[0]
     assert json.loads(subprocess.check_output(line, shell=True, timeout=60))[0]["label"] == "POLICY"
@@ -169,7 +180,7 @@ def test_a_failure_gets_one_log_line_with_its_request_id_and_without_the_text(se
     assert SECRET not in server.log
 
 
-def test_prometheus_shows_what_happened(server):
+def test_prometheus_shows_what_happened(server, host):
     client = harness.Client(int(re.search(r":(\d+)/metrics", server.log)[1]))
 
     def read(name, label=""):
@@ -178,28 +189,31 @@ def test_prometheus_shows_what_happened(server):
 
     def counts():
         served = server.status()["requests"]
-        harness.wait_for(lambda: read("safeserve_request_seconds_bucket", 'le="Inf"') == served, 20, "the metrics")
+        harness.wait_for(lambda: read("safeserve_request_seconds_bucket", 'Inf"') == served, 20, "the metrics")
         outcomes = [read("safeserve_requests_total", f'outcome="{each}"') for each in ("ok", "invalid_input")]
-        return [*outcomes, read("safeserve_tokens_total"), read("safeserve_truncations_total")]
+        time.sleep(0.2)  # The other lines of TorchServe's update follow.
+        scores = [read("safeserve_labels_total", 'label="POLICY"'), read("safeserve_score_bucket", 'Inf"')]
+        return [*outcomes, read("safeserve_tokens_total"), read("safeserve_truncations_total"), *scores]
 
     before = counts()
     server.post({"inputs": ["policy", "policy " * 300]})
     server.post({"inputs": None})
-    assert [new - old for old, new in zip(before, counts(), strict=True)] == [1, 1, 3 + 256, 1]
-    assert (read("safeserve_mode", 'mode="aot"'), read("safeserve_mode", 'mode="eager"')) == (1, 0)
+    assert [new - old for old, new in zip(before, counts(), strict=True)] == [1, 1, 3 + 256, 1, 2, 2]
+    assert (read("safeserve_mode", MODES[host]), read("safeserve_mode", 'mode="eager"')) == (1, 0)
     for name in (b"safeserve_restarts_total{", b"safeserve_fallbacks_total{"):
         assert name in client.send("GET", "/metrics").body
 
 
-def test_everything_listens_on_loopback_and_no_port_manages_models(server):
+def test_everything_listens_on_loopback_and_no_port_manages_models(server, host):
     sockets = [each for member in server.family() for each in member.net_connections() if each.status == "LISTEN"]
-    assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1", "127.255.255.255"}
+    addresses = {each.laddr.ip.removeprefix("::ffff:") for each in sockets}
+    assert addresses == ({"127.0.0.1"} if host == "builtin" else {"127.0.0.1", "127.255.255.255"})
     hosts.assert_no_port_manages_models(server, "demo")
     assert server.post({"inputs": "a"}, "/predictions/other").status == 404
 
 
-def test_a_port_in_use_is_named(server, demo):
-    command = [harness.BIN / "safeserve", "serve", demo, "--port", str(server.port)]
+def test_a_port_in_use_is_named(server, host, demo):
+    command = [harness.BIN / "safeserve", "serve", demo, f"--server={host}", "--port", str(server.port)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert done.returncode == 1
     assert "address already in use" in done.stderr

@@ -56,7 +56,7 @@ class _InProcessSupervisor:
     def wait_until_ready(self):
         return self._engine.info
 
-    def submit(self, jobs):
+    def submit(self, jobs, on_news):
         numbered = {next(self._numbers): job for job in jobs}
         self._jobs |= numbered
         return list(numbered)

@@ -21,7 +21,7 @@ from safeserve.core.log import log
 from safeserve.core.settings import is_from_the_hub, trusts_code
 from safeserve.hosts import manifest
 
-_ARCHIVE_SUFFIX = re.compile(r"\.(mar|zip|tar|tgz|tar\.gz)$")
+ARCHIVE_SUFFIX = re.compile(r"\.(mar|zip|tar|tgz|tar\.gz)$")
 
 
 class Source(NamedTuple):
@@ -38,24 +38,29 @@ def open_model(model: str, flags: Mapping[str, str] = {}) -> Iterator[Source]:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="safeserve-download-")))
             path = _download(client.Location.parse(model), scratch)
         if path.is_dir():
-            folder, name = path.resolve(), path.resolve().name
+            folder = path
         elif path.is_file():
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="safeserve-model-")))
-            name = _ARCHIVE_SUFFIX.sub("", path.name)
             _unpack(path, folder)
         elif _is_hub_id(model):
-            folder, name = hub.download(model, trusts_code(os.environ, flags)), model.rpartition("/")[2]
+            folder = hub.download(model, trusts_code(os.environ, flags))
         else:
             raise FatalError(
                 f"{model} does not exist. MODEL is a folder, a .mar or .tar.gz, an s3:// URL, or a Hub id (owner/name)."
             )
         fixed = not path.is_dir() or is_from_the_hub(folder)
-        yield Source(inspect(folder.resolve()), manifest.model_name(name), fixed)
+        yield Source(inspect(folder.resolve()), name_of(model), fixed)
+
+
+def name_of(model: str) -> str:
+    """What it is called where nobody has named it: after its folder, its archive or its Hub id."""
+    path = Path(model).expanduser()
+    return manifest.model_name(path.resolve().name if path.is_dir() else ARCHIVE_SUFFIX.sub("", path.name))
 
 
 def _download(place: client.Location, folder: Path) -> Path:
     """`safeserve push` leaves the checksum in the object's metadata, and beside it, where a copy keeps it too."""
-    if not _ARCHIVE_SUFFIX.search(place.key):
+    if not ARCHIVE_SUFFIX.search(place.key):
         raise FatalError(f"{place.url} is not a .mar or .tar.gz. Give the address that `safeserve push` printed.")
     path = folder / place.key.rpartition("/")[2]
     with client.session(None) as session:
@@ -76,7 +81,7 @@ def _download(place: client.Location, folder: Path) -> Path:
 
 def _is_hub_id(model: str) -> bool:
     """A mistyped path should not be sent to the Hub."""
-    shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and not _ARCHIVE_SUFFIX.search(model)
+    shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and not ARCHIVE_SUFFIX.search(model)
     return bool(shaped) and not Path(model).parent.is_dir()
 
 

@@ -11,7 +11,16 @@ FORMAT = 1
 MANIFEST = "MAR-INF/MANIFEST.json"  # in a .mar
 STAMP = "safeserve-archive.json"  # in a model.tar.gz, where a manifest would take the place of the toolkit's handler
 PACKAGE = Path(__file__).parent.parent
-_COMMAND_LINE_ONLY = ("__main__.py", "archives", "aws", "cli", "comparison", "diagnostics/offline", "launcher")
+_COMMAND_LINE_ONLY = (
+    "__main__.py",
+    "archives",
+    "aws",
+    "builtin",
+    "cli",
+    "comparison",
+    "diagnostics/offline",
+    "launcher",
+)
 
 
 def serving_code() -> list[Path]:

@@ -57,14 +57,14 @@ def model_files(checkpoint: Checkpoint) -> list[Path]:
 
 
 def take(checkpoint: Checkpoint) -> Identity:
-    stamps = {path: _stamp(path) for path in model_files(checkpoint)}
+    stamps = {path: file_stamp(path) for path in model_files(checkpoint)}
     return Identity({path: sha256(path) for path in stamps}, stamps)
 
 
 @contextlib.contextmanager
 def unchanged(identity: Identity) -> Iterator[None]:
     """Around the loading of a model. Raises FatalError if a file differs from the proven one, or changes meanwhile."""
-    before = {path: _stamp(path) for path in identity.sums}
+    before = {path: file_stamp(path) for path in identity.sums}
     for path, stamp in before.items():
         if stamp is None or (stamp != identity.stamps[path] and sha256(path) != identity.sums[path]):
             raise FatalError(f"{path} has changed or gone since the model was proven. {_REMEDY}")
@@ -72,7 +72,7 @@ def unchanged(identity: Identity) -> Iterator[None]:
         yield
     finally:  # Also in place of whatever error a half-written file has caused.
         for path, stamp in before.items():
-            if _stamp(path) != stamp:
+            if file_stamp(path) != stamp:
                 raise FatalError(f"{path} changed while the model was being loaded. Start again once it is written.")
 
 
@@ -96,7 +96,7 @@ def compile_key(identity: Identity, checkpoint: Checkpoint) -> str:
     return key(described, [identity.sums.get(path) for path in paths])
 
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
+def file_stamp(path: Path) -> tuple[int, ...] | None:
     """It changes with any write, and is much quicker to read than the file."""
     try:
         found = path.stat()

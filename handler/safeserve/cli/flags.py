@@ -29,6 +29,13 @@ def share(text: str) -> float:
     return value
 
 
+def size(text: str) -> int:
+    """In bytes. As on Kubernetes, G counts in thousands, and Gi in 1,024s."""
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])(I?)B?", text.upper())) or not float(found[1]):
+        raise argparse.ArgumentTypeError("must be like 4GiB or 500MB")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** (2 + "MGT".index(found[2])))
+
+
 def version(text: str) -> str:
     """People also write a version as R535, 12.x or torch==2.1.0."""
     return found[0] if (found := re.search(r"\d+(\.\d+)*(\+\w+)?", text)) else text

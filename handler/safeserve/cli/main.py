@@ -1,4 +1,4 @@
-"""Parses the command line, and turns a StartError into one line and an exit code."""
+"""Parses the command line, and turns a FatalError into one line and an exit code."""
 
 import argparse
 import errno
@@ -22,7 +22,11 @@ def main(arguments: list[str] | None = None) -> int:
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
-    parsed = parser.parse_args(arguments)
+    parsed, left_over = parser.parse_known_args(arguments)
+    if left_over and "models" in parsed and not any(each.startswith("-") for each in left_over):
+        parsed.models += left_over  # argparse takes only the first run of them, where flags stand between.
+    elif left_over:
+        parser.error(f"unrecognized arguments: {' '.join(left_over)}")
     if "run" not in parsed:
         parser.print_help(sys.stderr)
         return 2

@@ -35,6 +35,19 @@ class Progress:
             log.info("still %s (%.0f s)", activity, now - self._since)
 
 
+class ServerProgress(Progress):
+    """Also prints the ladder whenever it has settled anew."""
+
+    _shown: list[tuple[str, str]] | None = None
+
+    def __call__(self, status: Status) -> None:
+        super().__call__(status)
+        outcomes = [(attempt["mode"], attempt["outcome"]) for attempt in status["attempts"]]
+        if status["settled"] and outcomes != self._shown:
+            self._shown = outcomes
+            print_ladder(status, to_stderr=True)
+
+
 def _console(to_stderr: bool = False) -> Console:
     terminal = (sys.stderr if to_stderr else sys.stdout).isatty()
     return Console(stderr=to_stderr, width=None if terminal else 120, markup=False, highlight=False, emoji=False)

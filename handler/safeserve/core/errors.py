@@ -26,6 +26,13 @@ class Kind(Enum):
     UNAVAILABLE = ("unavailable", 503, "overloaded")
     OVERLOADED = ("overloaded", 503, "overloaded")
     TIMEOUT = ("timeout", 504, "overloaded")
+    # Only the built-in server gives these. The other hosts answer such requests themselves.
+    UNAUTHORIZED = ("unauthorized", 401, "validation")
+    NOT_FOUND = ("not_found", 404, "validation")
+    WRONG_METHOD = ("wrong_method", 405, "validation")
+    TOO_SLOW = ("too_slow", 408, "validation")
+    CONFLICT = ("conflict", 409, "validation")
+    NO_MEMORY = ("no_memory", 507, "overloaded")
 
     def __init__(self, label: str, status: int, error_type: str) -> None:
         self.label = label
@@ -44,6 +51,10 @@ class RequestError(Exception):
         # The engine knows a text only by its position. The wire knows what the caller called it.
         self.index = index
 
+    def status(self, busy_status: int) -> int:
+        """Hosts differ in the status that says that there is no room."""
+        return busy_status if self.kind is Kind.OVERLOADED and not isinstance(self, Stopping) else self.kind.status
+
     @property
     def reply(self) -> str:
         return self.message if self.got is _ABSENT else f"{self.message} Got: {_shown(self.got)}."
@@ -55,6 +66,10 @@ class Refusal(RequestError):
     def __init__(self, message: str, retry_after: int) -> None:
         super().__init__(Kind.OVERLOADED, f"{message} Try again in {retry_after} s.")
         self.retry_after = retry_after
+
+
+class Stopping(Refusal):
+    """There will be no room again, so the caller should turn to another server."""
 
 
 def _shown(value: Any) -> str:

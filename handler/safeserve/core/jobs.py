@@ -111,6 +111,19 @@ class MaskCandidates(NamedTuple):
     truncated: bool
 
 
+class Token(TypedDict):
+    id: int
+    text: str
+    special: bool
+    start: int | None  # in characters; None for a token that was added to the text
+    stop: int | None
+
+
+class Tokens(NamedTuple):
+    tokens: list[Token]
+    truncated: bool = False
+
+
 class Completion(NamedTuple):
     tokens: list[GeneratedToken]
     finish: str  # length, eos_token or stop_sequence
@@ -124,7 +137,7 @@ class Completion(NamedTuple):
         return "".join(token.text for token in self.tokens)
 
 
-Prediction = LabelScores | Embedding | Entities | TokenLabels | AnswerSpans | MaskCandidates | Completion
+Prediction = LabelScores | Embedding | Entities | TokenLabels | AnswerSpans | MaskCandidates | Tokens | Completion
 
 
 class Result(NamedTuple):

@@ -2,14 +2,17 @@
 
 import logging
 import sys
+from contextvars import ContextVar
 
 log = logging.getLogger("safeserve")
+about_model = ContextVar("about_model", default="")  # Where a process has several models, each line names its own.
 
 
 class _OneLine(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
-        return f"safeserve: {level}{' '.join(record.getMessage().split())}"
+        model = f"{name}: " if (name := about_model.get()) else ""
+        return f"safeserve: {level}{model}{' '.join(record.getMessage().split())}"
 
 
 def log_to_stderr() -> None:

@@ -37,6 +37,13 @@ class PromptOptions(EncoderOptions):
 
 
 @dataclass(frozen=True)
+class TokenizeOptions(PromptOptions):
+    """Asks any model for a text's tokens, and runs nothing."""
+
+    add_special_tokens: bool = True
+
+
+@dataclass(frozen=True)
 class RankOptions(PromptOptions):
     raw_scores: bool | None = None  # None: as sentence-transformers' CrossEncoder would give them
 

@@ -17,7 +17,9 @@ from safeserve.core.log import log
 FILE_NAME = "safeserve.json"
 FILE_VERSION = 1
 PREFIX = "SAFESERVE_"
+KEY_VARIABLE = "SAFESERVE_API_KEY"  # It is not a setting, so that no archive, status or log can come to hold it.
 HOST_MESSAGE_LIMIT = 6_553_500  # TorchServe's default max_request_size and max_response_size
+SERVE_DEFAULTS: dict[str, Any] = {"max_reply_bytes": 64 * 2**20}  # under `safeserve serve`, which owns its host
 PROFILES = ("pipeline", "hub", "tei", "torchserve")
 # SageMaker's and TGI's. Ours outrank them.
 _OTHER_VARIABLES = {
@@ -139,7 +141,7 @@ class Settings:
     max_text_chars: int = _limit(2_000_000, _count(1), "most characters in a text")
     max_input_tokens: int = _limit(0, _count(0), "longest text or prompt; 0 follows the model, up to 8,192")
     max_windows: int = _limit(256, _count(1), "most forward passes for one long text, or for its candidate labels")
-    max_open_requests: int = _limit(1024, _count(1), "most unanswered requests in a worker; more get a 503")
+    max_open_requests: int = _limit(1024, _count(1), "most unanswered requests for a worker; more are refused")
     max_open_bytes: int = _limit(0, _count(0), "most bytes in their bodies; 0 leaves room for five of the largest")
 
     max_new_tokens: int = _generation(0, _count(0), "for a request that does not say; 0 follows the model")
@@ -173,7 +175,7 @@ def gather(
     variables = {
         key.removeprefix(PREFIX).lower(): value
         for key, value in environ.items()
-        if key.startswith(PREFIX) and not _set_by_kubernetes(key)
+        if key.startswith(PREFIX) and key != KEY_VARIABLE and not _set_by_kubernetes(key)
     }
     models_own = {
         **_checked(inherited, lambda name: f"The value for {name} in setup_config.json or model-config.yaml"),

@@ -23,6 +23,11 @@ class Encoder(ABC):
     size: int  # of a vector
     per_token = False  # a text gives a vector for each picked token, rather than one in all
 
+    @property
+    def stock_tokenizer(self) -> Any:
+        """transformers' tokenizer, if its tokens are exactly those that the model gets."""
+        return None
+
     @abstractmethod
     def tokenize(
         self, texts: Sequence[Text], options: EncoderOptions, prompt: str = ""
@@ -35,6 +40,10 @@ class TokenizingEncoder(Encoder):
 
     tokenizer: Tokenizer
     pooling: Pooling | None = None
+
+    @property
+    def stock_tokenizer(self) -> Any:
+        return self.tokenizer.stock
 
     def tokenize(
         self, texts: Sequence[Text], options: EncoderOptions, prompt: str = ""

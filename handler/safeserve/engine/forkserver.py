@@ -8,7 +8,7 @@ fork would break. The engines of the mode native have a fork server of their own
 import contextlib
 import gc
 import os
-import select
+import selectors
 import signal
 import socket
 import sys
@@ -39,8 +39,11 @@ def serve_forks() -> None:
     waker.setblocking(False)
     signal.set_wakeup_fd(waker.fileno())
     signal.signal(signal.SIGCHLD, lambda *_: None)
+    waiting = selectors.PollSelector()  # select() takes no descriptor above 1,023, and a busy server passes us such.
+    for each in (control.socket, wake):
+        waiting.register(each, selectors.EVENT_READ)
     while True:
-        readable = select.select([control.socket, wake], [], [])[0]
+        readable = [key.fileobj for key, _ in waiting.select()]
         if wake in readable:
             wake.recv(4096)
         for pid in list(engines):

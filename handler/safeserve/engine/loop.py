@@ -4,9 +4,11 @@ import dataclasses
 import time
 from typing import Protocol
 
-from safeserve.core.jobs import Job
+from safeserve.core.errors import RequestError
+from safeserve.core.jobs import Job, Result
 from safeserve.engine.speed import Speedometer
 from safeserve.engine.threads import ThreadGovernor
+from safeserve.engine.token_lists import asks_for_tokens
 from safeserve.ipc.channel import Channel
 from safeserve.ipc.messages import Cancel, StepResult, Work
 
@@ -18,23 +20,30 @@ class Scheduler(Protocol):
     def idle(self) -> bool: ...
     def add(self, jobs: dict[int, Job]) -> None: ...
     def cancel(self, number: int) -> None: ...
+    def list_tokens(self, job: Job) -> Result | RequestError: ...
     def step(self) -> StepResult:
         """Does a bounded amount of work. An exception ends the engine."""
 
 
 def serve(channel: Channel, scheduler: Scheduler, threads: ThreadGovernor) -> None:
     speedometer = Speedometer()
+    to_list: dict[int, Job] = {}  # These take turns with the steps.
     while True:
         try:
-            messages: list[Work | Cancel] = channel.receive(wait=scheduler.idle)
+            messages: list[Work | Cancel] = channel.receive(wait=scheduler.idle and not to_list)
         except EOFError:
             return
         for message in messages:
             match message:
                 case Work(jobs):
-                    scheduler.add(jobs)
+                    to_list |= {number: job for number, job in jobs.items() if asks_for_tokens(job)}
+                    scheduler.add({number: job for number, job in jobs.items() if number not in to_list})
                 case Cancel(number):
+                    to_list.pop(number, None)
                     scheduler.cancel(number)
+        if to_list:
+            oldest = next(iter(to_list))
+            channel.send(StepResult({oldest: scheduler.list_tokens(to_list.pop(oldest))}))
         if scheduler.idle:  # Its last request was cancelled, and the supervisor still waits to hear from it.
             channel.send(StepResult({}, speed=speedometer.after_step(None, 0)))
             continue

@@ -13,7 +13,7 @@ from safeserve.checkpoint.locate import has_model
 from safeserve.core import machine
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log, log_to_stderr
-from safeserve.core.settings import Settings, trusts_code
+from safeserve.core.settings import KEY_VARIABLE, Settings, trusts_code
 from safeserve.hosts import manifest, status_files
 from safeserve.hosts.batches import BatchHandler
 from safeserve.hosts.contexts import is_torchserve
@@ -44,6 +44,8 @@ class Worker:
         self._busy_until = 0.0
         supervisor = None
         try:
+            if KEY_VARIABLE in os.environ:
+                raise FatalError(f"{KEY_VARIABLE} is set, and this host cannot check it. Use --server builtin.")
             model, code = _find_model(context, prefer_hub, launch)
             # Our code may have come in SageMaker's code folder, and the model from elsewhere.
             beside = archive.PACKAGE.parent

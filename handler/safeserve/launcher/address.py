@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import psutil
 
+from safeserve.core.errors import FatalError
+
 LOOPBACK = "127.0.0.1"
 _LOOPBACK_BROADCAST = "127.255.255.255"
 
@@ -19,6 +21,10 @@ class Address(NamedTuple):
     @property
     def url(self) -> str:
         return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        return self.host.startswith(("127.", "localhost", "::1"))
 
     @property
     def local(self) -> "Address":
@@ -34,6 +40,18 @@ class Address(NamedTuple):
         except OSError as error:
             return (error.strerror or str(error)).lower()
         return None
+
+    def check_free(self) -> None:
+        if not (problem := self.why_unusable()):
+            return
+        holder = self.holder()
+        message = f"Cannot listen on {self.url}: {problem}{f' by {holder}' if holder else ''}."
+        message += " Choose another address or port."
+        if holder and "safeserve" in holder:
+            message += (
+                " A safeserve also takes the port two above its own, for its metrics. --metrics-port moves those."
+            )
+        raise FatalError(message)
 
     def holder(self) -> str | None:
         """The process that listens on this port, if we may know."""

@@ -152,7 +152,10 @@ class Server:
         home = os.environ.get("JAVA_HOME")
         if not shutil.which(f"{home}/bin/java" if home else "java"):
             where = f"JAVA_HOME is {home}, which has no bin/java" if home else "there is no java on PATH"
-            raise FatalError(f"{cls.title} needs Java 17, and {where}. On Debian or Ubuntu, run: {INSTALL_JAVA}")
+            raise FatalError(
+                f"{cls.title} needs Java 17, and {where}. Add --server builtin, which needs no Java. "
+                f"Or on Debian or Ubuntu, run: {INSTALL_JAVA}"
+            )
 
     @property
     def running(self) -> bool:

@@ -25,10 +25,9 @@ from safeserve.launcher.address import Address
 from safeserve.launcher.jvm import Server
 from safeserve.supervisor.supervisor import Status
 
-_DRAIN_SECONDS = 25.0  # SageMaker and Kubernetes follow SIGTERM with SIGKILL after 30
+DRAIN_SECONDS = 25.0  # SageMaker and Kubernetes follow SIGTERM with SIGKILL after 30
 _QUIET_SECONDS = 0.5
 _POLL = 0.1
-_MAX_REPLY_BYTES = 64 * 2**20
 _HOME_BYTES = 16 * 2**20  # The host unpacks its native libraries there.
 
 
@@ -47,8 +46,8 @@ class Launcher:
         server.check_installed()
         self._server = server
         for address in (inference, metrics):
-            _check_free(address)
-        self._chosen: dict[str, Any] = {"max_reply_bytes": _MAX_REPLY_BYTES} | chosen
+            address.check_free()
+        self._chosen: dict[str, Any] = settings_module.SERVE_DEFAULTS | chosen
         if not chosen.get("workers"):
             self._chosen["workers"] = (
                 1 if chosen.get("device") == "cpu" or chosen.get("model_parallel") else max(1, len(driver.gpus()))
@@ -62,7 +61,7 @@ class Launcher:
         self._done = threading.Event()
 
     def run(self, on_open: Callable[[], None], on_status: Callable[[Status], None]) -> None:
-        """Returns after a signal and a drain. Raises StartError when the model cannot serve, at the start or later."""
+        """Returns after a signal and a drain. Raises FatalError when the model cannot serve, at the start or later."""
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, self._on_signal)
@@ -171,8 +170,8 @@ class Launcher:
 
     def _drain(self) -> None:
         """Serves on while requests keep coming, until the workers refuse new ones so as to finish the rest in time."""
-        log.info("stopping once open requests are answered, in %g s at most", _DRAIN_SECONDS)
-        deadline = time.monotonic() + _DRAIN_SECONDS - 1
+        log.info("stopping once open requests are answered, in %g s at most", DRAIN_SECONDS)
+        deadline = time.monotonic() + DRAIN_SECONDS - 1
         self._tell_workers(stop_at=deadline - 1)
         quiet = threading.Event()
         threading.Thread(target=self._wait_for_quiet, args=[quiet], daemon=True).start()
@@ -190,7 +189,7 @@ class Launcher:
         served: dict[int | None, int] = {}  # Workers take turns to answer, and each counts its own requests.
         unchanged = 0
         while not self._done.is_set():
-            status = self._ask_status(_DRAIN_SECONDS)
+            status = self._ask_status(DRAIN_SECONDS)
             still = status and served.get(status["engine_pid"]) == status["requests"]
             unchanged = unchanged + 1 if status and still and not status["open_requests"] else 0
             if status:
@@ -216,17 +215,6 @@ class Launcher:
             return None
         finally:
             connection.close()
-
-
-def _check_free(address: Address) -> None:
-    if not (problem := address.why_unusable()):
-        return
-    holder = address.holder()
-    message = f"Cannot listen on {address.url}: {problem}{f' by {holder}' if holder else ''}."
-    message += " Choose another address or port."
-    if holder and "safeserve" in holder:
-        message += " A safeserve also takes the port two above its own, for its metrics. --metrics-port moves those."
-    raise FatalError(message)
 
 
 def _absolute_paths(environ: dict[str, str]) -> dict[str, str]:

@@ -4,10 +4,11 @@ Each rule leaves room for a request that is smaller than those that fill the ser
 """
 
 import math
+import statistics
 from collections import deque
 from dataclasses import dataclass
 
-from safeserve.core.errors import Refusal
+from safeserve.core.errors import Refusal, Stopping
 from safeserve.core.jobs import PROMPT_WEIGHT, Input, Result, cost
 from safeserve.core.options import (
     EntityOptions,
@@ -58,7 +59,7 @@ class Admission:
     def admit(self, request_id: str, size: int, work: float, speed: float | None, now: float) -> None:
         """Raises Refusal. `speed` is the engine's in tokens a second, and is known only while it has a backlog."""
         if self._closed(now):
-            raise Refusal("The server is stopping.", 1)
+            raise Stopping("The server is stopping.", 1)
         if len(self._open) >= (most := self._settings.max_open_requests):
             message = f"The server has {most:,} open requests, which is the limit (max_open_requests)."
             raise self._refusal(message, speed, now)
@@ -80,7 +81,7 @@ class Admission:
             self._completion_tokens.append(result.generated_tokens / len(result.predictions))
 
     def estimate_work(self, request: Request) -> float:
-        usual = sum(self._completion_tokens) / len(self._completion_tokens)
+        usual = statistics.fmean(list(self._completion_tokens))  # a copy, since another thread may add to it
         return sum(self._work(text, record.options, usual) for record in request.records for text in record.texts)
 
     def stop_by(self, deadline: float) -> None:

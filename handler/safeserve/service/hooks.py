@@ -1,12 +1,14 @@
 """A user's own input_fn and output_fn, as SageMaker's toolkits define them, around our prediction."""
 
 import ast
+import contextlib
 import importlib.util
 import inspect
 import json
 import re
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from safeserve.wire.message import CSV, JSON, TEXT, Incoming, Part, Reply
 FILE_NAME = "hooks.py"
 TOOLKIT_FILE_NAME = "inference.py"
 _STATUS = re.compile(rb'\s*\{\s*"safeserve"\s*:\s*"status"\s*\}\s*')
+_importing = threading.Lock()
 
 
 def find_hooks(code: Path) -> Path | None:
@@ -52,14 +55,20 @@ def defined_in(path: Path) -> set[str]:
 
 
 class Hooks:
-    def __init__(self, path: Path | None) -> None:
-        module = _import(path) if path else None
+    def __init__(self, path: Path | None, private: bool = False) -> None:
+        """With `private`, the modules beside the file are forgotten once it is imported. Other models have theirs."""
+        module = None
+        if path:
+            with _importing, _forgetting(path.parent) if private else contextlib.nullcontext():
+                module = _import(path)
         self._input, self._output = (_with_context(getattr(module, name, None)) for name in ("input_fn", "output_fn"))
         self.defined = bool(self._input or self._output)
 
     def before(self, incoming: Incoming) -> Incoming:
         """Whatever input_fn returns is read as a JSON body would be."""
         headers, body = dict(incoming.headers), incoming.parts.get("body")
+        if incoming.wants_tokens:
+            return incoming
         if body is None or _STATUS.fullmatch(body.content) or headers.get("describe") == "True":
             return incoming._replace(headers=headers | ({"accept": JSON} if self._output else {}))
         if self._input:
@@ -69,7 +78,7 @@ class Hooks:
             )
             try:
                 value = json.dumps(self._input(given, content_type, incoming.context), default=_plain)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 raise RequestError(Kind.INVALID_BODY, f"input_fn raised {type(error).__name__}.", str(error)) from None
             body, headers["content-type"] = Part(value.encode(), JSON), JSON
         if self._output:
@@ -85,7 +94,7 @@ class Hooks:
             body, content_type = body if isinstance(body, tuple) else (body, accept)
             if not isinstance(body, bytes | bytearray):
                 body = (body if isinstance(body, str) else json.dumps(body, default=_plain)).encode(errors="replace")
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise RequestError(Kind.INTERNAL, f"output_fn raised {type(error).__name__}.", str(error)) from None
         render.check_size(len(body), limit)
         # A host's worker dies of any other header.
@@ -105,6 +114,21 @@ def _with_context(function: Callable[..., Any] | None) -> Callable[[Any, str, An
     return lambda value, content_type, _: function(value, content_type)
 
 
+@contextlib.contextmanager
+def _forgetting(folder: Path) -> Iterator[None]:
+    before = set(sys.modules)
+    try:
+        yield
+    finally:
+        added = [name for name in list(sys.modules) if name not in before]
+        places = {name: getattr(sys.modules[name], "__file__", None) for name in added}
+        own = {name.partition(".")[0] for name, place in places.items() if place and folder in Path(place).parents}
+        for name in added:
+            if name.partition(".")[0] in own:
+                del sys.modules[name]
+        sys.path.remove(str(folder))
+
+
 def _import(path: Path) -> Any:
     sys.path.append(str(path.parent))  # for its own imports
     spec = importlib.util.spec_from_file_location("safeserve_hooks", path)
@@ -112,6 +136,6 @@ def _import(path: Path) -> Any:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise FatalError(f"{path} cannot be imported: {describe(error)}") from None
     return module

@@ -1,14 +1,16 @@
 """Requests in, replies out. Nothing here knows which host it runs in."""
 
+import threading
 import time
 import traceback
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
-from safeserve.core.errors import Kind, Refusal, RequestError
+from safeserve.core.errors import Kind, Refusal, RequestError, Stopping
 from safeserve.core.jobs import Completion, GeneratedToken, Result, expect_all
 from safeserve.core.log import log
+from safeserve.core.options import TokenizeOptions
 from safeserve.core.settings import Settings
 from safeserve.service.admission import Admission
 from safeserve.service.hooks import Hooks
@@ -16,7 +18,7 @@ from safeserve.service.metrics import ABANDONED, Metrics
 from safeserve.supervisor.ledger import Outcome
 from safeserve.supervisor.supervisor import Status, Supervisor
 from safeserve.wire import render
-from safeserve.wire.dialects import profiles, tgi
+from safeserve.wire.dialects import tgi
 from safeserve.wire.message import EVENTS, Incoming, Reply, Request
 from safeserve.wire.parse import parse_request
 
@@ -28,6 +30,7 @@ T = TypeVar("T")
 class _Call:
     request: Request
     number: int
+    name: str  # for the log and the reply
     headers: dict[str, str]
     context: Any  # for the hooks
     started: float
@@ -35,7 +38,10 @@ class _Call:
 
 
 class Service:
-    """Requests are known by the host's ids. No method raises, since a host would fail a whole batch for it."""
+    """Requests are known by the host's ids. No method raises, since a host would fail a whole batch for it.
+
+    Several threads may use it at once, each for requests of its own.
+    """
 
     def __init__(
         self,
@@ -44,19 +50,21 @@ class Service:
         metrics: Metrics,
         hooks: Hooks,
         add_to_status: Callable[[Status], Status] = lambda status: status,
+        busy_status: int = 503,
     ) -> None:
-        """Returns once the model has answered, or raises StartError."""
+        """Returns once the model has answered, or raises FatalError."""
         self._supervisor = supervisor
         self._settings = settings
         self._metrics = metrics
         self._hooks = hooks
         self._add_to_status = add_to_status
-        self._info = supervisor.wait_until_ready()
-        self.generates = self._info.budgets is not None
+        self._busy_status = busy_status
+        self.info = supervisor.wait_until_ready()
+        self.generates = self.info.budgets is not None
         self.model_version = str(supervisor.model_version)
-        self.admission = Admission(settings, self._info.max_tokens)
+        self.admission = Admission(settings, self.info.max_tokens)
+        self._admitting = threading.Lock()
         self._calls: dict[str, _Call] = {}
-        self._requests = 0
 
     def holds(self, request_id: str) -> bool:
         return request_id in self._calls
@@ -70,9 +78,9 @@ class Service:
         """Stops work on a request whose caller has left. The reply is for a host that has to be given one."""
         call = self._close(request_id)
         self._supervisor.cancel(call.number)
-        self._count(ABANDONED, call.started)
+        self._metrics.count_request(ABANDONED, call.started)
         log.warning(
-            "request %s was dropped after %.1f s: its caller has left", request_id, time.monotonic() - call.started
+            "request %s was dropped after %.1f s: its caller has left", call.name, time.monotonic() - call.started
         )
         return self._error_reply(
             call.headers, Refusal("The request was dropped, because its connection had closed.", 1)
@@ -80,72 +88,73 @@ class Service:
 
     def refuse_the_rest(self) -> None:
         """Any thread may call this. The replies come from `collect`."""
-        self._supervisor.fail_all(Refusal("The server stopped before the request was finished.", 1))
+        self._supervisor.fail_all(Stopping("The server stopped before the request was finished.", 1))
 
-    def open(self, batch: dict[str, Incoming]) -> dict[str, Reply]:
-        """Returns the replies that need no model. The others come from `collect`."""
+    def open(self, batch: dict[str, Incoming], on_news: Callable[[], None] | None = None) -> dict[str, Reply]:
+        """Returns the replies that need no model. The others come from `collect`, and `on_news` says when."""
         started, replies, admitted = time.monotonic(), {}, {}
         for request_id, incoming in batch.items():
             request = _guarded(self._admit, request_id, incoming)
             if isinstance(request, RequestError):
-                replies[request_id] = self._error_reply(incoming.headers, self._failed(request_id, request, started))
+                error = self._failed(incoming.name or request_id, request, started)
+                replies[request_id] = self._error_reply(incoming.headers, error)
             elif request.wants_status:
                 status = self._add_to_status(self._supervisor.status())
-                replies[request_id] = render.json_reply(status | {"requests": self._requests})
+                replies[request_id] = render.json_reply(status | {"requests": self._metrics.requests})
             else:
                 admitted[request_id] = request
-        numbers = self._supervisor.submit([request.job() for request in admitted.values()]) if admitted else []
+        jobs = [request.job() for request in admitted.values()]
+        numbers = self._supervisor.submit(jobs, on_news) if jobs else []
         for (request_id, request), number in zip(admitted.items(), numbers, strict=True):
             incoming = batch[request_id]
             sent = 0 if request.reply_type == EVENTS else None
-            self._calls[request_id] = _Call(request, number, incoming.headers, incoming.context, started, sent)
+            name = incoming.name or request_id
+            self._calls[request_id] = _Call(request, number, name, incoming.headers, incoming.context, started, sent)
         return replies
 
-    def collect(self, seconds: float | None) -> dict[str, Reply]:
-        """Waits this long for a reply, or for a stream's next part."""
-        wanted = {call.number: call.sent for call in self._calls.values()}
+    def collect(self, seconds: float | None, only: str | None = None) -> dict[str, Reply]:
+        """Waits this long for a reply, or for a stream's next part: to any request, or `only` to one."""
+        calls = dict(self._calls) if only is None else {only: self._calls[only]}
+        wanted = {call.number: call.sent for call in calls.values()}
         news = self._supervisor.collect(wanted, seconds) if wanted else {}
         replies = {}
-        for request_id, call in [each for each in self._calls.items() if each[1].number in news]:
-            reply = _guarded(self._reply, request_id, call, news[call.number])
+        for request_id, call in [each for each in calls.items() if each[1].number in news]:
+            reply = _guarded(self._reply, call, news[call.number])
             if isinstance(reply, RequestError):
                 self._close(request_id)
                 self._supervisor.cancel(call.number)
-                reply = self._error_reply(call.headers, self._failed(request_id, reply, call.started))
+                reply = self._error_reply(call.headers, self._failed(call.name, reply, call.started))
                 reply = tgi.error_event(reply) if call.sent else reply
             elif not reply.more:
                 result = news[call.number]
                 self._close(request_id, result if isinstance(result, Result) else None)
-                self._count("ok", call.started)
+                self._metrics.count_request("ok", call.started)
             replies[request_id] = reply
         return replies
 
     def _close(self, request_id: str, result: Result | None = None) -> _Call:
-        self.admission.release(request_id, time.monotonic(), result)
+        with self._admitting:
+            self.admission.release(request_id, time.monotonic(), result)
         return self._calls.pop(request_id)
 
     def _admit(self, request_id: str, incoming: Incoming) -> Request:
         if (size := incoming.size) <= self._settings.max_body_bytes:  # A larger body would not fit later either.
-            self.admission.check_bytes(size, self._supervisor.speed, time.monotonic())
-        request = parse_request(self._hooks.before(incoming), self._settings, self._info.task, self._info.sparse)
+            with self._admitting:
+                self.admission.check_bytes(size, self._supervisor.speed, time.monotonic())
+        request = parse_request(self._hooks.before(incoming), self._settings, self.info.task, self.info.sparse)
         if request.wants_status:
             return request
         if not self.generates:
-            render.check_reply_can_fit(
-                request, self._info.labels, self._settings.max_reply_bytes, self._info.dimensions
-            )
+            render.check_reply_can_fit(request, self.info.labels, self._settings.max_reply_bytes, self.info.dimensions)
         work = self.admission.estimate_work(request)
-        self.admission.admit(request_id, size, work, self._supervisor.speed, time.monotonic())
+        with self._admitting:
+            self.admission.admit(request_id, size, work, self._supervisor.speed, time.monotonic())
         return request
 
     def _error_reply(self, headers: dict[str, str], error: RequestError) -> Reply:
-        try:
-            profile = profiles.of(headers, self._settings)
-        except RequestError:  # The error may be about the profile itself.
-            profile = profiles.PIPELINE
-        return render.error_reply(error, profile, profiles.is_openai_client(headers))
+        return render.error_for_caller(error, headers, self._settings, self._busy_status)
 
-    def _reply(self, request_id: str, call: _Call, news: Outcome | list[GeneratedToken]) -> Reply:
+    def _reply(self, call: _Call, news: Outcome | list[GeneratedToken]) -> Reply:
         request, limit = call.request, self._settings.max_reply_bytes
         if isinstance(news, RequestError):
             if news.index is None:
@@ -153,38 +162,42 @@ class Service:
             raise RequestError(news.kind, f"{request.name(news.index)} {news.message}", news.got)
         if not isinstance(news, Result):
             seen, call.sent = call.sent or 0, (call.sent or 0) + len(news)
-            return tgi.events(request.records[0], news, seen, None, request_id)
-        self._metrics.count_result(news)
+            return tgi.events(request.records[0], news, seen, None, call.name)
+        if request.records and isinstance(request.records[0].options, TokenizeOptions):
+            return render.encoder_reply(request, news.predictions, limit)
+        self._metrics.count_result(news, request.classified(news.predictions))
         if call.sent is not None:
             [done] = expect_all(Completion, news.predictions)
-            return tgi.events(request.records[0], done.tokens[call.sent :], call.sent, done, request_id)
+            return tgi.events(request.records[0], done.tokens[call.sent :], call.sent, done, call.name)
         if self.generates:
-            reply = tgi.reply(request, expect_all(Completion, news.predictions), request_id, limit)
+            reply = tgi.reply(request, expect_all(Completion, news.predictions), call.name, limit)
         else:
             reply = render.encoder_reply(request, news.predictions, limit)
         reply = reply._replace(warning=f"{request.skipped.warning} {reply.warning}".strip())
         return self._hooks.after(reply, call.headers.get("accept", ""), call.context, limit)
 
-    def _failed(self, request_id: str, error: RequestError, started: float) -> RequestError:
-        self._count(error.kind.label, started)
-        level = log.error if error.kind.status >= 500 and error.kind is not Kind.OVERLOADED else log.warning
-        level("request %s failed with %d %s: %s", request_id, error.kind.status, error.kind.label, error.message)
+    def _failed(self, name: str, error: RequestError, started: float) -> RequestError:
+        self._metrics.count_request(error.kind.label, started)
+        log_failure(name, error, self._busy_status)
         return error
 
-    def _count(self, outcome: str, started: float) -> None:
-        self._requests += 1
-        self._metrics.count_request(outcome, started)
+
+def log_failure(name: str, error: RequestError, busy_status: int) -> None:
+    level = log.error if error.kind.status >= 500 and error.kind is not Kind.OVERLOADED else log.warning
+    level("request %s failed with %d %s: %s", name, error.status(busy_status), error.kind.label, error.message)
 
 
 def _guarded(step: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T | RequestError:
     try:
         return step(*arguments, **keywords)
-    except RequestError as error:
-        return error.with_traceback(None)
     except Exception as error:
-        # Only the place: the exception's own message may quote the request.
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = f"{frame.filename.rpartition('/')[2]}:{frame.lineno}"
-        return RequestError(
-            Kind.INTERNAL, f"safeserve failed with {type(error).__name__} at {place}. Please report it."
-        )
+        return as_request_error(error)
+
+
+def as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error.with_traceback(None)
+    # Only the place: the exception's own message may quote the request.
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = f"{frame.filename.rpartition('/')[2]}:{frame.lineno}"
+    return RequestError(Kind.INTERNAL, f"safeserve failed with {type(error).__name__} at {place}. Please report it.")

@@ -97,6 +97,11 @@ class Processes:
     def pid(self, number: int) -> int | None:
         return self._engines[number].pid
 
+    def pids(self) -> list[int]:
+        """Of the fork servers and the engines."""
+        engines = [engine.pid for engine in self._engines.values() if engine.pid]
+        return [*engines, *(server.process.pid for server in self._fork_servers.values())]
+
     def usage(self, number: int) -> Usage:
         """The engine's, with its compilers. Until it is forked, the fork server's imports are its progress."""
         if pid := self._engines[number].pid:
@@ -189,6 +194,15 @@ class Processes:
         fork_server.lifeline.cut()
         fork_server.process.kill()
         return fork_server.process.wait()
+
+
+def shared_out_memory(pids: list[int]) -> int:
+    """In bytes. A page that several processes share is divided among them, so these figures can be added up."""
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            total += psutil.Process(pid).memory_full_info().pss
+    return total
 
 
 def _usage(pid: int, with_children: bool) -> Usage:

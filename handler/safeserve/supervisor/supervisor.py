@@ -1,5 +1,6 @@
 """Runs the policy against real processes, on a thread of its own, and lets any thread submit requests."""
 
+import contextvars
 import dataclasses
 import itertools
 import select
@@ -16,10 +17,10 @@ from safeserve.core.errors import Failure, FatalError, Kind, RequestError
 from safeserve.core.jobs import GeneratedToken, Job
 from safeserve.core.layouts import PACKED
 from safeserve.diagnostics.catalogue import describe
-from safeserve.ipc.messages import ModelInfo, ModelSpec, StartupReport
+from safeserve.ipc.messages import ModelInfo, ModelSpec, StartupReport, StepResult
 from safeserve.supervisor.ledger import Outcome
 from safeserve.supervisor.policy import Policy, Role
-from safeserve.supervisor.processes import Processes
+from safeserve.supervisor.processes import Processes, shared_out_memory
 
 _TICK = 0.25
 
@@ -36,14 +37,16 @@ class Supervisor:
         self._changed = threading.Condition()
         self._numbers = itertools.count(1)
         self._outcomes: dict[int, Outcome] = {}
+        self._listeners: dict[int, Callable[[], None]] = {}
         self._closed = False
         self._wake, self._waker = socket.socketpair()
         self._processes = Processes(model)
-        settings, answer = model.settings, self._outcomes.__setitem__
+        settings = model.settings
         on_top = modes.ladder("cpu", settings.compile, served_encoder=True)[0]
         first_mode = modes.NATIVE if on_top == modes.NATIVE and settings.device != "cuda" else modes.EAGER
-        self._policy = Policy(settings, self._processes, answer, time.monotonic(), remember, first_mode)
-        self._thread = threading.Thread(target=self._run, name="safeserve-supervisor", daemon=True)
+        self._policy = Policy(settings, self._processes, self._answer, time.monotonic(), remember, first_mode)
+        in_context = contextvars.copy_context().run  # so that its log lines name the model, as the caller's do
+        self._thread = threading.Thread(target=in_context, args=[self._run], name="safeserve-supervisor", daemon=True)
         self._thread.start()
 
     def wait_until_ready(self) -> ModelInfo:
@@ -74,9 +77,18 @@ class Supervisor:
     def speed(self) -> float | None:
         return self._policy.speed
 
-    def submit(self, jobs: list[Job]) -> list[int]:
+    def memory(self) -> int:
+        """The bytes that the model's processes take."""
+        with self._changed:
+            pids = self._processes.pids()
+        return shared_out_memory(pids)
+
+    def submit(self, jobs: list[Job], on_news: Callable[[], None] | None = None) -> list[int]:
+        """`on_news` is for a caller who cannot wait in `collect`. Any thread may call it, and it must not block."""
         with self._changed:
             numbered = {next(self._numbers): job for job in jobs}
+            if on_news:
+                self._listeners |= dict.fromkeys(numbered, on_news)
             self._policy.submit(numbered, time.monotonic())
             if self._processes.backlog:
                 self._waker.send(b".")
@@ -152,6 +164,11 @@ class Supervisor:
         self._wake.close()
         self._waker.close()
 
+    def _answer(self, number: int, outcome: Outcome) -> None:
+        self._outcomes[number] = outcome
+        if on_news := self._listeners.pop(number, None):
+            on_news()
+
     def _run(self) -> None:
         failure = Failure("the server is stopping")
         try:
@@ -172,6 +189,9 @@ class Supervisor:
             with self._changed:
                 for number, message in self._processes.events():
                     self._policy.hear(number, message, time.monotonic())
+                    if isinstance(message, StepResult):
+                        for streamed in message.tokens.keys() & self._listeners.keys():
+                            self._listeners[streamed]()
                 if ticked := time.monotonic() >= tick_at:
                     self._policy.tick(time.monotonic())
                     tick_at = time.monotonic() + _TICK

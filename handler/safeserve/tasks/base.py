@@ -44,6 +44,7 @@ class Task(ABC, Generic[InputT]):
     """An input becomes windows of tokens, each window becomes vectors, and the vectors become a prediction."""
 
     encoder: Encoder
+    sentence: SentenceModel | None = None  # It has the prompts.
     labels: Sequence[str] = ()
     dimensions = 0  # of an embedding
     also: Sequence[str] = ()  # the other tasks that it answers

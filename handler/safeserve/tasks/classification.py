@@ -25,7 +25,7 @@ class SequenceClassification(Task[TokenizedInput[EncoderOptions]]):
     trial = ((TRIAL, "It is."), ClassifyOptions())
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, encoder: Encoder) -> None:
-        self.encoder, self._sentence = encoder, checkpoint.sentence
+        self.encoder, self.sentence = encoder, checkpoint.sentence
         count, names = encoder.size, {int(row): name for row, name in (encoder.config.get("id2label") or {}).items()}
         names = names if len(names) == count else {}
         self.labels = checkpoint.labels or [names.get(row, f"LABEL_{row}") for row in range(count)]
@@ -52,7 +52,7 @@ class SequenceClassification(Task[TokenizedInput[EncoderOptions]]):
     def tokenize(
         self, texts: Sequence[Text], options: EncoderOptions
     ) -> Sequence[TokenizedInput[EncoderOptions] | RequestError]:
-        prompt = find_prompt(self._sentence, options)
+        prompt = find_prompt(self.sentence, options)
         if isinstance(options, ZeroShotOptions):
             return self._zero_shot.tokenize(expect_all(str, texts), options, prompt)
         if isinstance(options, RankOptions) and self._ranker.unfit:

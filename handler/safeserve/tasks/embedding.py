@@ -24,7 +24,7 @@ class Embedder(Task[TokenizedInput[EmbedOptions]]):
     def __init__(self, checkpoint: Checkpoint, settings: Settings, encoder: Encoder) -> None:
         self.encoder = encoder
         self.dimensions = self.encoder.size
-        self._sentence, self._sparse = checkpoint.sentence, checkpoint.sparse
+        self.sentence, self._sparse = checkpoint.sentence, checkpoint.sparse
 
     def tokenize(
         self, texts: Sequence[Text], options: EncoderOptions
@@ -33,13 +33,13 @@ class Embedder(Task[TokenizedInput[EmbedOptions]]):
         if (options.dimensions or 0) > self.dimensions:
             message = f"dimensions must be at most {self.dimensions:,}, the model's."
             raise RequestError(Kind.INVALID_PARAMETER, message, options.dimensions)
-        return in_one_window(self.encoder, expect_all(str, texts), options, find_prompt(self._sentence, options))
+        return in_one_window(self.encoder, expect_all(str, texts), options, find_prompt(self.sentence, options))
 
     def finish(self, inputs: list[TokenizedInput[EmbedOptions]], vectors: list[list[NDArray[Any]]]) -> list[Embedding]:
         return [self._embedding(tokenized, vector) for tokenized, [vector] in zip(inputs, vectors, strict=True)]
 
     def _embedding(self, tokenized: TokenizedInput[EmbedOptions], vector: NDArray[Any]) -> Embedding:
-        options, sentence, indices = tokenized.options, self._sentence, None
+        options, sentence, indices = tokenized.options, self.sentence, None
         if options.pooled or sentence:
             vector = vector.mean(axis=0)
         if sentence and self._sparse:

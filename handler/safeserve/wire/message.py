@@ -1,11 +1,12 @@
 """A request as a host hands it over, what it is parsed into, and the reply."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from safeserve.core.jobs import Input, Job, expect
-from safeserve.core.options import Options
+from safeserve.core.jobs import Input, Job, LabelScores, Prediction, expect, expect_all
+from safeserve.core.options import ClassifyOptions, Options
 
 JSON, JSON_LINES, CSV, TEXT = "application/json", "application/jsonlines", "text/csv", "text/plain"
 EVENTS = "text/event-stream"
@@ -22,6 +23,8 @@ class Incoming(NamedTuple):
     headers: dict[str, str]  # by lower-case name
     can_stream: bool = True
     context: Any = None  # for the user's hooks: the host's, as if this request were its only one
+    name: str = ""  # The caller's own id for it, made fit for a log. It need not be unique.
+    wants_tokens: bool = False  # in place of the model's answer
 
     @property
     def size(self) -> int:
@@ -112,6 +115,14 @@ class Request:
     def job(self) -> Job:
         pairs = [(text, each) for record in self.records for text in record.texts for each in record.options.copies()]
         return Job([text for text, _ in pairs], [options for _, options in pairs])
+
+    def classified(self, predictions: Sequence[Prediction]) -> Iterator[LabelScores]:
+        """Those that score the model's own labels. Zero-shot labels are a caller's text, and raw scores are logits."""
+        remaining = iter(predictions)
+        for record in self.records:
+            own = list(itertools.islice(remaining, record.answers))
+            if isinstance(record.options, ClassifyOptions) and record.options.function != "none":
+                yield from expect_all(LabelScores, own)
 
     def name(self, index: int) -> str:
         """What the caller would call the text at this index of the job."""

@@ -9,7 +9,14 @@ from typing import Any, TypeVar
 from safeserve.core import task_names
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.jobs import characters, cost, expect, parameter_cost
-from safeserve.core.options import ClassifyOptions, EmbedOptions, EntityOptions, QuestionOptions, ZeroShotOptions
+from safeserve.core.options import (
+    ClassifyOptions,
+    EmbedOptions,
+    EntityOptions,
+    QuestionOptions,
+    TokenizeOptions,
+    ZeroShotOptions,
+)
 from safeserve.core.settings import Settings
 from safeserve.wire.dialects import profiles, torchserve_example
 from safeserve.wire.formats import csv_body, forms, json_body, media
@@ -22,6 +29,7 @@ _LOOKS_LIKE_JSON = re.compile(r"""\s*(\{\s*["'}]|\[\s*["'{\]]|"\s*[{\[]\s*\\")""
 # Prose may start like that too. It has a word after the first quotation or the empty brackets, and JSON has none.
 _PROSE = re.compile(r"""\s*("|(\[\s*("[^"\\]*"|'[^'\\]*')( *\])?|\[\s*\]|\{\s*\}) *[^\s,:"'\[\]{}])""")
 _MOST_REPEATS = 8  # of the largest body's worth of characters
+_MOST_TOKENIZED = 200_000  # An engine lists a request's tokens in one step.
 
 
 def parse_request(
@@ -39,7 +47,8 @@ def parse_request(
         raise RequestError(Kind.UNSUPPORTED_TYPE, "Content-Encoding is not supported. Send it uncompressed.", encoding)
     profile = profiles.of(headers, settings)
     part, shared = forms.split(incoming)
-    defaults = json_body.Defaults(profiles.default_record(settings, task, profile, sparse), shared)
+    usual = profiles.default_record(settings, task, profile, sparse)
+    defaults = json_body.Defaults(Record([], TokenizeOptions()) if incoming.wants_tokens else usual, shared)
     declared = media.body_format(part.content_type)
     text = media.to_text(part.content, part.content_type)
     if not text.replace("\x1a", "").strip():  # DOS ends a file with 0x1A
@@ -70,6 +79,10 @@ def parse_request(
         records, bare = [json_body.checked(defaults.plain._replace(texts=[text]))], True
         several_lines = bool(re.search("[\r\n]", text.strip()))
     _collect(records, request, settings)
+    if incoming.wants_tokens:
+        if sum(1 + characters(text) for text in request.job().texts) > _MOST_TOKENIZED:
+            raise RequestError(Kind.TOO_LARGE, f"A request may tokenize {_MOST_TOKENIZED:,} characters. Split it.")
+        return request
 
     offered: tuple[str, ...] = (JSON_LINES if declared == JSON_LINES else JSON, JSON, JSON_LINES, CSV)
     choose = _for_generation if task_names.generates(task) else _for_encoder

@@ -3,18 +3,20 @@
 import itertools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from safeserve.core.errors import Kind, Refusal, RequestError
 from safeserve.core.jobs import Prediction
 from safeserve.core.options import EmbedOptions
+from safeserve.core.settings import Settings
 from safeserve.wire.dialects import by_keys, pipeline, profiles, torchserve_example
 from safeserve.wire.message import CSV, JSON, TEXT, Reply, Request
 
 dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.]*$)")
 _MOST_COMPARED_NUMBERS = 32_000_000  # Every vector is held until the last is done.
+_PIECE = 16  # of a list's items
 _LEAST_BYTES = {CSV: len(",0.0\n")}
 _LEAST_JSON_BYTES = len('{"label":"","score":0.0},')
 
@@ -23,10 +25,12 @@ def json_reply(value: Any, status: int = 200) -> Reply:
     return Reply(status, JSON, dump(value).encode())
 
 
-def error_reply(error: RequestError, profile: str = profiles.PIPELINE, for_openai: bool = False) -> Reply:
+def error_reply(
+    error: RequestError, profile: str = profiles.PIPELINE, for_openai: bool = False, busy_status: int = 503
+) -> Reply:
     """The SageMaker toolkit's keys, and Hugging Face's. OpenAI's clients show `error` only if it is an object."""
     kind, text = error.kind, error.reply
-    status, error_type = kind.status, kind.error_type
+    status, error_type = error.status(busy_status), kind.error_type
     if profile == profiles.TEI:
         status = 422 if status == 400 else status
         error_type = error_type.replace("generation", "backend").capitalize()
@@ -42,6 +46,15 @@ def error_reply(error: RequestError, profile: str = profiles.PIPELINE, for_opena
         body["error"] = {"message": text, "type": openai_type, "param": None, "code": kind.label}
     headers = {"Retry-After": str(error.retry_after)} if isinstance(error, Refusal) else {}
     return json_reply(body, status)._replace(headers=headers)
+
+
+def error_for_caller(error: RequestError, headers: Mapping[str, str], settings: Settings, busy_status: int) -> Reply:
+    """In the shape that the client with these headers expects."""
+    try:
+        profile = profiles.of(headers, settings)
+    except RequestError:  # The error may be about the profile itself.
+        profile = profiles.PIPELINE
+    return error_reply(error, profile, profiles.is_openai_client(headers), busy_status)
 
 
 def check_reply_can_fit(request: Request, labels: Sequence[str], limit: int, dimensions: int = 0) -> None:
@@ -82,7 +95,16 @@ def check_size(size: int, limit: int) -> None:
 
 
 def to_json(values: Any, content_type: str) -> str:
-    return dump(values) if content_type == JSON else "".join(dump(value) + "\n" for value in values)
+    return _in_pieces(values) if content_type == JSON else "".join(dump(value) + "\n" for value in values)
+
+
+def _in_pieces(value: Any) -> str:
+    """The same text as `dump` gives. One call of that stops every other thread, for seconds if the reply is large."""
+    if isinstance(value, dict) and isinstance(value.get("data"), list):  # OpenAI's embeddings
+        return "{" + ",".join(f"{dump(name)}:{_in_pieces(each)}" for name, each in value.items()) + "}"
+    if not isinstance(value, list) or len(value) <= _PIECE:
+        return dump(value)
+    return "[" + ",".join(dump(value[start : start + _PIECE])[1:-1] for start in range(0, len(value), _PIECE)) + "]"
 
 
 def to_csv(rows: Iterable[list[Any]]) -> str:

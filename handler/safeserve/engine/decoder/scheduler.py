@@ -10,6 +10,7 @@ from safeserve.core.errors import Kind, RequestError
 from safeserve.core.jobs import PROMPT_WEIGHT, Completion, GeneratedToken, Job, Result, expect
 from safeserve.core.options import SamplingParams
 from safeserve.diagnostics import catalogue
+from safeserve.engine import token_lists
 from safeserve.engine.decoder.generate_fallback import GenerateFallback
 from safeserve.engine.decoder.prompts import GenerationTask, Prompt
 from safeserve.engine.decoder.runner import MAX_BATCH_SIZE, CacheEntry, Runner
@@ -79,6 +80,9 @@ class Scheduler:
         self._open.pop(number, None)
         for running in [each for each in self._running if each.number == number]:
             self._remove(running)
+
+    def list_tokens(self, job: Job) -> Result | RequestError:
+        return token_lists.list_tokens(job, self._task.tokenizer, None)
 
     def step(self) -> StepResult:
         self._prepare()

@@ -12,6 +12,7 @@ from safeserve.core.jobs import Chat, Embedding, Job, LabelScores, Prediction, R
 from safeserve.core.options import EncoderOptions
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import catalogue
+from safeserve.engine import token_lists
 from safeserve.engine.heartbeat import Beat
 from safeserve.ipc.messages import StepResult
 from safeserve.models.tokenizer import Encoding
@@ -95,6 +96,10 @@ class Scheduler:
 
     def cancel(self, number: int) -> None:
         self._open.pop(number, None)
+
+    def list_tokens(self, job: Job) -> Result | RequestError:
+        task = self._runner.task
+        return token_lists.list_tokens(job, task.encoder.stock_tokenizer, task.sentence)
 
     def step(self) -> StepResult:
         self._tokenize()

@@ -29,6 +29,7 @@ class SetFit(Task[TokenizedInput[ClassifyOptions]]):
 
     def __init__(self, checkpoint: Checkpoint, encoder: Encoder, linear: Linear | None = None) -> None:
         assert checkpoint.sentence and checkpoint.head
+        self.sentence = checkpoint.sentence
         self.encoder = encoder
         self.dimensions = min(self.encoder.size, checkpoint.sentence.dimensions or self.encoder.size)
         config = read_config(checkpoint.root / SETFIT_CONFIG, {})

@@ -15,6 +15,7 @@ from safeserve.core.jobs import (
     MaskCandidates,
     Prediction,
     TokenLabels,
+    Tokens,
     expect,
     expect_all,
 )
@@ -25,6 +26,7 @@ from safeserve.core.options import (
     FillMaskOptions,
     QuestionOptions,
     RankOptions,
+    TokenizeOptions,
     ZeroShotOptions,
 )
 from safeserve.wire.dialects import by_keys, profiles
@@ -93,6 +95,8 @@ def of_text(record: Record, text: Input, prediction: Prediction) -> Any:
             return masks[0] if len(masks) == 1 else masks
         case TokenLabels(token_labels):
             return token_labels
+        case Tokens(tokens):
+            return tokens
     return expect(Entities, prediction).entities
 
 
@@ -103,7 +107,7 @@ def of_body(record: Record, values: list[Any]) -> Any:
         return values[0] if len(values) == 1 and isinstance(options, QuestionOptions | FillMaskOptions) else values
     if isinstance(options, ClassifyOptions):
         return values if options.best_only or not options.ranked or for_hub else values[0]
-    if isinstance(options, EmbedOptions) and options.sparse:  # TEI's shape
+    if isinstance(options, TokenizeOptions) or (isinstance(options, EmbedOptions) and options.sparse):  # TEI's shapes
         return values
     if isinstance(options, EmbedOptions):
         per_token = isinstance(values[0], list) and not isinstance(values[0][0], float)

@@ -13,6 +13,7 @@ from safeserve.core.options import (
     FillMaskOptions,
     QuestionOptions,
     RankOptions,
+    TokenizeOptions,
     ZeroShotOptions,
 )
 from safeserve.wire.formats.media import replace_lone_surrogates
@@ -56,6 +57,7 @@ def _overlap(given: dict[str, Any], name: str) -> int | None:
 _FIELDS: dict[type, dict[str, Reader]] = {
     ClassifyOptions: {},
     RankOptions: {"raw_scores": flag, "prompt_name": _text, "prompt": _text},
+    TokenizeOptions: {"add_special_tokens": flag, "prompt_name": _text},
     ZeroShotOptions: {"candidate_labels": _labels, "hypothesis_template": _template, "multi_label": flag},
     EmbedOptions: {"normalize": flag, "dimensions": whole, "prompt_name": _text, "prompt": _text},
     EntityOptions: {
@@ -89,7 +91,8 @@ def read_options(given: dict[str, Any], default: EncoderOptions, style: Style) -
     if isinstance(default, ClassifyOptions) and "candidate_labels" in given:
         default = ZeroShotOptions(truncate=default.truncate)
     fields = _FIELDS[type(default)]
-    known = (*fields, *_OTHERS.get(type(default), ()), *_LIMITS)
+    limits = () if isinstance(default, TokenizeOptions) else _LIMITS
+    known = (*fields, *_OTHERS.get(type(default), ()), *limits)
     given = _by_our_names(given, known, aliased=not isinstance(default, ClassifyOptions))
     changes = {name: read(given, name) for name, read in fields.items() if given.get(name) is not None}
     changes |= _limits(given) | (_classifying(given) if isinstance(default, ClassifyOptions) else {})

@@ -1,0 +1,1 @@
+"""The built-in server: an ASGI host for one model or many, with no Java."""

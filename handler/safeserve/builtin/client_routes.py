@@ -1,0 +1,131 @@
+"""The routes that other servers' clients call. Each only checks that a body is its own, and adjusts the defaults."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from safeserve.builtin.roles import Role
+from safeserve.core.errors import Kind, RequestError
+from safeserve.wire import render
+from safeserve.wire.dialects.profiles import TEI
+from safeserve.wire.message import Reply
+
+Body = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ClientRoute:
+    path: str
+    summary: str
+    roles: tuple[Role, ...]  # of the models that answer it; none: all
+    example: Body  # It has exactly the keys that are required.
+    profile: str | None = None
+    adapt: Callable[[Body], Body] = lambda body: body
+    unwraps: bool = False  # The reply is one completion, and not a list of them.
+
+    def checked(self, body: Any) -> Body:
+        if not isinstance(body, dict) or not body.keys() >= self.example.keys():
+            suiting = [each.path for each in ROUTES if isinstance(body, dict) and body.keys() >= each.example.keys()]
+            hint = f" This body is for {', '.join(suiting)} or /invocations." if suiting else ""
+            raise RequestError(Kind.INVALID_INPUT, f"{self.path} takes a body like {json.dumps(self.example)}.{hint}")
+        return self.adapt(body)
+
+
+def _as_tgi(body: Body, stream: bool) -> Body:
+    """Unlike transformers' pipeline, TGI takes one prompt, gives one completion, and does not repeat the prompt."""
+    parameters = body.get("parameters") or {}
+    if not isinstance(body["inputs"], str):
+        raise RequestError(Kind.INVALID_INPUT, "inputs must be one string. /invocations takes a list.", body["inputs"])
+    if not isinstance(parameters, dict):
+        return body  # The service says what is wrong.
+    given = {name: value for name, value in (body | parameters).items() if value is not None}
+    if given.get("stream", stream) != stream:
+        raise RequestError(
+            Kind.INVALID_PARAMETER, "/generate_stream streams, and /generate does not. Leave stream out."
+        )
+    if any(given.get(name, 1) != 1 for name in ("n", "num_return_sequences")):
+        raise RequestError(Kind.INVALID_PARAMETER, "This route gives one completion. /invocations gives several.")
+    defaults = {} if given.keys() & {"return_full_text", "echo"} else {"return_full_text": False}
+    others = {name: value for name, value in parameters.items() if name not in ("stream", *defaults)}
+    return body | {"parameters": others, "stream": stream, **defaults}
+
+
+def _similarity(body: Body) -> Body:
+    if not isinstance(body["inputs"], dict) or "source_sentence" not in body["inputs"]:
+        raise RequestError(Kind.INVALID_INPUT, "inputs must hold source_sentence and sentences.", body["inputs"])
+    return body
+
+
+def _reranking(body: Body) -> Body:
+    if not body.keys() & {"texts", "documents"}:
+        raise RequestError(Kind.INVALID_INPUT, '/rerank takes a body like {"query": "a", "texts": ["b", "c"]}.')
+    return body
+
+
+def roles_for(body: Body) -> tuple[Role, ...]:
+    """On a route for any task, a body's keys may show what it is for. Haystack's embedders post to the root."""
+    if isinstance(body.get("inputs"), dict) and "source_sentence" in body["inputs"]:
+        return _EMBEDDERS
+    return next((roles for key, roles in _TELLING_KEYS.items() if key in body), ())
+
+
+def unwrapped(reply: Reply) -> Reply:
+    """For a reply that is a list of one. A summary or a translation gets TGI's key too."""
+    if reply.status != 200 or len(values := json.loads(reply.body)) != 1:
+        return reply
+    [only] = values
+    if isinstance(only, dict):
+        only = {"generated_text" if name.endswith("_text") else name: value for name, value in only.items()}
+    return reply._replace(body=render.dump(only).encode())
+
+
+_TEXT, _EMBEDDERS = "How to create policy?", (Role.EMBEDDER, Role.SPARSE)
+_GENERATORS, _RERANKERS = (Role.GENERATOR,), (Role.RERANKER,)
+_TELLING_KEYS = {
+    "query": _RERANKERS,
+    **dict.fromkeys(("input", "normalize"), (Role.EMBEDDER,)),
+    **dict.fromkeys(("messages", "stream"), _GENERATORS),
+}
+_DOCUMENTS = {"query": _TEXT, "documents": ["Open Policies, and press New.", "Refunds take a week."]}
+TOKENIZE = ClientRoute("/tokenize", "TEI's and TGI's tokens", (), {"inputs": _TEXT})
+ROUTES = (
+    ClientRoute("/v1/embeddings", "OpenAI's embeddings", (Role.EMBEDDER,), {"input": _TEXT}),
+    ClientRoute("/v1/completions", "OpenAI's completions", _GENERATORS, {"prompt": _TEXT}),
+    ClientRoute(
+        "/v1/chat/completions",
+        "OpenAI's chat",
+        _GENERATORS,
+        {"messages": [{"role": "user", "content": _TEXT}]},
+    ),
+    ClientRoute("/embed", "TEI's dense embeddings", (Role.EMBEDDER,), {"inputs": _TEXT}, TEI),
+    ClientRoute("/embed_sparse", "TEI's sparse embeddings", (Role.SPARSE,), {"inputs": _TEXT}, TEI),
+    ClientRoute("/predict", "TEI's classification", (Role.CLASSIFIER,), {"inputs": _TEXT}, TEI),
+    ClientRoute("/rerank", "TEI's reranking", _RERANKERS, {"query": _TEXT}, TEI, adapt=_reranking),
+    ClientRoute(
+        "/similarity",
+        "TEI's similarity",
+        _EMBEDDERS,
+        {"inputs": {"source_sentence": _TEXT, "sentences": _DOCUMENTS["documents"]}},
+        TEI,
+        adapt=_similarity,
+    ),
+    ClientRoute(
+        "/generate",
+        "TGI's generation",
+        _GENERATORS,
+        {"inputs": _TEXT},
+        adapt=lambda body: _as_tgi(body, stream=False),
+        unwraps=True,
+    ),
+    ClientRoute(
+        "/generate_stream",
+        "TGI's stream",
+        _GENERATORS,
+        {"inputs": _TEXT},
+        adapt=lambda body: _as_tgi(body, stream=True),
+    ),
+    ClientRoute("/v1/rerank", "Cohere's and Jina's reranking", _RERANKERS, _DOCUMENTS),
+    ClientRoute("/v2/rerank", "Cohere's reranking", _RERANKERS, _DOCUMENTS),
+    TOKENIZE,
+)

@@ -1,0 +1,89 @@
+"""Keeps the models that are in memory within a limit, by evicting those that were used least recently."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+
+from safeserve.builtin.instance import POLL, Instance
+from safeserve.builtin.version import Version
+from safeserve.core import machine
+from safeserve.core.errors import Kind, Refusal, RequestError
+from safeserve.core.log import about_model, log
+from safeserve.supervisor.processes import shared_out_memory
+
+# What a first start takes: torch's imports, and the weights in an eager engine and in a faster one beside it.
+_TORCH_BYTES, _COPIES = 600 * 2**20, 3
+_LONGEST_WAIT = 30.0  # for a model that is in use to become idle
+
+
+class Memory:
+    def __init__(self, limit: int, evicts: bool) -> None:
+        self.limit = limit
+        self._evicts = evicts
+        self._names: dict[Instance, str] = {}
+        self._own = 0  # this process's
+        self._deciding = asyncio.Lock()
+        self._most_first_starts = max(2, machine.cpu_limit() // 2)
+
+    @property
+    def instances(self) -> list[Instance]:
+        self._names = {each: name for each, name in self._names.items() if not each.closed}
+        return list(self._names)
+
+    @property
+    def used(self) -> int:
+        return self._own + sum(each.memory for each in self.instances)
+
+    async def admit(self, name: str, version: Version, is_wanted: Callable[[], bool]) -> Instance:
+        """Makes room, and begins the start. Raises RequestError if there is none."""
+        if version.weight_bytes > self.limit:
+            sizes = f"{version.weight_bytes / 2**20:,.0f} MiB, and the memory limit is {self.limit / 2**20:,.0f} MiB"
+            raise RequestError(Kind.NO_MEMORY, f"The weights of {name} take {sizes}. Raise --memory-limit.")
+        needed = version.memory or _TORCH_BYTES + _COPIES * version.weight_bytes
+        while True:
+            # First starts would only slow each other down, and take the cores from the models that serve.
+            while not version.memory and self._first_starts() >= self._most_first_starts:
+                await asyncio.sleep(5 * POLL)
+            async with self._deciding:
+                if version.memory or self._first_starts() < self._most_first_starts:
+                    await self._make_room(name, needed)
+                    instance = Instance(version, needed, is_wanted)
+                    self._names[instance] = name
+                    return instance
+
+    async def measure(self) -> None:
+        """A model grows with its KV cache and its requests, so the limit is enforced between starts too."""
+        self._own = await asyncio.to_thread(shared_out_memory, [os.getpid()])
+        for instance in self.instances:
+            if instance.needs_measuring:
+                await asyncio.to_thread(instance.measure)
+        while self._evicts and self.used > self.limit and len(self.instances) > 1 and await self._evict_one():
+            pass
+
+    def _first_starts(self) -> int:
+        return sum(each.warming_up and not each.version.memory for each in self.instances)
+
+    async def _make_room(self, name: str, needed: int) -> None:
+        """`needed` may be a guess. So a model is never refused for the sake of nothing but its own other version."""
+        deadline = time.monotonic() + _LONGEST_WAIT
+        while self.used + needed > self.limit and any(self._names[each] != name for each in self.instances):
+            if self._evicts and await self._evict_one():
+                continue
+            if not self._evicts and not any(each.warming_up for each in self.instances):
+                raise RequestError(Kind.NO_MEMORY, f"There is no memory for {name} beside the loaded models.")
+            if time.monotonic() > deadline:
+                raise Refusal(f"There is no memory for {name}, and all the loaded models are in use.", 5)
+            await asyncio.sleep(POLL)
+
+    async def _evict_one(self) -> bool:
+        if not (idle := [each for each in self.instances if each.idle]):
+            return False
+        oldest = min(idle, key=lambda each: each.used_at)
+        before = about_model.set(self._names[oldest])
+        log.info(
+            "evicted to stay within the memory limit, %.0f s after its last use", time.monotonic() - oldest.used_at
+        )
+        about_model.reset(before)
+        await oldest.retire()
+        return True

@@ -1,0 +1,77 @@
+"""Follows a model store: a folder in which each folder or archive is a model."""
+
+import asyncio
+import math
+import time
+from pathlib import Path
+
+from safeserve.archives.source import ARCHIVE_SUFFIX
+from safeserve.builtin.models import Models
+from safeserve.builtin.version import Origin, take_stamp
+from safeserve.core.log import log
+from safeserve.hosts.manifest import model_name
+
+_QUIET = 1.5  # seconds without a change, after which a copy is taken to be finished
+_NOT_MODELS = ("lost+found", "__MACOSX")
+
+
+class Store:
+    def __init__(self, folder: Path, models: Models) -> None:
+        """The models that are already there have come from the command line, and keep their names."""
+        self._folder, self._models = folder.absolute(), models
+        self._taken = {model.name for model in models}
+        self._seen: dict[str, tuple[list[Origin], float]] = {}  # by name: what has it, and since when
+        self._said: set[str] = set()
+        self._first_look = True
+
+    async def look(self) -> None:
+        try:
+            found = await asyncio.to_thread(self._scan)
+        except OSError as error:
+            self._say({f"the model store cannot be read, so its models stay as they are: {error}"})
+            return
+        now, complaints = time.monotonic(), set()
+        for name in sorted(found.keys() | self._seen.keys()):
+            origins = found.get(name, [])
+            if name not in self._seen or self._seen[name][0] != origins:
+                self._seen[name] = (origins, -math.inf if self._first_look else now)
+            if now - self._seen[name][1] < _QUIET:
+                continue
+            if not origins:
+                del self._seen[name]
+            if origins and name in self._taken:
+                complaints.add(f"{origins[0].address} is not served, because the command line has a model of its name")
+            elif len(origins) > 1:
+                both = " and ".join(origin.address for origin in origins)
+                complaints.add(f"{both} have one name, so no change to {name} is taken up. Remove one of them")
+            elif name not in self._taken:
+                self._apply(name, origins[0] if origins else None)
+        self._say(complaints)
+        self._first_look = False
+
+    def _apply(self, name: str, origin: Origin | None) -> None:
+        model = self._models.find(name)
+        if model and origin:
+            model.origin = origin
+            if model.outdated and (model.version or model.error):  # One that nobody has asked for waits for that.
+                model.load()
+        elif origin:
+            self._models.add(name, origin)
+        elif model:
+            log.info("%s has left the store, and is no longer served", name)
+            self._models.remove(name)
+
+    def _scan(self) -> dict[str, list[Origin]]:
+        found: dict[str, list[Origin]] = {}
+        for path in sorted(self._folder.iterdir()):
+            if path.name.startswith(".") or path.name in _NOT_MODELS:
+                continue
+            if path.is_dir() or ARCHIVE_SUFFIX.search(path.name):
+                name = model_name(path.name if path.is_dir() else ARCHIVE_SUFFIX.sub("", path.name))
+                found.setdefault(name, []).append(Origin(str(path), take_stamp(path)))
+        return found
+
+    def _say(self, complaints: set[str]) -> None:
+        for complaint in sorted(complaints - self._said):
+            log.error("%s", complaint)
+        self._said = complaints

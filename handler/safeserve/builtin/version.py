@@ -1,0 +1,88 @@
+"""One version of a model: a private copy of its files, its settings, its hooks and its counts."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from collections.abc import Hashable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from safeserve.archives.source import open_model
+from safeserve.builtin.roles import Role, main_role
+from safeserve.checkpoint.folder import Checkpoint
+from safeserve.checkpoint.identity import file_stamp
+from safeserve.core.errors import FatalError
+from safeserve.core.log import log
+from safeserve.core.settings import SERVE_DEFAULTS, Settings
+from safeserve.ipc.messages import ModelSpec
+from safeserve.launcher import snapshot
+from safeserve.service.hooks import Hooks, find_hooks
+from safeserve.service.metrics import Metrics
+from safeserve.supervisor.supervisor import Status
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a model's files come from."""
+
+    address: str  # as MODEL on the command line
+    stamp: Hashable = None  # for one in a store: what `take_stamp` gave
+    copy: bool = True  # whether their owner may write over them
+
+
+def take_stamp(path: Path) -> Hashable:
+    """It changes with any write to an archive or in a folder, and when a link is pointed elsewhere."""
+    files = [path] if path.is_file() else []
+    for folder, folders, names in os.walk(path):
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
+        files += [Path(folder, name) for name in names if not name.startswith(".")]
+    return frozenset((str(each), file_stamp(each)) for each in files)
+
+
+class Version:
+    """It outlives its processes, so that an evicted model starts again from the very files that were proven."""
+
+    def __init__(self, origin: Origin, flags: Mapping[str, str]) -> None:
+        """Unpacks or copies the files, which takes a while. Raises FatalError or OSError."""
+        with contextlib.ExitStack() as stack:
+            source = stack.enter_context(open_model(origin.address, flags))
+            checkpoint, self.origin = source.checkpoint, origin
+            self.settings = _settings(checkpoint, flags)
+            root, code = checkpoint.root, checkpoint.code
+            if origin.copy and not source.fixed:
+                home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="safeserve-model-")))
+                root, code = home / "model", home / "code"
+                snapshot.place(checkpoint, root, code, copy=True)
+            if origin.stamp is not None and origin.stamp != take_stamp(Path(origin.address)):
+                raise FatalError(f"{origin.address} changed while it was being read.")
+            self.spec = ModelSpec(root.resolve(), self.settings, version=checkpoint.version)
+            self.shown_folder = origin.address if Path(origin.address).is_file() else str(checkpoint.root)
+            self.role = main_role(checkpoint, self.settings)
+            self.weight_bytes = sum(path.stat().st_size for path in checkpoint.weights.files)
+            self.hooks = Hooks(find_hooks(code), private=True)
+            # Hooks are written for a worker that has one thread.
+            self.hook_thread = stack.enter_context(ThreadPoolExecutor(1)) if self.hooks.defined else None
+            self._files = stack.pop_all()
+        self.metrics = Metrics()
+        self.status: Status = {}  # the last one
+        self.files_version: str | None = None  # once it has been proven
+        self.memory: int | None = None  # bytes, once it has settled
+
+    def close(self) -> None:
+        self._files.close()
+
+
+def find_role(origin: Origin, flags: Mapping[str, str]) -> Role:
+    with open_model(origin.address, flags) as source:
+        return main_role(source.checkpoint, Settings(**source.checkpoint.chosen(os.environ, flags)))
+
+
+def _settings(checkpoint: Checkpoint, flags: Mapping[str, str]) -> Settings:
+    settings = Settings(**SERVE_DEFAULTS | checkpoint.chosen(os.environ, flags))
+    if settings.workers > 1:
+        log.warning("workers is not applied: the built-in server runs one engine for each model, on all the cores")
+    if settings.status_dir:
+        log.warning("status_dir is not applied: the built-in server gives every model's status at /v1/models")
+    return dataclasses.replace(settings, workers=1)
