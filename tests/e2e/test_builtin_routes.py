@@ -2,7 +2,9 @@
 
 import base64
 import json
+import re
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
@@ -16,6 +18,7 @@ import harness
 import models
 from answers import assert_right
 from builtin import AUTHORIZED, KEY, call
+from paths import ROOT
 from references import assert_close
 from release import calls, test_release, user
 from safeserve.builtin.client_routes import ROUTES
@@ -288,3 +291,12 @@ def test_a_chunked_body_is_read_up_to_the_limit(server):
 def test_the_replies_are_those_of_the_release(model, tmp_path):
     with user.served(tmp_path, model, "--server=builtin") as port:
         test_release.assert_replies(port, model)
+
+
+def test_the_readmes_example(tmp_path):
+    serve, curl = re.findall(r"(?s)```\w+\n(.*?)```", (ROOT / "README.md").read_text())[3:5]
+    with builtin.serve(tmp_path, *serve.split()[2:], "--compile=off") as server:
+        output = subprocess.check_output(curl.replace("localhost:8080", f"127.0.0.1:{server.port}"), shell=True)
+        assert call(server, "/predict", {"inputs": "A wonderful film."}).json()[0]["label"] == "POSITIVE"
+    expected = sentence_transformers.SentenceTransformer(models.MINILM).encode("A wonderful film.")
+    assert json.loads(output)["data"][0]["embedding"] @ expected > 0.999
