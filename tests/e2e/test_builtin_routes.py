@@ -287,7 +287,13 @@ def test_a_chunked_body_is_read_up_to_the_limit(server):
     assert [post(0), post(1_000_000), post(7_000_000)] == [200, 200, 413]
 
 
-@pytest.mark.parametrize("model", calls.REQUESTS)
+@pytest.mark.parametrize(
+    "model",
+    [
+        each if each in ("model.tar.gz", "models/generator") else pytest.param(each, marks=pytest.mark.slow)
+        for each in calls.REQUESTS
+    ],
+)
 def test_the_replies_are_those_of_the_release(model, tmp_path):
     with user.served(tmp_path, model, "--server=builtin") as port:
         test_release.assert_replies(port, model)

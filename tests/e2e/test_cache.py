@@ -65,6 +65,7 @@ def test_with_nowhere_to_write_it_serves_eagerly(tiny, tmp_path):
     assert (attempt["outcome"], attempt["cause"]) == ("skipped", "there is no usable folder to compile in")
 
 
+@pytest.mark.slow
 def test_torch_compile_is_cached_too(tmp_path):
     tiny = models.save_classifier(tmp_path / "m", num_hidden_layers=1)
     cold = first_attempt(check(tiny, tmp_path, "--compile=default,eager"))

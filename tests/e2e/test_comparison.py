@@ -21,9 +21,9 @@ from sentence_models import save, transformer
 
 # It reaches every process, and makes safeserve's own pooling wrong, but only for a long text.
 WRONG_POOLING = """
-from safeserve.encoders import pooling
-right = pooling.pool
-pooling.pool = lambda states, batch, modes: right(states, batch, modes) + (batch.counts[:, None] > 40)
+from safeserve.encoders.pooling import Pooling
+right = Pooling.__call__
+Pooling.__call__ = lambda self, states, batch, *more: right(self, states, batch, *more) + (batch.counts[:, None] > 40)
 """
 
 
@@ -58,7 +58,13 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        kind if kind in ("embedder", "classifier", "generator") else pytest.param(kind, marks=pytest.mark.slow)
+        for kind in KINDS
+    ],
+)
 def test_each_kind_of_model_matches_its_library(kind, tmp_path):
     write, library = KINDS[kind]
     write(tmp_path / "m")

@@ -24,9 +24,10 @@ CAUSES = {
 @pytest.fixture(scope="module")
 def fallen(tiny, tmp_path_factory):
     """One server falls through every bad backend and then through the stock modes, with no compiler, under load."""
-    flags = ["--compile", ",".join(CAUSES), "--hang-timeout=4"]
+    home = tmp_path_factory.mktemp("fallen")
+    flags = ["--compile", ",".join(CAUSES), "--hang-timeout=4", f"--cache-dir={home}/cache"]
     env = {"PYTHONPATH": str(FAULTS), "CXX": "/nonexistent"}
-    with harness.safeserve(tiny, tmp_path_factory.mktemp("fallen"), *flags, env=env) as server:
+    with harness.safeserve(tiny, home, *flags, env=env) as server:
         server.wait()
         with harness.load(server.port, 1, models.texts(40)) as calls:
             status = server.wait(settled=True)

@@ -22,9 +22,9 @@ MARCO, MASKED = "cross-encoder/ms-marco-MiniLM-L6-v2", "distilbert/distilbert-ba
 MNLI = "facebook/bart-large-mnli"
 
 
-def sizes(small, *large):
+def sizes(small, *large, marks=()):
     cases = [pytest.param(name, True, marks=pytest.mark.large) for name in large]
-    return pytest.mark.parametrize(("name", "large"), [(small, False), *cases])
+    return pytest.mark.parametrize(("name", "large"), [pytest.param(small, False, marks=marks), *cases])
 
 
 class Served:
@@ -104,7 +104,7 @@ def test_ranking_and_pairs(name, large, tmp_path):
         assert_manual_holds(ask, name)
 
 
-@sizes(NER, NER)
+@sizes(NER, NER, marks=pytest.mark.slow)
 def test_token_classification(name, large, tmp_path):
     folder = models.downloaded(name)
     with serving(folder, tmp_path, large) as ask:
@@ -130,7 +130,7 @@ found = [pipeline(**case) for case in given["cases"]]
 """
 
 
-@sizes(SQUAD, SQUAD)
+@sizes(SQUAD, SQUAD, marks=pytest.mark.slow)
 def test_question_answering(name, large, tmp_path, version_4):
     folder = models.downloaded(name)
     cases = [
@@ -151,7 +151,7 @@ def test_question_answering(name, large, tmp_path, version_4):
         assert_manual_holds(ask, name)
 
 
-@sizes(MASKED, "FacebookAI/roberta-base")
+@sizes(MASKED, "FacebookAI/roberta-base", marks=pytest.mark.slow)
 def test_fill_mask(name, large, tmp_path):
     folder = models.downloaded(name)
     with serving(folder, tmp_path, large) as ask:
@@ -176,7 +176,7 @@ found = InferenceClient(given, token="dummy").zero_shot_classification("a", ["b"
 """
 
 
-@sizes("bart", MNLI)
+@sizes("bart", MNLI, marks=pytest.mark.slow)
 def test_zero_shot(name, large, tmp_path, version_4):
     folder = models.downloaded(name) if large else models.save_entailment(tmp_path / "m")
     labels = ["a person", "trade", "погода"]

@@ -16,7 +16,7 @@ from paths import FAULTS
 from safeserve.checkpoint.families import why_not_native
 from safeserve.checkpoint.folder import inspect
 from safeserve.cli.main import main
-from saved_models import TEXTS, close, each_case
+from saved_models import CASES, TEXTS, close
 from sentence_models import save, static, transformer
 from served import Served
 
@@ -36,7 +36,17 @@ class Settled:
         return json.loads(reply.body)
 
 
-@each_case
+# Each of these takes a compile of its own, as t5_encoder does.
+SLOW = (
+    *("splade", "chat_whose_turn_ends_with_another_token", "long_context_embedder", "setfit_on_a_t5_encoder"),
+    "sentencepiece_without_a_tokenizer_json",
+)
+
+
+@pytest.mark.parametrize(
+    "check",
+    [pytest.param(each, id=each.__name__, marks=[pytest.mark.slow] * (each.__name__ in SLOW)) for each in CASES],
+)
 def test_in_the_settled_mode(check, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(FAULTS))
     monkeypatch.setenv("ANY_SPEED", "1")

@@ -18,24 +18,36 @@ from paths import ROOT
 
 TEXTS = ["How to create policy?", "Send me the PDF.", *models.texts(40)]
 SECRET = "xyzzy-4111"
-MODES = {"torchserve": "aot", "builtin": "native"}
 
 
-@pytest.fixture(scope="module", params=MODES)
-def host(request):
-    return request.param
+@pytest.fixture(
+    scope="module",
+    params=["torchserve native", "builtin native", pytest.param("torchserve aot", marks=pytest.mark.slow)],
+)
+def way(request):
+    return request.param.split()
 
 
 @pytest.fixture(scope="module")
-def cache_dir(host, tmp_path_factory):
+def host(way):
+    return way[0]
+
+
+@pytest.fixture(scope="module")
+def mode(way):
+    return way[1]
+
+
+@pytest.fixture(scope="module")
+def cache_dir(way, tmp_path_factory):
     return tmp_path_factory.mktemp("cold-cache")
 
 
 @pytest.fixture(scope="module")
-def first_start(host, demo, cache_dir, tmp_path_factory):
+def first_start(host, mode, demo, cache_dir, tmp_path_factory):
     with contextlib.ExitStack() as running:
         with hosts.no_build(cache_dir):
-            home, flags = tmp_path_factory.mktemp("serve"), (f"--server={host}", f"--compile={MODES[host]}")
+            home, flags = tmp_path_factory.mktemp("serve"), (f"--server={host}", f"--compile={mode}")
             server = running.enter_context(harness.safeserve(demo, home, *flags, "--cache-dir", cache_dir))
             harness.wait_for(lambda: server.get("/ping").status or server.process.poll(), 300, "the port")
             before = server.status()
@@ -59,22 +71,22 @@ def curl(server, *arguments):
     return harness.Response(int(status), body)
 
 
-def test_it_answers_while_it_compiles_and_the_switch_drops_nothing(first_start, host, demo):
+def test_it_answers_while_it_compiles_and_the_switch_drops_nothing(first_start, mode, demo):
     _, before, after, calls = first_start
     assert (before["mode"], before["settled"]) == ("eager", False)
-    assert (after["mode"], after["layout"], after["restarts"]) == (MODES[host], "packed", 0)
+    assert (after["mode"], after["layout"], after["restarts"]) == (mode, "packed", 0)
     assert after["attempts"][0]["speedup"] > 1
     assert_all_right(demo, calls)
 
 
-def test_a_second_start_reaches_the_compiled_mode_without_compiling(server, host, demo, cache_dir, tmp_path):
+def test_a_second_start_reaches_the_compiled_mode_without_compiling(server, host, mode, demo, cache_dir, tmp_path):
     # A compiler that gives its version, which is part of the cache's key, and refuses all work.
     (tmp_path / "g++").write_text('#!/bin/sh\n[ "$1" = --version ] && exec /usr/bin/g++ --version\nexit 1\n')
     (tmp_path / "g++").chmod(0o755)
-    flags = [f"--server={host}", f"--compile={MODES[host]}", "--wait-for-compile", "--cache-dir", cache_dir]
+    flags = [f"--server={host}", f"--compile={mode}", "--wait-for-compile", "--cache-dir", cache_dir]
     with harness.safeserve(demo, tmp_path, *flags, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}) as again:
         status = again.wait()
-        assert (status["mode"], status["attempts"][0]["cached"]) == (MODES[host], True)
+        assert (status["mode"], status["attempts"][0]["cached"]) == (mode, True)
         assert_right(demo, TEXTS[0], again.post({"inputs": TEXTS[0]}).json()[0])
 
 
@@ -180,7 +192,7 @@ def test_a_failure_gets_one_log_line_with_its_request_id_and_without_the_text(se
     assert SECRET not in server.log
 
 
-def test_prometheus_shows_what_happened(server, host):
+def test_prometheus_shows_what_happened(server, mode):
     client = harness.Client(int(re.search(r":(\d+)/metrics", server.log)[1]))
 
     def read(name, label=""):
@@ -199,7 +211,7 @@ def test_prometheus_shows_what_happened(server, host):
     server.post({"inputs": ["policy", "policy " * 300]})
     server.post({"inputs": None})
     assert [new - old for old, new in zip(before, counts(), strict=True)] == [1, 1, 3 + 256, 1, 2, 2]
-    assert (read("safeserve_mode", MODES[host]), read("safeserve_mode", 'mode="eager"')) == (1, 0)
+    assert (read("safeserve_mode", mode), read("safeserve_mode", 'mode="eager"')) == (1, 0)
     for name in (b"safeserve_restarts_total{", b"safeserve_fallbacks_total{"):
         assert name in client.send("GET", "/metrics").body
 

@@ -55,17 +55,22 @@ class Memory:
     async def measure(self) -> None:
         """A model grows with its KV cache and its requests, so the limit is enforced between starts too."""
         self._own = await asyncio.to_thread(shared_out_memory, [os.getpid()])
+        await self._measure_instances()
+        while self._evicts and self.used > self.limit and len(self.instances) > 1 and await self._evict_one():
+            pass
+
+    async def _measure_instances(self) -> None:
         for instance in self.instances:
             if instance.needs_measuring:
                 await asyncio.to_thread(instance.measure)
-        while self._evicts and self.used > self.limit and len(self.instances) > 1 and await self._evict_one():
-            pass
 
     def _first_starts(self) -> int:
         return sum(each.warming_up and not each.version.memory for each in self.instances)
 
     async def _make_room(self, name: str, needed: int) -> None:
         """`needed` may be a guess. So a model is never refused for the sake of nothing but its own other version."""
+        if self.used + needed > self.limit:  # One that has only just settled still counts as its guess.
+            await self._measure_instances()
         deadline = time.monotonic() + _LONGEST_WAIT
         while self.used + needed > self.limit and any(self._names[each] != name for each in self.instances):
             if self._evicts and await self._evict_one():

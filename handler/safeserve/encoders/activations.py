@@ -33,7 +33,8 @@ def named(import_path: str, weights: Mapping[str, NDArray[Any]] = {}) -> Activat
         return _COMMON[name]
     torch = importlib.import_module("torch")
     module = getattr(torch.nn, name)() if own else pkgutil.resolve_name(import_path)()
-    module.load_state_dict({key: torch.tensor(array) for key, array in weights.items()})
+    if weights:  # A cross-encoder saves none for its activation.
+        module.load_state_dict({key: torch.tensor(array) for key, array in weights.items()})
     return of_module(module.eval())
 
 

@@ -171,8 +171,3 @@ class _Torch:
 def install(device_module):
     if not torch.cuda.is_available():
         device_module.torch = _Torch()
-
-
-def accept_any_speed(probing):
-    """On a tiny model a right mode may well be no faster than eager, and a test still has to see it serve."""
-    probing._WORTH_SWITCHING = 0

@@ -4,6 +4,7 @@ import importlib.abc
 import importlib.util
 import os
 import sys
+import types
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -20,14 +21,29 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
         def exec_module(module):
             execute(module)
-            getattr(importlib.import_module("fake_gpu"), self.hook)(module)
+            self.hook(module)
 
         spec.loader.exec_module = exec_module
         return spec
 
 
+def _accept_any_speed(probing):
+    """On a tiny model a right mode may well be no faster than eager, and a test still has to see it serve."""
+    probing._WORTH_SWITCHING = 0
+
+
+def _show_a_gpu(native_startup):
+    """It asks the driver, since it has no torch."""
+    native_startup.driver = types.SimpleNamespace(gpus=lambda: ["Fake T4"])
+
+
+def _fake_gpu():
+    return importlib.import_module("fake_gpu")
+
+
 if os.environ.get("ANY_SPEED"):
-    sys.meta_path.insert(0, _AfterImport("safeserve.engine.probing", "accept_any_speed"))
+    sys.meta_path.insert(0, _AfterImport("safeserve.engine.probing", _accept_any_speed))
 if os.environ.get("FAULTS_DIR"):
-    sys.meta_path.insert(0, _AfterImport("torch", "inject_faults"))
-    sys.meta_path.insert(0, _AfterImport("safeserve.engine.device", "install"))
+    sys.meta_path.insert(0, _AfterImport("torch", lambda module: _fake_gpu().inject_faults(module)))
+    sys.meta_path.insert(0, _AfterImport("safeserve.engine.device", lambda module: _fake_gpu().install(module)))
+    sys.meta_path.insert(0, _AfterImport("safeserve.engine.native.startup", _show_a_gpu))
