@@ -68,10 +68,15 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
-    """The README's SetFit model, on all-MiniLM-L6-v2."""
-    sys.path.append(str(ROOT / "scripts"))
-    import train_demo
+    """The README's SetFit model, on all-MiniLM-L6-v2. The workers of one run share it."""
+    import filelock
 
-    folder = tmp_path_factory.mktemp("models") / "demo"
-    train_demo.train(str(folder))
+    sys.path.append(str(ROOT / "scripts"))
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "trained" / "demo"
+    with filelock.FileLock(folder.parent.with_suffix(".lock")):
+        if not folder.exists():
+            import train_demo
+
+            train_demo.train(str(folder))
     return folder

@@ -84,7 +84,11 @@ def stock_image(home, **env):
 
 
 @pytest.mark.parametrize(
-    ("env", "mode"), [({"CXX": "/nonexistent"}, "native"), ({"SAFESERVE_COMPILE": "default"}, "default")]
+    ("env", "mode"),
+    [
+        ({"CXX": "/nonexistent"}, "native"),
+        pytest.param({"SAFESERVE_COMPILE": "default"}, "default", marks=pytest.mark.slow),
+    ],
 )
 def test_setfit_from_todays_libraries_is_native_without_a_compiler_and_compiles_with_one(demo, tmp_path, env, mode):
     hosts.unpacked(demo, tmp_path)
