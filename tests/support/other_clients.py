@@ -40,7 +40,7 @@ def haystack(url, key):
 
     token, documents = Secret.from_token(key), [Document(content=text) for text in TEXTS]
     dense = embedders.HuggingFaceAPIDocumentEmbedder("text_embeddings_inference", {"url": url}, token)
-    sparse = embedders.HuggingFaceAPISparseTextEmbedder(api_base_url=url, token=token).run(QUERY)["sparse_embedding"]
+    sparse = embedders.HuggingFaceTEISparseTextEmbedder(api_base_url=url, token=token).run(QUERY)["sparse_embedding"]
     ranked = HuggingFaceTEIRanker(url=url, token=token).run(QUERY, documents)["documents"]
     return {
         "embeddings": [each.embedding for each in dense.run(documents)["documents"]],

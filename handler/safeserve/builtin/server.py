@@ -56,7 +56,7 @@ def run(options: Options, on_open: Callable[[Models], None], on_look: Callable[[
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each connection is a file, and 1,024 is a usual limit.
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_FILES)), hard))
     sys.setswitchinterval(0.001)  # how long a thread that parses a large body may keep the event loop waiting
-    logging.getLogger("python_multipart").disabled = True  # It would quote bodies.
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # It would quote bodies.
     uvloop.run(_Server(options, on_open, on_look).run())
 
 
