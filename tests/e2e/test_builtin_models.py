@@ -139,14 +139,14 @@ def test_the_least_recently_used_model_is_evicted_and_comes_back_as_it_was_prove
     names = [f"m{place}" for place in range(9)]
     for name, archive in zip(names, itertools.cycle(archives)):
         shutil.copyfile(archive, store / f"{name}.mar")
-    with builtin.serve(tmp_path, "--model-store", store, "--memory-limit=1GiB") as server:
+    with builtin.serve(tmp_path, "--model-store", store, "--memory-limit=870MiB") as server:
         for name in names:
             call(server, "/predictions/m0", ASK)
             assert call(server, f"/predictions/{name}", ASK).status == 200
         states = [builtin.status(server, name)["state"] for name in names]
         assert (states[:2], states[-1]) == (["serving", "unloaded"], "serving")
         assert states[1:] == sorted(states[1:], reverse=True)
-        assert server.memory()[1] * 1e6 < 2**30
+        assert server.memory()[1] * 1e6 < 870 * 2**20
 
         (store / "m1.mar").write_bytes(b"not an archive")
         harness.wait_for(lambda: builtin.status(server, "m1")["update_error"], 60, "the refusal")
@@ -182,13 +182,71 @@ def test_a_broken_frozen_or_crashing_model_harms_no_other(folders, archives, tmp
         assert_answers_as(folders[0], reply)
 
 
-def test_each_models_hooks_import_their_own_files(folders, tmp_path):
+OWN_FILES = """
+import pathlib, sys
+here = pathlib.Path(__file__).parent
+sys.path.append(str(here / "lib"))
+import beside, below
+
+def output_fn(prediction, accept):
+    return beside.NAME + below.NAME + (here / "lib/name.txt").read_text()
+"""
+STUCK = "import time\ndef input_fn(body, content_type):\n    time.sleep(600)\n"
+
+
+def with_hooks(archive, folder, text):
+    shutil.unpack_archive(archive, folder.with_name("unpacked"), "zip")
+    code = folder.with_name("unpacked").joinpath("model").rename(folder) / "code"
+    (code / "lib").mkdir(parents=True)
+    (code / "hooks.py").write_text(text)
+    return code
+
+
+def test_each_models_hooks_keep_their_own_files(archives, tmp_path):
     for name in "ab":
-        (code := shutil.copytree(folders[0], tmp_path / name) / "code").mkdir()
-        (code / "helper.py").write_text(f"NAME = {name!r}")
-        (code / "hooks.py").write_text("import helper\ndef output_fn(prediction, accept):\n    return helper.NAME\n")
+        code = with_hooks(archives[0], tmp_path / name, OWN_FILES)
+        for path in ("beside.py", "lib/below.py"):
+            (code / path).write_text(f"NAME = {name!r}")
+        (code / "lib/name.txt").write_text(name)
     with builtin.serve(tmp_path, tmp_path / "a", tmp_path / "b") as server:
-        assert [call(server, f"/predictions/{name}", ASK).body for name in "ab"] == [b"a", b"b"]
+        (code / "lib/name.txt").write_text("changed")
+        assert [call(server, f"/predictions/{name}", ASK).body for name in "ab"] == [b"aaa", b"bbb"]
+
+
+def test_hooks_that_never_return_hold_neither_memory_nor_the_exit(archives, tmp_path):
+    with_hooks(archives[0], tmp_path / "stuck", STUCK)
+    with_hooks(archives[0], tmp_path / "importing", "import time\ntime.sleep(600)\ninput_fn = None\n")
+    (store := tmp_path / "store").mkdir()
+    large = b'{"inputs": "a"}'.ljust(6_000_000)
+    flags = ("--model-store", store, "--request-timeout=4", "--hang-timeout=3")
+    with builtin.serve(tmp_path, tmp_path / "stuck", *flags) as server:
+        assert (call(server, "/predictions/stuck", ASK).status, call(server, "/ping").status) == (504, 503)
+        for _ in range(6):
+            assert harness.Client(server.port, timeout=0.5).post(large, "/predictions/stuck").status == 0
+        (tmp_path / "importing").rename(store / "importing")
+        shutil.copyfile(archives[1], store / "good.mar")
+        harness.wait_for(lambda: call(server, "/predictions/good", large).status == 200, 30, "the other model")
+        assert "did not load within 4 s" in call(server, "/predictions/importing", ASK).message
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+
+
+def test_changes_under_a_tight_limit_and_a_lost_copy_fail_no_request(folders, archives, store, tmp_path):
+    for name in "abc":
+        shutil.copyfile(archives[0], store / f"{name}.mar")
+    with builtin.serve(tmp_path, "--model-store", store, "--memory-limit=650MiB") as server:
+        for name in "cba":
+            assert_answers_as(folders[0], call(server, f"/predictions/{name}", ASK))
+        for name in "ab":
+            shutil.copyfile(archives[1], store / f"{name}.mar")
+        for name in "ab":
+            builtin.wait(server, name, model_version="1", update_error=None)
+        assert "no memory" not in server.log
+        assert builtin.status(server, "c")["state"] == "unloaded"
+        harness.wait_for(lambda: len(list(tmp_path.glob("safeserve-model-*"))) == 3, 20, "the old copies to go")
+        for copy in tmp_path.glob("safeserve-model-*"):
+            shutil.rmtree(copy)
+        assert_answers_as(folders[0], call(server, "/predictions/c", ASK))
 
 
 def test_an_engine_starts_while_thousands_of_connections_are_open(folders, archives, store, tmp_path):
@@ -241,7 +299,7 @@ def test_sagemakers_multi_model_routes(folders, archives, tmp_path):
     def load(name, url=None):
         return call(server, "/models", {"model_name": name, "url": str(url or root / name / "model")})
 
-    with builtin.serve(tmp_path, "--memory-limit=1GiB", env=env) as server:
+    with builtin.serve(tmp_path, "--memory-limit=870MiB", env=env) as server:
         assert (call(server, "/ping").status, call(server, "/models").json()) == (200, {"models": []})
         assert call(server, "/models/1/invoke", ASK).status == 404
         assert [load("1").status, load("1").status] == [200, 409]
@@ -253,6 +311,7 @@ def test_sagemakers_multi_model_routes(folders, archives, tmp_path):
         )
         for outside in (folders[0], root / "link", root / ".." / "..", root, "s3://bucket/model.tar.gz"):
             assert "must be a path under" in load("other", outside).message
+        assert load("long", root / ("a" * 300)).status == 404
         assert (load("missing").status, "no config.json" in load("other", root / "empty").message) == (404, True)
 
         refused = next(str(place) for place in range(2, 9) if load(str(place)).status == 507)

@@ -284,6 +284,7 @@ def test_sigterm_under_traffic_that_never_stops_answers_all_that_it_admits(tiny,
             harness.wait_for(lambda: len(calls) > 100, 60, "traffic")
             server.process.terminate()
             assert server.process.wait(40) == 0
+    assert {call.response.status for call in calls} <= {200, 503, 0}
     refusals = [call for call in calls if call.response.status == 503]
     assert {call.response.json()["message"] for call in refusals} == {"The server is stopping. Try again in 1 s."}
     closed_at = min(call.ended for call in refusals)

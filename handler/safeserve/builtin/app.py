@@ -19,7 +19,7 @@ from safeserve.builtin.sagemaker import MultiModel
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.settings import Settings
 from safeserve.service.metrics import ABANDONED, Metrics
-from safeserve.service.service import as_request_error, log_failure
+from safeserve.service.service import as_request_error, log_departure, log_failure
 from safeserve.wire import render
 from safeserve.wire.message import Reply
 
@@ -85,8 +85,8 @@ class App:
             if reply := await handler(exchange):
                 await exchange.send(reply)
         except CallerLeft:
-            if not exchange.replying:
-                self._count(exchange, ABANDONED)
+            self._count(exchange, ABANDONED)
+            log_departure(exchange.name, exchange.began)
         except Exception as raised:
             error = as_request_error(raised)
             self._count(exchange, error.kind.label)
@@ -137,7 +137,7 @@ class App:
         in_url = parts.split(bytearray(), "", exchange.scope["query_string"]).get("model")
         name = exchange.scope["path_params"].get("name") or (in_url and in_url.content.decode(errors="replace"))
         model = self._models.named(name) if name else await self._models.suiting(())
-        return render.json_reply(reports.info(model, await model.ready(self._settings)))
+        return render.json_reply(reports.info(model, await model.ready()))
 
     async def _metrics(self, _: Exchange) -> Reply:
         return self._prometheus.reply()

@@ -67,6 +67,8 @@ def roles_for(body: Body) -> tuple[Role, ...]:
     """On a route for any task, a body's keys may show what it is for. Haystack's embedders post to the root."""
     if isinstance(body.get("inputs"), dict) and "source_sentence" in body["inputs"]:
         return _EMBEDDERS
+    if "prompt" in body and "inputs" not in body:
+        return _GENERATORS
     return next((roles for key, roles in _TELLING_KEYS.items() if key in body), ())
 
 

@@ -1,4 +1,4 @@
-"""uvicorn's HTTP connection, with limits for the times when no request is being answered on it.
+"""uvicorn's HTTP connection, with limits for the times when it waits for the caller.
 
 uvicorn alone waits for ever for a request's headers, keeps all of them however many come, and holds a reply in memory
 for as long as its caller does not read it.
@@ -47,6 +47,14 @@ class Connection(HttpToolsProtocol):
         super().on_response_complete()
         if self.cycle.response_complete:  # No other request is queued behind it.
             self._allow(KEEP_ALIVE + 1)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._allow(PATIENCE)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._allow(KEEP_ALIVE + 1 if self.cycle.response_complete else None)
 
     def _allow(self, seconds: float | None) -> None:
         if self._timer:

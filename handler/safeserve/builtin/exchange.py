@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from safeserve.builtin.connection import PATIENCE
 from safeserve.builtin.model import Model
 from safeserve.core.errors import Kind, RequestError
-from safeserve.wire.message import EVENTS, Reply
+from safeserve.wire.message import Reply
 
 _LONGEST_ID = 200
 _SLOWEST_UPLOAD = 50_000  # bytes a second
@@ -85,14 +85,7 @@ class Exchange:
             await self._send(
                 {"type": "http.response.start", "status": reply.status, "headers": self._head(reply, headers)}
             )
-        message = {"type": "http.response.body", "body": reply.body, "more_body": reply.more}
-        if reply.content_type != EVENTS:
-            await self._send(message)
-            return
-        with anyio.move_on_after(PATIENCE) as waiting:
-            await self._send(message)
-        if waiting.cancelled_caught:  # It has stopped reading.
-            raise CallerLeft
+        await self._send({"type": "http.response.body", "body": reply.body, "more_body": reply.more})
 
     def _head(self, reply: Reply, more: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
         headers = {

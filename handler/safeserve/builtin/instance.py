@@ -67,6 +67,8 @@ class Instance:
 
     @property
     def can_serve(self) -> bool:
+        if self.version.hook_thread and self.version.hook_thread.busy_for > self.version.settings.hang_timeout:
+            return False
         return not self.error and time.monotonic() - self._served_at < _LONGEST_PAUSE
 
     @property
@@ -86,9 +88,18 @@ class Instance:
         return self._measured if self._measured_at > self._settled_at else max(self._measured, self._reserved)
 
     @property
+    def is_guessed(self) -> bool:
+        """Whether it has settled since it was last measured."""
+        return self._measured_at <= self._settled_at < math.inf
+
+    @property
     def needs_measuring(self) -> bool:
         """Memory changes with work, and for a moment after settling, when torch's processes leave."""
         return bool(self.open_requests) or self._measured_at < max(self.used_at, self._settled_at + 2)
+
+    def end_request(self) -> None:
+        self.open_requests -= 1
+        self.used_at = time.monotonic()
 
     def measure(self) -> None:
         began = time.monotonic()
@@ -98,11 +109,11 @@ class Instance:
             if began > self._settled_at:
                 self.version.memory = measured
 
-    def retire(self, wait: bool = True) -> "asyncio.Task[None]":
+    def retire(self, wait: bool = True) -> "asyncio.Future[None]":
         """It gets no new requests. Its processes end once the open ones are answered, or without `wait` at once."""
         self.retired, self._waits = True, wait and self._waits
         self._closing = self._closing or asyncio.create_task(self._close())
-        return self._closing
+        return asyncio.shield(self._closing)
 
     async def _close(self) -> None:
         while self.open_requests and self._waits:

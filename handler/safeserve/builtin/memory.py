@@ -1,6 +1,7 @@
 """Keeps the models that are in memory within a limit, by evicting those that were used least recently."""
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import Callable
@@ -41,16 +42,21 @@ class Memory:
             sizes = f"{version.weight_bytes / 2**20:,.0f} MiB, and the memory limit is {self.limit / 2**20:,.0f} MiB"
             raise RequestError(Kind.NO_MEMORY, f"The weights of {name} take {sizes}. Raise --memory-limit.")
         needed = version.memory or _TORCH_BYTES + _COPIES * version.weight_bytes
+        deadline = math.inf
         while True:
-            # First starts would only slow each other down, and take the cores from the models that serve.
-            while not version.memory and self._first_starts() >= self._most_first_starts:
-                await asyncio.sleep(5 * POLL)
             async with self._deciding:
+                # Many first starts would only slow each other down, and take the cores from the models that serve.
                 if version.memory or self._first_starts() < self._most_first_starts:
-                    await self._make_room(name, needed)
-                    instance = Instance(version, needed, is_wanted)
-                    self._names[instance] = name
-                    return instance
+                    if await self._make_room(name, needed):
+                        instance = Instance(version, needed, is_wanted)
+                        self._names[instance] = name
+                        return instance
+                    if not self._evicts and not any(each.warming_up for each in self.instances):
+                        raise RequestError(Kind.NO_MEMORY, f"There is no memory for {name} beside the loaded models.")
+                    deadline = min(deadline, time.monotonic() + _LONGEST_WAIT)
+            if time.monotonic() > deadline:
+                raise Refusal(f"There is no memory for {name}, and all the loaded models are in use.", 5)
+            await asyncio.sleep(5 * POLL)
 
     async def measure(self) -> None:
         """A model grows with its KV cache and its requests, so the limit is enforced between starts too."""
@@ -59,30 +65,25 @@ class Memory:
         while self._evicts and self.used > self.limit and len(self.instances) > 1 and await self._evict_one():
             pass
 
-    async def _measure_instances(self) -> None:
+    async def _measure_instances(self, only_guessed: bool = False) -> None:
         for instance in self.instances:
-            if instance.needs_measuring:
+            if instance.is_guessed if only_guessed else instance.needs_measuring:
                 await asyncio.to_thread(instance.measure)
 
     def _first_starts(self) -> int:
         return sum(each.warming_up and not each.version.memory for each in self.instances)
 
-    async def _make_room(self, name: str, needed: int) -> None:
+    async def _make_room(self, name: str, needed: int) -> bool:
         """`needed` may be a guess. So a model is never refused for the sake of nothing but its own other version."""
         if self.used + needed > self.limit:  # One that has only just settled still counts as its guess.
-            await self._measure_instances()
-        deadline = time.monotonic() + _LONGEST_WAIT
+            await self._measure_instances(only_guessed=True)
         while self.used + needed > self.limit and any(self._names[each] != name for each in self.instances):
-            if self._evicts and await self._evict_one():
-                continue
-            if not self._evicts and not any(each.warming_up for each in self.instances):
-                raise RequestError(Kind.NO_MEMORY, f"There is no memory for {name} beside the loaded models.")
-            if time.monotonic() > deadline:
-                raise Refusal(f"There is no memory for {name}, and all the loaded models are in use.", 5)
-            await asyncio.sleep(POLL)
+            if not self._evicts or not await self._evict_one(spared=name):
+                return False
+        return True
 
-    async def _evict_one(self) -> bool:
-        if not (idle := [each for each in self.instances if each.idle]):
+    async def _evict_one(self, spared: str | None = None) -> bool:
+        if not (idle := [each for each in self.instances if each.idle and self._names[each] != spared]):
             return False
         oldest = min(idle, key=lambda each: each.used_at)
         before = about_model.set(self._names[oldest])

@@ -13,14 +13,15 @@ from collections.abc import Mapping
 from safeserve.builtin.instance import Instance
 from safeserve.builtin.memory import Memory
 from safeserve.builtin.roles import Role
-from safeserve.builtin.version import Origin, Version, find_role
+from safeserve.builtin.version import Origin, Version, find_role, prepare, server_settings
 from safeserve.core.errors import FatalError, Kind, Refusal, RequestError
 from safeserve.core.log import about_model, log
-from safeserve.core.settings import Settings
 from safeserve.diagnostics.catalogue import describe
 from safeserve.supervisor.supervisor import Status
 
 _RETRY_AFTER = 30.0  # seconds for which a model that failed is refused, without another start
+
+Load = asyncio.Task[Refusal | None]  # Its result is the refusal, if memory had no room for now.
 
 
 class Model:
@@ -33,12 +34,15 @@ class Model:
         self.error: str | None = None  # why it cannot serve
         self.update_error: str | None = None  # why the newest files did not take over
         self._flags, self._memory = flags, memory
+        self._settings = server_settings(flags)
+        self.error_kind = Kind.UNAVAILABLE
         self._instance: Instance | None = None
         self._tried: Origin | None = None
         self.failed_at = -math.inf
         self._waiting = 0
-        self._removed = False
-        self._loading: asyncio.Task[RequestError | None] | None = None
+        self._gone: RequestError | None = None  # what a request gets once it has been removed
+        self._loading: Load | None = None  # of the newest files
+        self._reloading: Load | None = None  # of the proven version
         self._role: tuple[Origin, asyncio.Task[Role | None]] | None = None
         self._tidying: set[asyncio.Task[None]] = set()
 
@@ -48,7 +52,7 @@ class Model:
 
     @property
     def loading(self) -> bool:
-        return self._loading is not None and not self._loading.done()
+        return any(task and not task.done() for task in (self._loading, self._reloading))
 
     @property
     def outdated(self) -> bool:
@@ -84,90 +88,112 @@ class Model:
         except Exception:  # A request that names the model gets the cause.
             return None
 
-    async def ready(self, settings: Settings) -> Instance:
+    async def ready(self) -> Instance:
         """The instance for a new request. It is loaded if need be. Raises RequestError."""
         self.look_for_failure()
-        if self.instance:
-            return self.instance
-        if self._waiting >= settings.max_open_requests:
+        if not self.instance:
+            await self._wait_for_load()
+        if self._gone:
+            raise self._gone.with_traceback(None)
+        if not self.instance:
+            raise RequestError(self.error_kind, f"The model cannot serve: {self.error}")
+        return self.instance
+
+    async def _wait_for_load(self) -> None:
+        if self._waiting >= self._settings.max_open_requests:
             raise Refusal(f"{self._waiting:,} requests wait for {self.name} to load (max_open_requests).", 5)
+        seconds, began = self._settings.request_timeout, time.monotonic()
         self._waiting += 1
         try:
-            await asyncio.wait([loading := self.load()], timeout=settings.request_timeout)
+            for step in (self.reload, self.load):  # The proven version does not wait for a newer one to be tried.
+                if self.instance or self._gone:
+                    return
+                await asyncio.wait([task := step()], timeout=began + seconds - time.monotonic())
+                if not task.done():
+                    raise RequestError(
+                        Kind.TIMEOUT, f"{self.name} did not load within {seconds:g} s (request_timeout)."
+                    )
+                if not self.instance and not task.cancelled() and (refusal := task.result()):
+                    raise refusal.with_traceback(None)
         finally:
             self._waiting -= 1
-        if self.instance:
-            return self.instance
-        if self._removed:
-            raise RequestError(Kind.NOT_FOUND, f"The model {self.name} has been removed.")
-        if not loading.done():
-            message = f"{self.name} did not load within {settings.request_timeout:g} s (request_timeout)."
-            raise RequestError(Kind.TIMEOUT, message)
-        if refusal := loading.result():
-            raise refusal.with_traceback(None)
-        raise RequestError(Kind.UNAVAILABLE, f"The model cannot serve: {self.error}")
 
     def look_for_failure(self) -> None:
         if (instance := self.instance) and instance.error:
-            self._fail(_with_its_own_path(instance.error, instance.version))
+            self._fail(FatalError(_with_its_own_path(instance.error, instance.version)))
             instance.retire()
 
-    def load(self) -> "asyncio.Task[RequestError | None]":
-        """Has the newest version that works in memory. The result is the refusal, if memory had no room."""
+    def load(self) -> Load:
+        """Takes up the newest files, unless they have been tried."""
         if self._loading is None or self._loading.done():
-            self._loading = asyncio.create_task(self._load())
+            self._loading = asyncio.create_task(self._load(self.origin))
         return self._loading
 
-    async def remove(self) -> None:
+    def reload(self) -> Load:
+        """Starts the proven version again, if there is one and it is not in memory."""
+        if self._reloading is None or self._reloading.done():
+            self._reloading = asyncio.create_task(self._reload())
+        return self._reloading
+
+    async def remove(self, gone: RequestError) -> None:
         """Returns once its open requests are answered, and its processes and its copies are gone."""
-        self._removed = True
-        if self._loading:
-            self._loading.cancel()
-            await asyncio.wait([self._loading])
+        self._gone = gone
+        for task in filter(None, (self._loading, self._reloading)):
+            task.cancel()
+            await asyncio.wait([task])
         self._discard(self._instance, self.version)
         await asyncio.gather(*self._tidying)
 
-    async def _load(self) -> RequestError | None:
-        about_model.set(self.label)
-        if self._removed:
-            return None
-        may_retry, refusal = time.monotonic() - self.failed_at > _RETRY_AFTER, None
-        if self.outdated or (may_retry and not self.version):
-            refusal = await self._take_up(self.origin)
-        if self.version and not self.instance and may_retry:
-            try:
-                self._instance, self.error = await self._start(self.version), None
-            except RequestError as error:
-                return error
-            except Exception as error:
-                self._fail(_explained(error))
-        return refusal
+    @property
+    def _may_retry(self) -> bool:
+        return time.monotonic() - self.failed_at > _RETRY_AFTER
 
-    async def _take_up(self, origin: Origin) -> RequestError | None:
-        version = None
+    async def _reload(self) -> Refusal | None:
+        about_model.set(self.label)
+        if self._gone or self.instance or not self.version or not self._may_retry:
+            return None
         try:
-            version = await asyncio.to_thread(Version, origin, self._flags)
-            instance = await self._start(version)
-        except BaseException as error:
-            self._discard(None, version)
-            if isinstance(error, Refusal):  # Nothing is wrong with the files, so they are tried again.
-                return error
-            if not isinstance(error, Exception):
-                raise
-            self._tried = origin
-            self._reject(_explained(error))
-            return error if isinstance(error, RequestError) else None
-        if self.version:
-            log.info(
-                "version %s has taken over from %s", *(each.status["model_version"] for each in (version, self.version))
-            )
-        self._discard(self._instance, self.version)
-        self.previous, self.version, self._instance = self.version, version, instance
-        self._tried, self.error, self.update_error, self.failed_at = origin, None, None, -math.inf
+            self._instance, self.error = await self._start(self.version), None
+        except Refusal as refusal:
+            return refusal
+        except Exception as error:
+            self._fail(error)
+            if self.origin.stamp is not None:  # Our copy may be what is at fault, so the store's files are read again.
+                self._tried = None
         return None
 
+    async def _load(self, origin: Origin) -> Refusal | None:
+        about_model.set(self.label)
+        if self._gone or (origin == self._tried and not (self.error and self._may_retry and not self.version)):
+            return None
+        version = None
+        try:
+            version = await prepare(origin, self._flags, self._settings.start_timeout)
+            self._take_over(await self._start(version))
+            version = None
+        except Refusal as refusal:  # Nothing is wrong with the files, so they are tried again.
+            if self.version:
+                self._reject(refusal)
+            return refusal
+        except Exception as error:
+            self._reject(error)
+        finally:
+            self._discard(None, version)
+        self._tried = origin
+        return None
+
+    def _take_over(self, instance: Instance) -> None:
+        if self.version:
+            names = (each.status["model_version"] for each in (instance.version, self.version))
+            log.info("version %s has taken over from %s", *names)
+        if self._reloading:
+            self._reloading.cancel()
+        self._discard(self._instance, self.version)
+        self.previous, self.version, self._instance = self.version, instance.version, instance
+        self.error, self.update_error, self.failed_at = None, None, -math.inf
+
     async def _start(self, version: Version) -> Instance:
-        instance = await self._memory.admit(self.name, version, lambda: bool(self._waiting) or self.loading)
+        instance = await self._memory.admit(self.name, version, lambda: bool(self._waiting))
         try:
             await instance.start(self._add_to_status)
         except FatalError as error:
@@ -178,18 +204,19 @@ class Model:
             raise
         return instance
 
-    def _reject(self, cause: str) -> None:
+    def _reject(self, error: Exception) -> None:
         if self.version is None:
-            self._fail(cause)
+            self._fail(error)
             return
-        self.update_error = cause
-        log.error("the new files are not served, and version %s stays: %s", self.version.status["model_version"], cause)
+        self.update_error, staying = _explained(error), self.version.status["model_version"]
+        log.error("the new files are not served, and version %s stays: %s", staying, self.update_error)
 
-    def _fail(self, cause: str) -> None:
-        self.error, self.failed_at = cause, time.monotonic()
+    def _fail(self, error: Exception) -> None:
+        self.error, self.failed_at = _explained(error), time.monotonic()
+        self.error_kind = error.kind if isinstance(error, RequestError) else Kind.UNAVAILABLE
         if self.label:  # A server's only model ends the server, which then gives the cause.
             before = about_model.set(self.label)
-            log.error("the model cannot serve: %s", cause)
+            log.error("the model cannot serve: %s", self.error)
             about_model.reset(before)
 
     def _discard(self, instance: Instance | None, version: Version | None) -> None:

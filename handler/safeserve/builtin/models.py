@@ -7,7 +7,7 @@ from safeserve.builtin.memory import Memory
 from safeserve.builtin.model import Model
 from safeserve.builtin.roles import Role
 from safeserve.builtin.version import Origin
-from safeserve.core.errors import Kind, RequestError
+from safeserve.core.errors import Kind, RequestError, Stopping
 
 _MOST_NAMED = 10  # in a message
 _HOW_TO_NAME = 'Name one by "model" in the body, by ?model=NAME, or by a path that starts with /predictions/NAME.'
@@ -32,16 +32,16 @@ class Models:
         return self._models[name]
 
     def remove(self, name: str) -> "asyncio.Task[None]":
-        self._leaving.add(task := asyncio.create_task(self._models.pop(name).remove()))
+        gone = RequestError(Kind.NOT_FOUND, f"The model {name} has been removed.")
+        self._leaving.add(task := asyncio.create_task(self._models.pop(name).remove(gone)))
         task.add_done_callback(self._leaving.discard)
         return task
 
     async def close(self) -> None:
         for instance in self.memory.instances:
             instance.retire(wait=False)
-        for name in list(self._models):
-            self.remove(name)
-        await asyncio.gather(*self._leaving)
+        # They keep their names, so that a late caller is told to try again, and not that the model does not exist.
+        await asyncio.gather(*self._leaving, *(model.remove(Stopping("The server is stopping.", 1)) for model in self))
 
     def named(self, name: str) -> Model:
         if model := self._models.get(name):

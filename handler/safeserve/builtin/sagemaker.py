@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from pathlib import Path
 
 from safeserve.builtin.exchange import Exchange
@@ -35,7 +36,7 @@ class MultiModel:
         name, url = _read_order(await exchange.read(_LARGEST_BODY, lambda _: None))
         if self._root not in Path(url).resolve().parents or not Path(url).is_absolute():
             raise RequestError(Kind.INVALID_PARAMETER, f"url must be a path under {self._root}.", url)
-        if not Path(url).exists():
+        if not os.path.exists(url):  # noqa: PTH110 (Path.exists raises for a name that is too long)
             raise RequestError(Kind.NOT_FOUND, "Nothing is at that url.", url)
         if self._models.find(name):
             raise RequestError(Kind.CONFLICT, "A model of that name is already loaded, or being loaded.", name)
@@ -43,12 +44,13 @@ class MultiModel:
         await asyncio.wait([loading := model.load()])
         if model.version:
             return json_reply(_described(model))
-        if self._models.find(name) is not model:
+        if loading.cancelled() or self._models.find(name) is not model:
             raise RequestError(Kind.CONFLICT, "The model was unloaded while it was being loaded.", name)
         await self._models.remove(name)
         if refusal := loading.result():
             raise RequestError(Kind.NO_MEMORY, refusal.message)
-        raise RequestError(Kind.INVALID_INPUT, f"The model cannot serve: {model.error}")
+        kind = Kind.NO_MEMORY if model.error_kind is Kind.NO_MEMORY else Kind.INVALID_INPUT
+        raise RequestError(kind, f"The model cannot serve: {model.error}")
 
 
 def _read_order(body: bytearray) -> tuple[str, str]:

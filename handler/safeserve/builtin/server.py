@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 import resource
 import signal
 import socket
@@ -23,11 +22,10 @@ from safeserve.builtin.instance import POLL
 from safeserve.builtin.memory import Memory
 from safeserve.builtin.models import Models
 from safeserve.builtin.store import Store
-from safeserve.builtin.version import Origin
+from safeserve.builtin.version import Origin, server_settings
 from safeserve.core import machine
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
-from safeserve.core.settings import Settings, gather
 from safeserve.launcher.address import Address
 from safeserve.launcher.launcher import DRAIN_SECONDS
 
@@ -75,8 +73,7 @@ class _Server:
         self._models = Models(options.flags, Memory(limit, evicts=not options.model_root), single)
         self._named = [self._models.add(name, Origin(model)) for name, model in options.models.items()]
         self._store = Store(options.store, self._models) if options.store else None
-        settings = Settings(**gather(Path(os.devnull), os.environ, options.flags))
-        self._app = App(self._models, settings, options.key, options.model_root)
+        self._app = App(self._models, server_settings(options.flags), options.key, options.model_root)
         self._uvicorn = _Uvicorn(_configure(self._app, options))
         self._signals = 0
 
@@ -118,12 +115,10 @@ class _Server:
 
     async def _load(self) -> None:
         """The models of the command line, so that the port opens once they have answered. Of a store, one."""
-        for refusal in await asyncio.gather(*(model.load() for model in self._named)):
-            if refusal and self._models.single:
-                raise FatalError(refusal.message)
+        await asyncio.gather(*(model.load() for model in self._named))
         for model in self._models:
             if not any(each.version for each in self._models):
-                await model.load()
+                await asyncio.wait([model.load()])  # The model may leave the store meanwhile.
         if not self._store and not self._options.model_root and not any(model.version for model in self._named):
             raise FatalError(self._named[0].error if self._models.single else "None of the models can serve.")
 
@@ -146,7 +141,9 @@ class _Server:
         """While the ping fails, no request comes that would load a model, or try a failed one again."""
         models = list(self._models)
         if models and not any(model.can_serve or model.loading or model.instance for model in models):
-            min(models, key=lambda model: model.failed_at).load()
+            oldest = min(models, key=lambda model: model.failed_at)
+            oldest.reload()
+            oldest.load()
 
     async def _drain(self) -> None:
         """Serves on while requests keep coming, until new ones are refused so as to finish the rest in time."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import time
 from pathlib import Path
 
@@ -67,7 +68,8 @@ class Store:
             if path.name.startswith(".") or path.name in _NOT_MODELS:
                 continue
             if path.is_dir() or ARCHIVE_SUFFIX.search(path.name):
-                name = model_name(path.name if path.is_dir() else ARCHIVE_SUFFIX.sub("", path.name))
+                stem = path.name if path.is_dir() else ARCHIVE_SUFFIX.sub("", path.name)
+                name = stem if re.fullmatch(r"\w[\w.-]*", stem) else model_name(stem)  # Any script's letters stay.
                 found.setdefault(name, []).append(Origin(str(path), take_stamp(path)))
         return found
 

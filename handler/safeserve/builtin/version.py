@@ -1,21 +1,22 @@
 """One version of a model: a private copy of its files, its settings, its hooks and its counts."""
 
+import asyncio
 import contextlib
 import dataclasses
 import os
 import tempfile
 from collections.abc import Hashable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from safeserve.archives.source import open_model
 from safeserve.builtin.roles import Role, main_role
+from safeserve.builtin.threads import Threads
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.checkpoint.identity import file_stamp
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
-from safeserve.core.settings import SERVE_DEFAULTS, Settings
+from safeserve.core.settings import SERVE_DEFAULTS, Settings, gather
 from safeserve.ipc.messages import ModelSpec
 from safeserve.launcher import snapshot
 from safeserve.service.hooks import Hooks, find_hooks
@@ -63,7 +64,7 @@ class Version:
             self.weight_bytes = sum(path.stat().st_size for path in checkpoint.weights.files)
             self.hooks = Hooks(find_hooks(code), private=True)
             # Hooks are written for a worker that has one thread.
-            self.hook_thread = stack.enter_context(ThreadPoolExecutor(1)) if self.hooks.defined else None
+            self.hook_thread = stack.enter_context(contextlib.closing(Threads(1))) if self.hooks.defined else None
             self._files = stack.pop_all()
         self.metrics = Metrics()
         self.status: Status = {}  # the last one
@@ -72,6 +73,21 @@ class Version:
 
     def close(self) -> None:
         self._files.close()
+
+
+async def prepare(origin: Origin, flags: Mapping[str, str], seconds: float) -> Version:
+    """On a thread of its own, which is left behind if a download or a hook's import takes too long."""
+    with contextlib.closing(Threads(1)) as thread:
+        future = thread.submit(Version, origin, flags)
+    try:
+        return await asyncio.wait_for(asyncio.wrap_future(future), seconds)
+    except asyncio.TimeoutError:
+        raise FatalError(f"Its files and hooks were not read within {seconds:g} s (start_timeout).") from None
+
+
+def server_settings(flags: Mapping[str, str]) -> Settings:
+    """Those of the flags and the variables, which hold before any model's own are known."""
+    return Settings(**gather(Path(os.devnull), os.environ, flags))
 
 
 def find_role(origin: Origin, flags: Mapping[str, str]) -> Role:

@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 from safeserve.archives.source import name_of, open_model
 from safeserve.cli import flags, report
@@ -183,4 +184,4 @@ def _print_example(url: str, name: str, task: str, needs_key: bool = False) -> N
     if needs_key:
         headers += f' -H "Authorization: Bearer ${KEY_VARIABLE}"'
     body = json.dumps(task_names.sample_body(task, "How to create policy?"))
-    print(f"\n  curl {url}/predictions/{name} {headers} -d '{body}'\n", flush=True)
+    print(f"\n  curl {url}/predictions/{quote(name)} {headers} -d '{body}'\n", flush=True)

@@ -16,10 +16,16 @@ _SHARE_OF_THE_DISK = 0.25
 def place(model: Checkpoint, root: Path, code: Path, copy: bool) -> None:
     """Puts the model at `root` and its code folder at `code`: as copies where that can be done, or as links."""
     files = [*model_files(model), *model.root.glob(settings.FILE_NAME)]
-    if copy and (reason := _why_not_copied(model, files, root.parent)):
-        log.info("the model is read in place, because %s. If its files change, a lost engine ends the server", reason)
+    # A hook may read any file beside it. The rest of the folder is ours, and bound to the weights by their digest.
+    hooks = [
+        each
+        for each in model.code.glob("*")
+        if each.exists() and not each.name.startswith(("safeserve", "__pycache__"))
+    ]
+    sized = [*files, *(path for each in hooks for path in (each, *each.rglob("*")) if path.is_file())]
+    if copy and (reason := _why_not_copied(model, sized, root.parent)):
+        log.info("the model is read in place, because %s. If its files change, it cannot survive a lost engine", reason)
         copy = False
-    hooks = list(model.code.glob("*.py"))
     _mirror(model.root, root, [*files, *hooks] if copy else [])
     if model.code.is_dir():
         _mirror(model.code, code, hooks if copy else [])
@@ -38,7 +44,9 @@ def _why_not_copied(model: Checkpoint, files: list[Path], target: Path) -> str |
 
 def _mirror(source: Path, target: Path, files: Collection[Path]) -> None:
     """Copies these files. Whatever else is there, such as a training run's checkpoints, becomes a link."""
-    if source in files:
+    if source in files and source.is_dir():
+        shutil.copytree(source, target, ignore_dangling_symlinks=True)
+    elif source in files:
         shutil.copyfile(source, target)
     elif any(source in path.parents for path in files):
         target.mkdir()

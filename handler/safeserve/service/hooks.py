@@ -5,6 +5,7 @@ import contextlib
 import importlib.util
 import inspect
 import json
+import os
 import re
 import sys
 import threading
@@ -23,6 +24,7 @@ FILE_NAME = "hooks.py"
 TOOLKIT_FILE_NAME = "inference.py"
 _STATUS = re.compile(rb'\s*\{\s*"safeserve"\s*:\s*"status"\s*\}\s*')
 _importing = threading.Lock()
+_LONGEST_IMPORT = 60  # seconds
 
 
 def find_hooks(code: Path) -> Path | None:
@@ -59,7 +61,7 @@ class Hooks:
         """With `private`, the modules beside the file are forgotten once it is imported. Other models have theirs."""
         module = None
         if path:
-            with _importing, _forgetting(path.parent) if private else contextlib.nullcontext():
+            with _forgetting(path.parent) if private else contextlib.nullcontext():
                 module = _import(path)
         self._input, self._output = (_with_context(getattr(module, name, None)) for name in ("input_fn", "output_fn"))
         self.defined = bool(self._input or self._output)
@@ -116,17 +118,24 @@ def _with_context(function: Callable[..., Any] | None) -> Callable[[Any, str, An
 
 @contextlib.contextmanager
 def _forgetting(folder: Path) -> Iterator[None]:
-    before = set(sys.modules)
+    if not _importing.acquire(timeout=_LONGEST_IMPORT):
+        raise FatalError(f"Its hooks cannot be imported, because another model's have taken over {_LONGEST_IMPORT} s.")
+    before, path = set(sys.modules), list(sys.path)
     try:
         yield
     finally:
         added = [name for name in list(sys.modules) if name not in before]
         places = {name: getattr(sys.modules[name], "__file__", None) for name in added}
-        own = {name.partition(".")[0] for name, place in places.items() if place and folder in Path(place).parents}
+        own = {
+            name.partition(".")[0]
+            for name, place in places.items()
+            if place and Path(os.path.normpath(place)).is_relative_to(folder)
+        }
         for name in added:
             if name.partition(".")[0] in own:
                 del sys.modules[name]
-        sys.path.remove(str(folder))
+        sys.path[:] = path
+        _importing.release()
 
 
 def _import(path: Path) -> Any:

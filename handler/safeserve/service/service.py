@@ -74,14 +74,16 @@ class Service:
         for request_id in self._calls.keys() - ids:
             self.abandon(request_id)
 
+    def drop(self, request_id: str) -> None:
+        """Stops work on a request. The host counts and logs it."""
+        self._supervisor.cancel(self._close(request_id).number)
+
     def abandon(self, request_id: str) -> Reply:
-        """Stops work on a request whose caller has left. The reply is for a host that has to be given one."""
-        call = self._close(request_id)
-        self._supervisor.cancel(call.number)
+        """For a request whose caller has left. The reply is for a host that has to be given one."""
+        call = self._calls[request_id]
+        self.drop(request_id)
         self._metrics.count_request(ABANDONED, call.started)
-        log.warning(
-            "request %s was dropped after %.1f s: its caller has left", call.name, time.monotonic() - call.started
-        )
+        log_departure(call.name, call.started)
         return self._error_reply(
             call.headers, Refusal("The request was dropped, because its connection had closed.", 1)
         )
@@ -180,6 +182,10 @@ class Service:
         self._metrics.count_request(error.kind.label, started)
         log_failure(name, error, self._busy_status)
         return error
+
+
+def log_departure(name: str, started: float) -> None:
+    log.warning("request %s was dropped after %.1f s: its caller has left", name, time.monotonic() - started)
 
 
 def log_failure(name: str, error: RequestError, busy_status: int) -> None:
