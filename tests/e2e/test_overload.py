@@ -149,17 +149,16 @@ def test_openais_client_shows_the_cause_of_an_error(server):
     assert (caught.value.type, caught.value.code) == ("invalid_request_error", "invalid_input")
 
 
-def test_only_the_announced_ports_can_be_reached(server):
+def test_only_the_announced_ports_can_be_reached(server, host):
     def listeners():
         found = [
             each.laddr for member in server.family() for each in member.net_connections() if each.status == "LISTEN"
         ]
-        return found if len(found) == 4 else None  # The two for gRPC open last.
+        return found if len(found) == (1 if host == "builtin" else 4) else None  # The two for gRPC open last.
 
     reached = set()
     for address in harness.wait_for(listeners, 30, "the listeners"):
-        host = address.ip.removeprefix("::ffff:")
-        assert host.startswith("127.")
+        assert address.ip.removeprefix("::ffff:").startswith("127.")
         with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", address.port), timeout=5):
             reached.add(address.port)
     assert reached == {server.port, metrics_port(server)}

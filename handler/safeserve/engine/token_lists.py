@@ -10,7 +10,7 @@ from safeserve.tasks.base import find_prompt
 
 
 def asks_for_tokens(job: Job) -> bool:
-    return isinstance(job.options[0], TokenizeOptions)
+    return any(isinstance(options, TokenizeOptions) for options in job.options[:1])
 
 
 def list_tokens(job: Job, tokenizer: Any, sentence: SentenceModel | None) -> Result | RequestError:
