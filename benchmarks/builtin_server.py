@@ -11,6 +11,7 @@ import time
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -93,12 +94,12 @@ def rate(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
 
 
 @contextlib.contextmanager
-def _peak_memory(server: harness.Server) -> Iterator[list[float]]:
-    """Megabytes of all its processes, sampled ten times a second at most."""
+def _peak_memory(server: harness.Server, every: float = 0.1) -> Iterator[list[float]]:
+    """Megabytes of all its processes, sampled every so many seconds."""
     samples, stop = [server.memory()[1]], threading.Event()
 
     def sample() -> None:
-        while not stop.wait(0.1):
+        while not stop.wait(every):
             samples.append(server.memory()[1])
 
     (sampler := threading.Thread(target=sample)).start()
@@ -156,10 +157,13 @@ def many_models(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
     scores: dict[str, list[float]] = {}
     with harness.Server([harness.BIN / "safeserve", "serve", *flags], port, home) as server:
         harness.wait_for(lambda: server.get("/ping").status == 200, 300, "the first model")
-        with _peak_memory(server) as memory:
-            for name in names:
-                server.post({"inputs": texts[0]}, f"/predictions/{name}")
-                harness.wait_for(lambda n=name: server.get(f"/v1/models/{n}").json()["status"]["settled"], 300, name)
+
+        def see_first(name: str) -> None:
+            server.post({"inputs": texts[0]}, f"/predictions/{name}")
+            harness.wait_for(lambda: server.get(f"/v1/models/{name}").json()["status"]["settled"], 300, name)
+
+        with _peak_memory(server, every=1.0) as memory, ThreadPoolExecutor(2) as pool:
+            list(pool.map(see_first, names))
         for name in names + random.Random(0).sample(names, _MODELS):
             state, began = server.get(f"/v1/models/{name}").json()["status"]["state"], time.perf_counter()
             [answer] = server.post({"inputs": texts[0]}, f"/predictions/{name}").json()

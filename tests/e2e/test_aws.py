@@ -240,6 +240,7 @@ def test_a_pushed_archive_is_served_from_s3_if_its_checksum_holds(aws, tiny, tmp
         assert cause in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_torchserve_registers_a_pushed_mar_and_moves_to_a_new_version_under_load(aws, tiny, tmp_path, capsys):
     def register(model, version):
         archive = package(model, tmp_path / "intents.mar", f"--model-version={version}", "--compile=off")

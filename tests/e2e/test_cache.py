@@ -36,6 +36,7 @@ def test_two_starts_at_once_compile_once(filled):
     assert outcomes == [("aot", "passed", False), ("aot", "passed", True)]
 
 
+@pytest.mark.slow
 def test_a_truncated_cache_on_a_full_disk_is_built_again_elsewhere(filled, tiny, tmp_path):
     root = shutil.copytree(filled[0], tmp_path / "cache")
     [library], [lock] = root.rglob("*.so"), root.rglob("build.lock")

@@ -60,10 +60,7 @@ KINDS = {
 
 @pytest.mark.parametrize(
     "kind",
-    [
-        kind if kind in ("embedder", "classifier", "generator") else pytest.param(kind, marks=pytest.mark.slow)
-        for kind in KINDS
-    ],
+    [kind if kind in ("embedder", "classifier") else pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS],
 )
 def test_each_kind_of_model_matches_its_library(kind, tmp_path):
     write, library = KINDS[kind]
@@ -90,6 +87,7 @@ def test_a_difference_fails_check_and_package(tmp_path, monkeypatch, capsys):
     assert not (tmp_path / "m.mar").exists()
 
 
+@pytest.mark.slow
 def test_without_the_library_package_says_that_it_did_not_compare(demo, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "setfit", None)
     assert main(["package", str(demo), "-o", str(tmp_path / "demo.mar")]) == 0

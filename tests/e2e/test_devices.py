@@ -157,6 +157,7 @@ def test_out_of_memory_and_a_device_side_assert_lose_no_request(device, tmp_path
             assert ((tmp_path / fault).exists(), supervisor.status()["restarts"]) == (False, restarts)
 
 
+@pytest.mark.slow
 def test_int8_serves_and_one_that_kills_the_engine_is_left_out(device, tmp_path, monkeypatch):
     expected = save_setfit(tmp_path)
     for outcome, precisions in (("passed", ["int8"]), ("failed", ["float32", "bfloat16", "float16"])):

@@ -211,6 +211,7 @@ def test_chat_through_the_openai_and_hub_clients(tmp_path):
         check_prompts(server, reference, 12, streamed=True, count=6)
 
 
+@pytest.mark.slow
 def test_a_packaged_t5_translates_on_plain_torchserve(tmp_path):
     reference = models.Reference(models.downloaded(models.T5))
     assert main(["package", "--no-compare", models.T5, "-o", str(tmp_path / "store/t5.mar"), "--compile=off"]) == 0

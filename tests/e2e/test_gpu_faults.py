@@ -110,6 +110,7 @@ def test_only_the_request_that_crashes_engines_fails(eager, tiny):
     assert survives(eager, tiny, drill.poison_request) == 4
 
 
+@pytest.mark.slow
 def test_when_no_engine_can_start_any_more_the_server_exits_with_the_cause(target):
     family = target.server.family()
     (target.faults / "unusable").touch()

@@ -100,6 +100,7 @@ def _starve_a_compiled_kernel(folder):
 
 
 @needs_avx2
+@pytest.mark.slow
 def test_a_compiled_kernel_that_runs_out_of_memory_says_so_and_works_afterwards(tmp_path):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         assert fresh.submit(_starve_a_compiled_kernel, tmp_path).result() == (True, pytest.approx(4096, rel=1e-3))

@@ -80,6 +80,7 @@ def test_a_killed_worker_takes_its_engines_along_and_a_stuck_one_stops_the_serve
         _assert_a_frozen_worker_stops(server)
 
 
+@pytest.mark.slow
 def test_a_worker_that_sticks_as_the_port_opens_stops_the_server(tiny, tmp_path):
     with harness.safeserve(tiny, tmp_path, "--compile=off", f"--status-dir={tmp_path}") as server:
         harness.wait_for(
@@ -90,6 +91,7 @@ def test_a_worker_that_sticks_as_the_port_opens_stops_the_server(tiny, tmp_path)
         _assert_a_frozen_worker_stops(server)
 
 
+@pytest.mark.slow
 def test_several_idle_workers_stop_without_waiting_out_the_drain(tiny, tmp_path):
     with harness.safeserve(tiny, tmp_path, "--compile=off", "--workers=3") as server:
         counts, coin = {}, random.Random(0)

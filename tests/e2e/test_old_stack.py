@@ -154,6 +154,7 @@ def test_the_repair_makes_triton_2_1_build_kernels_for_cuda_11(tmp_path):
     assert drivers.build_cubin(OLD, 75, tmp_path / "after", repair) == (75, "11.8")
 
 
+@pytest.mark.slow
 def test_a_users_own_hooks_keep_working(demo, tmp_path):
     folder = shutil.copytree(demo, tmp_path / "theirs")
     (folder / "code").mkdir()
@@ -185,6 +186,7 @@ def test_distilgpt2_saved_by_todays_transformers_generates(tmp_path):
         assert server.post({"inputs": "a", "stream": True}).status == 400
 
 
+@pytest.mark.slow
 def test_folders_saved_by_setfit_1_0_serve_on_both_stacks(tmp_path):
     expected = run(OLD, TRAIN, tmp_path, json.dumps(TEXTS))
     for python in (OLD, harness.BIN / "python"):
@@ -192,6 +194,7 @@ def test_folders_saved_by_setfit_1_0_serve_on_both_stacks(tmp_path):
             np.testing.assert_allclose(scores, expected[folder], atol=1e-4, err_msg=folder)
 
 
+@pytest.mark.slow
 def test_folders_saved_today_serve_on_the_old_stack_packaged_or_not(tmp_path):
     expected = {}
     for name, head, targets in (

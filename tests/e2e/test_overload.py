@@ -263,6 +263,7 @@ def test_a_killed_worker_is_logged_and_counted(tiny, tmp_path):
                 harness.wait_for(lambda: metric(server, name) == count, 20, name)  # noqa: B023
 
 
+@pytest.mark.slow
 def test_a_replacement_that_spins_is_replaced_in_turn(tiny, tmp_path):
     env = {"PYTHONPATH": str(FAULTS), "FAULTS_DIR": str(tmp_path)}
     with harness.safeserve(

@@ -35,7 +35,11 @@ def without_safeserve(folder):
     return python
 
 
-@pytest.mark.parametrize("config", ["", (ROOT / "config.properties").read_text()], ids=["defaults", "ours"])
+@pytest.mark.parametrize(
+    "config",
+    [pytest.param("", marks=pytest.mark.slow), (ROOT / "config.properties").read_text()],
+    ids=["defaults", "ours"],
+)
 def test_plain_torchserve_serves_the_archive(demo, tmp_path, config):
     python, port = without_safeserve(tmp_path / "venv"), free_port()
     assert (
@@ -52,7 +56,7 @@ def test_plain_torchserve_serves_the_archive(demo, tmp_path, config):
         assert server.post({"safeserve": "status"}, "/predictions/demo", key).json()["ladder"] == ["eager"]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_install_away_from_the_checkout_serves_a_folder(tiny, tmp_path, source):
     python, port, clone = without_safeserve(tmp_path / "venv"), free_port(), tmp_path / "clone"
     shutil.copytree(ROOT / "handler", clone / "handler", ignore=shutil.ignore_patterns("*.egg-info", "__pycache__"))

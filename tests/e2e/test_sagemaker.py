@@ -138,6 +138,7 @@ def test_plain_mms_serves_the_same_mar_with_the_users_hooks(demo, tmp_path):
         hosts.assert_hooks_apply(server, "POLICY")
 
 
+@pytest.mark.slow
 def test_the_handler_is_a_handler_service_for_start_model_server_and_honours_hf_model_id(tmp_path):
     (tmp_path / "model").mkdir()
     env = {"HF_MODEL_ID": models.SST2, "HF_TASK": "sentiment-analysis", "SAFESERVE_COMPILE": "off"}

@@ -36,10 +36,10 @@ class Settled:
         return json.loads(reply.body)
 
 
-# Each of these takes a compile of its own, as t5_encoder does.
+# Each of these takes a compile of its own.
 SLOW = (
     *("splade", "chat_whose_turn_ends_with_another_token", "long_context_embedder", "setfit_on_a_t5_encoder"),
-    "sentencepiece_without_a_tokenizer_json",
+    *("sentencepiece_without_a_tokenizer_json", "t5_encoder"),
 )
 
 

@@ -26,7 +26,7 @@ class Played:
     def wait_until_ready(self):
         return ModelInfo("text-classification", "float32", "packed", 64, ["a"])
 
-    def submit(self, jobs):
+    def submit(self, jobs, on_news):
         self.texts += [job.texts[0] for job in jobs]
         return list(range(len(self.texts) - len(jobs), len(self.texts)))
 

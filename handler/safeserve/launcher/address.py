@@ -48,9 +48,7 @@ class Address(NamedTuple):
         message = f"Cannot listen on {self.url}: {problem}{f' by {holder}' if holder else ''}."
         message += " Choose another address or port."
         if holder and "safeserve" in holder:
-            message += (
-                " A safeserve also takes the port two above its own, for its metrics. --metrics-port moves those."
-            )
+            message += " On TorchServe it also takes the port two above its own, unless given --metrics-port."
         raise FatalError(message)
 
     def holder(self) -> str | None:
@@ -59,9 +57,9 @@ class Address(NamedTuple):
             for each in psutil.net_connections("tcp"):
                 if each.status == psutil.CONN_LISTEN and each.laddr.port == self.port and each.pid:
                     process = psutil.Process(each.pid)
-                    for parent in process.parents():
-                        if re.search(r"\bsafeserve serve\b", " ".join(parent.cmdline()[:4])):
-                            return f"another safeserve (pid {parent.pid})"
+                    for member in (process, *process.parents()):
+                        if re.search(r"\bsafeserve serve\b", " ".join(member.cmdline()[:4])):
+                            return f"another safeserve (pid {member.pid})"
                     return f"{process.name()} (pid {process.pid})"
         return None
 
