@@ -159,7 +159,7 @@ def many_models(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
         harness.wait_for(lambda: server.get("/ping").status == 200, 300, "the first model")
 
         def see_first(name: str) -> None:
-            server.post({"inputs": texts[0]}, f"/predictions/{name}")
+            harness.wait_for(lambda: server.post({"inputs": texts[0]}, f"/predictions/{name}").status == 200, 600, name)
             harness.wait_for(lambda: server.get(f"/v1/models/{name}").json()["status"]["settled"], 300, name)
 
         with _peak_memory(server, every=1.0) as memory, ThreadPoolExecutor(2) as pool:
