@@ -55,7 +55,7 @@ def run_compiled(mode: "Mode", where: str, work: Callable[[], T]) -> T:
     return result
 
 
-def race(*rivals: Sequence[Callable[[], object]], clock: Callable[[], float] = time.perf_counter) -> list[list[float]]:
+def race(*rivals: Sequence[Callable[[], object]]) -> list[list[float]]:
     """Each rival's seconds for each of its calls. They take turns, and the best run of each counts."""
     best = [[math.inf] * len(calls) for calls in rivals]
     began = time.perf_counter()
@@ -64,18 +64,14 @@ def race(*rivals: Sequence[Callable[[], object]], clock: Callable[[], float] = t
             break
         for column in range(len(rivals[0])):
             for times, calls in zip(best, rivals, strict=True):
-                started = clock()
+                started = time.perf_counter()
                 calls[column]()
-                times[column] = min(times[column], max(clock() - started, 1e-9))
+                times[column] = min(times[column], time.perf_counter() - started)
     return best
 
 
-def require_faster(
-    eager: Sequence[Callable[[], object]],
-    fast: Sequence[Callable[[], object]],
-    clock: Callable[[], float] = time.perf_counter,
-) -> float:
-    if (gain := speedup(*race(eager, fast, clock=clock))) < _WORTH_SWITCHING:
+def require_faster(eager: Sequence[Callable[[], object]], fast: Sequence[Callable[[], object]]) -> float:
+    if (gain := speedup(*race(eager, fast))) < _WORTH_SWITCHING:
         verdict = "slower than" if gain < 1 else "no faster than"
         remedy = "This needs no action. To skip this attempt, leave the mode out of the compile setting."
         raise Rejected(Failure(f"{verdict} eager: it ran at {gain:.2f} times eager's speed", remedy))

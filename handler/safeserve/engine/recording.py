@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import time
 from typing import Any
 
 from safeserve.checkpoint.identity import Identity
@@ -55,7 +54,5 @@ def prepare(setup: Setup, stock: EncoderModel, info: ModelInfo, found: Identity)
     stock.adopt(info)
     eager, texts = stock.runner(Eager(stock.network)), [each.tokens for each in answers.samples[:-1]]
     works = [[texts[len(texts) // 2]], texts]
-    slow, fast = ([functools.partial(rival, work) for work in works] for rival in (eager, runner))
-    # This process has the lowest priority. On a busy machine, the wall clock would time only its waits for a core.
-    speedup = probing.require_faster(slow, fast, time.thread_time)
+    speedup = probing.require_faster(*([functools.partial(rival, work) for work in works] for rival in (eager, runner)))
     files.keep_answers(dataclasses.replace(answers, speedup=speedup))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from safeserve.core import machine
 from safeserve.core.files import key
 
-_BUILD_SECONDS = 120
+_BUILD_SECONDS = 900  # Its few seconds of work take minutes at the lowest priority on a busy machine.
 _FLAGS = "-s -O2 -ffp-contract=fast -fno-math-errno -shared -fPIC"
 _SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
 
