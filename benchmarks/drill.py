@@ -134,8 +134,8 @@ def poison_request(target: Target) -> None:
 
 def spinning_replacement(target: Target) -> None:
     (target.faults / "spin").touch()
-    kill(target)
-    wait_for(lambda: target.server.status().get("mode"), 600, "the engine after the one that spins")
+    (killed := target.engine()).kill()
+    wait_for(lambda: target.server.status().get("engine_pid") not in (None, killed.pid), 600, "the next but one engine")
 
 
 def replaced_files(target: Target) -> None:
