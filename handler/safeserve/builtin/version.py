@@ -49,7 +49,7 @@ class Version:
         """Unpacks or copies the files, which takes a while. Raises FatalError or OSError."""
         with contextlib.ExitStack() as stack:
             source = stack.enter_context(open_model(origin.address, flags))
-            checkpoint, self.origin = source.checkpoint, origin
+            checkpoint = source.checkpoint
             self.settings = _settings(checkpoint, flags)
             root, code = checkpoint.root, checkpoint.code
             if origin.copy and not source.fixed:
