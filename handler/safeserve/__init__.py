@@ -2,12 +2,16 @@
 
 import importlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from safeserve.core.errors import FatalError, RequestError
 from safeserve.core.modes import Report
 
+if TYPE_CHECKING:
+    from safeserve.local.model import Model, load
+
 __version__ = "0.1.0"
-__all__ = ["Report", "compile"]
+__all__ = ["FatalError", "Model", "Report", "RequestError", "compile", "load"]
 
 
 def compile(model: Any, example_inputs: list[Any] | None = None, modes: str | Sequence[str] = ()) -> Report:
@@ -25,3 +29,10 @@ def compile(model: Any, example_inputs: list[Any] | None = None, modes: str | Se
     named = modes.replace(",", " ").split() if isinstance(modes, str) else modes
     # By name, so that importing safeserve never imports torch.
     return importlib.import_module("safeserve.inprocess.guard").guard(model, example_inputs, named)
+
+
+def __getattr__(name: str) -> Any:
+    """These are imported at their first use, since an engine has no need of them and an archive does not hold them."""
+    if name in ("Model", "load"):
+        return getattr(importlib.import_module("safeserve.local.model"), name)
+    raise AttributeError(f"module 'safeserve' has no attribute {name!r}")

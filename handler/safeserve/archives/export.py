@@ -17,8 +17,10 @@ from safeserve.tasks.setfit.task import SetFit
 
 
 def export(checkpoint: Checkpoint, settings: Settings, folder: Path) -> None:
-    if checkpoint.head and isinstance(head := SetFit(checkpoint, load_encoder(checkpoint, settings)).head, Linear):
-        head.save(folder / LINEAR_HEAD)
+    if checkpoint.head:
+        head = SetFit(checkpoint, settings, load_encoder(checkpoint, settings)).head
+        if isinstance(head, Linear):
+            head.save(folder / LINEAR_HEAD)
     if not checkpoint.adapter:
         return
     saved = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
@@ -35,7 +37,7 @@ def export(checkpoint: Checkpoint, settings: Settings, folder: Path) -> None:
 
 if __name__ == "__main__":
     try:
-        settings = Settings(task=sys.argv[3], trust_remote_code=sys.argv[4] == "True")
+        settings = Settings(task=sys.argv[3], trust_remote_code=sys.argv[4] == "True", calibration=False)
         export(inspect(Path(sys.argv[1])).under(settings), settings, Path(sys.argv[2]))
     except FatalError as error:
         sys.exit(str(error))

@@ -1,6 +1,7 @@
 """Writes a .mar or a model.tar.gz that carries the model, its settings and our code. Equal inputs give equal bytes."""
 
 import contextlib
+import dataclasses
 import gzip
 import io
 import json
@@ -15,10 +16,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from safeserve.checkpoint import archive
+from safeserve.checkpoint import archive, calibration, identity
 from safeserve.checkpoint.folder import LINEAR_HEAD, SETFIT_HEAD, Checkpoint
 from safeserve.core import modes, settings
 from safeserve.core.errors import FatalError
+from safeserve.core.files import sha256
 from safeserve.core.log import log
 from safeserve.hosts import manifest
 from safeserve.service import hooks
@@ -115,6 +117,12 @@ def _model_entries(checkpoint: Checkpoint, scratch: Path) -> Entries:
         del entries[SETFIT_HEAD]
     elif checkpoint.head and SETFIT_HEAD in entries:
         log.warning("the head is not linear, so it stays a pickle: serve it with the scikit-learn that trained it")
+    if checkpoint.calibration:  # Packing may have put the same numbers into other files.
+        packed = {path for path in entries.values() if isinstance(path, Path)}
+        sums = {path: digest for path, digest in identity.take(checkpoint).sums.items() if path in packed}
+        sums |= {path: sha256(path) for path in packed if path.is_relative_to(scratch)}
+        rebound = dataclasses.replace(checkpoint.calibration, weights=calibration.weights_digest(sums))
+        entries[calibration.FILE_NAME] = rebound.as_text()
     return entries
 
 

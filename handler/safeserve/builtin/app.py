@@ -63,6 +63,7 @@ class App:
             ]
             routes += [route("GET", f"{prefix}/info", self._info), route("GET", f"{prefix}/v1/models", self._list)]
         routes += [
+            route("POST PUT", "/explanations/{name}", self._explain),
             route("GET", "/v1/models/{name}", self._describe),
             route("GET", "/metrics", self._metrics),
             route("GET", "/openapi.json", self._openapi),
@@ -112,12 +113,14 @@ class App:
     async def _no_route(self, exchange: Exchange) -> Reply:
         if methods := self._methods(exchange.scope):
             raise RequestError(Kind.WRONG_METHOD, f"This route takes {' or '.join(methods)}.")
-        if exchange.scope["path"].startswith("/explanations/"):
-            raise RequestError(Kind.NOT_SUPPORTED, "Explanations are not supported. Post to /predictions instead.")
         last = "/" + exchange.scope["path"].rstrip("/").rpartition("/")[2]
         similar = [each.path for each in client_routes.ROUTES if each.path.endswith(last)]
         hint = f"Did you mean {' or '.join(similar)}?" if similar else "/openapi.json lists the routes."
         raise RequestError(Kind.NOT_FOUND, f"There is no such route. {hint}", exchange.scope["path"])
+
+    async def _explain(self, exchange: Exchange) -> None:
+        exchange.headers["explain"] = "True"  # as TorchServe tells its worker
+        await self.predictions.answer(exchange, route=None)
 
     async def _health(self, _: Exchange) -> Reply:
         """It needs no key, so it names no model and no cause."""

@@ -69,7 +69,9 @@ def describe(names: list[str], needs_key: bool) -> Schema:
     }
     paths["/invocations"] = _post("Any task of the only model", any_body)
     paths["/predictions/{name}"] = _post("Any task of the model with this name", any_body)
-    paths["/predictions/{name}"]["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": model}]
+    paths["/explanations/{name}"] = _post("A classifier's label, with each word's effect on its score", any_body)
+    for path in ("/predictions/{name}", "/explanations/{name}"):
+        paths[path]["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": model}]
     described = {"openapi": "3.1.0", "info": {"title": "safeserve", "version": __version__}, "paths": paths}
     if needs_key:
         for path in ("/ping", "/health"):

@@ -19,7 +19,12 @@ _COMMAND_LINE_ONLY = (
     "cli",
     "comparison",
     "diagnostics/offline",
+    "evaluation",
+    "labelling",
     "launcher",
+    "local",
+    "ray.py",
+    "tables",
 )
 
 

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safeserve.checkpoint import calibration
 from safeserve.checkpoint.adapter import MERGE_STEPS, STEMS, Adapter, read_adapter
 from safeserve.checkpoint.archive import check_format, is_packaged, read_version
+from safeserve.checkpoint.calibration import Calibration
 from safeserve.checkpoint.files import AGAIN, check_present, read_config, read_shapes
 from safeserve.checkpoint.labels import MAP_FILE, find_labels
 from safeserve.checkpoint.locate import ADAPTER_CONFIG, find_root
@@ -20,6 +22,7 @@ from safeserve.checkpoint.vocabulary import check_tokenizer, tokenizer_files
 from safeserve.checkpoint.weights import Weights, check_against, find_files, read_weights
 from safeserve.core import task_names
 from safeserve.core.errors import FatalError
+from safeserve.core.log import log
 from safeserve.core.settings import Settings, gather
 
 SETFIT_HEAD = "model_head.pkl"
@@ -53,6 +56,7 @@ class Checkpoint:
     version: str | None  # the archive's
     labels: list[str] | None = None
     trusted: bool = False  # its own code may run
+    calibration: Calibration | None = None
 
     @property
     def generates(self) -> bool:
@@ -74,6 +78,11 @@ class Checkpoint:
         """The settings that someone has set, once they are known to suit the model."""
         values = gather(self.root, environ, flags, as_settings(self.example))
         served = self.under(Settings(**values))
+        if served.task != task_names.CLASSIFICATION:
+            if "threshold" in values:
+                log.warning("threshold is not applied, because this model is not a classifier")
+        elif calibration.is_foreign(path := self.root / calibration.FILE_NAME):
+            log.warning("%s is not applied, because `safeserve calibrate` did not write it", path)
         if isinstance(served.tokenizer, Path):  # Here, so that an engine's start does not pay for it again.
             check_tokenizer(
                 served.tokenizer, served.config.get("vocab_size") if served.weights.embedding_rows() else None
@@ -103,6 +112,8 @@ class Checkpoint:
             raise FatalError("model_parallel is for generators. To use several GPUs for this model, set workers.")
         head = self.head if task == task_names.CLASSIFICATION else None
         served = dataclasses.replace(self, task=task, head=head, trusted=settings.trust_remote_code)
+        calibrated = task == task_names.CLASSIFICATION and settings.calibration
+        served = dataclasses.replace(served, calibration=calibration.read(self.root) if calibrated else None)
         if head:
             _check_setfit_head(head)
         elif task in _WITH_LABELS_OR_SPANS and not self.handover:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from safeserve.checkpoint import calibration
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.checkpoint.locate import ADAPTER_CONFIG
 from safeserve.checkpoint.modules import module_folders
@@ -51,6 +52,8 @@ def model_files(checkpoint: Checkpoint) -> list[Path]:
             files.update(module.rglob("*"))
     if checkpoint.head:
         files.add(checkpoint.head)
+    if checkpoint.calibration:
+        files.add(checkpoint.root / calibration.FILE_NAME)
     patterns = (*_DESCRIPTIONS, "*.py") if checkpoint.trusted else _DESCRIPTIONS
     files.update(path for folder in folders for pattern in patterns for path in folder.glob(pattern))
     return sorted(path for path in files if path.is_file() and not path.name.startswith("."))
@@ -58,7 +61,10 @@ def model_files(checkpoint: Checkpoint) -> list[Path]:
 
 def take(checkpoint: Checkpoint) -> Identity:
     stamps = {path: file_stamp(path) for path in model_files(checkpoint)}
-    return Identity({path: sha256(path) for path in stamps}, stamps)
+    sums = {path: sha256(path) for path in stamps}
+    if checkpoint.calibration:
+        checkpoint.calibration.check_fits(sums, checkpoint.root)
+    return Identity(sums, stamps)
 
 
 @contextlib.contextmanager

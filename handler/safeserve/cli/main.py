@@ -8,7 +8,20 @@ import select
 import sys
 
 from safeserve import __version__
-from safeserve.cli import check, deploy, doctor, explain, loadtest, package, push, serve, teardown
+from safeserve.cli import (
+    calibrate,
+    check,
+    deploy,
+    doctor,
+    eval,
+    explain,
+    loadtest,
+    package,
+    predict,
+    push,
+    serve,
+    teardown,
+)
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log, log_to_stderr
 
@@ -17,7 +30,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="safeserve", description="Serve a SetFit or transformers text model.")
     parser.add_argument("--version", action="version", version=f"safeserve {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for command in (serve, check, doctor, explain, package, push, deploy, teardown, loadtest):
+    for command in (serve, predict, eval, calibrate, check, doctor, explain, package, push, deploy, teardown, loadtest):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         command.add_arguments(subparser)

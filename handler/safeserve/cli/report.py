@@ -2,11 +2,12 @@
 
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from safeserve.core.log import log
@@ -108,3 +109,20 @@ def print_stack(stack: dict[str, Any]) -> None:
         if name != "ptxas_variable" and (value or name in ("torch", "gpu", "triton", "cc", "cxx", "python_headers")):
             shown = " ".join(value) if isinstance(value, list | tuple) else "yes" if value is True else value or "none"
             print(f"  {name:{width}}  {shown}")
+
+
+def print_section(title: str, text: str, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    console = _console()
+    console.print(Text(_printable(title), "bold"), soft_wrap=True)
+    if text:
+        console.print(text + "\n")
+    if rows:
+        table = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD)
+        for row in rows:
+            table.add_row(*map(_printable, row))
+        console.print(table)
+
+
+def _printable(text: str) -> str:
+    """A user's text must not reach the terminal as an escape sequence."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)

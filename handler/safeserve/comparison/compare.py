@@ -57,6 +57,7 @@ def compare(checkpoint: Checkpoint, settings: Settings) -> Comparison:
     settings = dataclasses.replace(
         settings, compile=(modes.EAGER,), precision="float32", device="auto", preload=False, truncate=True
     )
+    settings = dataclasses.replace(settings, calibration=False, threshold=None)  # The library knows of neither.
     with tempfile.TemporaryDirectory() as scratch:
         verdict = Path(scratch, "verdict")
         command = [sys.executable, "-m", "safeserve.comparison.reference", str(verdict)]

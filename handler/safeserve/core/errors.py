@@ -51,6 +51,9 @@ class RequestError(Exception):
         # The engine knows a text only by its position. The wire knows what the caller called it.
         self.index = index
 
+    def __str__(self) -> str:
+        return self.message
+
     def status(self, busy_status: int) -> int:
         """Hosts differ in the status that says that there is no room."""
         return busy_status if self.kind is Kind.OVERLOADED and not isinstance(self, Stopping) else self.kind.status

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 
+from safeserve.core import words
 from safeserve.core.options import (
+    ClassifyOptions,
     EntityOptions,
     FillMaskOptions,
     Options,
@@ -51,10 +53,19 @@ class Job(NamedTuple):
     resume: Sequence[GeneratedToken] = ()  # what an engine that was lost had already generated
 
 
+class Attribution(TypedDict):
+    word: str
+    start: int
+    end: int
+    score: float  # how far the label's score falls without the word
+
+
 class LabelScores(NamedTuple):
     scores: list[tuple[str, float]]
     truncated: bool
     labels: list[Any] | None = None  # all that a multi-label head predicts, or the class of each of a head's outputs
+    unsure: bool | None = None  # None without a threshold
+    attributions: dict[str, list[Attribution]] | None = None  # by label; only the model's pick has any
 
 
 class Embedding(NamedTuple):
@@ -165,13 +176,20 @@ def characters(text: Input) -> int:
     return len(text[0]) + len(text[1])
 
 
+def passes(text: Input, options: Options) -> int:
+    """How many times the model reads this input."""
+    if isinstance(options, ClassifyOptions) and options.attributions and isinstance(text, str):
+        return 1 + words.count(text)
+    return len(options.candidate_labels) if isinstance(options, ZeroShotOptions) else 1
+
+
 def cost(text: Input, options: Options) -> int:
     """About how many characters the model is given for this input."""
     size = characters(text)
     if isinstance(options, ZeroShotOptions):
         labels = options.candidate_labels
         return len(labels) * (size + len(options.hypothesis_template)) + sum(map(len, labels))
-    return size + len(options.prompt or "") if isinstance(options, PromptOptions) else size
+    return size + len(options.prompt or "") if isinstance(options, PromptOptions) else size * passes(text, options)
 
 
 def parameter_cost(options: Options) -> int:

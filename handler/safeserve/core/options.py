@@ -26,6 +26,8 @@ class ClassifyOptions(EncoderOptions):
     best_only: bool = True  # one object per text, rather than a list of them
     ranked: bool = True  # best first, or in the model's label order
     function: str | None = None  # softmax, sigmoid or none; None: the model's own
+    threshold: float | None = None  # None: the setting's, or else the calibration's
+    attributions: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,7 @@ class ZeroShotOptions(EncoderOptions):
     candidate_labels: tuple[str, ...] = ()
     hypothesis_template: str = "This example is {}."
     multi_label: bool = False
+    threshold: float | None = None
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,16 @@ def _seconds(text: str) -> float:
     return value
 
 
+def _probability(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value <= 1:
+        raise ValueError("a number from 0 to 1")
+    return value
+
+
 def _choice(*names: str, **aliases: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         name = aliases.get(text.lower(), text.lower())
@@ -123,6 +133,8 @@ class Settings:
     task: str = _model("auto", _task, "a transformers pipeline's name, such as summarization; auto follows the model")
     profile: str = _model("auto", _choice("auto", *PROFILES), "whose reply format to use: " + ", ".join(PROFILES))
     trust_remote_code: bool = _model(False, _boolean, "run the Python code that comes with the model")
+    threshold: float | None = _model(None, _probability, 'a classifier says "unsure" when its score is below this')
+    calibration: bool = _model(True, _boolean, "apply the temperature and threshold in the model's calibration.json")
     device: str = _model("auto", _choice("auto", "cpu", "cuda", gpu="cuda"), "auto, cpu or cuda")
 
     compile: tuple[str, ...] = _speed((), _modes, "auto, off, or compile modes to try first, such as aot,eager")

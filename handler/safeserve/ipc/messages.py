@@ -45,6 +45,9 @@ class ModelInfo:
     max_tokens: int
     layout_reason: str | None = None  # why the layout is not one of those that can be compiled
     labels: list[str] = field(default_factory=list)
+    scoring: str | None = None  # a classifier's: one of those in core/scoring.py
+    temperature: float | None = None
+    threshold: float | None = None
     also: list[str] = field(default_factory=list)  # the other tasks that it answers
     dimensions: int = 0  # of an embedding
     sparse: bool = False  # its embeddings are

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
+from safeserve.checkpoint import calibration
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.checkpoint.identity import model_files
 from safeserve.core import settings
@@ -15,7 +16,7 @@ _SHARE_OF_THE_DISK = 0.25
 
 def place(model: Checkpoint, root: Path, code: Path, copy: bool) -> None:
     """Puts the model at `root` and its code folder at `code`: as copies where that can be done, or as links."""
-    files = [*model_files(model), *model.root.glob(settings.FILE_NAME)]
+    files = [*model_files(model), *model.root.glob(settings.FILE_NAME), *model.root.glob(calibration.FILE_NAME)]
     # A hook may read any file beside it. The rest of the folder is ours, and bound to the weights by their digest.
     hooks = [
         each

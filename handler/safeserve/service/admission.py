@@ -9,13 +9,12 @@ from collections import deque
 from dataclasses import dataclass
 
 from safeserve.core.errors import Refusal, Stopping
-from safeserve.core.jobs import PROMPT_WEIGHT, Input, Result, cost
+from safeserve.core.jobs import PROMPT_WEIGHT, Input, Result, cost, passes
 from safeserve.core.options import (
     EntityOptions,
     Options,
     QuestionOptions,
     SamplingParams,
-    ZeroShotOptions,
 )
 from safeserve.core.settings import HOST_MESSAGE_LIMIT, Settings
 from safeserve.wire.message import Request
@@ -105,8 +104,7 @@ class Admission:
             return options.count * (PROMPT_WEIGHT * min(tokens, self._max_tokens) + new_tokens)
         if isinstance(options, EntityOptions | QuestionOptions):  # Windows cover the whole text.
             return tokens
-        passes = len(options.candidate_labels) if isinstance(options, ZeroShotOptions) else 1
-        return min(tokens, passes * self._max_tokens)
+        return min(tokens, passes(text, options) * self._max_tokens)
 
     def _seconds_left(self, speed: float, now: float) -> list[float]:
         """Of the engine's time, for each open request, if it has had an equal share since it came."""

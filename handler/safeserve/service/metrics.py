@@ -63,7 +63,7 @@ class Metrics:
         self._latencies = _Histogram("safeserve_request_seconds", _BUCKETS)
         self._scores = _Histogram("safeserve_score", _SCORES)
         self._labels: Counter[str] = Counter()
-        self._texts = self._tokens = self._generated = self._truncated = 0
+        self._texts = self._tokens = self._generated = self._truncated = self._unsure = 0
         self._reported: dict[Series, float] = {}
 
     @property
@@ -82,6 +82,7 @@ class Metrics:
             self._tokens += result.input_tokens
             self._generated += result.generated_tokens
             self._truncated += sum(prediction.truncated for prediction in result.predictions)
+            self._unsure += sum(isinstance(each, LabelScores) and bool(each.unsure) for each in result.predictions)
             for label, score in best:
                 if label in self._labels or len(self._labels) < _MOST_LABELS:
                     self._labels[label] += 1
@@ -117,6 +118,7 @@ class Metrics:
                 Series("safeserve_tokens_total"): self._tokens,
                 Series("safeserve_generated_tokens_total"): self._generated,
                 Series("safeserve_truncations_total"): self._truncated,
+                Series("safeserve_unsure_total"): self._unsure,
                 Series("safeserve_restarts_total"): status["restarts"] + self._lost_workers,
                 Series("safeserve_worker_restarts_total"): self._lost_workers,
                 Series("safeserve_fallbacks_total"): sum(each["outcome"] != "passed" for each in status["attempts"]),

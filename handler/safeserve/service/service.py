@@ -51,6 +51,7 @@ class Service:
         hooks: Hooks,
         add_to_status: Callable[[Status], Status] = lambda status: status,
         busy_status: int = 503,
+        log_failures: bool = True,
     ) -> None:
         """Returns once the model has answered, or raises FatalError."""
         self._supervisor = supervisor
@@ -59,6 +60,7 @@ class Service:
         self._hooks = hooks
         self._add_to_status = add_to_status
         self._busy_status = busy_status
+        self._log_failures = log_failures
         self.info = supervisor.wait_until_ready()
         self.generates = self.info.budgets is not None
         self.model_version = str(supervisor.model_version)
@@ -180,7 +182,8 @@ class Service:
 
     def _failed(self, name: str, error: RequestError, started: float) -> RequestError:
         self._metrics.count_request(error.kind.label, started)
-        log_failure(name, error, self._busy_status)
+        if self._log_failures:
+            log_failure(name, error, self._busy_status)
         return error
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safeserve import __version__
+from safeserve.checkpoint.identity import Identity
 from safeserve.core import modes
 from safeserve.core.errors import Failure, FatalError, Kind, RequestError
 from safeserve.core.jobs import GeneratedToken, Job
@@ -74,14 +75,20 @@ class Supervisor:
         return self.startup_report.identity.version if self.startup_report else None
 
     @property
+    def identity(self) -> Identity:
+        return self.startup_report.identity if self.startup_report else Identity()
+
+    @property
     def speed(self) -> float | None:
         return self._policy.speed
 
+    def pids(self) -> list[int]:
+        with self._changed:
+            return self._processes.pids()
+
     def memory(self) -> int:
         """The bytes that the model's processes take."""
-        with self._changed:
-            pids = self._processes.pids()
-        return shared_out_memory(pids)
+        return shared_out_memory(self.pids())
 
     def submit(self, jobs: list[Job], on_news: Callable[[], None] | None = None) -> list[int]:
         """`on_news` is for a caller who cannot wait in `collect`. Any thread may call it, and it must not block."""
@@ -137,6 +144,7 @@ class Supervisor:
                     name: getattr(info, name, None)
                     for name in ("task", "precision", "layout", "layout_reason", "max_tokens", "labels", "dimensions")
                 },
+                **{name: getattr(info, name, None) for name in ("temperature", "threshold")},
                 **({"layout": PACKED} if serving and serving.plan.mode == modes.NATIVE else {}),
                 **{name: getattr(report, name, None) for name in ("device", "threads")},
                 "tasks": [info.task, *info.also] if info else [],

@@ -14,13 +14,13 @@ from safeserve.core.options import ClassifyOptions, EncoderOptions, RankOptions,
 from safeserve.core.settings import Settings
 from safeserve.encoders.activations import sigmoid
 from safeserve.encoders.base import Encoder
-from safeserve.tasks import scores
-from safeserve.tasks.base import TRIAL, Task, TokenizedInput, find_prompt, in_one_window, softmax
+from safeserve.tasks.base import TRIAL, TokenizedInput, find_prompt, in_one_window, softmax
 from safeserve.tasks.ranking import Ranker
+from safeserve.tasks.scores import SCORING, Classifier, Labeller
 from safeserve.tasks.zero_shot import ZeroShot
 
 
-class SequenceClassification(Task[TokenizedInput[EncoderOptions]]):
+class SequenceClassification(Classifier):
     pairs = True
     trial = ((TRIAL, "It is."), ClassifyOptions())
 
@@ -36,7 +36,8 @@ class SequenceClassification(Task[TokenizedInput[EncoderOptions]]):
             self._function = "sigmoid"
         else:
             self._function = "softmax"
-        self._zero_shot = ZeroShot(self.encoder, self.labels, settings.max_windows)
+        self.labeller = Labeller(encoder, self.labels, SCORING[self._function], checkpoint, settings)
+        self._zero_shot = ZeroShot(self.encoder, self.labels, settings)
         self._ranker = Ranker(checkpoint, self.encoder)
         unfit = {task_names.ZERO_SHOT: self._zero_shot.unfit, task_names.RANKING: self._ranker.unfit}
         if reason := unfit.get(settings.task):
@@ -45,9 +46,10 @@ class SequenceClassification(Task[TokenizedInput[EncoderOptions]]):
 
     def probabilities(self, vectors: NDArray[Any], function: str | None = None) -> NDArray[Any]:
         function = function or self._function
-        if function == "softmax":
-            return softmax(vectors)
-        return sigmoid(vectors) if function == "sigmoid" else vectors
+        if function == "none":
+            return vectors
+        values = softmax(vectors) if function == "softmax" else sigmoid(vectors)
+        return self.labeller.calibrated(values) if function == self._function else values
 
     def tokenize(
         self, texts: Sequence[Text], options: EncoderOptions
@@ -55,7 +57,9 @@ class SequenceClassification(Task[TokenizedInput[EncoderOptions]]):
         prompt = find_prompt(self.sentence, options)
         if isinstance(options, ZeroShotOptions):
             return self._zero_shot.tokenize(expect_all(str, texts), options, prompt)
-        if isinstance(options, RankOptions) and self._ranker.unfit:
+        if isinstance(options, ClassifyOptions):
+            return self.labeller.tokenize(texts, options, prompt)
+        if self._ranker.unfit:
             raise RequestError(Kind.NOT_SUPPORTED, self._ranker.unfit)
         return in_one_window(self.encoder, texts, options, prompt)
 
@@ -67,9 +71,8 @@ class SequenceClassification(Task[TokenizedInput[EncoderOptions]]):
     def _predict(self, tokenized: TokenizedInput[EncoderOptions], logits: NDArray[Any]) -> LabelScores:
         options, truncated = tokenized.options, tokenized.truncated
         if isinstance(options, ZeroShotOptions):
-            return LabelScores(self._zero_shot.scores(logits, options), truncated)
+            return self._zero_shot.decide(logits, options, truncated)
         if isinstance(options, RankOptions):
             return LabelScores([("score", self._ranker.score(logits, options))], truncated)
-        options = expect(ClassifyOptions, options)
-        [values] = self.probabilities(logits, options.function)
-        return scores.top_labels(values, int(logits.argmax()), self.labels, options, truncated)
+        values = self.probabilities(logits, expect(ClassifyOptions, options).function)
+        return self.labeller.decide(tokenized, values, int(logits[0].argmax()))

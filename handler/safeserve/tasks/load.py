@@ -27,6 +27,6 @@ _TASKS: dict[str, Callable[[Checkpoint, Settings, Encoder], Task[Any]]] = {
 
 def load_task(checkpoint: Checkpoint, settings: Settings, encoder: Encoder, head: Linear | None = None) -> Task[Any]:
     """`head` is SetFit's, if its pickle has been read before."""
-    return (
-        SetFit(checkpoint, encoder, head) if checkpoint.head else _TASKS[checkpoint.task](checkpoint, settings, encoder)
-    )
+    if checkpoint.head:
+        return SetFit(checkpoint, settings, encoder, head)
+    return _TASKS[checkpoint.task](checkpoint, settings, encoder)

@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safeserve.core.errors import Kind, RequestError
+from safeserve.core.jobs import LabelScores
 from safeserve.core.options import ZeroShotOptions
+from safeserve.core.settings import Settings
 from safeserve.encoders.base import Encoder, TokenizingEncoder
 from safeserve.models.tokenizer import Encoding
 from safeserve.tasks.base import TokenizedInput, round_score, softmax
@@ -17,8 +19,8 @@ _MOST_CHARACTERS = 4_000_000  # Only a text of very few tokens for its length co
 
 
 class ZeroShot:
-    def __init__(self, encoder: Encoder, labels: Sequence[str], most_labels: int) -> None:
-        self._encoder, self._most_labels = encoder, most_labels
+    def __init__(self, encoder: Encoder, labels: Sequence[str], settings: Settings) -> None:
+        self._encoder, self._most_labels, self._threshold = encoder, settings.max_windows, settings.threshold
 
         def column(start: str) -> int | None:
             return next((place for place, label in enumerate(labels) if label.lower().startswith(start)), None)
@@ -58,8 +60,10 @@ class ZeroShot:
             inputs.append(next(errors, None) or TokenizedInput(options, windows))
         return inputs
 
-    def scores(self, logits: NDArray[Any], options: ZeroShotOptions) -> list[tuple[str, float]]:
+    def decide(self, logits: NDArray[Any], options: ZeroShotOptions, truncated: bool) -> LabelScores:
         labels, logits = options.candidate_labels, logits[:, self._columns]
         scores = softmax(logits)[:, 1] if options.multi_label or len(labels) == 1 else softmax(logits[:, 1])
         order = np.argsort(-scores, kind="stable")
-        return [(labels[place], round_score(scores[place])) for place in order]
+        ranked = [(labels[place], round_score(scores[place])) for place in order]
+        threshold = self._threshold if options.threshold is None else options.threshold
+        return LabelScores(ranked, truncated, unsure=None if threshold is None else ranked[0][1] < threshold)

@@ -12,6 +12,8 @@ JSON, JSON_LINES, CSV, TEXT = "application/json", "application/jsonlines", "text
 EVENTS = "text/event-stream"
 _LINES_NAMED = 8
 
+Id = str | int | float | None
+
 
 class Part(NamedTuple):
     content: bytes | bytearray  # as the host has it, since a burst of bodies should not be copied
@@ -65,6 +67,7 @@ class Record(NamedTuple):
     is_list: bool = False
     line: int | None = None
     style: Style = Style()
+    ids: Mapping[int | None, Id] = {}  # the caller's, by the text's position; under None, the one for all the others
 
     def name(self, position: int = 0) -> str:
         """What the caller would call the text at this position, such as "line 3: inputs[1]"."""
@@ -72,6 +75,11 @@ class Record(NamedTuple):
         if self.style.dialect == "sentences" and position == len(self.texts) - 1:
             name = "source_sentence"
         return name if self.line is None else f"line {self.line}: {name}"
+
+    def id_of(self, position: int) -> dict[str, Id]:
+        """What the answer to this text gains."""
+        key = position if position in self.ids else None
+        return {"id": self.ids[key]} if key in self.ids else {}
 
     def echo(self, position: int) -> str:
         """What a completion of this text starts with: the prompt, if the caller wants it repeated."""

@@ -6,13 +6,14 @@ import re
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from safeserve.core import task_names
+from safeserve.core import task_names, words
 from safeserve.core.errors import Kind, RequestError
-from safeserve.core.jobs import characters, cost, expect, parameter_cost
+from safeserve.core.jobs import Input, characters, cost, expect, parameter_cost
 from safeserve.core.options import (
     ClassifyOptions,
     EmbedOptions,
     EntityOptions,
+    Options,
     QuestionOptions,
     TokenizeOptions,
     ZeroShotOptions,
@@ -30,6 +31,7 @@ _LOOKS_LIKE_JSON = re.compile(r"""\s*(\{\s*["'}]|\[\s*["'{\]]|"\s*[{\[]\s*\\")""
 _PROSE = re.compile(r"""\s*("|(\[\s*("[^"\\]*"|'[^'\\]*')( *\])?|\[\s*\]|\{\s*\}) *[^\s,:"'\[\]{}])""")
 _MOST_REPEATS = 8  # of the largest body's worth of characters
 _MOST_TOKENIZED = 200_000  # An engine lists a request's tokens in one step.
+_MOST_EXPLAINED = 4_000_000  # characters in all the copies of one text, which are tokenized in one step
 
 
 def parse_request(
@@ -38,8 +40,6 @@ def parse_request(
     headers = incoming.headers
     if headers.get("describe") == "True":  # TorchServe's GET /models/NAME?customized=true
         return Request(wants_status=True)
-    if headers.get("explain") == "True":  # its /explanations/NAME
-        raise RequestError(Kind.NOT_SUPPORTED, "Explanations are not supported. Post to /predictions instead.")
     if (size := incoming.size) > settings.max_body_bytes:
         message = f"The body has {size:,} bytes; the limit is {settings.max_body_bytes:,} (max_body_bytes). Split it."
         raise RequestError(Kind.TOO_LARGE, message)
@@ -47,6 +47,10 @@ def parse_request(
         raise RequestError(Kind.UNSUPPORTED_TYPE, "Content-Encoding is not supported. Send it uncompressed.", encoding)
     profile = profiles.of(headers, settings)
     part, shared = forms.split(incoming)
+    if headers.get("explain") == "True":  # its /explanations/NAME
+        if task not in (task_names.CLASSIFICATION, task_names.RANKING):
+            raise RequestError(Kind.NOT_SUPPORTED, "Only a classifier gives explanations. Post to /predictions.")
+        shared = {"attributions": True} | shared
     usual = profiles.default_record(settings, task, profile, sparse)
     defaults = json_body.Defaults(Record([], TokenizeOptions()) if incoming.wants_tokens else usual, shared)
     declared = media.body_format(part.content_type)
@@ -86,7 +90,10 @@ def parse_request(
 
     offered: tuple[str, ...] = (JSON_LINES if declared == JSON_LINES else JSON, JSON, JSON_LINES, CSV)
     choose = _for_generation if task_names.generates(task) else _for_encoder
-    offered = choose(request, incoming, offered, bare and profile == profiles.TORCHSERVE)
+    needs_json = any(record.ids or _explains(record.options) for record in request.records)
+    offered = choose(request, incoming, offered, bare and profile == profiles.TORCHSERVE and not needs_json)
+    if needs_json and not (offered := tuple(each for each in offered if each in (JSON, JSON_LINES))):
+        raise RequestError(Kind.INVALID_PARAMETER, "A stream has no place for an id. Leave one of them out.")
     # OpenAI's client and SageMaker's say that they accept JSON even when they ask for a stream.
     request.reply_type = EVENTS if EVENTS in offered else media.reply_format(headers.get("accept", ""), offered)
     if several_lines and request.reply_type in (JSON_LINES, CSV):
@@ -182,6 +189,8 @@ def _collect(records: Iterable[Record], request: Request, settings: Settings) ->
             if size > settings.max_text_chars:
                 limit = f"the limit is {settings.max_text_chars:,} (max_text_chars)"
                 raise RequestError(Kind.TOO_LARGE, f"{record.name(position)} has {size:,} characters; {limit}.")
+            if _explains(record.options):
+                _check_explainable(text, record.name(position), settings.max_windows)
             repeated += record.options.count * cost(text, record.options)
         repeated += max(1, record.answers) * parameter_cost(record.options)
         if repeated > (most := _MOST_REPEATS * settings.max_body_bytes):
@@ -191,3 +200,19 @@ def _collect(records: Iterable[Record], request: Request, settings: Settings) ->
             )
             raise RequestError(Kind.TOO_LARGE, message)
         request.records.append(record)
+
+
+def _explains(options: Options) -> bool:
+    return isinstance(options, ClassifyOptions) and options.attributions
+
+
+def _check_explainable(text: Input, name: str, max_windows: int) -> None:
+    """Attributions take a forward pass for the whole text, and one for each word."""
+    if not isinstance(text, str):
+        raise RequestError(Kind.NOT_SUPPORTED, f"{name} is a pair, and attributions are for single texts.")
+    count = sum(1 for _ in itertools.islice(words.spans(text), max_windows))
+    if count >= max_windows:
+        limit = f"the limit is {max_windows - 1:,}, one less than max_windows"
+        raise RequestError(Kind.TOO_LARGE, f"{name} has too many words for attributions; {limit}.")
+    if count * len(text) > _MOST_EXPLAINED:
+        raise RequestError(Kind.TOO_LARGE, f"{name} is too long to be read once for each of its words. Shorten it.")

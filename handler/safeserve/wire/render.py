@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from safeserve.core.errors import Kind, Refusal, RequestError
-from safeserve.core.jobs import Prediction
+from safeserve.core.jobs import LabelScores, Prediction
 from safeserve.core.options import EmbedOptions
 from safeserve.core.settings import Settings
 from safeserve.wire.dialects import by_keys, pipeline, profiles, torchserve_example
@@ -79,6 +79,8 @@ def encoder_reply(request: Request, results: Sequence[Prediction], limit: int) -
         text = to_json(_values(request, results), request.reply_type)
     cut = sum(each.truncated for each in results)  # Some shapes have no place to say so.
     warning = f"{cut:,} of the {len(results):,} texts were cut to the model's limit." if cut else ""
+    if request.reply_type == TEXT and isinstance(results[0], LabelScores) and results[0].unsure:
+        warning = f"{warning} The model is unsure: the score is below the threshold.".strip()
     return sized(text, request.reply_type, limit)._replace(warning=warning)
 
 
@@ -107,11 +109,14 @@ def _in_pieces(value: Any) -> str:
     return "[" + ",".join(dump(value[start : start + _PIECE])[1:-1] for start in range(0, len(value), _PIECE)) + "]"
 
 
-def to_csv(rows: Iterable[list[Any]]) -> str:
+def as_spreadsheet_text(value: Any) -> str:
     """A spreadsheet would run a text that starts like a formula, so such a text gets an apostrophe."""
+    return "'" + value if isinstance(value, str) and _FORMULA.match(value) else str(value)
 
+
+def to_csv(rows: Iterable[list[Any]]) -> str:
     def cell(value: Any) -> str:
-        text = "'" + value if isinstance(value, str) and _FORMULA.match(value) else str(value)
+        text = as_spreadsheet_text(value)
         # The csv module would leave a carriage return bare, since it is not in the line ending.
         return '"' + text.replace('"', '""') + '"' if re.search('[",\r\n]', text) else text
 
@@ -129,7 +134,7 @@ def _values(request: Request, results: Sequence[Prediction]) -> Any:
     for record in request.records:
         own = list(itertools.islice(remaining, len(record.texts)))
         if (value := pipeline.of_keyed_body(record, own)) is None:
-            each = [pipeline.of_text(record, text, result) for text, result in zip(record.texts, own, strict=True)]
+            each = [pipeline.of_text(record, position, result) for position, result in enumerate(own)]
             if not request.by_line:
                 return pipeline.of_body(record, each) if request.reply_type == JSON else each
             value = each if record.is_list else each[0]

@@ -8,10 +8,12 @@ from safeserve.core.jobs import Job
 from safeserve.core.settings import Settings
 from safeserve.ipc.messages import ModelInfo
 from safeserve.tasks.base import Task
+from safeserve.tasks.scores import Classifier
 
 
 def describe(task: Task[Any], checkpoint: Checkpoint, settings: Settings, precision: str, layout: str) -> ModelInfo:
     name = checkpoint.task if settings.task == "auto" else settings.task
+    labeller = task.labeller if isinstance(task, Classifier) else None
     return ModelInfo(
         task=name,
         also=[each for each in (task_names.kind(name), *task.also) if each != name],
@@ -19,6 +21,9 @@ def describe(task: Task[Any], checkpoint: Checkpoint, settings: Settings, precis
         layout=layout,
         max_tokens=task.encoder.max_tokens,
         labels=list(task.labels),
+        scoring=labeller.scoring if labeller else None,
+        temperature=labeller.temperature if labeller else None,
+        threshold=labeller.threshold if labeller else None,
         dimensions=task.dimensions,
         sparse=checkpoint.sparse,
         trial=Job([task.trial[0]], [task.trial[1]]),

@@ -255,7 +255,7 @@ class Scheduler:
 def _unforeseen_bytes(prediction: Prediction) -> int:
     """The least that it adds to the reply. For labels and pooled vectors, that was checked before any work."""
     if isinstance(prediction, LabelScores):
-        return 0
+        return len(repr(prediction.attributions)) // 2 if prediction.attributions else 0
     if isinstance(prediction, Embedding) and prediction.indices is not None:
         return len(prediction.indices) * len("0,0,0.0\n")
     if isinstance(prediction, Embedding):

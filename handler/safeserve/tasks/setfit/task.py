@@ -12,10 +12,12 @@ from safeserve.checkpoint.modules import SETFIT_CONFIG
 from safeserve.core.errors import FatalError, Kind, RequestError
 from safeserve.core.jobs import LabelScores, Text
 from safeserve.core.options import ClassifyOptions, EncoderOptions
+from safeserve.core.scoring import MULTI_LABEL, MULTI_OUTPUT, SINGLE_LABEL
+from safeserve.core.settings import Settings
 from safeserve.encoders.base import Encoder
 from safeserve.encoders.stages import normalized
-from safeserve.tasks.base import TRIAL, Task, TokenizedInput, in_one_window
-from safeserve.tasks.scores import Scores, top_labels
+from safeserve.tasks.base import TRIAL, TokenizedInput
+from safeserve.tasks.scores import Classifier, Labeller, Scores
 from safeserve.tasks.setfit.linear_head import Linear, load_linear
 
 _SPANS = (
@@ -24,10 +26,12 @@ _SPANS = (
 )
 
 
-class SetFit(Task[TokenizedInput[ClassifyOptions]]):
+class SetFit(Classifier):
     trial = (TRIAL, ClassifyOptions())
 
-    def __init__(self, checkpoint: Checkpoint, encoder: Encoder, linear: Linear | None = None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, settings: Settings, encoder: Encoder, linear: Linear | None = None
+    ) -> None:
         assert checkpoint.sentence and checkpoint.head
         self.sentence = checkpoint.sentence
         self.encoder = encoder
@@ -49,6 +53,9 @@ class SetFit(Task[TokenizedInput[ClassifyOptions]]):
         self._per_output = isinstance(classes[0], tuple)
         self.labels = (_name_outputs if self._per_output else _name_classes)(classes, config.get("labels"))
         self.smooth = isinstance(self.head, Linear)
+        single = self.head(np.ones((1, self.dimensions), dtype=np.float32)).predicted is None
+        scoring = SINGLE_LABEL if single else MULTI_OUTPUT if self._per_output else MULTI_LABEL
+        self.labeller = Labeller(encoder, self.labels, scoring, checkpoint, settings)
 
     def probabilities(self, vectors: NDArray[Any]) -> NDArray[Any] | None:
         """A tree or a vote may jump at the last bit of a right vector, so only the vectors are compared."""
@@ -56,31 +63,31 @@ class SetFit(Task[TokenizedInput[ClassifyOptions]]):
 
     def tokenize(
         self, texts: Sequence[Text], options: EncoderOptions
-    ) -> list[TokenizedInput[ClassifyOptions] | RequestError]:
+    ) -> Sequence[TokenizedInput[EncoderOptions] | RequestError]:
         if not isinstance(options, ClassifyOptions) or not all(isinstance(text, str) for text in texts):
             message = "SetFit classifies single texts: pairs, ranking and candidate_labels need another kind of model."
             raise RequestError(Kind.NOT_SUPPORTED, message)
         if options.function:
             message = "function_to_apply does not apply to SetFit, whose head gives its own scores. Leave it out."
             raise RequestError(Kind.INVALID_PARAMETER, message)
-        return in_one_window(self.encoder, texts, options, self._prompt)
+        return self.labeller.tokenize(texts, options, self._prompt)
 
     def finish(
-        self, inputs: list[TokenizedInput[ClassifyOptions]], vectors: list[list[NDArray[Any]]]
+        self, inputs: list[TokenizedInput[EncoderOptions]], vectors: list[list[NDArray[Any]]]
     ) -> list[LabelScores]:
-        scores, found = self._score(np.concatenate([each for [each] in vectors])), []
-        for row, text in enumerate(inputs):
-            prediction = top_labels(
-                scores.values[row], int(scores.best[row]), self.labels, text.options, text.truncated
-            )
-            if scores.predicted is not None:
-                prediction = prediction._replace(labels=self._predicted_labels(scores.predicted[row]))
-            found.append(prediction)
+        scores = self._score(np.concatenate([window for windows in vectors for window in windows]))
+        found, first = [], 0
+        for text in inputs:
+            values = scores.values[first : first + len(text.windows)]
+            labels = None if scores.predicted is None else self._predicted_labels(scores.predicted[first])
+            found.append(self.labeller.decide(text, values, int(scores.best[first]), labels))
+            first += len(text.windows)
         return found
 
     def _score(self, vectors: NDArray[Any]) -> Scores:
         vectors = vectors[:, : self.dimensions]
-        return self.head(normalized(vectors) if self._normalizes else vectors)
+        scores = self.head(normalized(vectors) if self._normalizes else vectors)
+        return scores._replace(values=self.labeller.calibrated(scores.values))
 
     def _predicted_labels(self, predicted: NDArray[Any]) -> list[Any]:
         if self._per_output:

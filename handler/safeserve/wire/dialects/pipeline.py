@@ -10,7 +10,6 @@ from safeserve.core.jobs import (
     AnswerSpans,
     Embedding,
     Entities,
-    Input,
     LabelScores,
     MaskCandidates,
     Prediction,
@@ -35,6 +34,7 @@ from safeserve.wire.message import Record
 
 _HUBS = (profiles.HUB, profiles.OLD_HUB)
 _SHORTEST_NUMBER = len("0.0,")
+_KEYS: dict[type, str] = {Embedding: "embedding", Entities: "entities", MaskCandidates: "candidates", Tokens: "tokens"}
 
 
 def of_keyed_body(record: Record, predictions: Sequence[Prediction]) -> Any:
@@ -73,24 +73,34 @@ def _ranks(record: Record, predictions: Sequence[Prediction], score_key: str) ->
     return sorted(ranks, key=lambda rank: -rank[score_key])[: record.style.most]
 
 
-def of_text(record: Record, text: Input, prediction: Prediction) -> Any:
-    options, truncation = record.options, _truncation(prediction)
+def of_text(record: Record, position: int, prediction: Prediction) -> Any:
+    """Objects gain the caller's id. A value that has no place for it is put inside an object."""
+    own_id = record.id_of(position) if record.ids else {}
+    options, notes = record.options, _truncation(prediction)
+    if isinstance(prediction, LabelScores):
+        notes = notes if prediction.unsure is None else {"unsure": prediction.unsure, **notes}
+        if isinstance(options, ZeroShotOptions) and record.style.profile != profiles.HUB:
+            labels, scores = zip(*prediction.scores, strict=True)
+            return {**own_id, "sequence": record.texts[position], "labels": labels, "scores": scores, **notes}
+        shared = notes if prediction.labels is None else {"labels": prediction.labels, **notes}
+        found = [{**own_id, "label": label, "score": score, **shared} for label, score in prediction.scores]
+        for label, attributions in (prediction.attributions or {}).items():
+            next(each for each in found if each["label"] == label)["attributions"] = attributions
+        return found[0] if isinstance(options, ClassifyOptions) and options.best_only else found
+    if isinstance(prediction, AnswerSpans):
+        answers = [{**own_id, **span, **notes} for span in prediction.spans]
+        return answers[0] if len(answers) == 1 else answers
+    value = _of_tokens(record, prediction)
+    return {**own_id, _KEYS[type(prediction)]: value, **notes} if own_id else value
+
+
+def _of_tokens(record: Record, prediction: Prediction) -> Any:
     match prediction:
-        case LabelScores(pairs) if isinstance(options, ZeroShotOptions) and record.style.profile != profiles.HUB:
-            labels, scores = zip(*pairs, strict=True)
-            return {"sequence": text, "labels": labels, "scores": scores, **truncation}
-        case LabelScores(pairs, _, predicted):
-            shared = truncation if predicted is None else {"labels": predicted, **truncation}
-            found = [{"label": label, "score": score, **shared} for label, score in pairs]
-            return found[0] if isinstance(options, ClassifyOptions) and options.best_only else found
         case Embedding() if prediction.indices is not None:
             return _items(prediction)
         case Embedding(vector):
             numbers = _numbers(prediction, record.style.base64)
             return [numbers] if vector.ndim == 2 else numbers  # The pipeline keeps its batch of one.
-        case AnswerSpans(spans):
-            answers = [{**span, **truncation} for span in spans]
-            return answers[0] if len(answers) == 1 else answers
         case MaskCandidates(masks):
             return masks[0] if len(masks) == 1 else masks
         case TokenLabels(token_labels):
@@ -138,13 +148,17 @@ def _label_rows(predictions: list[LabelScores]) -> Iterator[list[Any]]:
     any_truncated = any(each.truncated for each in predictions)
     header = ["label", "score", *(f"{name}_{place}" for place in range(2, places + 1) for name in ("label", "score"))]
     multi_label = any(each.labels is not None for each in predictions)
-    yield header + (["truncated"] if any_truncated else []) + (["labels"] if multi_label else [])
-    for scores, truncated, labels in predictions:
+    any_threshold = any(each.unsure is not None for each in predictions)
+    optional = {"truncated": any_truncated, "labels": multi_label, "unsure": any_threshold}
+    yield header + [name for name, present in optional.items() if present]
+    for scores, truncated, labels, unsure, _ in predictions:
         cells = _padded([cell for pair in scores for cell in pair], len(header))
         if any_truncated:
             cells.append(str(truncated).lower())
         if multi_label:
             cells.append(json.dumps(labels, ensure_ascii=False))
+        if any_threshold:
+            cells.append("" if unsure is None else str(unsure).lower())
         yield cells
 
 
@@ -161,7 +175,9 @@ def least_bytes(record: Record, label_bytes: list[int], dimensions: int) -> int:
     """`label_bytes[n]` is the least that n labels take."""
     options = record.options
     if isinstance(options, ClassifyOptions):
-        return len(record.texts) * label_bytes[min(options.top_k or len(label_bytes), len(label_bytes) - 1)]
+        shown = min(options.top_k or len(label_bytes), len(label_bytes) - 1)
+        ids = sum(len(str(record.id_of(at).get("id", ""))) for at in range(len(record.texts))) if record.ids else 0
+        return len(record.texts) * label_bytes[shown] + ids * shown
     if isinstance(options, EmbedOptions) and not options.sparse and record.style.dialect != by_keys.SIMILARITY:
         return len(record.texts) * min(options.dimensions or dimensions, dimensions) * _SHORTEST_NUMBER
     return len(record.texts) * _SHORTEST_NUMBER if isinstance(options, RankOptions) else 0

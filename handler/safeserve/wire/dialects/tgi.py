@@ -70,8 +70,8 @@ def _value(record: Record, completions: list[Completion], request_id: str, by_li
     if style.dialect in openai.KEYS:
         return openai.reply(record, texts, completions, request_id)
     objects: list[dict[str, Any]] = []
-    for text, completion in zip(texts, completions, strict=True):
-        objects.append({style.key: text, **_notes(completion)})
+    for place, (text, completion) in enumerate(zip(texts, completions, strict=True)):
+        objects.append({**record.id_of(place // count), style.key: text, **_notes(completion)})
         if style.details:
             objects[-1]["details"] = _details(completion) | {
                 "prefill": [],

@@ -28,7 +28,7 @@ def split(incoming: Incoming) -> tuple[Part, dict[str, Any]]:
         body = parts.pop(_text_field(parts, encoded_form))
     if twice := parameters.keys() & parts.keys():
         raise RequestError(Kind.INVALID_PARAMETER, "A parameter is given twice. Send it once.", min(twice))
-    return body, parameters | {name: _read_value(name, part) for name, part in parts.items()}
+    return body, parameters | {name: read_value(name, part) for name, part in parts.items()}
 
 
 def _text_field(parts: dict[str, Part], encoded_form: bool) -> str:
@@ -49,7 +49,7 @@ def _read_object(part: Part) -> dict[str, Any]:
     return found[0]
 
 
-def _read_value(name: str, part: Part) -> Any:
+def read_value(name: str, part: Part) -> Any:
     """As JSON if it is that, like 3 or false, and else as the text itself."""
     text = media.to_text(*part)
     if name in _TEXT_PARAMETERS and not text.startswith("["):

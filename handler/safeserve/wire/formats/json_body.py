@@ -11,6 +11,7 @@ from safeserve.core.errors import Kind, RequestError
 from safeserve.core.options import Options, SamplingParams, ZeroShotOptions
 from safeserve.wire.dialects import by_keys, openai
 from safeserve.wire.dialects.profiles import TORCHSERVE
+from safeserve.wire.formats import ids
 from safeserve.wire.formats.inputs import as_items, as_texts
 from safeserve.wire.message import Record, SkippedLines
 from safeserve.wire.params import encoder, sampling
@@ -36,8 +37,8 @@ class Defaults:
         return _with_parameters(self._shared, self.profile)
 
     def under(self, given: dict[str, Any], dialect: Record) -> Record:
-        if dialect is self.profile and not given:
-            return self.plain
+        if dialect is self.profile and given.keys() <= {"id"}:
+            return _with_parameters(given, self.plain)
         aliases = sampling.ALIASES if isinstance(dialect.options, SamplingParams) else encoder.ALIASES | _TRUNCATE
         overridden = {aliases.get(name, name) for name in given}
         shared = {name: value for name, value in self._shared.items() if aliases.get(name, name) not in overridden}
@@ -86,12 +87,15 @@ def to_record(value: Any, line: int | None, defaults: Defaults, most: int) -> Re
         inputs, given, default = _split(value, defaults.profile)
         default = defaults.under(given, default)
         items, is_list = as_items(inputs, default)
+        if len(items) <= most and default.style.dialect == "inputs":
+            items, own_ids = ids.split(items)
+            default = default._replace(ids={**default.ids, **own_ids}) if own_ids else default
     except RequestError as error:
         message = error.message if line is None else f"line {line}: {error.message}"
         raise RequestError(error.kind, message, error.got) from None
     if len(items) > most:
         raise too_many(most, len(items))
-    return checked(Record(items, default.options, is_list, line, default.style))
+    return checked(Record(items, default.options, is_list, line, default.style, default.ids))
 
 
 def checked(record: Record) -> Record:
@@ -102,6 +106,9 @@ def checked(record: Record) -> Record:
 
 
 def _with_parameters(given: dict[str, Any], default: Record) -> Record:
+    if "id" in given and default.style.dialect == "inputs":  # The other dialects' replies have no place for it.
+        given = dict(given)
+        default = default._replace(ids={None: ids.checked(given.pop("id"))})
     if not given:
         return default
     options: Options

@@ -18,7 +18,7 @@ from safeserve.core.options import (
 )
 from safeserve.wire.formats.media import replace_lone_surrogates
 from safeserve.wire.message import Style
-from safeserve.wire.params.checks import TRUNCATION, WITHOUT_EFFECT, choice, flag, whole
+from safeserve.wire.params.checks import TRUNCATION, WITHOUT_EFFECT, choice, flag, number, whole
 
 Reader = Callable[[dict[str, Any], str], Any]
 _MOST_WORDS = 10_000
@@ -54,11 +54,20 @@ def _overlap(given: dict[str, Any], name: str) -> int | None:
     return whole(given, name, 0)
 
 
+def _probability(given: dict[str, Any], name: str) -> float:
+    return number(given, name, 0, 1)
+
+
 _FIELDS: dict[type, dict[str, Reader]] = {
-    ClassifyOptions: {},
+    ClassifyOptions: {"threshold": _probability, "attributions": flag},
     RankOptions: {"raw_scores": flag, "prompt_name": _text, "prompt": _text},
     TokenizeOptions: {"add_special_tokens": flag, "prompt_name": _text},
-    ZeroShotOptions: {"candidate_labels": _labels, "hypothesis_template": _template, "multi_label": flag},
+    ZeroShotOptions: {
+        "candidate_labels": _labels,
+        "hypothesis_template": _template,
+        "multi_label": flag,
+        "threshold": _probability,
+    },
     EmbedOptions: {"normalize": flag, "dimensions": whole, "prompt_name": _text, "prompt": _text},
     EntityOptions: {
         "aggregation_strategy": lambda given, name: choice(given, name, "none", "simple", "first", "average", "max"),

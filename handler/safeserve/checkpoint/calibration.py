@@ -1,0 +1,78 @@
+"""calibration.json: a classifier's temperature and threshold, bound to the weights that they were fitted for."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safeserve.checkpoint.files import check_present
+from safeserve.core.errors import FatalError
+from safeserve.core.files import key
+
+FILE_NAME = "calibration.json"
+VERSION = 1
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pkl")
+_MARK = {"written_by": "safeserve", "version": VERSION}
+_REMEDY = "Run `safeserve calibrate` again, or remove the file."
+
+
+@dataclass(frozen=True)
+class Calibration:
+    temperature: float
+    threshold: float | None
+    accuracy: float | None  # what the threshold was chosen for
+    rows: int
+    weights: str  # what `weights_digest` gave
+
+    def as_text(self) -> str:
+        return json.dumps(_MARK | dataclasses.asdict(self), indent=2) + "\n"
+
+    def check_fits(self, sums: Mapping[Path, str], root: Path) -> None:
+        if self.weights != weights_digest(sums):
+            raise FatalError(f"{root / FILE_NAME} is stale: it was fitted for other weights or another head. {_REMEDY}")
+
+
+def weights_digest(sums: Mapping[Path, str]) -> str:
+    """From each file's SHA-256. Names do not count, since an archive may move a file."""
+    return key(sorted({digest for path, digest in sums.items() if path.suffix in WEIGHT_SUFFIXES}))
+
+
+def is_foreign(path: Path) -> bool:
+    """Other tools write files of this name too, and a model that has one is served as if it had none."""
+    if not path.is_file():
+        return False
+    check_present(path)
+    content = path.read_bytes()
+    try:
+        value = json.loads(content)
+    except ValueError:  # It may be one of ours that was cut short.
+        return False
+    return not isinstance(value, dict) or value.get("written_by") != _MARK["written_by"]
+
+
+def read(root: Path) -> Calibration | None:
+    path = root / FILE_NAME
+    if not path.is_file() or is_foreign(path):
+        return None
+    try:
+        values = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise FatalError(f"{path} cannot be read as JSON: {error}. {_REMEDY}") from None
+    if (version := values.get("version")) != VERSION:
+        raise FatalError(f"{path} has version {version!r}, and this safeserve reads {VERSION}. Upgrade safeserve.")
+    names = [field.name for field in dataclasses.fields(Calibration)]
+    if odd := values.keys() ^ {*names, *_MARK}:
+        raise FatalError(
+            f'{path} {"has the unknown" if min(odd) in values else "lacks the"} key "{min(odd)}". {_REMEDY}'
+        )
+    if not _is_within(values["temperature"], 1e-4, 1e4):
+        raise FatalError(f"The temperature in {path} must be a number from 0.0001 to 10,000. {_REMEDY}")
+    if values["threshold"] is not None and not _is_within(values["threshold"], 0, 1):
+        raise FatalError(f"The threshold in {path} must be a number from 0 to 1, or null. {_REMEDY}")
+    return Calibration(**{name: values[name] for name in names})
+
+
+def _is_within(value: Any, least: float, most: float) -> bool:
+    return type(value) in (int, float) and least <= value <= most

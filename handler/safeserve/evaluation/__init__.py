@@ -1,0 +1,1 @@
+"""How right a classifier is on a user's own labelled rows."""

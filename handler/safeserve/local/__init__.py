@@ -1,0 +1,1 @@
+"""A model inside a Python program, with no server."""

@@ -1,0 +1,1 @@
+"""Users' files of rows: CSV, TSV, JSON Lines and Parquet."""

@@ -1,0 +1,128 @@
+"""CSV and TSV. The header is the row that names the column of texts, and the separator is the one that reveals it."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from safeserve.core.errors import FatalError
+from safeserve.core.log import log
+from safeserve.tables.table import Reading, Row, Table, Wanted, no_such_column
+from safeserve.tables.text_lines import read_lines
+
+_DELIMITERS = ",;\t|"
+_NO_SEPARATOR = "\ud800"  # half an emoji, which decoded text never holds
+_HEADER_WITHIN = 20  # lines; a report may have a title above its table
+_LONGEST_CELL = 2**24  # An unclosed quote would otherwise take the rest of the file into memory.
+_EXCELS_HINT = re.compile(r'"?sep=([,;\t|])"?[\r\n]+')
+
+
+class _Header(NamedTuple):
+    line: int
+    cells: list[str]
+    delimiter: str
+    spaced: bool = False  # a space follows each separator
+
+
+class Delimited(Table):
+    def __init__(self, path: Path, reading: Reading, text: Wanted) -> None:
+        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+        self.path, self._reading = path, reading
+        self._header = header = self._find_header(text)
+        self._single = len(_trimmed(header.cells)) == 1 and header.delimiter == _NO_SEPARATOR
+        width, self.count, short = len(_trimmed(header.cells)), 0, 0
+        for count, (line, cells) in enumerate(self._below_header(), 1):
+            if (used := len(_trimmed(cells))) > len(header.cells):
+                raise FatalError(
+                    f"Line {line:,} of {path} has {used} cells, and the header has {len(header.cells)}. "
+                    "Put a text that holds the separator in double quotes."
+                )
+            if used:  # Spreadsheets save empty rows below a table, and empty columns beside it.
+                width, self.count = max(width, used), count
+            if 0 < len(cells) < len(_trimmed(header.cells)) and used and not short:
+                short = line
+        if short:
+            log.warning("some rows of %s have fewer cells than the header; the first is on line %d", path, short)
+        self.columns = header.cells[:width]
+
+    def rows(self) -> Iterator[Row]:
+        width = len(self.columns)
+        for line, cells in itertools.islice(self._below_header(), self.count):
+            yield Row(line, cells if len(cells) == width else (cells + [""] * width)[:width])
+
+    def _below_header(self) -> Iterator[tuple[int, list[str]]]:
+        """In a single column, a blank line is an empty cell. Among several it is no row at all."""
+        header = self._header
+        lines = itertools.islice(read_lines(self.path, self._reading.encoding), header.line - 1, None)
+        parsed = self._parse(lines, header.delimiter, header.spaced, header.line)
+        for line, cells in itertools.islice(parsed, 1, None):
+            if self._single or len(cells) > 1 or _trimmed(cells):
+                yield line, cells
+
+    def _parse(
+        self, lines: Iterable[str], delimiter: str, spaced: bool, first: int = 1
+    ) -> Iterator[tuple[int, list[str]]]:
+        quote = '"' if self._reading.quotes else None
+        reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=spaced, strict=True)
+        line = first
+        try:
+            for cells in reader:
+                yield line, cells
+                line = first + reader.line_num
+        except csv.Error as error:
+            raise FatalError(
+                f'Line {line:,} of {self.path} cannot be read ({error}). Quote a whole cell, and write " inside it '
+                'as "". If quotes are plain characters in this file, add --no-quotes.'
+            ) from None
+
+    def _find_header(self, text: Wanted) -> _Header:
+        top = list(itertools.islice(read_lines(self.path, self._reading.encoding), _HEADER_WITHIN))
+        delimiters = self._reading.delimiter or _DELIMITERS
+        if top and (hint := _EXCELS_HINT.fullmatch(top[0])):
+            top[0], delimiters = "\n", self._reading.delimiter or hint[1]
+        candidates = [self._top_rows(top, delimiter) for delimiter in delimiters]
+        if not any(candidates):
+            raise FatalError(f"{self.path} has no header row." if "".join(top).strip() else f"{self.path} is empty.")
+        found = [(header, rows) for rows in candidates if (header := _header_among(rows, text))]
+        if not found:
+            widest = max((row for rows in candidates for row in rows[:1]), key=lambda row: len(_trimmed(row.cells)))
+            advice = f"If line {widest.line} is a title, remove it. If it is data, put a header row above it."
+            raise no_such_column(self.path, text, _trimmed(widest.cells), advice)
+        header, rows = max(found, key=lambda pair: (-pair[0].line, len(pair[0].cells)))
+        if header.line != rows[0].line:
+            log.warning("the header of %s is on line %d, and the title above it is left out", self.path, header.line)
+        if len(header.cells) == 1 and not self._reading.delimiter:  # A separator can only be part of a text.
+            return header._replace(delimiter=_NO_SEPARATOR)
+        separators = top[header.line - 1].rstrip(f"{header.delimiter} \r\n").split(header.delimiter)[1:]
+        return header._replace(spaced=bool(separators) and all(each.startswith(" ") for each in separators))
+
+    def _top_rows(self, lines: list[str], delimiter: str) -> list[_Header]:
+        """Those that are not blank, up to the first that this delimiter cannot explain."""
+        rows = []
+        try:
+            for line, cells in self._parse(lines, delimiter, spaced=True):
+                if _trimmed(cells):
+                    rows.append(_Header(line, cells, delimiter))
+        except FatalError:
+            pass
+        return rows
+
+
+def _header_among(rows: list[_Header], text: Wanted) -> _Header | None:
+    """A row above it has to be narrower. Otherwise that is the header, and this only has a cell such as "text"."""
+    widest_above = 0
+    for row in rows:
+        width = len(_trimmed(row.cells))
+        if text.matches(row.cells) and width > widest_above:
+            return row
+        widest_above = max(widest_above, width)
+    return None
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    end = len(cells)
+    while end and not cells[end - 1].strip():
+        end -= 1
+    return cells[:end]
