@@ -70,6 +70,7 @@ def test_schemathesis_finds_no_5xx(server):
 def test_the_page_shows_each_model_and_keeps_text_as_text(server, folders):
     seen = run("browser", server)
     assert (seen["injected"], seen["elsewhere"], seen["complaints"]) == (0, [], [])
+    assert seen["explained"].endswith(f": 😀 {HOSTILE}")
     generated, refused, classified = seen["replies"]
     assert json.loads(generated)[0]["generated_text"].startswith(HOSTILE)
     assert HOSTILE[:10] in refused

@@ -83,7 +83,7 @@ def test_embeddings(name, large, tmp_path):
             assert_manual_holds(ask, name)
             assert np.shape(ask({"inputs": ["word"] * 2000})) == (2000, 384)
             assert "max_reply_bytes" in ask({"inputs": ["word"] * 50_000}, 413)["error"]
-            assert "not supported" in ask.server.post({"inputs": "a"}, "/explanations/m").json()["error"]
+            assert "Only a classifier" in ask.server.post({"inputs": "a"}, "/explanations/m").json()["error"]
 
 
 @sizes(MARCO, MARCO)

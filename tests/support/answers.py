@@ -8,7 +8,7 @@ from safeserve.core import machine
 
 
 @functools.cache
-def _reference(folder):
+def reference_for(folder):
     """Each label's score for a text, from the model's own library."""
     if (folder / "model_head.pkl").exists():
         from setfit import SetFitModel
@@ -31,7 +31,7 @@ def _tolerance(folder):
 
 def assert_right(folder, text, answer, tolerance=None):
     tolerance = tolerance or _tolerance(folder)
-    expected = _reference(folder)(text)
+    expected = reference_for(folder)(text)
     assert answer["score"] == pytest.approx(expected[answer["label"]], abs=tolerance)
     assert answer["score"] >= max(expected.values()) - 2 * tolerance
 

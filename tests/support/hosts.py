@@ -118,6 +118,9 @@ def assert_serves(server, model, text="How to create policy?"):
     ):
         reply = server.post(body, headers=headers)
         assert (reply.status, reply.content_type, reply.json()["type"]) == (status, "application/json", kind)
+    [answer] = server.post({"inputs": text, "id": "007", "threshold": 1, "attributions": True}).json()
+    assert_right(model, text, answer)
+    assert (answer["id"], answer["unsure"], len(answer["attributions"])) == ("007", True, len(text.split()))
     status = server.status()
     assert status["restarts"] == 0
     assert status["engine_pid"] == before or status["mode"] != "eager"

@@ -84,9 +84,14 @@ def browser(url, key):
             with page.expect_response(f"{url}/predictions/{model}"):
                 page.click("button")
             replies[text] = page.wait_for_selector("#reply:not(:empty)").inner_text()
+        page.check("#explain")
+        page.fill("#text", f"😀 {HOSTILE}")
+        page.click("button")
+        explained = page.wait_for_selector("#words:not(:empty)").inner_text()
         page.screenshot(path="page.png", full_page=True)
         return {
             "replies": list(replies.values()),
+            "explained": explained,
             "cards": page.locator("section").all_inner_texts(),
             "injected": page.locator("img").count() + (page.title() != "safeserve"),
             "elsewhere": [each for each in requests if not each.startswith(url)],

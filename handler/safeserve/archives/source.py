@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import tarfile
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -16,7 +15,7 @@ from safeserve.aws import client
 from safeserve.checkpoint import hub
 from safeserve.checkpoint.folder import Checkpoint, inspect
 from safeserve.core.errors import FatalError
-from safeserve.core.files import sha256
+from safeserve.core.files import scratch_folder, sha256
 from safeserve.core.log import log
 from safeserve.core.settings import is_from_the_hub, trusts_code
 from safeserve.hosts import manifest
@@ -35,12 +34,12 @@ def open_model(model: str, flags: Mapping[str, str] = {}) -> Iterator[Source]:
     path = Path(model).expanduser()
     with contextlib.ExitStack() as stack:
         if model.startswith("s3://"):
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="safeserve-download-")))
+            scratch = stack.enter_context(scratch_folder("safeserve-download-"))
             path = _download(client.Location.parse(model), scratch)
         if path.is_dir():
             folder = path
         elif path.is_file():
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="safeserve-model-")))
+            folder = stack.enter_context(scratch_folder("safeserve-model-"))
             _unpack(path, folder)
         elif _is_hub_id(model):
             folder = hub.download(model, trusts_code(os.environ, flags))

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safeserve.checkpoint.files import check_present
 from safeserve.core.errors import FatalError
 from safeserve.core.files import key
 
@@ -43,12 +42,11 @@ def is_foreign(path: Path) -> bool:
     """Other tools write files of this name too, and a model that has one is served as if it had none."""
     if not path.is_file():
         return False
-    check_present(path)
     content = path.read_bytes()
     try:
         value = json.loads(content)
-    except ValueError:  # It may be one of ours that was cut short.
-        return False
+    except ValueError:  # One of ours may have been cut short.
+        return b"safeserve" not in content and not json.dumps(_MARK, indent=2).encode().startswith(content)
     return not isinstance(value, dict) or value.get("written_by") != _MARK["written_by"]
 
 

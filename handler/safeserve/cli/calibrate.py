@@ -36,7 +36,7 @@ def run(parsed: argparse.Namespace) -> int:
         path = source.checkpoint.root / calibration.FILE_NAME
         if source.fixed:
             raise FatalError(f"{parsed.model} is in the Hub's cache, which others share. Calibrate a copy.")
-        if path.exists() and path.stat().st_size and calibration.is_foreign(path):
+        if calibration.is_foreign(path):
             raise FatalError(f"{path} was written by another tool, and is not overwritten. Rename it.")
         examples = Examples(file_flags.given(parsed), parsed.label_column)
         before = examples.scored_by(source, given)

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import functools
 import json
 import os
 import threading
@@ -18,7 +17,7 @@ class Model:
     """A loaded model. Several threads may use it at once, and their texts then share forward passes."""
 
     def __init__(self, session: Session, release: Callable[[], None]) -> None:
-        self._session, self._release = session, functools.partial(_release, release, os.getpid())
+        self._session, self._release = session, release
         atexit.register(self._release)
         # The collector may run on the supervisor's own thread, which cannot wait for itself.
         self._finalizer = weakref.finalize(self, _in_background, self._release)
@@ -58,11 +57,6 @@ def load(model: str | os.PathLike[str], **settings: Any) -> Model:
         source = stack.enter_context(open_model(os.fspath(model), flags))
         session = stack.enter_context(contextlib.closing(Session(source, flags)))
         return Model(session, stack.pop_all().close)
-
-
-def _release(release: Callable[[], None], owner: int) -> None:
-    if os.getpid() == owner:  # A forked child must leave its parent's files alone.
-        release()
 
 
 def _in_background(release: Callable[[], None]) -> None:

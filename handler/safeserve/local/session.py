@@ -4,17 +4,16 @@ import contextlib
 import itertools
 import json
 import os
-import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import psutil
 
 from safeserve.archives.source import Source
 from safeserve.core.errors import FatalError, Kind, RequestError
+from safeserve.core.files import scratch_folder
 from safeserve.core.log import log
 from safeserve.core.settings import SERVE_DEFAULTS, Settings
 from safeserve.ipc.messages import ModelSpec
@@ -42,7 +41,7 @@ class Session:
         self._changed, self._users, self._closed = threading.Condition(), 0, False
         with contextlib.ExitStack() as stack:
             if not source.fixed:  # A notebook may train and save again while this one is loaded.
-                home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="safeserve-model-")))
+                home = stack.enter_context(scratch_folder("safeserve-model-"))
                 root = home / "model"
                 snapshot.place(checkpoint, root, home / "code", copy=True)
             self._supervisor = Supervisor(ModelSpec(root.resolve(), self.settings, version=checkpoint.version))

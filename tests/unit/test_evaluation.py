@@ -1,0 +1,103 @@
+"""The figures and the fits, on scores whose truth is known."""
+
+import types
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import expit, softmax
+from sklearn.metrics import accuracy_score, f1_score
+
+from safeserve.checkpoint.identity import Identity
+from safeserve.core import words
+from safeserve.core.errors import FatalError
+from safeserve.evaluation import fitting, measures
+from safeserve.evaluation.examples import Scored
+
+LABELS = list("abcde")
+
+
+def scored(scores, truth, multi_label=False):
+    if multi_label:
+        predicted = [tuple(np.array(LABELS)[row >= 0.5]) for row in scores]
+    else:
+        predicted = [(LABELS[place],) for place in scores.argmax(axis=1)]
+    return Scored({"threshold": None}, Identity(), LABELS, multi_label, scores, scores.max(axis=1), predicted, truth)
+
+
+def simulated(temperature, rows=4000, seed=0):
+    """The labels are drawn from the logits, which the model reports times the temperature."""
+    rng = np.random.default_rng(seed)
+    logits = 3 * rng.normal(size=(rows, len(LABELS)))
+    truth = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+    return scored(softmax(logits * temperature, axis=1), [(LABELS[place],) for place in truth])
+
+
+@pytest.mark.parametrize("temperature", [0.05, 1, 3])
+def test_the_fit_finds_the_true_temperature_and_holds_on_new_rows(temperature):
+    found = fitting.fit_temperature(seen := simulated(temperature))
+    assert found == pytest.approx(temperature, rel=0.06)
+    threshold = fitting.fit_threshold(fitting.at_temperature(seen, found).confidence, seen.right, 0.9)
+    fresh = fitting.at_temperature(simulated(temperature, seed=1), found)
+    assert measures.calibration_error(*measures.decisions(fresh)) < 0.03
+    assert measures.answered(fresh.confidence, fresh.right, threshold)["accuracy"] == pytest.approx(0.9, abs=0.02)
+
+
+def test_a_multi_label_fit_finds_it_too():
+    rng = np.random.default_rng(0)
+    logits = 3 * rng.normal(size=(2000, len(LABELS)))
+    truth = [tuple(np.array(LABELS)[row]) for row in rng.random(logits.shape) < expit(logits)]
+    assert fitting.fit_temperature(scored(expit(logits / 4), truth, True)) == pytest.approx(0.25, rel=0.06)
+
+
+def test_too_few_rows_and_an_accuracy_out_of_reach_are_said():
+    with pytest.raises(FatalError, match="99 labelled rows are too few"):
+        fitting.fit_temperature(simulated(1, rows=99))
+    with pytest.raises(FatalError, match="It takes 300"):
+        fitting.fit_threshold(np.linspace(0, 1, 299), np.ones(299, bool), 0.99)
+    with pytest.raises(FatalError, match=r"The best is 50\.\d+%"):
+        fitting.fit_threshold(np.linspace(0, 1, 1000), np.arange(1000) % 2 == 1, 0.95)
+
+
+@given(st.lists(st.tuples(st.sampled_from([0.2, 0.5, 0.7, 1.0]), st.booleans()), min_size=8, max_size=40))
+def test_the_threshold_is_the_lowest_that_reaches_the_accuracy(rows):
+    confidence, right = map(np.array, zip(*rows, strict=True))
+    reaching = [at for at in confidence if (confidence >= at).sum() >= 8 and right[confidence >= at].mean() >= 0.6]
+    if reaching:
+        assert fitting.fit_threshold(confidence, right, 0.6) == pytest.approx(min(reaching), abs=2e-6)
+    else:
+        with pytest.raises(FatalError, match="No threshold"):
+            fitting.fit_threshold(confidence, right, 0.6)
+
+
+def test_the_figures_are_those_of_scikit_learn():
+    model = simulated(1, rows=300)
+    model.truth[:5] = [("unknown",)] * 5
+    truth, predicted = ([row[0] for row in rows] for rows in (model.truth, model.predicted))
+    figures = measures.measure(model)
+    assert figures["accuracy"] == pytest.approx(accuracy_score(truth, predicted))
+    assert figures["macro_f1"] == pytest.approx(f1_score(truth, predicted, average="macro"))
+    assert figures["classes"][0] == {"label": "unknown", "rows": 5, "precision": 0, "recall": 0, "f1": 0}
+    assert figures["coverage"][0]["coverage"] == 1
+    assert measures.calibration_error(np.array([0.1, 0.1, 1, 1]), np.array([1, 1, 1, 0], bool)) == pytest.approx(0.7)
+
+
+@pytest.mark.parametrize(("regressed", "p_value"), [(0, 1), (5, 2 / 2**5), (6, 2 / 2**6)])
+def test_a_difference_counts_only_if_chance_would_seldom_give_it(regressed, p_value):
+    truth, old = [("a",)] * 50, np.eye(5)[[0] * 50]
+    new = np.eye(5)[[1] * regressed + [0] * (50 - regressed)]
+    examples = types.SimpleNamespace(lines=range(2, 52), inputs=["a text"] * 50)
+    found = measures.compare(scored(new, truth), scored(old, truth), examples)
+    assert (found["p_value"], found["significant"]) == (pytest.approx(p_value), p_value < 0.05)
+    assert [row["line"] for row in found["regressed_rows"]] == list(range(2, 2 + regressed))
+
+
+@given(st.text(st.sampled_from("ab ?(\n日é😀"), max_size=20))
+def test_words_are_in_order_and_leaving_one_out_removes_nothing_else(text):
+    spans = list(words.spans(text))
+    assert len(spans) == words.count(text)
+    assert [at for span in spans for at in span] == sorted(at for span in spans for at in span)
+    for start, end in spans:
+        assert text[start:end].strip() == text[start:end] != ""
+        assert words.without(text, start, end).replace(" ", "") == (text[:start] + text[end:]).replace(" ", "")

@@ -1,0 +1,203 @@
+"""Files as people save them give the same rows as clean ones, and what is written keeps every cell."""
+
+import csv
+import datetime
+import decimal
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from safeserve.core.errors import FatalError
+from safeserve.labelling.journal import Journal
+from safeserve.tables import formats
+from safeserve.tables.added import Column, Content, beside
+from safeserve.tables.table import Reading, Wanted
+
+TEXT = Wanted("--text-column", ("text", "inputs"))
+CLEAN = 'id,text\n007,"late, again"\n8,café\n'
+ROWS = [["007", "late, again"], ["8", "café"]]
+LABEL = [Column("label", Content.TEXT)]
+reusing_the_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+def opened(folder, content, name="in.csv", **reading):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    table = formats.open_table(folder / name, Reading(**reading), TEXT)
+    table.find(TEXT)
+    return table
+
+
+def cells(table):
+    rows = [list(row.cells) for row in table.rows()]
+    assert len(rows) == table.count
+    return rows
+
+
+def written(table, path, columns=LABEL, added=None):
+    formats.output_for(path, table, columns).write(path, iter(added or [["a"]] * table.count))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("content", "reading"),
+    [
+        (CLEAN, {}),
+        ("\ufeff" + CLEAN.replace("\n", "\r\n") + "\x1a", {}),
+        (CLEAN.replace("\n", "\r"), {}),
+        ("id;text\n007;late, again\n8;café", {}),
+        ("id\ttext\n007\tlate, again\n\n8\tcafé\n\t\n\t\n", {}),
+        ("sep=;\r\nid;text\r\n007;late, again\r\n8;café\r\n", {}),
+        ("Tickets of May,\n,\n" + CLEAN, {}),
+        ('id,text,,\n007,"late, again",,\n8,café,,\n,,,\n', {}),
+        ('id, text\n007, "late, again"\n8, café\n', {}),
+        ("id^text\n007^late, again\n8^café\n", {"delimiter": "^"}),
+        (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
+        (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
+    ],
+)
+def test_a_file_as_a_spreadsheet_saves_it_gives_the_clean_rows(tmp_path, content, reading):
+    table = opened(tmp_path, content, **reading)
+    assert (table.columns, cells(table)) == (["id", "text"], ROWS)
+
+
+def test_in_a_single_column_a_blank_line_is_a_row_and_a_comma_is_text(tmp_path):
+    assert cells(opened(tmp_path, 'Text\nlate, again\n\n"a ""b"""\n\n')) == [["late, again"], [""], ['a "b"']]
+
+
+def test_quotes_can_be_plain_characters(tmp_path):
+    assert cells(opened(tmp_path, 'id\ttext\n1\t"Hello" she said\n', quotes=False)) == [["1", '"Hello" she said']]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", "id,message\n1,hello\n", "'id' and 'message'.*--text-column"),
+        ("a.csv", "id,kind\n1,text\n2,image\n", "'id' and 'kind'.*--text-column"),
+        ("a.csv", "my card is late\nwhere is it\n", "put a header row"),
+        ("a.csv", "text,inputs\na,b\n", "Choose with --text-column"),
+        ("a.csv", "text,text\na,b\n", "Rename one"),
+        ("a.csv", CLEAN + "9,late, again\n", "Line 4 .* 3 cells"),
+        ("a.csv", CLEAN + '9,"late\n10,b\n', "Line 4 .*--no-quotes"),
+        ("a.csv", CLEAN.encode("cp1252"), "--encoding"),
+        ("a.csv", CLEAN.encode("utf-16"), "--encoding"),
+        ("a.csv", "id,text\n1,a\n".encode("utf-16-le"), "--encoding"),
+        ("a.csv", "", "is empty"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b', "Line 2 "),
+        ("a.jsonl", '{"text": "a", "text": "b"}', "twice"),
+        ("a.jsonl", "[" * 100_000, "Line 1 "),
+        ("a.json", '[{"text": "a"}]', "not an object"),
+        ("a.parquet", "PAR1 cut short", "as Parquet"),
+        ("a.xlsx", "PK", "can save CSV"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_an_unclear_file_is_refused_with_its_cause(tmp_path, name, content, cause):
+    with pytest.raises(FatalError, match=cause):
+        opened(tmp_path, content, name)
+
+
+ANY_CELL = st.text(st.sampled_from('ab ,;\t|"\r\n=é😀'), max_size=6)
+
+
+@reusing_the_folder
+@given(st.lists(st.tuples(st.just("1"), ANY_CELL, ANY_CELL), max_size=5), st.sampled_from(",;\t|"), st.booleans())
+def test_every_cell_survives_any_separator(tmp_path, rows, delimiter, as_tsv):
+    source = io.StringIO(newline="")
+    csv.writer(source, delimiter=delimiter).writerows([("id", "text", "note"), *rows])
+    path = written(opened(tmp_path, source.getvalue()), tmp_path / ("out.tsv" if as_tsv else "out.csv"))
+    with path.open(newline="", encoding="utf-8") as file:
+        assert list(csv.reader(file, delimiter="\t" if as_tsv else ","))[1:] == [[*row, "a"] for row in rows]
+
+
+@reusing_the_folder
+@given(st.text(st.sampled_from(',;"\n\r a{}:\0'), max_size=30), st.sampled_from(["a.csv", "a.jsonl"]))
+def test_any_content_is_read_or_refused(tmp_path, content, name):
+    try:
+        table = opened(tmp_path, ("id,text\n" if name == "a.csv" else '{"text":"a"}\n') + content, name)
+    except FatalError as error:
+        assert name in str(error)
+    else:
+        assert all(len(row) == len(table.columns) for row in cells(table))
+
+
+def test_a_json_line_is_kept_as_it_was_written(tmp_path):
+    lines = ['{"id":12345678901234567890.10,"text":"caf\\u00e9 \\ud83d" }', "{}"]
+    path = written(opened(tmp_path, "\n\n".join(lines), "in.jsonl"), tmp_path / "out.jsonl")
+    assert path.read_text().splitlines() == [lines[0][:-2] + ', "label": "a"}', '{"label": "a"}']
+
+
+def test_parquet_keeps_its_types_and_other_formats_get_their_text(tmp_path):
+    source = pa.table(
+        {
+            "text": pa.array(["a", None]).dictionary_encode(),
+            "at": pa.array([1, 2], pa.timestamp("ns")),
+            "day": [datetime.date(2026, 1, 2), None],
+            "price": [decimal.Decimal("1.10"), None],
+            "share": [0.5, float("inf")],
+            "tags": [[b"x"], []],
+        }
+    )
+    pq.write_table(source, tmp_path / "in.parquet")
+    table = formats.open_table(tmp_path / "in.parquet", Reading(), TEXT)
+    again = pq.read_table(written(table, tmp_path / "out.parquet"))
+    assert again.drop_columns("label").equals(pq.read_table(tmp_path / "in.parquet"))
+    assert json.loads(written(table, tmp_path / "out.jsonl").read_text().splitlines()[0]) == {
+        "text": "a",
+        "at": "1970-01-01 00:00:00.000000001",
+        "day": "2026-01-02",
+        "price": "1.10",
+        "share": 0.5,
+        "tags": ["eA=="],
+        "label": "a",
+    }
+
+
+def test_parquet_from_text_has_one_type_for_each_column_or_is_refused(tmp_path):
+    assert pq.read_table(written(opened(tmp_path, CLEAN), tmp_path / "a.parquet"))["id"].to_pylist() == ["007", "8"]
+    late = '{"text": "a"}\n' * 5000 + '{"text": "b", "n": 1}\n'
+    assert pq.read_table(written(opened(tmp_path, late, "in.jsonl"), tmp_path / "b.parquet"))["n"][-1].as_py() == 1
+    with pytest.raises(FatalError, match=r"'n'.*Write JSON Lines"):
+        formats.output_for(tmp_path / "c.parquet", opened(tmp_path, late + '{"n": "x"}', "in.jsonl"), LABEL)
+
+
+def test_our_cells_stay_text_in_a_spreadsheet_and_theirs_stay_as_they_were(tmp_path):
+    columns = [Column("=name", Content.TEXT), Column("score", Content.NUMBER)]
+    path = written(opened(tmp_path, "text\n=1+1\n"), tmp_path / "out.csv", columns, [["@risk", -1e-07]])
+    assert path.read_text().splitlines() == ["text,'=name,score", "=1+1,'@risk,-1e-07"]
+
+
+def test_our_columns_take_no_name_that_is_in_use():
+    ours = [*LABEL, Column("error", Content.TEXT), Column("error", Content.TEXT), Column("v", Content.VECTOR, 2)]
+    names = [column.name for column in beside(["Label", "predicted_label", "v_1"], ours)]
+    assert names == ["predicted_predicted_label", "error", "predicted_error", "predicted_v"]
+
+
+def test_a_journal_that_is_cut_anywhere_keeps_its_whole_chunks(tmp_path):
+    path, chunks = tmp_path / "out.partial", [[["a", None], [None, "empty"]], [["b", None]]]
+    journal = Journal(path)
+    journal.resume("key")
+    for chunk in chunks:
+        journal.add(chunk)
+    with pytest.raises(FatalError, match="Another"):
+        Journal(path)
+    journal.close()
+    whole = path.read_bytes()
+    for end in range(len(whole) + 1):
+        path.write_bytes(whole[:end])
+        journal = Journal(path)
+        journal.resume("key")
+        assert journal.chunks == max(0, whole[:end].count(b"\n") - 1)
+        for chunk in chunks[journal.chunks :]:
+            journal.add(chunk)
+        assert (list(journal.read()), journal.failed) == (chunks[0] + chunks[1], 1)
+        journal.close()
+    journal = Journal(path)
+    with pytest.raises(FatalError, match="another file, model or options"):
+        journal.resume("other")
+    journal.close()
+    assert path.read_bytes() == whole
