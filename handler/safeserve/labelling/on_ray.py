@@ -59,7 +59,7 @@ def label(address: str, work: Work, chunks: Iterator[Chunk]) -> Iterator[list[Ad
     """A worker takes one GPU where the cluster has any, and otherwise one core."""
     try:
         ray.init(address, logging_level=logging.WARNING)
-    except (ConnectionError, ValueError) as error:
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise FatalError(f"Ray cannot be reached at {address}: {error}") from None
     try:
         context = ray.data.DataContext.get_current()
