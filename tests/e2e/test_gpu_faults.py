@@ -59,11 +59,11 @@ def survives(target, model, fault):
     return target.server.status()["restarts"] - before
 
 
-def test_without_triton_the_ladder_lands_on_hand_captured_graphs(on_graphs):
+def test_without_triton_the_ladder_lands_on_the_native_graphs(on_graphs):
     status = on_graphs.server.status()
-    assert (status["device"], status["mode"], status["stack"]["sm"]) == ("cuda", "cuda-graphs", 75)
+    assert (status["device"], status["mode"], status["stack"]["sm"]) == ("cuda", "native", 75)
     outcomes = {each["mode"]: each["outcome"] for each in status["attempts"]}
-    assert outcomes == {"reduce-overhead": "skipped", "default": "skipped", "cuda-graphs": "passed"}
+    assert outcomes == {"reduce-overhead": "skipped", "default": "skipped", "native": "passed"}
 
 
 def test_a_request_of_many_passes_survives_the_reuse_of_the_output_buffer(on_graphs, tiny):
@@ -77,14 +77,15 @@ def test_out_of_memory_costs_no_engine(on_graphs, tiny):
 
 def test_a_kill_during_the_switch_loses_nothing_and_the_mode_comes_back(on_graphs, tiny):
     assert survives(on_graphs, tiny, drill.kill_during_the_switch) == 2
-    assert on_graphs.server.wait(settled=True)["mode"] == "cuda-graphs"
+    assert on_graphs.server.wait(settled=True)["mode"] == "native"
 
 
 def test_a_mode_that_spoils_the_device_is_dropped(target, tiny):
     assert survives(target, tiny, drill.sticky_error) == 1
     status = target.server.wait(settled=True)
-    assert (status["mode"], status["attempts"][2]["outcome"]) == ("eager", "dropped")
-    assert "CUBLAS_STATUS_EXECUTION_FAILED" in status["attempts"][2]["cause"]
+    [native] = [each for each in status["attempts"] if each["mode"] == "native"]
+    assert (status["mode"], native["outcome"]) == ("cuda-graphs", "dropped")
+    assert "CUBLAS_STATUS_EXECUTION_FAILED" in native["cause"]
 
 
 def test_the_same_message_costs_an_engine_only_when_the_device_stays_broken(eager, tiny):
@@ -126,4 +127,4 @@ def test_without_room_for_two_engines_the_first_answer_comes_from_the_best_mode(
     (tmp_path / "small").touch()
     with on_fake_gpu(tiny, tmp_path) as server:
         status = server.wait()
-        assert (status["mode"], status["settled"]) == ("cuda-graphs", True)
+        assert (status["mode"], status["settled"]) == ("native", True)

@@ -143,7 +143,7 @@ def test_mpnets_buckets_are_those_of_transformers():
         ({"position_embedding_type": "relative_key"}, "cpu", "float32", "position_embedding_type"),
         ({"is_decoder": True}, "cpu", "float32", "is_decoder"),
         ({"model_type": "electra"}, "cpu", "float32", "electra"),
-        ({}, "cuda", "float32", "only on a CPU"),
+        ({}, "cuda", "int8", "on a GPU it has no int8"),
         ({}, "cpu", "bfloat16", "runs in bfloat16"),
     ],
 )

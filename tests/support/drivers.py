@@ -9,6 +9,7 @@ import subprocess
 from paths import ROOT
 
 _DRIVER = """
+#include <stdlib.h>
 #include <string.h>
 int nvmlInit_v2(void) { return 0; }
 int nvmlShutdown(void) { return 0; }
@@ -18,6 +19,7 @@ int nvmlDeviceGetName(long handle, char *name, unsigned size) { strcpy(name, han
 int nvmlDeviceGetCudaComputeCapability(long handle, int *major, int *minor) {
   *major = handle * SM / 10; *minor = SM % 10; return 0;
 }
+int nvmlDeviceGetComputeMode(long handle, int *mode) { *mode = getenv("EXCLUSIVE") ? 3 : 0; return 0; }
 int nvmlSystemGetDriverVersion(char *text, unsigned size) { strcpy(text, VERSION); return 0; }
 int cuDriverGetVersion(int *version) { *version = CUDA; return 0; }
 """

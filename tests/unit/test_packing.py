@@ -1,8 +1,10 @@
+import random
+
 from hypothesis import given
 from hypothesis import strategies as st
 
 from safeserve.core.layouts import ENCODER_LAYOUTS
-from safeserve.engine.encoder.packing import Packer
+from safeserve.engine.encoder.packing import Packer, TokenBuckets
 
 
 @st.composite
@@ -37,3 +39,26 @@ def test_every_text_gets_one_place_within_the_limits(case):
 def test_short_texts_pack_with_little_padding(lengths):
     cells = sum(shape.rows * shape.width for _, shape in Packer("packed", 256, 1024).arrange(lengths))
     assert cells <= 1.35 * sum(lengths)
+
+
+@given(cases(), st.booleans(), st.sampled_from([1, 8]))
+def test_token_buckets_give_every_text_a_place_in_a_captured_shape(case, end_to_end, least):
+    packer, lengths = case
+    packer = TokenBuckets("packed", packer.max_tokens, packer.budget, True, end_to_end=end_to_end, least_length=least)
+    placed = []
+    for rows, shape in packer.arrange(lengths):
+        assert shape in packer.buckets()
+        assert len(rows) <= shape.rows
+        for row in rows:
+            assert max(lengths[index] for index in row) <= shape.width
+            assert sum(max(lengths[index], least) for index in row) <= shape.width * (shape.rows if end_to_end else 1)
+            placed += row
+    assert sorted(placed) == list(range(len(lengths)))
+
+
+def test_token_buckets_waste_little_at_light_loads():
+    rng, packer = random.Random(0), TokenBuckets("packed", 256, 8192, True)
+    for count in (2, 4, 8, 16, 32):
+        loads = [[rng.randint(5, 30) for _ in range(count)] for _ in range(200)]
+        slots = sum(shape.rows * shape.width for lengths in loads for _, shape in packer.arrange(lengths))
+        assert slots < 1.35 * sum(map(sum, loads))

@@ -1,6 +1,5 @@
 """The supervisor's policy, against engines that are only entries in a dict."""
 
-import dataclasses
 import itertools
 import signal
 
@@ -12,121 +11,13 @@ from properties import examples
 from safeserve.core.errors import Failure, Kind, RequestError
 from safeserve.core.jobs import GeneratedToken, Job, Result
 from safeserve.core.modes import Need
-from safeserve.core.options import ClassifyOptions, SamplingParams
-from safeserve.core.settings import Settings
+from safeserve.core.options import SamplingParams
 from safeserve.ipc.messages import (
-    NOTHING_STORED,
     Beat,
-    Built,
-    Cancel,
-    Exited,
-    ModelInfo,
-    Ready,
-    StartupReport,
     StepResult,
-    Work,
 )
-from safeserve.supervisor.policy import Policy, Role
-from safeserve.supervisor.processes import Usage
-
-
-class World:
-    runnable = False
-    slowest_step = None
-
-    def __init__(self, cache, device="cpu", room=True, native=None, remember=True, **chosen):
-        """`native` is None for a model that the mode cannot run, or else whether its answers are stored."""
-        folders = [cache / "first", cache / "second"]
-        info = ModelInfo("text-classification", "float32", "packed", 64)
-        obstacles = [Failure("it is a t5", rules_out=Need.NATIVE)] if native is None else []
-        self.startup_report = StartupReport(info, device, 2, {}, obstacles, [], folders, room)
-        self.plans, self.held, self.cpu, self.serving, self.stored = {}, {}, {}, set(), native
-        self.started, self.answers, self.jobs, self.now = [], [], {}, 0.0
-        answer, first = lambda *answer: self.answers.append(answer), "eager" if native is None else "native"
-        self.policy = Policy(Settings(**chosen), self, answer, 0.0, remember, first)
-
-    def start(self, number, plan):
-        self.plans[number], self.held[number] = plan, {}
-        self.started.append(plan)
-
-    def send(self, number, message):
-        assert number in self.serving, "only an engine that has passed its probe gets work"
-        if isinstance(message, Work):
-            self.held[number] |= message.jobs
-        elif isinstance(message, Cancel):
-            self.held[number].pop(message.job)
-
-    def stop(self, number, hung=False):
-        del self.plans[number], self.held[number]
-
-    def usage(self, number):
-        return Usage(self.cpu.get(number, 0), False, self.runnable)
-
-    def number(self, role):
-        return self.policy.engine(role).number
-
-    def tell(self, number, message):
-        self.policy.hear(number, message, self.now)
-
-    def submit(self, *texts):
-        jobs = {len(self.jobs) + place: Job([text], [ClassifyOptions()]) for place, text in enumerate(texts)}
-        self.jobs |= jobs
-        self.policy.submit(jobs, self.now)
-
-    def leave(self, number):
-        self.policy.cancel(number, RequestError(Kind.UNAVAILABLE, "The caller has left."), self.now)
-
-    def wait(self, seconds):
-        self.now += seconds
-        self.policy.tick(self.now)
-
-    def kill(self, number, by=signal.SIGKILL):
-        self.tell(number, Exited(number, -by))
-
-    def advance(self, number, most=None):
-        """The engine does its next piece of work."""
-        plan = self.plans[number]
-        if plan.build:
-            self.stored = self.stored or plan.mode == "native"
-            self.tell(number, Built(cached=False))
-        elif number not in self.serving and plan.mode == "native" and not self.stored:
-            self.tell(number, NOTHING_STORED)
-        elif number not in self.serving:
-            self.serving.add(number)
-            report = self.startup_report
-            if plan.mode == "native":
-                report = plan.startup_report or dataclasses.replace(report, without_torch=True, room_for_two=True)
-            self.tell(number, Ready(report, 2.0, *filter(None, [self.slowest_step])))
-        elif any(job.texts == ["poison"] for job in self.held[number].values()):
-            self.kill(number, signal.SIGSEGV)
-        else:
-            taken = list(self.held[number])[:most]
-            self.tell(number, StepResult({each: Result(self.held[number].pop(each).texts, 1) for each in taken}))
-
-    def settle(self):
-        for _ in range(500):
-            if self.policy.fatal or (self.policy.settled and not self.policy.ledger):
-                return self
-            for number in list(self.plans):
-                if number in self.plans:
-                    self.advance(number)
-            self.wait(1)
-        raise AssertionError("it never settled")
-
-    @property
-    def mode(self):
-        return self.policy.engine(Role.SERVING).plan.mode
-
-    @property
-    def outcomes(self):
-        attempts = self.policy.ladder.attempts
-        return {each.mode: each.outcome for each in attempts if (each.mode, each.outcome) != ("native", "skipped")}
-
-    def at_trial(self):
-        while not self.policy.ladder:
-            self.advance(self.number(Role.STARTING))
-        return self
-
+from safeserve.supervisor.policy import Role
+from world import World
 
 EVENTS = st.tuples(
     st.sampled_from(["submit"] * 3 + ["advance"] * 6 + ["poison", "one", "kill", "crash", "fail", "wait", "hang"]),
@@ -356,6 +247,7 @@ def test_a_switch_lets_the_old_engine_finish(tmp_path):
 
 def test_a_failure_removes_every_mode_that_shares_its_cause_and_is_remembered(tmp_path):
     world = World(tmp_path, device="cuda").at_trial()
+    world.advance(world.number(Role.TRIAL))
     world.tell(world.number(Role.TRIAL), Failure("kernel image is invalid", "Mend it.", Need.TRITON, lasting=True))
     expected = {"reduce-overhead": "failed", "default": "skipped", "cuda-graphs": "passed"}
     assert world.settle().outcomes == expected
@@ -492,3 +384,15 @@ def test_the_first_engine_with_torch_gets_time_to_import_it(tmp_path, seconds, e
     world.kill(world.number(Role.SERVING), signal.SIGSEGV)
     world.wait(seconds)
     assert len(world.started) == engines
+
+
+def test_on_a_gpu_captured_graphs_serve_while_triton_compiles(tmp_path):
+    world = World(tmp_path, device="cuda").settle()
+    steps = [(plan.mode, plan.build, plan.to_beat) for plan in world.started]
+    expected = [
+        ("eager", False, 1),
+        ("cuda-graphs", False, 1),
+        ("reduce-overhead", True, 2),
+        ("reduce-overhead", False, 2),
+    ]
+    assert steps == expected

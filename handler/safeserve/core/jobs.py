@@ -51,6 +51,7 @@ class Job(NamedTuple):
     texts: Sequence[Input]
     options: Sequence[Options]  # one for each text, since each line of JSON Lines may bring its own
     resume: Sequence[GeneratedToken] = ()  # what an engine that was lost had already generated
+    streamed: bool = False
 
 
 class Attribution(TypedDict):

@@ -8,7 +8,7 @@ NATIVE = "native"
 AOT = "aot"
 CUDA_GRAPHS = "cuda-graphs"
 INDUCTOR_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite", "inductor")
-_LADDERS = {"cpu": (AOT, "default", EAGER), "cuda": ("reduce-overhead", "default", CUDA_GRAPHS, EAGER)}
+_LADDERS = {"cpu": (AOT, "default", EAGER), "cuda": ("reduce-overhead", CUDA_GRAPHS, "default", EAGER)}
 
 
 class Need(Enum):
@@ -20,16 +20,16 @@ class Need(Enum):
     GRAPH_CAPTURE = "graph-capture"
     AOT_API = "aot-api"
     NETWORK = "network"  # the model, as one function of tensors
-    NATIVE = "native"  # an architecture, a precision and a CPU that the mode native implements
+    NATIVE = "native"  # an architecture, a precision and a device that the mode native implements
 
 
 class Untrusted(str):
     """A backend's import path that the model's own files name. Importing it would run code of the model's choosing."""
 
 
-def ladder(device: str, named: tuple[str, ...], served_encoder: bool = False) -> list[str]:
-    """Only an encoder in a server can run natively."""
-    usual = (NATIVE, *_LADDERS[device]) if served_encoder and device == "cpu" else _LADDERS[device]
+def ladder(device: str, named: tuple[str, ...], served: bool = False) -> list[str]:
+    """Only a model in a server can run natively."""
+    usual = (NATIVE, *_LADDERS[device]) if served else _LADDERS[device]
     modes = list(dict.fromkeys(named + usual))
     return modes[: modes.index(EAGER) + 1]
 
@@ -59,7 +59,7 @@ def needs(mode: str, device: str) -> set[Need]:
 def _from_the_machine(mode: str, device: str) -> set[Need]:
     kernels = {Need.TRITON, Need.PYTHON_HEADERS} if device == "cuda" else {Need.CXX}
     if mode == NATIVE:
-        return {Need.NATIVE, Need.CXX}
+        return {Need.NATIVE, Need.GRAPH_CAPTURE if device == "cuda" else Need.CXX}
     if mode == AOT:
         return kernels | {Need.CXX, Need.AOT_API}
     if mode in INDUCTOR_MODES:

@@ -164,6 +164,7 @@ class Settings:
     max_memory: tuple[str, ...] = _generation((), _sizes, "with --model-parallel, each device's share: 0=9GiB,cpu=9GiB")
 
     request_timeout: float = _operation(600.0, _seconds, "time after which a request gets a 504")
+    stream_timeout: float | None = _operation(None, _seconds, "the same for a stream (default: request_timeout)")
     hang_timeout: float = _operation(20.0, _seconds, "time without progress after which the model is restarted")
     start_timeout: float = _operation(1200.0, _seconds, "time allowed for the start")
     compile_timeout: float = _operation(900.0, _seconds, "CPU time allowed for compiling and testing one mode")

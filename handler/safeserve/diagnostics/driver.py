@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
+_NVML_COMPUTEMODE_EXCLUSIVE_PROCESS = 3
 
 
 class Gpu(NamedTuple):
     name: str
     sm: int
+    exclusive: bool = False  # only one process at a time may use it
 
 
 def _library(name: str, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL | None:
@@ -45,7 +47,9 @@ def gpus() -> list[Gpu]:
             if nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)) == 0:
                 nvml.nvmlDeviceGetName(handle, name, len(name))
                 nvml.nvmlDeviceGetCudaComputeCapability(handle, ctypes.byref(major), ctypes.byref(minor))
-                found.append(Gpu(name.value.decode(errors="replace"), major.value * 10 + minor.value))
+                nvml.nvmlDeviceGetComputeMode(handle, ctypes.byref(sharing := ctypes.c_int()))
+                exclusive = sharing.value == _NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+                found.append(Gpu(name.value.decode(errors="replace"), major.value * 10 + minor.value, exclusive))
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return found
     chosen = []

@@ -38,7 +38,7 @@ class StatesEncoder(NetworkEncoder):
         return self.vectors(self.model(**inputs, return_dict=True).last_hidden_state, whole)
 
 
-def _sum_by_text(states: torch.Tensor, counts: NDArray[Any], weights: NDArray[Any] | None) -> NDArray[Any]:
+def _sum_by_text(states: torch.Tensor, counts: NDArray[Any], shares: NDArray[Any]) -> NDArray[Any]:
     owners = torch.from_numpy(np.arange(len(counts)).repeat(counts)).to(states.device)
-    weighted = states if weights is None else states * states.new_tensor(weights)[:, None]
+    weighted = states * states.new_tensor(shares)[:, None]
     return to_host(states.new_zeros(len(counts), states.shape[1]).index_add_(0, owners, weighted))

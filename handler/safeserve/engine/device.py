@@ -1,20 +1,24 @@
 """The device that an engine owns. Every call to torch.cuda is in this module."""
 
 import math
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from safeserve.core import machine
 from safeserve.core.errors import FatalError
 from safeserve.diagnostics import driver
+from safeserve.diagnostics.stack import release
 
 Forward = Callable[..., torch.Tensor]
 
 _PROCESS_BYTES = 800e6  # a second engine's context or compiler, apart from its weights
+_BUSY, _BUSY_SECONDS = "busy or unavailable", 10.0
 
 
 class Device:
@@ -34,9 +38,14 @@ class Device:
         """Whether our kernels can run here."""
         return self.name == "cpu" and {"avx2", "fma"} <= set(machine.cpu_flags())
 
-    def has_room_for(self, weights: int) -> bool:
+    def check_int8(self) -> None:
+        if release(torch.__version__) < (2, 2):
+            raise NotImplementedError("on a CPU it needs torch 2.2 or later")
+
+    def has_room_for(self, weights: int, working: int) -> bool:
+        """For a second engine, while this one serves."""
         # Compiling holds about three copies: the weights, their frozen form, and the library being written.
-        return machine.free_memory() > 3 * weights + _PROCESS_BYTES
+        return machine.free_memory() > 3 * weights + working + _PROCESS_BYTES
 
     def free_memory(self, every_gpu: bool = False) -> float:
         return machine.free_memory()
@@ -47,6 +56,13 @@ class Device:
         block = np.zeros(size + 64, dtype=np.uint8)
         start = -block.ctypes.data % 64
         return torch.from_numpy(block[start : start + size]).view(dtype).view(shape)
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array))
+
+    def download(self, tensor: torch.Tensor) -> Callable[[], NDArray[Any]]:
+        """Begins a copy in float32. Calling the result waits for the device, so its errors surface there."""
+        return tensor.to(torch.float32, copy=True).numpy
 
     def release_memory(self) -> None:
         """Gives back what a failed step left reserved."""
@@ -70,8 +86,12 @@ class Cuda(Device):
         self.target = self._locate(index)
         self.gpu = self.describe(index)
         self._sm = self.gpu.sm
+        self._exclusive = any(each.exclusive for each in driver.gpus()[index : index + 1])
         self._canary = torch.zeros(1, device=self.target)
         self._pool: Any = None
+        self._side = torch.cuda.Stream()  # One for all captures, since cuBLAS keeps a workspace for each stream.
+        if hasattr(torch.backends.cuda, "enable_cudnn_sdp"):  # cuDNN builds a plan for each new shape, in the request.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         self._test()
 
     @staticmethod
@@ -84,10 +104,17 @@ class Cuda(Device):
         return torch.device("cuda", index)
 
     def lower_precisions(self) -> list[str]:
-        return ["bfloat16", "float16"] if self._sm >= 80 else ["float16"] if self._sm >= 70 else []
+        """The two are equally fast, and float16 has an eighth of the error."""
+        return ["float16", "bfloat16"] if self._sm >= 80 else ["float16"] if self._sm >= 70 else []
 
-    def has_room_for(self, weights: int) -> bool:
-        return self.free_memory() > 2 * weights + _PROCESS_BYTES and machine.free_memory() > weights
+    def check_int8(self) -> None:
+        if self._sm < 75 or (self._sm < 80 and release(torch.version.cuda or "99") < (12, 3)):
+            raise NotImplementedError("torch multiplies int8 from sm_80, or on sm_75 with CUDA 12.3 or later")
+
+    def has_room_for(self, weights: int, working: int) -> bool:
+        # The weights are converted beside those that were loaded. Neither engine holds its working memory yet.
+        needed = 1.5 * weights + 2 * working + _PROCESS_BYTES
+        return not self._exclusive and self.free_memory() > needed and machine.free_memory() > weights
 
     def free_memory(self, every_gpu: bool = False) -> float:
         self.release_memory()
@@ -97,6 +124,22 @@ class Cuda(Device):
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.target)
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        """torch reuses a pinned buffer once its copy is done, so nothing here waits for the GPU."""
+        given = super().upload(array)
+        pinned = torch.empty(given.shape, dtype=given.dtype, pin_memory=True)
+        return pinned.copy_(given).to(self.target, non_blocking=True)
+
+    def download(self, tensor: torch.Tensor) -> Callable[[], NDArray[Any]]:
+        pinned = torch.empty(tensor.shape, dtype=torch.float32, pin_memory=True)
+        pinned.copy_(tensor.float(), non_blocking=True)
+
+        def wait() -> NDArray[Any]:
+            torch.cuda.synchronize()
+            return pinned.numpy().copy()
+
+        return wait
 
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
@@ -121,7 +164,7 @@ class Cuda(Device):
     def capture(self, forward: Forward, *examples: torch.Tensor) -> Forward:
         """A CUDA graph of `forward` for this one shape. Its output is overwritten by the next replay of any graph."""
         static_inputs = [example.clone() for example in examples]
-        side = torch.cuda.Stream()
+        side = self._side
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):  # Libraries set themselves up on first use, which a capture forbids.
             for _ in range(2):
@@ -129,7 +172,7 @@ class Cuda(Device):
         torch.cuda.current_stream().wait_stream(side)
         self._pool = self._pool or torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool):
+        with torch.cuda.graph(graph, pool=self._pool, stream=side):
             static_output = forward(*static_inputs)
 
         def replay(*inputs: torch.Tensor) -> torch.Tensor:
@@ -146,6 +189,23 @@ def built_archs() -> tuple[str, ...]:
     return tuple((flags or "").split())
 
 
+def _when_free(index: int) -> Cuda:
+    """In exclusive-process mode, the engine before this one may not have let go yet."""
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            return Cuda(index)
+        except RuntimeError as error:
+            if _BUSY not in str(error):
+                raise
+            if time.monotonic() > deadline:
+                raise FatalError(
+                    "The GPU is in exclusive-process mode, and another process has it. Run one model and one worker on "
+                    "it, or share it with: nvidia-smi --compute-mode=DEFAULT"
+                ) from None
+            time.sleep(0.2)
+
+
 def open_device(wanted: str, index: int, explain: Callable[[], object]) -> Device:
     """A GPU that is present but unusable fails the start: falling to the CPU would hide a tenfold slowdown."""
     if wanted == "cpu":
@@ -154,7 +214,7 @@ def open_device(wanted: str, index: int, explain: Callable[[], object]) -> Devic
         warnings.simplefilter("always")
         try:
             if torch.cuda.is_available():
-                return Cuda(index)
+                return _when_free(index)
             reason = str(caught[0].message) if caught else "torch finds no CUDA device"
         except RuntimeError as error:
             reason = str(error)

@@ -64,6 +64,9 @@ class LoadedModel(ABC):
     def scheduler(self, mode: Mode, beat: Beat) -> Scheduler:
         """Only the scheduler is used after this."""
 
+    def native_mode(self) -> Mode:
+        raise NotImplementedError("the mode native does not implement this model")
+
     def load_kernels(self) -> None:
         if not self._setup.device.runs_kernels:
             raise NotImplementedError("it needs a CPU with AVX2")

@@ -1,5 +1,6 @@
 """Turns the eager network into each mode's forward function."""
 
+import functools
 import importlib
 import os
 import shutil
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from safeserve.core import modes
-from safeserve.engine import torch_compat
+from safeserve.engine import probing, torch_compat
 from safeserve.engine.device import Device, Forward
 from safeserve.engine.kernels import library
 
@@ -72,13 +73,13 @@ class Aot(Mode):
 
 
 class TorchCompile(Mode):
-    """One of inductor's modes, or any other backend."""
+    """One of inductor's modes, or any other backend. It captures no CUDA graph by itself."""
 
-    def __init__(self, name: str, network: Forward, model_folder: Path, bucketed: bool) -> None:
+    def __init__(self, name: str, network: Forward, model_folder: Path) -> None:
+        torch_compat.mend_transformers_wrappers()
         self._backend = _find_backend(name, model_folder)
         self._network = network
-        self.bucketed = bucketed
-        self._forward = torch.compile(network, backend=self._counted, dynamic=True)
+        self._forward = torch_compat.with_constant_floats(torch.compile(network, backend=self._counted, dynamic=True))
 
     def _counted(self, graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., Any]:
         source = graph.code
@@ -93,24 +94,20 @@ class TorchCompile(Mode):
         return counted
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
-        if self.bucketed:
-            torch_compat.begin_graph_step()
         return self._forward(*inputs, **keywords)
 
     def seal(self) -> None:
-        if self.bucketed and torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]:
-            raise RuntimeError("inductor skipped CUDA graphs for this model")
         # Runs what has been compiled, and anything else eagerly.
         self._forward = torch._dynamo.run(self._network)
 
 
 class CudaGraphs(Mode):
-    """One hand-captured graph per shape bucket. It generates no code, so it needs no Triton."""
+    """One graph of another mode for each shape bucket. Only a replay counts as a run, so no graph is skipped unseen."""
 
     bucketed = True
 
-    def __init__(self, network: Forward, device: Device) -> None:
-        self._network = network
+    def __init__(self, inner: Mode, device: Device) -> None:
+        self._inner = inner
         self._device = device
         self._graphs: dict[tuple[torch.Size, ...], Forward] = {}
         self._sealed = False
@@ -119,13 +116,22 @@ class CudaGraphs(Mode):
         shapes = tuple(each.shape for each in inputs)
         if shapes not in self._graphs:
             if self._sealed:
-                return self._network(*inputs)
-            self._graphs[shapes] = self._device.capture(self._network, *inputs)
+                return self._inner(*inputs)
+            capture = functools.partial(self._device.capture, self._inner, *inputs)
+            self._graphs[shapes] = probing.run_compiled(self._inner, "a CUDA graph", capture)
         self.runs += 1
         return self._graphs[shapes](*inputs)
 
     def seal(self) -> None:
         self._sealed = True
+        self._inner.seal()
+
+
+def compile_or_capture(name: str, network: Forward, model_folder: Path, device: Device) -> Mode:
+    """For any mode but eager, native and aot."""
+    only_captures = name in (modes.CUDA_GRAPHS, "cudagraphs")
+    inner = Eager(network) if only_captures else TorchCompile(name, network, model_folder)
+    return CudaGraphs(inner, device) if modes.is_bucketed(name, device.name) else inner
 
 
 def use_cache(folder: Path) -> None:
@@ -151,7 +157,7 @@ def _find_backend(name: str, model_folder: Path) -> Callable[..., Any]:
 
         # Frozen graphs hold their weights, so torch would not cache them, and the engine would compile again.
         options = _inductor_options() | {"freezing": False}
-        options |= list_mode_options("default" if name == "inductor" else name)
+        options |= list_mode_options("default" if name == "inductor" else name) | {"triton.cudagraphs": False}
         return lambda graph, inputs: compile_fx(graph, inputs, config_patches=options)
     module, _, attribute = name.rpartition(":" if ":" in name else ".")
     if not module:

@@ -42,7 +42,8 @@ class PrecisionChooser:
     def choose(self, model: Convertible, automatic: list[str]) -> tuple[PrecisionTrial | None, list[PrecisionTrial]]:
         """The trial that passed, with the model left in its precision; and every trial.
 
-        A precision that was asked for goes first, and need not be faster. Those in `automatic` must be.
+        A precision that was asked for goes first, and need not be faster. Those in `automatic` must be, on a CPU.
+        On a GPU they always are, and timing eager code there would measure only Python.
         """
         asked = [self.asked] if self.asked != "auto" else []
         verdicts = self.verdicts.read() if self.verdicts else {}
@@ -58,7 +59,7 @@ class PrecisionChooser:
             elif self.remember and name in verdicts:
                 trial, lasting = PrecisionTrial(**verdicts[name] | {"cached": True}), True
             else:
-                timed = precision in asked or precision != known
+                timed = self.device.name == "cpu" and (precision in asked or precision != known)
                 for _ in range(_TIMINGS):
                     trial, lasting = self._try(model, precision, baseline if timed else None)
                     if trial.outcome == "passed" or lasting or trial.speedup is None:
@@ -81,6 +82,8 @@ class PrecisionChooser:
                 found.append(f"{self.asked} is not used, and the model runs in {chosen}: {trial.cause}.{again}")
             elif trial.error:
                 found.append(f"{self.asked} {trial.deviation}.")
+        if chosen == "int8" and self.device.name == "cuda":
+            found.append("On a GPU, int8 saves memory, and is likely to be slower than float16 unless Triton compiles.")
         return found
 
     def _try(

@@ -12,7 +12,7 @@ from safeserve.diagnostics import catalogue, remedies
 if TYPE_CHECKING:  # The mode native probes without torch.
     from safeserve.engine.modes import Mode
 
-ROUNDS = 3  # inductor records a CUDA graph on a shape's second call, and replays it from the third
+ROUNDS = 3  # with different inputs, since a CUDA graph may have frozen those that it was captured with
 _WORTH_SWITCHING = 1.03
 _WORDS = (
     "how do I find the new policy for my card when a payment is late and why was this report not sent to our team "
@@ -70,11 +70,14 @@ def race(*rivals: Sequence[Callable[[], object]]) -> list[list[float]]:
     return best
 
 
-def require_faster(eager: Sequence[Callable[[], object]], fast: Sequence[Callable[[], object]]) -> float:
-    if (gain := speedup(*race(eager, fast))) < _WORTH_SWITCHING:
-        verdict = "slower than" if gain < 1 else "no faster than"
+def require_faster(
+    eager: Sequence[Callable[[], object]], fast: Sequence[Callable[[], object]], to_beat: float = 1.0
+) -> float:
+    if (gain := speedup(*race(eager, fast))) < _WORTH_SWITCHING * to_beat:
+        verdict = "slower than" if gain < to_beat else "no faster than"
+        rival = "eager" if to_beat == 1 else "the mode that serves"
         remedy = "This needs no action. To skip this attempt, leave the mode out of the compile setting."
-        raise Rejected(Failure(f"{verdict} eager: it ran at {gain:.2f} times eager's speed", remedy))
+        raise Rejected(Failure(f"{verdict} {rival}: it ran at {gain:.2f} times eager's speed", remedy))
     return gain
 
 

@@ -22,17 +22,21 @@ from safeserve.tasks.setfit.linear_head import Linear
 _DISTILBERTS_EPSILON = 1e-12  # It ignores any in its config.
 
 
+def architecture_of(encoder: NetworkEncoder) -> Architecture:
+    config = encoder.model.config
+    epsilon = _DISTILBERTS_EPSILON if config.model_type == "distilbert" else config.layer_norm_eps
+    sizes = config.num_hidden_layers, config.num_attention_heads
+    return Architecture(*sizes, epsilon, encoder.takes_types, encoder.size, encoder.per_token)
+
+
 def record(task: Task[Any], subject: dict[str, Any], precision: str) -> Answers:
     """The task's model has to be the stock one still, in float32."""
     encoder, head = task.encoder, getattr(task, "head", None)
     assert isinstance(encoder, NetworkEncoder)
-    config = encoder.model.config
-    epsilon = _DISTILBERTS_EPSILON if config.model_type == "distilbert" else config.layer_norm_eps
-    sizes = config.num_hidden_layers, config.num_attention_heads
     saved, about_tokenizer = tokenizer.describe(encoder.tokenizer.stock)
     return Answers(
         subject=subject,
-        architecture=Architecture(*sizes, epsilon, encoder.takes_types, encoder.size, encoder.per_token),
+        architecture=architecture_of(encoder),
         bounds=encoder.tokenizer.bounds,
         warnings=list(encoder.warnings),
         tokenizer=saved,
@@ -54,5 +58,6 @@ def prepare(setup: Setup, stock: EncoderModel, info: ModelInfo, found: Identity)
     stock.adopt(info)
     eager, texts = stock.runner(Eager(stock.network)), [each.tokens for each in answers.samples[:-1]]
     works = [[texts[len(texts) // 2]], texts]
-    speedup = probing.require_faster(*([functools.partial(rival, work) for work in works] for rival in (eager, runner)))
+    before, after = ([functools.partial(rival, work) for work in works] for rival in (eager, runner))
+    speedup = probing.require_faster(before, after)
     files.keep_answers(dataclasses.replace(answers, speedup=speedup))

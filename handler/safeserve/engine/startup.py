@@ -18,11 +18,12 @@ from safeserve.engine.decoder.model import DecoderModel
 from safeserve.engine.device import built_archs, open_device
 from safeserve.engine.encoder.direct import DirectModel
 from safeserve.engine.encoder.model import EncoderModel
+from safeserve.engine.encoder.native_model import NativeEncoderModel
 from safeserve.engine.heartbeat import Beat
 from safeserve.engine.interface import LoadedModel, Setup
 from safeserve.engine.kernels import library
 from safeserve.engine.loop import Scheduler
-from safeserve.engine.modes import Aot, CudaGraphs, Eager, Mode, TorchCompile, use_cache
+from safeserve.engine.modes import Aot, Eager, Mode, compile_or_capture, use_cache
 from safeserve.engine.native import startup as native
 from safeserve.engine.native.files import NativeFiles
 from safeserve.engine.precision import PrecisionChooser
@@ -58,7 +59,8 @@ def start(
     loaded.prove(mode)
     speedup = None
     if plan.timed:
-        speedup = probing.require_faster(loaded.timed_calls(Eager(loaded.network)), loaded.timed_calls(mode))
+        eager = loaded.timed_calls(Eager(loaded.network))
+        speedup = probing.require_faster(eager, loaded.timed_calls(mode), plan.to_beat)
     return loaded.scheduler(mode, beat), Ready(plan.startup_report, speedup, loaded.slowest_step)
 
 
@@ -101,9 +103,11 @@ def _checkpoint(model: ModelSpec) -> folder.Checkpoint:
     return folder.inspect(model.folder).under(model.settings)
 
 
-def _load(setup: Setup, dtype: str | None = None) -> LoadedModel:
+def _load(setup: Setup, mode: str = modes.EAGER, dtype: str | None = None) -> LoadedModel:
     if setup.checkpoint.generates:
         return DecoderModel(setup, dtype)
+    if mode == modes.NATIVE:
+        return NativeEncoderModel(setup)
     sentence = setup.checkpoint.sentence
     return DirectModel(setup) if sentence and not sentence.has_network else EncoderModel(setup)
 
@@ -163,7 +167,7 @@ def _load_first(
         obstacles=[each for each in obstacles if each.rules_out],
         warnings=info.warnings + warnings + [str(each) for each in obstacles if not each.rules_out],
         cache_folders=folders,
-        room_for_two=device.has_room_for(info.memory),
+        room_for_two=device.has_room_for(info.memory, info.working_memory),
         repair=repair,
         fingerprint=needs,
         prebuilt=None if why_unused else carried,
@@ -185,7 +189,7 @@ def _proven_setup(model: ModelSpec, report: StartupReport) -> Iterator[Setup]:
 
 def _load_proven(model: ModelSpec, mode: str, report: StartupReport) -> tuple[Setup, LoadedModel]:
     with _proven_setup(model, report) as setup:
-        loaded = _load(setup, report.info.loaded_as)
+        loaded = _load(setup, mode, report.info.loaded_as)
         loaded.follow(report.info, mode)
         return setup, loaded
 
@@ -193,8 +197,10 @@ def _load_proven(model: ModelSpec, mode: str, report: StartupReport) -> tuple[Se
 def _make_mode(plan: Plan, setup: Setup, loaded: LoadedModel) -> Mode:
     if plan.mode == modes.EAGER:
         return Eager(loaded.network)
+    if plan.mode == modes.NATIVE:
+        return loaded.native_mode()
     if plan.mode == modes.CUDA_GRAPHS:
-        return CudaGraphs(loaded.network, setup.device)
+        return compile_or_capture(plan.mode, loaded.network, setup.checkpoint.root, setup.device)
     artifact = _artifact(plan)[1]
     if not plan.build and not artifact.intact():
         raise probing.Rejected(Failure("the compiled files are damaged", "Check the cache's disk.", stale=True))
@@ -209,6 +215,4 @@ def _make_mode(plan: Plan, setup: Setup, loaded: LoadedModel) -> Mode:
             failure = catalogue.diagnose(catalogue.describe(error), remedies.LEAVE_OUT)
             raise probing.Rejected(dataclasses.replace(failure, stale=True)) from None
     use_cache(artifact.path)
-    return TorchCompile(
-        plan.mode, loaded.network, setup.checkpoint.root, modes.is_bucketed(plan.mode, setup.device.name)
-    )
+    return compile_or_capture(plan.mode, loaded.network, setup.checkpoint.root, setup.device)

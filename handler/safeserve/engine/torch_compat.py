@@ -1,5 +1,6 @@
 """Smooths over the differences between the compilers of the torch versions that we run on."""
 
+import sys
 import warnings
 import zipfile
 from collections.abc import Callable
@@ -17,9 +18,23 @@ def inductor_options(**wanted: Any) -> dict[str, Any]:
     return {name: value for key, value in wanted.items() if (name := key.replace("__", ".")) in known}
 
 
-def begin_graph_step() -> None:
-    if hasattr(torch.compiler, "cudagraph_mark_step_begin"):
-        torch.compiler.cudagraph_mark_step_begin()
+def with_constant_floats(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """From torch 2.7, dynamic shapes turn a model's floats into inputs on the CPU, which no CUDA graph can take."""
+    config = torch._dynamo.config
+    if not hasattr(config, "specialize_float"):
+        return compiled
+
+    def call(*inputs: Any, **keywords: Any) -> Any:
+        with config.patch(specialize_float=True):
+            return compiled(*inputs, **keywords)
+
+    return call
+
+
+def mend_transformers_wrappers() -> None:
+    """torch 2.6 writes code that uses the name torch into one of transformers 5's modules, which never imports it."""
+    if module := sys.modules.get("transformers.utils.output_capturing"):
+        vars(module).setdefault("torch", torch)
 
 
 def build_aot(program: Any, options: dict[str, Any], folder: Path) -> None:

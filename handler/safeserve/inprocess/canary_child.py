@@ -35,16 +35,14 @@ def _run_tiny_network(mode: str, wanted: str) -> dict[str, Any]:
 def _make_mode(mode: str, network: Any, example: Any, device: Any, scratch: Path) -> Any:
     import torch
 
-    from safeserve.engine.modes import Aot, CudaGraphs, Eager, TorchCompile
+    from safeserve.engine.modes import Aot, Eager, compile_or_capture
 
     if mode == modes.EAGER:
         return Eager(network)
-    if mode == modes.CUDA_GRAPHS:
-        return CudaGraphs(network, device)
     if mode == modes.AOT:
         Aot.build(lambda: torch.export.export(network, (example,)), scratch)
         return Aot(scratch, device, [])
-    return TorchCompile(mode, network, Path.cwd(), modes.is_bucketed(mode, device.name))
+    return compile_or_capture(mode, network, Path.cwd(), device)
 
 
 if __name__ == "__main__":

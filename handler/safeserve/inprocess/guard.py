@@ -20,6 +20,13 @@ from safeserve.engine.device import Cuda, built_archs
 from safeserve.engine.modes import TorchCompile
 from safeserve.inprocess.example_inputs import Target, find_target
 
+_ONLY_IN_A_SERVER = (modes.NATIVE, modes.AOT, modes.CUDA_GRAPHS)
+_NO_BUCKETS = Failure(
+    "CUDA graphs need fixed shapes, and here every new length would record another in the middle of a call",
+    "Use default or max-autotune-no-cudagraphs, or serve the model with safeserve.",
+    Need.GRAPH_CAPTURE,
+)
+
 
 class _Guard:
     """Stands in for a module's forward."""
@@ -77,8 +84,7 @@ def _run(mode: TorchCompile, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     """Compiled code is tied to one autograd state, so every call is made in the same one."""
     with torch.inference_mode(False), torch.no_grad():
         args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
-        output = mode(*args, **kwargs)
-        return tree_map_only(torch.Tensor, torch.clone, output) if mode.bucketed else output
+        return mode(*args, **kwargs)
 
 
 def guard(model: Any, examples: list[Any] | None, named: Sequence[str]) -> Report:
@@ -92,10 +98,10 @@ def guard(model: Any, examples: list[Any] | None, named: Sequence[str]) -> Repor
     repair = rules.repair(found) if device == "cuda" else {}
     obstacles = rules.obstacles(found, device, repaired=bool(repair))
     expected, problem = _references(target)
-    # The other modes need fixed shapes or a process of their own.
-    names = [
-        each for each in modes.ladder(device, tuple(named)) if each not in (modes.NATIVE, modes.AOT, modes.CUDA_GRAPHS)
-    ]
+    if device == "cuda":
+        obstacles.insert(0, _NO_BUCKETS)
+    usable = [each for each in modes.ladder(device, tuple(named)) if each not in _ONLY_IN_A_SERVER]
+    names = [each for each in usable if each in named or not modes.is_bucketed(each, device)]
     ladder = Ladder(device, names, [problem, *obstacles] if problem else obstacles, repair)
     guarded = _Guard(target.module, ladder)
     guarded.install()
@@ -104,7 +110,7 @@ def guard(model: Any, examples: list[Any] | None, named: Sequence[str]) -> Repor
             if isinstance(failure := canary.run(name, str(place), repair), Failure):
                 raise probing.Rejected(failure)
             os.environ.update(repair)
-            ladder.passed(name, _probe(guarded, target, expected, name, modes.is_bucketed(name, device)))
+            ladder.passed(name, _probe(guarded, target, expected, name))
             break
         except Exception as error:
             guarded.mode = None
@@ -127,8 +133,8 @@ def _tensors(output: Any) -> list[torch.Tensor]:
     return [each.detach().cpu() for each in tree_flatten(output)[0] if isinstance(each, torch.Tensor)]
 
 
-def _probe(guarded: _Guard, target: Target, expected: list[list[torch.Tensor]], name: str, bucketed: bool) -> float:
-    guarded.mode = mode = TorchCompile(name, _with_own_code(guarded.eager), Path.cwd(), bucketed)
+def _probe(guarded: _Guard, target: Target, expected: list[list[torch.Tensor]], name: str) -> float:
+    guarded.mode = mode = TorchCompile(name, _with_own_code(guarded.eager), Path.cwd())
     lowered = any(each.is_floating_point() and each.element_size() < 4 for each in target.module.parameters())
     allowed = tolerances.SIXTEEN_BITS if lowered else tolerances.FLOAT32
     for turn in range(probing.ROUNDS + 1):

@@ -58,7 +58,8 @@ class ModelInfo:
     budgets: Budgets | None = None  # a generator's
     warnings: list[str] = field(default_factory=list)
     obstacle: Failure | None = None  # why it cannot be compiled
-    memory: int = 0  # bytes
+    memory: int = 0  # bytes of weights
+    working_memory: int = 0  # bytes for the largest step, and for any KV cache
     rounding: Deviation = NO_DEVIATION  # how far the precision moves eager from the reference
 
     @property
@@ -86,6 +87,11 @@ class StartupReport:
     has_native_kernels: bool = False  # in the cache or the archive, so that the mode native needs no compiler
     without_torch: bool = False  # A native engine made it. The first engine that has torch makes a new one.
 
+    @property
+    def native_in_torch(self) -> bool:
+        """The mode native then has nothing to build, and is probed beside the stock model like the other modes."""
+        return self.device == "cuda" or self.info.budgets is not None
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -108,10 +114,11 @@ class Plan:
     timed: bool = False  # the mode has yet to prove that it is faster
     remember: bool = True  # for the first engine: what failed at an earlier start is not tried again
     crashed_precisions: dict[str, Failure] = field(default_factory=dict)  # those whose trial has ended an engine
+    to_beat: float = 1.0  # the speedup of the mode that serves meanwhile
 
     @property
     def needs_torch(self) -> bool:
-        return self.build or self.mode != NATIVE
+        return self.build or self.mode != NATIVE or bool(self.startup_report and self.startup_report.native_in_torch)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ import torch
 import transformers
 
 from safeserve.checkpoint import bounds
-from safeserve.core.errors import FatalError
 from safeserve.core.files import read_json, write_json
 from safeserve.core.jobs import ChatMessage
 from safeserve.diagnostics.stack import release
@@ -28,25 +27,6 @@ def model_class(auto_class: Any, config: Any, trusted: bool) -> Any:
         return auto_class
     with torch.device("meta"):
         return type(auto_class.from_config(copy.deepcopy(config), trust_remote_code=trusted))
-
-
-def config_changes(config: dict[str, Any]) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    for name, value, since in (("is_causal", False, (5, 2)), ("use_bidirectional_attention", True, (4, 57))):
-        if config.get(name) is value and since > _TRANSFORMERS and not config.get("auto_map"):
-            raise FatalError(
-                f"config.json sets {name}, which transformers {transformers.__version__} would ignore. Upgrade it."
-            )
-    if _TRANSFORMERS < (5, 0) and (rope := dict(config.get("rope_parameters") or {})):
-        # Version 4 does not know this key, and would serve with its default positions instead.
-        theta, scaled = rope.pop("rope_theta", None), rope.get("rope_type") != "default"
-        if theta is None or rope.get("partial_rotary_factor", 1) != 1 or (scaled and _TRANSFORMERS < (4, 45)):
-            raise FatalError(
-                f"config.json has rope_parameters that transformers {transformers.__version__} cannot follow. Upgrade "
-                "it."
-            )
-        options |= {"rope_theta": theta} | ({"rope_scaling": rope} if scaled else {})
-    return options
 
 
 def load_tokenizer(source: Path | str, **options: Any) -> Any:
@@ -83,6 +63,22 @@ def keep_sparse_attention(model: torch.nn.Module) -> None:
         sparse = getattr(module, "attention_type", None) == "block_sparse"
         if sparse and isinstance(module, transformers.PreTrainedModel):
             module.register_forward_pre_hook(choose, with_kwargs=True)
+
+
+def keep_position_buckets_on_device(model: torch.nn.Module, longest: int) -> None:
+    """Some versions of MPNet work them out on the CPU in every pass, and a CUDA graph cannot hold that copy."""
+    for encoder in [each for each in model.modules() if type(each).__name__ == "MPNetEncoder"]:
+        stock: Any = type(encoder)
+        places = torch.arange(longest)
+        buckets = stock.relative_position_bucket(places[None, :] - places[:, None])
+        encoder.register_buffer("buckets", buckets.to(next(encoder.parameters()).device), persistent=False)
+        encoder.__class__ = type(stock.__name__, (stock,), {"compute_position_bias": _position_bias})
+
+
+def _position_bias(encoder: Any, states: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    rows, width = states.shape[:2]
+    bias = encoder.relative_attention_bias(encoder.buckets[:width, :width])
+    return bias.permute(2, 0, 1).expand(rows, -1, -1, -1)
 
 
 def bare_generation_config(decoder_start: int | None) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from safeserve.checkpoint import bounds, vocabulary
+from safeserve.checkpoint import bounds, older_transformers, vocabulary
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.checkpoint.weights import LOW_RANK
 from safeserve.core import task_names
@@ -129,7 +129,7 @@ def _auto_class(checkpoint: Checkpoint) -> Any:
 
 
 def _read(checkpoint: Checkpoint, precision: str, placement: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    changes = compat.config_changes(checkpoint.config)
+    changes = older_transformers.config_changes(checkpoint.config, transformers.__version__)
     if labels := checkpoint.labels:
         changes |= {"id2label": dict(enumerate(labels)), "label2id": {label: row for row, label in enumerate(labels)}}
     if checkpoint.adapter:

@@ -3,10 +3,10 @@
 import dataclasses
 
 from safeserve.cache.store import Artifact, VerdictStore
-from safeserve.core import modes, task_names
+from safeserve.core import modes
 from safeserve.core.errors import Failure
 from safeserve.core.log import log
-from safeserve.core.modes import EAGER, Attempt, Need
+from safeserve.core.modes import CUDA_GRAPHS, EAGER, Attempt, Need
 from safeserve.diagnostics import remedies
 from safeserve.diagnostics.ladder import Ladder
 from safeserve.ipc.messages import Plan, StartupReport
@@ -16,8 +16,8 @@ _KILLS_FORGIVEN = 2
 
 class CachedLadder(Ladder):
     def __init__(self, report: StartupReport, named: tuple[str, ...], remember: bool = True) -> None:
-        self._report = report
-        names = modes.ladder(report.device, named, served_encoder=not task_names.generates(report.info.task))
+        self._report, self._named = report, named
+        names = modes.ladder(report.device, named, served=True)
         super().__init__(report.device, names, report.obstacles, report.repair)
         self._folders = list(report.cache_folders)
         self._built: dict[str, bool] = {}  # whether each mode's artifact was already in the cache
@@ -42,12 +42,14 @@ class CachedLadder(Ladder):
             return super().needs(mode) - {Need.CXX}
         return super().needs(mode)
 
-    def plan(self) -> Plan:
-        """The next step towards serving in the best mode."""
-        mode = self.best
-        folder = self._folders[0] if self._folders else None
-        build = modes.compiles(mode) and mode not in self._built
-        return Plan(mode, self._report, folder, build, timed=mode not in self._attempts)
+    def plan(self, serving: str | None) -> Plan:
+        """The next step towards the best mode. Capturing takes seconds, so graphs serve while that mode compiles."""
+        mode, folder = self.best, self._folders[0] if self._folders else None
+        if serving == EAGER and self._compiles(mode) and CUDA_GRAPHS in self.modes and CUDA_GRAPHS not in self.failures:
+            mode = CUDA_GRAPHS
+        build = self._compiles(mode) and mode not in self._built
+        to_beat = self._attempts[CUDA_GRAPHS].speedup if serving == CUDA_GRAPHS and mode not in self._named else None
+        return Plan(mode, self._report, folder, build, timed=mode not in self._attempts, to_beat=to_beat or 1.0)
 
     def built(self, mode: str, cached: bool) -> None:
         self._built[mode] = cached
@@ -78,6 +80,9 @@ class CachedLadder(Ladder):
             if failure.lasting:
                 self._remember(mode, failure)
 
+    def _compiles(self, mode: str) -> bool:
+        return modes.compiles(mode) and not (mode == modes.NATIVE and self._report.native_in_torch)
+
     def _suspect_artifact(self, plan: Plan, failure: Failure) -> Artifact | None:
         if plan.build or plan.cache_folder is None or plan.mode not in self._built or plan.mode in self._rebuilt:
             return None
@@ -87,7 +92,7 @@ class CachedLadder(Ladder):
 
     def _skip_what_compiles(self) -> None:
         for mode in self.modes:
-            if modes.compiles(mode) and mode not in self.failures:
+            if self._compiles(mode) and mode not in self.failures:
                 self._close(mode, "skipped", Failure("there is no usable folder to compile in", remedies.MOVE_CACHE))
 
     def _remember(self, mode: str, failure: Failure | None) -> None:

@@ -57,6 +57,9 @@ class Ledger:
     def held_by(self, engine: int) -> list[int]:
         return [number for number, entry in self._open.items() if entry.engine == engine]
 
+    def job(self, number: int) -> Job:
+        return self._open[number].job
+
     def holder(self, number: int) -> int | None:
         return self._open[number].engine if number in self._open else None
 

@@ -2,7 +2,8 @@
 
 Every event only updates the state; `_reconcile` then does whatever that state calls for. So a first start, a recovery
 and a fallback are the same thing: serve eagerly, then climb to the best mode that is left. The one shortcut is the mode
-native, which starts sooner than eager does. It is tried in eager's place for as long as nothing speaks against it.
+native without torch, which starts sooner than eager does. It is tried in eager's place for as long as nothing speaks
+against it.
 """
 
 import dataclasses
@@ -120,7 +121,7 @@ class Policy:
 
     def submit(self, jobs: dict[int, Job], now: float) -> None:
         for number, job in jobs.items():
-            self.ledger.add(number, job, now + self._settings.request_timeout, now)
+            self.ledger.add(number, job, now + self._time_allowed(job)[0], now)
         self._reconcile(now)
 
     def cancel(self, number: int, error: RequestError, now: float) -> None:
@@ -164,14 +165,19 @@ class Policy:
 
     def tick(self, now: float) -> None:
         for number in self.ledger.overdue(now):
-            limit = self._settings.request_timeout
-            message = f"The request was not finished within {limit:g} s (request_timeout). Ask for less at a time."
+            limit, setting = self._time_allowed(self.ledger.job(number))
+            message = f"The request was not finished within {limit:g} s ({setting}). Ask for less at a time."
             self.cancel(number, RequestError(Kind.TIMEOUT, message), now)
         for engine in list(self._engines.values()):
             if engine.number in self._engines:
                 self._watch(engine, now)
         self.fatal = self.fatal or self._outage(now)
         self._reconcile(now)
+
+    def _time_allowed(self, job: Job) -> tuple[float, str]:
+        if job.streamed and self._settings.stream_timeout:
+            return self._settings.stream_timeout, "stream_timeout"
+        return self._settings.request_timeout, "request_timeout"
 
     def _outage(self, now: float) -> Failure | None:
         """A server that cannot get an engine has to exit, since its host's ping would go on saying that it is well."""
@@ -260,7 +266,7 @@ class Policy:
             if held and mode != EAGER and not failure.outside:
                 self._suspicions.append(_Suspicion(mode, failure, set(held)))
             # A request that has seen a death before has to meet an eager engine, which can tell whose fault it is.
-            blameless = mode == NATIVE and failure.outside and not self.ledger.replaying
+            blameless = not engine.plan.needs_torch and failure.outside and not self.ledger.replaying
             self._start_mode = NATIVE if blameless else EAGER
             self.ledger.take_back(engine.number, mode == EAGER, failure.cause, now)
             self.restarts += 1
@@ -331,13 +337,13 @@ class Policy:
                 why, remedy = "and an engine was lost", "Restart the server to compile again."
             else:
                 why, remedy = "and the time to start ran out", "Raise start_timeout, or run `safeserve check` first."
-            ladder.skip_the_rest(Failure(f"memory has no room for a second engine, {why}", remedy))
+            ladder.skip_the_rest(Failure(f"the device has no room for a second engine, {why}", remedy))
         if ladder.best == EAGER:
             return False
         if alone and serving:
             self._stop(serving)
         if trial is None and (alone or (serving and now >= self._climb_at and not self.ledger.replaying)):
-            plan = ladder.plan()
+            plan = ladder.plan(serving.plan.mode if serving and not alone else None)
             log.info("%s %s", "preparing" if plan.build else "probing", plan.mode)
             self._start(plan, Role.TRIAL, now)
         return alone

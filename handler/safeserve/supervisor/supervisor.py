@@ -16,7 +16,7 @@ from safeserve.checkpoint.identity import Identity
 from safeserve.core import modes
 from safeserve.core.errors import Failure, FatalError, Kind, RequestError
 from safeserve.core.jobs import GeneratedToken, Job
-from safeserve.core.layouts import PACKED
+from safeserve.core.layouts import PACKED, POOLED
 from safeserve.diagnostics.catalogue import describe
 from safeserve.ipc.messages import ModelInfo, ModelSpec, StartupReport, StepResult
 from safeserve.supervisor.ledger import Outcome
@@ -43,7 +43,7 @@ class Supervisor:
         self._wake, self._waker = socket.socketpair()
         self._processes = Processes(model)
         settings = model.settings
-        on_top = modes.ladder("cpu", settings.compile, served_encoder=True)[0]
+        on_top = modes.ladder("cpu", settings.compile, served=True)[0]
         first_mode = modes.NATIVE if on_top == modes.NATIVE and settings.device != "cuda" else modes.EAGER
         self._policy = Policy(settings, self._processes, self._answer, time.monotonic(), remember, first_mode)
         in_context = contextvars.copy_context().run  # so that its log lines name the model, as the caller's do
@@ -145,7 +145,7 @@ class Supervisor:
                     for name in ("task", "precision", "layout", "layout_reason", "max_tokens", "labels", "dimensions")
                 },
                 **{name: getattr(info, name, None) for name in ("temperature", "threshold")},
-                **({"layout": PACKED} if serving and serving.plan.mode == modes.NATIVE else {}),
+                **(_native_layout(info) if info and serving and serving.plan.mode == modes.NATIVE else {}),
                 **{name: getattr(report, name, None) for name in ("device", "threads")},
                 "tasks": [info.task, *info.also] if info else [],
                 "precisions": list(map(dataclasses.asdict, info.precisions)) if info else [],
@@ -210,3 +210,8 @@ class Supervisor:
             poller.register(self._wake, select.POLLIN)
             if self._wake.fileno() in dict(poller.poll(max(0.0, tick_at - time.monotonic()) * 1000)):
                 self._wake.recv(4096)
+
+
+def _native_layout(info: ModelInfo) -> Status:
+    """It has its own, whatever the stock model can do."""
+    return {"layout": POOLED if info.budgets else PACKED, "layout_reason": None}

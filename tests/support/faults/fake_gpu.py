@@ -12,7 +12,7 @@ It stands where `safeserve.engine.device` calls torch.cuda. Faults are ordered b
     no-int8   while it exists: a product of 8-bit integers aborts the process
     small     while it exists: there is no memory for a second engine
 
-On a real GPU nothing is faked, and sticky and oom-once cause the real thing.
+FAKE_SM names another GPU than a T4. On a real GPU nothing is faked, and sticky and oom-once cause the real thing.
 """
 
 import contextlib
@@ -21,10 +21,12 @@ import resource
 import time
 import types
 from pathlib import Path
+from unittest import mock
 
+import fake_attention
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_map_only
 
 FAULTS = Path(os.environ.get("FAULTS_DIR", "/nonexistent"))
 state = types.SimpleNamespace(spoiled=False, pending=False, capturing=False)
@@ -59,6 +61,24 @@ def _on_real_lookup(ids):
         torch.empty(2**42, dtype=torch.uint8, device=ids.device)
 
 
+def _with_real_faults(upload):
+    """A graph's replay runs no Python, so the fault goes in with its input: a token id that is past every table."""
+
+    def faulty_upload(device, array):
+        if _take("sticky"):
+            array = array.copy()
+            array.flat[0] = 2**30
+        uploaded = upload(device, array)
+        _on_real_lookup(uploaded)
+        return uploaded
+
+    return faulty_upload
+
+
+def _compiling():
+    return getattr(torch.compiler, "is_compiling", bool)()
+
+
 def _abort():
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.abort()
@@ -79,8 +99,9 @@ def inject_faults(_):
 
     def faulty_embedding(ids, weight, *args, **kwargs):
         if ids.is_cuda:
-            _on_real_lookup(ids)
-        elif len(weight) > 10_000 and not state.capturing and not torch.compiler.is_compiling():
+            if not torch.cuda.is_current_stream_capturing():
+                _on_real_lookup(ids)
+        elif len(weight) > 10_000 and not state.capturing and not _compiling():
             _on_lookup(ids)
             time.sleep(0.02)  # the kernel launches that a graph saves
         return embedding(ids, weight, *args, **kwargs)
@@ -114,16 +135,29 @@ class Graph(TorchDispatchMode):
                 _on_lookup(args[1])
             if not operation.is_view:
                 fresh = operation(*args, **kwargs)
-                for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
+                for old, new in zip(tree_flatten(result)[0], tree_flatten(fresh)[0], strict=True):
                     if isinstance(old, torch.Tensor) and old is not new:
                         old.copy_(new)
 
 
+class Halves(TorchDispatchMode):
+    """On a CPU, torch 2.1 lacks most operations in float16. They run in float32, and the result is rounded."""
+
+    def __torch_dispatch__(self, operation, _, args=(), kwargs=None):
+        try:
+            return operation(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            if "not implemented for 'Half'" not in str(error):
+                raise
+        wide = tree_map_only(torch.Tensor, lambda each: each.float() if each.dtype == torch.half else each, args)
+        return tree_map_only(torch.Tensor, torch.Tensor.half, operation(*wide, **(kwargs or {})))
+
+
 @contextlib.contextmanager
-def _capture(graph, pool=None):
+def _capture(graph, pool, stream):
     state.capturing = True
     try:
-        with graph:
+        with mock.patch("torch.cuda.is_current_stream_capturing", lambda: True), graph:
             yield
     finally:
         state.capturing = False
@@ -136,6 +170,8 @@ def _is_available():
 
 
 def _set_device(_):
+    if torch.__version__ < "2.2":
+        Halves().__enter__()
     spinning = _take("spin")
     while spinning:
         pass
@@ -148,7 +184,7 @@ class _Torch:
     cuda = types.SimpleNamespace(
         is_available=_is_available,
         set_device=_set_device,
-        get_device_capability=lambda _: (7, 5),
+        get_device_capability=lambda _: divmod(int(os.environ.get("FAKE_SM", "75")), 10),
         get_device_name=lambda _: "Fake T4",
         synchronize=_report_errors,
         empty_cache=lambda: None,
@@ -164,10 +200,16 @@ class _Torch:
     def device(self, *_):
         return torch.device("cpu")
 
+    def empty(self, *sizes, pin_memory=False, **options):
+        return torch.empty(*sizes, **options)
+
     def __getattr__(self, name):
         return getattr(torch, name)
 
 
 def install(device_module):
-    if not torch.cuda.is_available():
+    if torch.cuda.is_available():
+        device_module.Cuda.upload = _with_real_faults(device_module.Cuda.upload)
+    else:
         device_module.torch = _Torch()
+        fake_attention.register()

@@ -75,7 +75,8 @@ class DecoderModel(LoadedModel):
             layout_reason=reason,
             max_tokens=task.budgets.max_input_tokens,
             warnings=task.warnings + chooser.warnings(trials, chosen),
-            memory=weights + token_bytes * task.budgets.max_batch_total_tokens // 2,
+            memory=weights,
+            working_memory=token_bytes * task.budgets.max_batch_total_tokens // 2,
             budgets=task.budgets,
             obstacle=Failure(cause, "This needs no action.", Need.NETWORK) if reason else None,
         )

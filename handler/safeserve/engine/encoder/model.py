@@ -11,7 +11,7 @@ import torch
 from safeserve.checkpoint import bounds
 from safeserve.core import machine, modes
 from safeserve.core.errors import Failure
-from safeserve.core.layouts import ENCODER_LAYOUTS, SINGLE
+from safeserve.core.layouts import ENCODER_LAYOUTS, PACKED, SINGLE
 from safeserve.core.modes import Need
 from safeserve.core.options import EncoderOptions
 from safeserve.core.tolerances import FLOAT32, SIXTEEN_BITS, Deviation
@@ -19,7 +19,7 @@ from safeserve.diagnostics import catalogue, remedies
 from safeserve.encoders.network import NetworkEncoder
 from safeserve.engine import probing, watch
 from safeserve.engine.encoder import loading
-from safeserve.engine.encoder.packing import NARROWEST, Packer
+from safeserve.engine.encoder.packing import NARROWEST, Packer, TokenBuckets
 from safeserve.engine.encoder.probe import Probe
 from safeserve.engine.encoder.runner import Runner
 from safeserve.engine.encoder.samples import LONGEST_PROBED
@@ -30,6 +30,7 @@ from safeserve.engine.kernels import activation, attention, quantize
 from safeserve.engine.modes import Eager, Mode
 from safeserve.engine.precision import PrecisionChooser
 from safeserve.ipc.messages import ModelInfo, PrecisionTrial
+from safeserve.models import compat
 from safeserve.models.tokenizer import Encoding
 
 _CACHED_TOKENS = 256  # for each thread: a layer's tensors then stay near the core
@@ -71,6 +72,7 @@ class EncoderModel(LoadedModel):
             precisions=trials,
             warnings=warnings,
             memory=weights,
+            working_memory=self._working_memory(),
             rounding=rounding,
             kernels=self._kernels_for(chosen, suits_kernels),
             obstacle=_SWITCHES_ATTENTION if self._config.get("attention_type") == "block_sparse" else None,
@@ -82,7 +84,7 @@ class EncoderModel(LoadedModel):
         if mode == modes.EAGER:  # Requests are waiting, and the first engine has already probed the longest text.
             self._probe = Probe(self._eager(), [], rounds=1)
         elif modes.is_bucketed(mode, device.name):
-            self._probe = Probe(self._eager(), self._packer().widths())
+            self._probe = Probe(self._eager(), self._packer(bucketed=True).widths())
         else:
             self._probe = Probe(self._eager(), [self._longest])
         self.adopt(info)
@@ -91,6 +93,8 @@ class EncoderModel(LoadedModel):
         """Converts the model to what the first engine settled on."""
         self.info, self._layout = info, info.layout
         self._convert(info.precision)
+        if self._setup.device.name == "cuda":
+            compat.keep_position_buckets_on_device(self._encoder.model, self._encoder.max_tokens)
         self.network = self._encoder.network(self._layout)
 
     @property
@@ -128,7 +132,7 @@ class EncoderModel(LoadedModel):
         return Scheduler(runner, beat, self._setup.settings)
 
     def runner(self, mode: Mode) -> Runner:
-        packer = dataclasses.replace(self._packer(), bucketed=mode.bucketed)
+        packer = self._packer(mode.bucketed)
         if mode.exported and self._skips_masked:
             budget = self._setup.settings.batch_tokens or min(packer.budget, _CACHED_TOKENS * torch.get_num_threads())
             packer = dataclasses.replace(packer, budget=budget, row_width=_CACHED_TOKENS)
@@ -164,9 +168,16 @@ class EncoderModel(LoadedModel):
             [each for each in self._encoder.tokenizer([text], EncoderOptions()) if isinstance(each, Encoding)]
         )
 
-    def _packer(self) -> Packer:
+    def _packer(self, bucketed: bool = False) -> Packer:
         budget = self._setup.settings.batch_tokens or self._setup.device.batch_tokens
-        return Packer(self._layout, self._longest, budget)
+        kind = TokenBuckets if bucketed and self._layout == PACKED else Packer
+        return kind(self._layout, self._longest, budget, bucketed)
+
+    def _working_memory(self) -> int:
+        """An estimate for float32. A layer's tensors are about 16 times the hidden size, besides attention's."""
+        config = self._encoder.model.config
+        hidden, heads = getattr(config, "hidden_size", 1024), getattr(config, "num_attention_heads", 16)
+        return 4 * self._packer().budget * (16 * hidden + 2 * heads * self._longest)
 
     def _eager(self) -> Runner:
         return self.runner(Eager(self._encoder.network(self._layout)))
@@ -184,9 +195,7 @@ class EncoderModel(LoadedModel):
         rounding = self.info.rounding
         if self.info.precision == "float32":
             return FLOAT32
-        if rounding.within(SIXTEEN_BITS):
-            return SIXTEEN_BITS
-        # The user chose a precision that is further off. A mode may not make it much worse.
+        # A mode's probe has more texts than the precision's trial had, so it finds larger errors of the same rounding.
         return Deviation(max(SIXTEEN_BITS.vectors, 2 * rounding.vectors), max(SIXTEEN_BITS.scores, 2 * rounding.scores))
 
     def _automatic_precisions(self, suits_kernels: bool) -> list[str]:
@@ -195,7 +204,8 @@ class EncoderModel(LoadedModel):
         if not self.task.smooth or (device.name == "cpu" and quantize.is_tiny(self._encoder.model)):
             return []
         # A user who names the mode native wants a precision that it has.
-        floats = [] if self._setup.settings.compile[:1] == (modes.NATIVE,) else device.lower_precisions()
+        named = device.name == "cpu" and self._setup.settings.compile[:1] == (modes.NATIVE,)
+        floats = [] if named else device.lower_precisions()
         if not suits_kernels:
             return floats
         # Without matrix units the two are equally fast, and int16 is the more exact.

@@ -1,5 +1,6 @@
 """Decides which texts share a row, and which rows share a forward pass."""
 
+import bisect
 import heapq
 import math
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from safeserve.core.layouts import PACKED, SINGLE
 NARROWEST = 3  # Compilers treat a size of 1 as a case of its own, and BART shifts its row by one.
 _SMALLEST_BUCKET = 16
 _MOST_BUCKET_ROWS = 64
+_NARROW_ROW = 128
 
 
 class Shape(NamedTuple):
@@ -22,9 +24,19 @@ class Arrangement(NamedTuple):
     rows: list[list[int]]  # each row's texts, by index
     shape: Shape
 
+    @property
+    def order(self) -> list[int]:
+        return [index for row in self.rows for index in row]
+
 
 def _power_of_two(number: int) -> int:
     return 1 << (number - 1).bit_length()
+
+
+def _rounded_up(number: int) -> int:
+    """To 1, 2, 3, 4, 6, 8, 12 and so on."""
+    power = _power_of_two(number)
+    return power * 3 // 4 if number <= power * 3 // 4 else power
 
 
 @dataclass(frozen=True)
@@ -76,14 +88,65 @@ class Packer:
     def _pack(self, order: list[int], lengths: list[int]) -> list[list[int]]:
         """Longest first, each into the emptiest row, which leaves the rows nearly level."""
         target = min(max(lengths[order[0]], self.row_width), self.max_tokens)
-        capacity = self._bucket(target) if self.bucketed else self.max_tokens
-        count = math.ceil(sum(lengths) / (capacity if self.bucketed else target))
+        count = math.ceil(sum(lengths) / target)
         heap: list[tuple[int, list[int]]] = [(0, []) for _ in range(count)]
         for index in order:
             fill, row = heap[0]
-            if fill + lengths[index] <= capacity:
+            if fill + lengths[index] <= self.max_tokens:
                 row.append(index)
                 heapq.heapreplace(heap, (fill + lengths[index], row))
             else:
                 heapq.heappush(heap, (lengths[index], [index]))
         return [row for _, row in sorted(heap, reverse=True) if row]
+
+
+@dataclass(frozen=True)
+class TokenBuckets(Packer):
+    """Packed texts under CUDA graphs. A light load is one row that just holds it, and a heavier one is full rows."""
+
+    end_to_end: bool = False  # a text may run on into the next row, so the width bounds only the longest text
+    least_length: int = 1  # a shorter text takes this much room, which bounds the number of texts in a pass
+
+    def arrange(self, lengths: list[int]) -> Iterator[Arrangement]:
+        left = sorted((min(max(each, self.least_length), self.max_tokens), at) for at, each in enumerate(lengths))
+        total = sum(size for size, _ in left)
+        while total > self.max_tokens:
+            width = next(each for each in self._row_widths() if each >= left[-1][0])
+            most = self.most_rows(width)
+            rooms = [most * width] if self.end_to_end else [width] * most
+            rows = [_take_longest(left, room) for room in rooms if left]
+            taken = sum(size for row in rows for size, _ in row)
+            count = math.ceil(taken / width) if self.end_to_end else len(rows)
+            yield Arrangement([[at for _, at in row] for row in rows], Shape(_rounded_up(count), width))
+            total -= taken
+        if left:
+            yield Arrangement([[at for _, at in left]], Shape(1, self._bucket(total)))
+
+    def widths(self) -> list[int]:
+        return sorted({self._bucket(tokens) for tokens in range(1, self.max_tokens + 1)})
+
+    def buckets(self) -> list[Shape]:
+        shapes = {Shape(1, width) for width in self.widths()}
+        for width in self._row_widths():
+            most = self.most_rows(width)
+            counts = range(min(self.max_tokens // width + 1, most), most + 1)
+            shapes |= {Shape(_rounded_up(count), width) for count in counts}
+        return sorted(shapes)
+
+    def most_rows(self, width: int) -> int:
+        return _rounded_up(math.ceil(self.budget / width))
+
+    def _row_widths(self) -> list[int]:
+        return sorted({min(_NARROW_ROW, self.max_tokens), self.max_tokens})
+
+    def _bucket(self, width: int) -> int:
+        return min(max(_rounded_up(width), _SMALLEST_BUCKET), self.max_tokens)
+
+
+def _take_longest(left: list[tuple[int, int]], room: int) -> list[tuple[int, int]]:
+    """Out of a sorted list of sizes and indices, again and again the longest text that still fits."""
+    taken = []
+    while fitting := bisect.bisect(left, (room + 1, -1)):
+        taken.append(left.pop(fitting - 1))
+        room -= taken[-1][0]
+    return taken

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -53,10 +54,10 @@ class Probe:
 
     def _cases(self, runner: Runner, thorough: bool) -> Iterator[tuple[list[int], Arrangement | None]]:
         longest = max(self._samples)
-        if runner.packer.bucketed:
-            for shape in runner.packer.buckets():
-                yield [shape.width] * shape.rows, Arrangement([[row] for row in range(shape.rows)], shape)
         yield self._mixed(256), None  # first, since compilers tune for the first shape that they see
+        if runner.packer.bucketed:  # largest first, so that the smaller graphs fit into its memory
+            for shape in sorted(runner.packer.buckets(), key=math.prod, reverse=True):
+                yield [shape.width] * shape.rows, Arrangement([[row] for row in range(shape.rows)], shape)
         yield self._short[-2:][:1], None
         yield [0], None
         if longest not in self._short:

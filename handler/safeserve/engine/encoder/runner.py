@@ -1,5 +1,6 @@
 """The hot path: windows of tokens in, and each one's vectors out."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,16 +37,24 @@ class Runner:
         return self.mode.compiled
 
     def __call__(self, texts: list[Encoding]) -> list[NDArray[Any]]:
-        longest = self.packer.max_tokens
-        found = {place: self._run_alone(text) for place, text in enumerate(texts) if len(text.ids) > longest}
-        places = [place for place in range(len(texts)) if place not in found]
-        shared = [texts[place] for place in places]
-        for arrangement in self.packer.arrange([len(text.ids) for text in shared]) if shared else ():
-            order = (places[index] for row in arrangement.rows for index in row)
-            found.update(zip(order, self.run(shared, arrangement), strict=True))
+        found: dict[int, NDArray[Any]] = {}
+        for arrangement in self.arrange(texts):
+            run = self.run if arrangement.shape.width <= self.packer.max_tokens else self._run_alone
+            found.update(zip(arrangement.order, run(texts, arrangement), strict=True))
             if self.beat:
                 self.beat()
         return [found[place] for place in range(len(texts))]
+
+    def arrange(self, texts: list[Encoding]) -> Iterator[Arrangement]:
+        """A text that is longer than any in the probe gets a pass of its own."""
+        shared = []
+        for place, text in enumerate(texts):
+            if len(text.ids) > self.packer.max_tokens:
+                yield Arrangement([[place]], Shape(1, len(text.ids)))
+            else:
+                shared.append(place)
+        for rows, shape in self.packer.arrange([len(texts[place].ids) for place in shared]) if shared else ():
+            yield Arrangement([[shared[index] for index in row] for row in rows], shape)
 
     @torch.no_grad()
     def run(self, texts: list[Encoding], arrangement: Arrangement) -> list[NDArray[Any]]:
@@ -55,17 +64,17 @@ class Runner:
         return batch.by_text(vectors, self.encoder.per_token)
 
     @torch.no_grad()
-    def _run_alone(self, text: Encoding) -> NDArray[Any]:
-        """A text that is longer than any in the probe runs as it would in its library: eagerly, and unpadded."""
+    def _run_alone(self, texts: list[Encoding], arrangement: Arrangement) -> list[NDArray[Any]]:
+        """As in the model's library: eagerly, and unpadded."""
         layout = SINGLE if self.packer.layout == SINGLE else PADDED
-        batch = self.lay_out([text], Arrangement([[0]], Shape(1, len(text.ids))))
+        batch = self.lay_out(texts, arrangement)
         with Watch(self.beat):
             vectors = self.encoder.vectors(self.encoder.network(layout)(self.grid(batch)), batch, layout)
-        return batch.by_text(vectors, self.encoder.per_token)[0]
+        return batch.by_text(vectors, self.encoder.per_token)
 
     def lay_out(self, texts: list[Encoding], arrangement: Arrangement) -> Batch:
         members = [[texts[index] for index in row] for row in arrangement.rows]
         return lay_out(members, *arrangement.shape, self.encoder.tokenizer.bounds)
 
     def grid(self, batch: Batch) -> torch.Tensor:
-        return torch.from_numpy(batch.grid).to(self.device.target)
+        return self.device.upload(batch.grid)

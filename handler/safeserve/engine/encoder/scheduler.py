@@ -1,7 +1,7 @@
 """Fills each step from all waiting requests, and keeps one text's failure away from the others."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -42,6 +42,9 @@ class Runner(Protocol):
     def __call__(self, texts: list[Encoding]) -> list[NDArray[Any]]: ...
 
 
+Launch = Callable[[list[Encoding]], Callable[[], list[NDArray[Any]]]]  # begins a run, whose result waits for it
+
+
 @dataclass
 class _Open:
     job: Job
@@ -78,8 +81,9 @@ class _Item(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, beat: Beat, settings: Settings) -> None:
-        self._runner = runner
+    def __init__(self, runner: Runner, beat: Beat, settings: Settings, launch: Launch | None = None) -> None:
+        """With `launch`, the next step is tokenized while the device works on this one."""
+        self._runner, self._launch = runner, launch
         self._beat = beat
         self._shortest_first = False
         self.full_step_tokens: float | None = None
@@ -102,7 +106,8 @@ class Scheduler:
         return token_lists.list_tokens(job, task.encoder.stock_tokenizer, task.sentence)
 
     def step(self) -> StepResult:
-        self._tokenize()
+        if not self._launch or not any(request.waiting for request in self._open.values()):
+            self._tokenize()
         items = self._fill()
         backlog = any(request.waiting for request in self._open.values())
         self.full_step_tokens = sum(len(item.tokens.ids) for item in items) if backlog else None
@@ -193,7 +198,7 @@ class Scheduler:
 
     def _run(self, items: list[_Item], retry: bool = True) -> None:
         try:
-            self._finish(items, self._runner([item.tokens for item in items]))
+            self._finish(items, self._forward([item.tokens for item in items]))
             return
         except Exception as error:
             out_of_memory = catalogue.is_out_of_memory(error)
@@ -219,6 +224,13 @@ class Scheduler:
             self._run(items, retry=False)
         else:
             self._close(items[0].number, RequestError(kind, message, index=items[0].position))
+
+    def _forward(self, texts: list[Encoding]) -> list[NDArray[Any]]:
+        if self._launch is None:
+            return self._runner(texts)
+        wait = self._launch(texts)
+        self._tokenize()
+        return wait()
 
     def _finish(self, items: list[_Item], vectors: list[NDArray[Any]]) -> None:
         """Answers each text whose last window has just run."""

@@ -6,7 +6,6 @@ from typing import ClassVar
 import torch
 from torch.nn import functional
 
-from safeserve.diagnostics.stack import release
 from safeserve.engine.kernels import panels
 from safeserve.engine.kernels.linear import KernelLinear, as_arrays
 
@@ -53,8 +52,6 @@ class Int8Linear(torch.nn.Module):
     ) -> None:
         """`weight` is [outputs, inputs], and `seen` is [tokens, inputs], from ordinary texts."""
         super().__init__()
-        if not on_gpu and release(torch.__version__) < (2, 2):
-            raise NotImplementedError("on a CPU it needs torch 2.2 or later")
         self.outputs, self.number, self.on_gpu = len(weight), number, on_gpu
         self.on_kernels: KernelLinear | None = None
         layer = panels.in_int8(*as_arrays(weight, bias), seen.float().cpu().numpy(), on_gpu)

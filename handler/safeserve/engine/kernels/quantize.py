@@ -19,6 +19,7 @@ def convert(model: torch.nn.Module, precision: str, device: Device, run_text: Ca
     `run_text` runs the model on a text, to calibrate int8.
     """
     if precision == "int8":
+        device.check_int8()
         seen = _inputs(model, run_text)
         on_gpu = device.name == "cuda"
         _replace(

@@ -1,1 +1,1 @@
-"""The mode native: our own forward pass for the BERT family, which needs neither torch nor a compile."""
+"""The mode native: our own forward passes, which need no compile. An encoder on a CPU needs no torch either."""

@@ -111,7 +111,7 @@ class CpuOperations:
         return x
 
     def attention(self, query_key_value: Array, offsets: Array, heads: int) -> Array:
-        """No text may be longer than the table of positions. The tokenizer's bounds see to that."""
+        """`offsets` has each text's start, and then the last one's end. The tokenizer has bounded their lengths."""
         tokens, width = query_key_value.shape
         bias = self._arrays.get("distances")
         _require(

@@ -4,12 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from numpy.typing import NDArray
-
 from safeserve.core import task_names
 
 Array = TypeVar("Array")  # [tokens, size], of whatever kind the operations work on
-Indices = NDArray[Any]
+Indices = Any  # [tokens], of the same kind
 
 
 class Operations(Protocol[Array]):
@@ -22,7 +20,7 @@ class Operations(Protocol[Array]):
     def add_and_norm(self, x: Array, others: list[Array], norm: str) -> Array:
         """LayerNorm of the sum. It may overwrite `x`."""
 
-    def attention(self, query_key_value: Array, offsets: Indices, heads: int) -> Array:
+    def attention(self, query_key_value: Array, texts: Any, heads: int) -> Array:
         """Each token sees those of its own text, with a bias for their distance if the model has one."""
 
 
@@ -30,7 +28,7 @@ class Tokens(NamedTuple):
     ids: Indices
     positions: Indices
     types: Indices
-    offsets: Indices  # where each text starts, and then where the last one ends
+    texts: Any  # where they lie, in the form that the operations' attention takes
     wanted: Indices | None  # the tokens whose output is used; None for all
 
 
@@ -45,6 +43,9 @@ class Network(Generic[Array]):
 
     def __call__(self, tokens: Tokens, after_layer: Callable[[], None]) -> Array:
         """The states of the wanted tokens, or the head's logits for them."""
+        return self.head(self.body(tokens, after_layer))
+
+    def body(self, tokens: Tokens, after_layer: Callable[[], None]) -> Array:
         ops = self.operations
         embeddings = [ops.look_up("positions", tokens.positions)]
         if self.has_types:
@@ -52,7 +53,7 @@ class Network(Generic[Array]):
         states = ops.add_and_norm(ops.look_up("words", tokens.ids), embeddings, "embedding_norm")
 
         for layer in range(self.layers):
-            attended = ops.attention(ops.linear(states, f"{layer}.query_key_value"), tokens.offsets, self.heads)
+            attended = ops.attention(ops.linear(states, f"{layer}.query_key_value"), tokens.texts, self.heads)
             if layer == self.layers - 1 and tokens.wanted is not None:  # From here on, no token affects another.
                 attended, states = ops.take(attended, tokens.wanted), ops.take(states, tokens.wanted)
             attended = ops.linear(attended, f"{layer}.attention_output")
@@ -60,6 +61,10 @@ class Network(Generic[Array]):
             expanded = ops.linear(states, f"{layer}.up", "gelu")
             states = ops.add_and_norm(ops.linear(expanded, f"{layer}.down"), [states], f"{layer}.output_norm")
             after_layer()
+        return states
+
+    def head(self, states: Array) -> Array:
+        ops = self.operations
 
         if self.task == task_names.CLASSIFICATION:
             states = ops.linear(states, "head.hidden", self.classifier_activation)

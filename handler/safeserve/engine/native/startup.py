@@ -33,8 +33,8 @@ _serving: list[NativeEncoder] = []
 def obstacle(checkpoint: Checkpoint, device: str, precision: str) -> Failure | None:
     if cause := why_not_native(checkpoint):
         pass
-    elif device != "cpu":
-        cause = "it runs only on a CPU"
+    elif device == "cuda":
+        cause = "on a GPU it has no int8" if precision == "int8" else None
     elif not build.levels_here():
         cause = "it needs a CPU with AVX2, or an Arm CPU with dot products"
     elif precision not in probe.ALLOWED:

@@ -1,0 +1,166 @@
+"""Checks for a GPU that need none. Run as a script, it prints what they find on this stack, as JSON."""
+
+import functools
+import json
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import fake_attention
+import fake_gpu
+import torch
+import transformers
+from torch._inductor import compile_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten
+
+from safeserve.checkpoint.folder import inspect
+from safeserve.core.settings import Settings
+from safeserve.diagnostics.driver import Gpu
+from safeserve.engine.decoder.model import DecoderModel
+from safeserve.engine.device import Cuda, Device
+from safeserve.engine.encoder.model import EncoderModel
+from safeserve.engine.interface import Setup
+from safeserve.engine.modes import TorchCompile
+from safeserve.engine.native.on_torch import attention
+from safeserve.engine.native.on_torch.encoder import GraphEncoder
+from safeserve.engine.precision import PrecisionChooser
+from safeserve.engine.recording import architecture_of
+from small_models import save_generator, save_setfit
+
+aten = torch.ops.aten
+
+
+class HostTraffic(TorchDispatchMode):
+    """With the meta device in a GPU's place, notes each operation that would wait for it, or copy to or from it."""
+
+    def __init__(self):
+        super().__init__()
+        self.found, self.operations = set(), 0
+
+    def __torch_dispatch__(self, operation, _, args=(), kwargs=None):
+        given = [each for each in tree_flatten((args, kwargs))[0] if isinstance(each, torch.Tensor)]
+        if operation is aten._local_scalar_dense.default and given[0].is_meta:
+            self.found.add(str(operation))
+            return False
+        if operation is aten.masked_fill.Tensor and not args[2].is_meta:  # A GPU takes this scalar, and meta does not.
+            operation, args = aten.masked_fill.Scalar, (*args[:2], args[2].item())
+        result = operation(*args, **(kwargs or {}))  # It raises for a copy to the host.
+        if any(getattr(each, "is_meta", False) for each in tree_flatten(result)[0]):
+            self.operations += 1
+            copies = operation in (aten._to_copy.default, aten.copy_.default)
+            if any(not each.is_meta and (each.ndim or copies) for each in given):
+                self.found.add(str(operation))
+        return result
+
+
+def host_traffic(network, *inputs):
+    inputs = [each.to("meta") for each in inputs]
+    # transformers leaves out some of its own checks during a capture.
+    with torch.no_grad(), mock.patch("torch.cuda.is_current_stream_capturing", lambda: True), HostTraffic() as spy:
+        network(*inputs)
+    assert spy.operations > 20
+    return sorted(spy.found)
+
+
+def given_to_inductor(forward, *inputs):
+    """What, in the graphs that `forward` compiles, a CUDA graph could not hold."""
+    found, graphs = [], []
+
+    def spy(graph, examples, **_):
+        graphs.append(graph)
+        tensors = [each for each in examples if isinstance(each, torch.Tensor)]
+        found.extend("a float on the CPU" for each in tensors if each.dtype == torch.float64 and not each.ndim)
+
+        def run(arguments):
+            return graph(*arguments)
+
+        run._boxed_call = True
+        return run
+
+    torch._dynamo.reset()
+    spying = functools.partial(compile_fx.compile_fx, inner_compile=spy)
+    with mock.patch.object(compile_fx, "compile_fx", spying), torch.no_grad():
+        forward()(*inputs)
+    return sorted(set(found)) + ([] if len(graphs) == 1 else [f"{len(graphs)} graphs"])
+
+
+class PretendGpu(Device):
+    """Its tensors are on the CPU, and it is treated as an A10G."""
+
+    name, gpu, _sm = "cuda", Gpu("A10G", 86), 86
+    lower_precisions = Cuda.lower_precisions
+
+
+class Meta(PretendGpu):
+    target, gpu = torch.device("meta"), None
+
+
+def _decided(kind, folder, precision="float32"):
+    settings = Settings(precision=precision, max_batch_total_tokens=500)
+    model = kind(Setup(inspect(folder), PretendGpu(), settings, bytes))
+    model.decide(PrecisionChooser(precision, PretendGpu()))
+    return model
+
+
+def _compiled(network):
+    return lambda: TorchCompile("reduce-overhead", network, Path())
+
+
+def encoder(family, folder):
+    save_setfit(folder, family)
+    model = _decided(EncoderModel, folder)
+    model.adopt(model.info)
+    runner, texts = model._eager(), model._probe.typical()
+    batch = runner.lay_out(texts, next(runner.arrange(texts)))
+    found = {"inductor": given_to_inductor(_compiled(model.network), runner.grid(batch))} if family == "mpnet" else {}
+    stock = runner.encoder
+    native = GraphEncoder(inspect(folder), architecture_of(stock), stock.pooling, Meta(), torch.float16)
+    found["native"] = host_traffic(native, torch.from_numpy(native.planes(batch)))
+    return found | {"stock": host_traffic(model.network.to("meta"), runner.grid(batch))}
+
+
+def generator(family, folder):
+    save_generator(folder, family)
+    model = _decided(DecoderModel, folder)
+    grid, table = map(torch.from_numpy, model._probe.made_up_step(model._eager, 5, 64, 0))
+    found = {"inductor": given_to_inductor(_compiled(model.network), grid, table[:, :64])}
+    return found | {"stock": host_traffic(model.network.to("meta"), grid, table[:, :64])}
+
+
+def precision(folder):
+    """The clock gives every precision the same time, as on a GPU, where a small step waits only for Python."""
+    save_setfit(folder)
+    with (
+        mock.patch.object(EncoderModel, "seconds", lambda _: [0.004]),
+        mock.patch.object(EncoderModel, "_load", autospec=True, side_effect=EncoderModel._load) as load,
+    ):
+        return [_decided(EncoderModel, folder, "auto").info.precision, load.call_count]
+
+
+def kernels():
+    """Which attention each GPU gets. A call that does not fit this torch's schema would get none."""
+    found = {}
+    for sm in (61, 75, 86):
+        device = PretendGpu()
+        device.gpu = Gpu("", sm)
+        found[f"sm_{sm}"] = getattr(attention.find_kernel(device, torch.float16, 2, 32), "__name__", None)
+    return found
+
+
+def main():
+    fake_attention.register()
+    with tempfile.TemporaryDirectory() as folder, fake_gpu.Halves():
+        found = {"kernels": kernels(), "precision": precision(Path(folder))}
+    checks = dict.fromkeys(("bert", "roberta", "distilbert", "mpnet"), encoder)
+    checks |= dict.fromkeys(("gpt2", "llama") if hasattr(transformers, "AttentionInterface") else (), generator)
+    found["networks"] = {}
+    for family, check in checks.items():
+        with tempfile.TemporaryDirectory() as folder:
+            found["networks"] |= {f"{family} {name}": each for name, each in check(family, Path(folder)).items()}
+    json.dump(found, sys.stdout)
+
+
+if __name__ == "__main__":
+    main()
