@@ -3,7 +3,18 @@
 #   docker build -t safeserve:cpu --build-arg DEVICE=cpu .
 #   docker build -t safeserve:builtin --build-arg DEVICE=cpu --build-arg SERVER=builtin .
 ARG BASE=debian:12-slim
-FROM ${BASE}
+ARG DEVICE=cuda
+
+# On a node with NVIDIA's runtime, a CPU build of torch must not be shown a GPU.
+FROM ${BASE} AS for-cpu
+ENV NVIDIA_VISIBLE_DEVICES=void
+
+# Some clusters only mount the driver's libraries, at this path.
+FROM ${BASE} AS for-cuda
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
+# hadolint ignore=DL3006
+FROM for-${DEVICE}
 
 # With builtin, the image has no Java, and its entry point then starts the built-in server.
 ARG SERVER=torchserve
@@ -24,28 +35,24 @@ RUN case "$SERVER" in \
 ENV PATH=/opt/venv/bin:$PATH LANG=C.UTF-8
 
 # torch's default wheel brings CUDA 13.0 with it, and needs driver 580 on the host.
-ARG DEVICE=cuda
+ARG DEVICE
 ARG CPU_WHEELS=https://download.pytorch.org/whl/cpu
 WORKDIR /tmp/source
 COPY requirements.txt .
-# Training and the AWS commands happen elsewhere, so their packages are left out.
-RUN case "$DEVICE" in \
-      cuda) ;; \
-      cpu) export PIP_EXTRA_INDEX_URL="$CPU_WHEELS"; sed -i '/^triton/d' requirements.txt ;; \
-      *) echo "DEVICE must be cuda or cpu" >&2; exit 1 ;; \
-    esac \
- && sed -i -E '/^(setfit|sagemaker-inference|boto3)==/d' requirements.txt \
+# Training and Ray's clusters are elsewhere, so their packages are left out.
+RUN if [ "$DEVICE" = cpu ]; then export PIP_EXTRA_INDEX_URL="$CPU_WHEELS"; sed -i '/^triton/d' requirements.txt; fi \
+ && sed -i -E '/^(setfit=|sagemaker-inference=|ray\[)/d' requirements.txt \
  && pip install --no-cache-dir -r requirements.txt
 COPY pyproject.toml README.md LICENSE ./
 COPY handler handler
 RUN pip install --no-cache-dir --no-deps . && rm -rf /tmp/source/*
 COPY scripts/container /usr/local/bin/container
 
-USER 1000
+# SageMaker expects root. The entry point gives that up wherever user 1000 can read the model.
 WORKDIR /home/safeserve
-ENV HOME=/home/safeserve NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV HOME=/home/safeserve
 LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true com.amazonaws.sagemaker.capabilities.multi-models=true
 EXPOSE 8080
-# tini reaps the compilers that a stopped build leaves behind.
+# tini reaps the compilers that a stopped build leaves behind. After `--`, it hands `serve` on, and does not run it.
 ENTRYPOINT ["tini", "--", "container"]
 CMD ["serve"]

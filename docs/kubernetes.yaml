@@ -1,4 +1,5 @@
-# Set the image, and put the unpacked model on the volume that the claim `model` names.
+# Set the image, and put the unpacked model on the volume that the claim `model` names. Pods on several nodes share it,
+# so its access mode must be ReadOnlyMany or ReadWriteMany. User 1000 must be able to read it: chmod -R a+rX.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -15,11 +16,14 @@ spec:
     spec:
       # The drain takes 25 s at most, after the pause below.
       terminationGracePeriodSeconds: 40
-      securityContext: {runAsNonRoot: true}
+      securityContext: {runAsNonRoot: true, runAsUser: 1000, runAsGroup: 1000, fsGroup: 1000}
       containers:
         - name: safeserve
           image: safeserve:cpu
-          args: [serve, --metrics-port, "8082"]
+          args: [serve, --metrics-port, "8082"]  # for a GPU, add --device=cuda, so that a missing one fails the start
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
           ports:
             - {name: http, containerPort: 8080}
             - {name: metrics, containerPort: 8082}
@@ -46,7 +50,7 @@ spec:
             - {name: model, mountPath: /opt/ml/model, readOnly: true}
       volumes:
         - name: model
-          persistentVolumeClaim: {claimName: model}
+          persistentVolumeClaim: {claimName: model, readOnly: true}
 ---
 apiVersion: v1
 kind: Service

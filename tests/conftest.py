@@ -1,12 +1,14 @@
-import contextlib
 import os
 import sys
 
+import hypothesis
 import pytest
 
 from paths import ROOT
 
-pytest.register_assert_rewrite("answers", "builtin", "hosts", "references", "saved_models")
+pytest.register_assert_rewrite("answers", "builtin", "cases", "hosts", "references", "saved_models")
+
+pytest_plugins = ["fake_aws"]
 
 NO_AWS = {
     "AWS_ACCESS_KEY_ID": "dummy",
@@ -17,13 +19,10 @@ NO_AWS = {
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
 }
 
-with contextlib.suppress(ImportError):  # The GPU tests do without.
-    import hypothesis
-
-    hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-    hypothesis.settings.register_profile("fuzz", deadline=None, database=None, max_examples=20_000)
-    hypothesis.settings.register_profile("quick", hypothesis.settings.get_profile("seeded"), max_examples=20)
-    hypothesis.settings.load_profile("seeded")
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.register_profile("fuzz", deadline=None, database=None, max_examples=20_000)
+hypothesis.settings.register_profile("quick", hypothesis.settings.get_profile("seeded"), max_examples=20)
+hypothesis.settings.load_profile("seeded")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -36,21 +35,14 @@ def pytest_runtest_protocol(item):
         return (yield)
 
 
-def pytest_ignore_collect(collection_path, config):
-    """The other files import packages that a GPU machine need not have."""
-    only_gpu = config.option.markexpr == "gpu"
-    return (only_gpu and collection_path.is_file() and collection_path.name != "test_devices.py") or None
-
-
 @pytest.fixture(scope="session", autouse=True)
-def _own_settings_and_cache(tmp_path_factory, pytestconfig):
+def _own_settings_and_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("SAFESERVE_")]:
             patch.delenv(name)
         patch.setenv("SAFESERVE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("SAFESERVE_THREADS", "1")
-        if pytestconfig.option.markexpr != "gpu":
-            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             patch.delenv(name)
         for name, value in NO_AWS.items():

@@ -1,129 +1,61 @@
-"""push, deploy, teardown and loadtest against moto. botocore checks each call against its API model as it sends it."""
+"""deploy and teardown, against moto. botocore checks each call against its API model as it sends it."""
 
-import hashlib
+import contextlib
+import fnmatch
 import json
 import re
-import socket
-from urllib.parse import urlencode
+import subprocess
+import tarfile
 
 import boto3
-import botocore.client
 import pytest
-from botocore.exceptions import ClientError
-from moto.server import ThreadedMotoServer
+from botocore.exceptions import ClientError, ConnectionClosedError
 
-import harness
-import hosts
 import models
-from answers import assert_right
-from safeserve.aws import endpoint, images
-from safeserve.cli import check
+from fake_aws import BUCKET, ROLE, SCALING, deploy, package, refusal, refuse, update
+from paths import ROOT
+from safeserve.aws import images, instances
+from safeserve.cli import check, rollout
+from safeserve.cli import package as packaging
 from safeserve.cli.main import main
-from safeserve.core.errors import FatalError
-from safeserve.launcher.address import free_port
 
-ROLE = "arn:aws:iam::123456789012:role/SageMaker"
-SCALING = ["--instance-count=2", "--max-instances=4", "--target-invocations=600"]
-
-
-def _check_values(value, shape):
-    """What botocore leaves to the service: enums, patterns and upper limits."""
-    if shape.type_name == "structure":
-        for name, each in value.items():
-            _check_values(each, shape.members[name])
-    elif shape.type_name in ("list", "map"):
-        for each in value.values() if shape.type_name == "map" else value:
-            _check_values(each, shape.value if shape.type_name == "map" else shape.member)
-    elif shape.type_name == "string":
-        assert not shape.enum or value in shape.enum
-        assert len(value) <= shape.metadata.get("max", len(value))
-        pattern = shape.metadata.get("pattern", "")  # Python cannot read Java's Unicode classes.
-        assert re.search(r"\\[pu]", pattern) or re.match(pattern, value), (shape.name, value)
-    elif shape.type_name == "integer":
-        assert value <= shape.metadata.get("max", value)
-
-
-@pytest.fixture(scope="module")
-def moto_port():
-    server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
-    server.start()
-    yield port
-    server.stop()
+OURS = "123456789012.dkr.ecr.us-east-1.amazonaws.com/safeserve:cpu"
+ROLLBACK, TEARDOWN = ["deploy", "--name=intents", "--rollback"], ["teardown", "intents"]
 
 
 @pytest.fixture
-def aws(moto_port, monkeypatch):
-    """Maps an operation's name to a function that stands in for its call, as a failing AWS would."""
-    harness.Client(moto_port).send("POST", "/moto-api/reset")
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{moto_port}")
-    call, instead = botocore.client.BaseClient._make_api_call, {}
-
-    def checked(client, operation, arguments):
-        _check_values(arguments, client.meta.service_model.operation_model(operation).input_shape)
-        return instead.get(operation, lambda real, _: real())(lambda: call(client, operation, arguments), arguments)
-
-    monkeypatch.setattr(botocore.client.BaseClient, "_make_api_call", checked)
-    monkeypatch.setattr(endpoint, "_POLL", 0)
-    boto3.client("s3").create_bucket(Bucket="models")
-    return instead
+def quick(monkeypatch):
+    """Leaves out the local check and the packing, which the first test runs."""
+    monkeypatch.setattr(check, "climb", lambda _: None)
+    monkeypatch.setattr(packaging, "write", lambda _, archive, *__, **___: archive.write_bytes(b"archive"))
 
 
-def everything():
-    sagemaker = boto3.client("sagemaker")
-    scaling = boto3.client("application-autoscaling")
-    return [
-        *(each["Key"] for each in boto3.client("s3").list_objects_v2(Bucket="models").get("Contents", [])),
-        *sagemaker.list_models()["Models"],
-        *sagemaker.list_endpoint_configs()["EndpointConfigs"],
-        *sagemaker.list_endpoints()["Endpoints"],
-        *scaling.describe_scalable_targets(ServiceNamespace="sagemaker")["ScalableTargets"],
-        *scaling.describe_scaling_policies(ServiceNamespace="sagemaker")["ScalingPolicies"],
-    ]
+def variant(aws):
+    return aws.given("CreateEndpointConfig")[-1]["ProductionVariants"][0]
 
 
-def deploy(model, *flags):
-    required = ["--name=intents", f"--role={ROLE}", "--bucket=s3://models/team/", "--seconds=0.3"]
-    return main(["deploy", str(model), *required, *flags])
-
-
-def package(model, path, *flags):
-    assert main(["package", "--no-compare", str(model), "-o", str(path), *flags]) == 0
-    return str(path)
-
-
-def refuse(code):
-    def call(*_):
-        raise ClientError({"Error": {"Code": code, "Message": "no"}}, "it")
-
-    return call
-
-
-def test_deploy_then_teardown_twice(aws, tiny, capsys):
-    def check_config(real, arguments):
-        variants.extend(arguments["ProductionVariants"])
-        return real()
-
-    variants, aws["CreateEndpointConfig"] = [], check_config
-    assert deploy(tiny, "--instance-type=ml.g4dn.xlarge", *SCALING) == 0
+def test_deploy_then_teardown_twice(aws, tiny, tmp_path, capsys):
+    assert deploy(tiny, *SCALING) == 0
     assert "p99" in capsys.readouterr().out
-    assert [(each["InferenceAmiVersion"], each["InitialInstanceCount"]) for each in variants] == [
-        ("al2-ami-sagemaker-inference-gpu-2", 2)
-    ]
-    assert len(created := everything()) == 6
+    assert aws.given("CreateModel")[0]["PrimaryContainer"]["Image"].endswith(
+        ":2.6.0-transformers5.5.3-cpu-py312-ubuntu22.04"
+    )
+    boto3.client("s3").download_file(BUCKET, aws.keys[0], str(tmp_path / "model.tar.gz"))
+    with tarfile.open(tmp_path / "model.tar.gz") as archive:
+        stored = json.load(archive.extractfile("safeserve.json"))
+        assert archive.getmember("code/safeserve-native").mode == 0o755
+    assert (stored["request_timeout"], stored["stream_timeout"]) == (55, 470)
+    assert len(created := aws.everything()) == 5
     assert deploy(tiny) == 1
-    assert len(everything()) == len(created)
+    assert aws.everything() == created
     for _ in range(2):
-        assert main(["teardown", "intents"]) == 0
-        assert everything() == []
+        assert main(TEARDOWN) == 0
+        assert aws.everything() == []
 
 
-def _fails_after_a_while():
-    statuses = ["Failed", "Creating", "Creating"]
-
-    def describe(real, _):
-        return real() | {"EndpointStatus": statuses.pop() if statuses[1:] else "Failed", "FailureReason": "No capacity"}
-
-    return describe
+def _fails_after_a_while(real, _):
+    found = real()
+    return found | {"EndpointStatus": found["EndpointStatus"].replace("InService", "Failed")}
 
 
 def _interrupt(*_):
@@ -133,154 +65,280 @@ def _interrupt(*_):
 @pytest.mark.parametrize(
     ("operation", "failure", "flags", "code"),
     [
-        ("CreateModel", refuse("AccessDeniedException"), [], 1),
         ("CreateEndpoint", refuse("ResourceLimitExceeded"), [], 1),
-        ("DescribeEndpoint", _fails_after_a_while(), [], 1),
+        ("DescribeEndpoint", _fails_after_a_while, [], 1),
         ("PutScalingPolicy", refuse("AccessDeniedException"), [], 1),
         ("InvokeEndpoint", refuse("ModelError"), [], 1),
         ("InvokeEndpoint", _interrupt, [], 130),
         ("nothing", None, ["--max-p99-ms=0.001"], 1),
     ],
 )
-def test_a_deploy_that_fails_leaves_nothing_behind(aws, tiny, monkeypatch, operation, failure, flags, code):
-    monkeypatch.setattr(check, "climb", lambda _: None)  # The test above runs it.
-    aws[operation] = failure
+def test_a_deploy_that_fails_leaves_nothing_behind(aws, quick, tiny, operation, failure, flags, code):
+    aws.instead[operation] = failure
     assert deploy(tiny, *SCALING, *flags) == code
-    assert everything() == []
+    assert aws.everything() == []
+
+
+def test_passing_errors_do_not_cost_a_healthy_endpoint(aws, quick, tiny):
+    def after_creation(errors):
+        def call(real, _):
+            if errors and aws.sagemaker.endpoints:
+                raise errors.pop()
+            return real()
+
+        return call
+
+    aws.instead["DescribeEndpoint"] = after_creation(
+        [refusal("ThrottlingException"), ConnectionClosedError(endpoint_url="")] * 5
+    )
+    aws.instead["PutScalingPolicy"] = after_creation([refusal("ObjectNotFoundException", "No scalable target")] * 2)
+    assert deploy(tiny, *SCALING) == 0
+
+
+def _refused(_):
+    raise refusal("AccessDeniedException")
+
+
+def _reply_lost(real):
+    with contextlib.suppress(ClientError):
+        real()
+    raise ConnectionClosedError(endpoint_url="")
+
+
+@pytest.mark.parametrize("fault", [_refused, _reply_lost, pytest.param(_interrupt, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("command", ["deploy", "update", "rollback", "teardown"])
+def test_a_failure_at_any_call_strips_no_endpoint_hides_none_and_can_be_cleared_up(
+    aws, quick, tiny, capsys, command, fault
+):
+    steps = {
+        "deploy": lambda: deploy(tiny, *SCALING, "--clients=1", "--seconds=1e-9"),
+        "update": lambda: update(tiny, "--clients=1", "--seconds=1e-9"),
+        "rollback": lambda: main(ROLLBACK),
+        "teardown": lambda: main(TEARDOWN),
+    }
+    before = [] if command == "deploy" else ["deploy", "update"]
+
+    def run(failing):
+        aws.reset()
+        assert [steps[each]() for each in before] == [0] * len(before)
+        aws.calls.clear()
+        capsys.readouterr()
+        aws.instead["*"] = lambda real, _: fault(real) if len(aws.calls) - 1 == failing else real()
+        code = steps[command]()
+        aws.instead.clear()
+        return code
+
+    assert run(None) == 0
+    operations = [name for _, name, _ in aws.calls]
+    for failing, operation in enumerate(operations):
+        repeats = operation == "InvokeEndpoint" == operations[failing - 1]
+        if repeats or (fault is _reply_lost and re.match("Describe|List|Head|Get", operation)):
+            continue
+        code, said = run(failing), "".join(capsys.readouterr())
+        assert aws.stripped == [], (failing, operation)
+        if aws.sagemaker.endpoints and command in ("deploy", "teardown"):
+            assert re.search("costs money|costing money", said), (failing, operation, said)
+        if command in ("update", "rollback") and code == 0:
+            assert aws.live() == {"update": "intents--3", "rollback": "intents"}[command], (failing, operation)
+        assert main(TEARDOWN + [f"--bucket={BUCKET}/team"] * (command == "deploy")) == 0
+        assert (aws.everything(), aws.stripped) == ([], []), (failing, operation)
+
+
+def test_updates_keep_the_endpoint_its_settings_and_one_version_to_go_back_to(aws, quick, tiny, capsys):
+    rules = ["--subnets=subnet-1", "--security-groups=sg-1", "--network-isolation", "--kms-key=alias/k"]
+    assert (
+        deploy(tiny, "--instance-type=ml.g4dn.xlarge", "--image=2.1.0", *SCALING, *rules, "--tag=team=a", "--env=A=b=c")
+        == 0
+    )
+    assert main(ROLLBACK) == 1
+    for expected in ("intents--2", "intents--3", "intents"):
+        assert (update(tiny), aws.live()) == (0, expected)
+    first, *_, last = aws.given("CreateModel")
+    assert first | {"Tags": None} == last | {"Tags": None}
+    assert {"Key": "team", "Value": "a"} in last["Tags"]
+    assert aws.given("CreateEndpointConfig")[0]["ProductionVariants"] == [variant(aws)]
+    assert aws.given("PutObject")[-1]["SSEKMSKeyId"] == "alias/k"
+    assert sorted(aws.sagemaker._models) == sorted(aws.sagemaker.endpoint_configs) == ["intents", "intents--3"]
+    assert (len(aws.keys), len(aws.everything())) == (2, 8)
+    routing = aws.given("UpdateEndpoint")[-1]["DeploymentConfig"]["BlueGreenUpdatePolicy"][
+        "TrafficRoutingConfiguration"
+    ]
+    assert (routing["Type"], routing["CanarySize"]["Value"]) == ("CANARY", 1)
+
+    assert update(tiny, "--instance-type=ml.g5.xlarge") == 1
+    assert "autoscales" in capsys.readouterr().err
+    assert (main(ROLLBACK), aws.live()) == (0, "intents--3")
+    assert (main(ROLLBACK), aws.live()) == (1, "intents--3")  # and not forward again, to the bad one
+    assert (main(TEARDOWN), aws.everything()) == (0, [])
+
+
+def test_a_rollback_is_no_success_and_the_version_before_stays(aws, quick, tiny, capsys):
+    assert (deploy(tiny), update(tiny)) == (0, 0)
+    kept, aws.rolls_back = aws.everything(), True
+    aws.calls.clear()
+    assert (update(tiny), aws.live(), aws.everything()) == (1, "intents--2", kept)
+    assert "rolled back, and the earlier version serves: An alarm fired" in capsys.readouterr().err
+    assert aws.given("InvokeEndpoint")  # Without traffic, no alarm could fire.
+    aws.rolls_back = False
+    assert (update(tiny, "--max-p99-ms=0.001"), aws.live(), aws.everything()) == (1, "intents--2", kept)
+    assert (update(tiny, "--alarm=typo"), "does not exist" in capsys.readouterr().err) == (1, True)
+
+
+def test_serverless_takes_its_limits(aws, quick, tiny, monkeypatch):
+    monkeypatch.setattr(
+        packaging, "write", lambda _, path, __, ___, chosen, **____: path.write_text(json.dumps(chosen))
+    )
+    assert (deploy(tiny, "--serverless", "--memory-mb=2048"), update(tiny), main(ROLLBACK)) == (0, 0, 0)
+    assert variant(aws).keys() == {"VariantName", "ModelName", "ServerlessConfig"}
+    assert variant(aws)["ServerlessConfig"] == {"MemorySizeInMB": 2048, "MaxConcurrency": 5}
+    assert aws.given("UpdateEndpoint")[0].keys() == {"EndpointName", "EndpointConfigName"}
+    stored = json.load(boto3.client("s3").get_object(Bucket=BUCKET, Key=aws.keys[0])["Body"])
+    assert (stored["max_body_bytes"], stored["start_timeout"] < 180, stored["request_timeout"] < 60) == (
+        2**22,
+        True,
+        True,
+    )
+
+
+def test_a_multi_model_endpoint_serves_a_prefix_and_its_teardown_leaves_the_archives(aws, tiny, tmp_path, monkeypatch):
+    archive = package(tiny, tmp_path / "m.tar.gz", "--compile=off")
+    assert main(["push", archive, f"s3://{BUCKET}/all", "--name=a", "--version=1"]) == 0
+    monkeypatch.setattr(check, "climb", lambda _: None)
+    pushed, command = aws.keys, ["deploy", f"s3://{BUCKET}/all", "--multi-model", f"--role={ROLE}", "--seconds=0.02"]
+    assert (main(command), main([*command, f"--image={OURS}"])) == (1, 0)
+    container = aws.given("CreateModel")[0]["PrimaryContainer"]
+    assert (container["Mode"], container["ModelDataUrl"]) == ("MultiModel", f"s3://{BUCKET}/all/")
+    assert container["Environment"]["SAFESERVE_REQUEST_TIMEOUT"] == "55"
+    assert {each["TargetModel"] for each in aws.given("InvokeEndpoint")} == {"a/1/model.tar.gz"}
+    assert (main(["teardown", "all"]), aws.everything()) == (0, pushed)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--instance-type=ml.c7g.xlarge", "Arm"),
+        ("--instance-type=ml.inf2.xlarge", "accelerator"),
+        ("--instance-type=ml.m5.xlarg", "upgrade boto3"),
+        ("--instance-type=ml.g7e.2xlarge", "none runs on sm_120"),
+        ("--instance-type=ml.g5.xlarge --image=mine:latest", "give --cuda"),
+        ("--instance-type=ml.g5.xlarge --image=mine:cu130 --ami=al2-ami-sagemaker-inference-gpu-2", "driver supports"),
+        ("--instance-type=ml.p5e.48xlarge --ami=al2-ami-sagemaker-inference-gpu-2", "needs driver 550"),
+        ("--instance-type=ml.t2.large --max-instances=2 --target-invocations=9", "burstable"),
+        ("--serverless --instance-type=ml.m5.large", "not for a serverless"),
+        ("--serverless --max-concurrency=201", "200"),
+        ("--memory-mb=2048", "only for a serverless"),
+        ("--subnets=subnet-1", "both"),
+        ("--bucket=s3://typo", "does not exist"),
+        ("--region=eu-west-1", "is in us-east-1"),
+        ("--update", "no endpoint"),
+        ("--rollback", "takes only"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_upload(aws, quick, tiny, capsys, flags, cause):
+    aws.instead["HeadBucket"] = lambda real, _: real() | {"BucketRegion": "us-east-1"}
+    assert (deploy(tiny, *flags.split()), aws.given("PutObject")) == (1, [])
+    assert cause in capsys.readouterr().err
+
+
+def test_a_model_that_the_image_cannot_load_is_refused(aws, tmp_path, capsys):
+    folder = models.save_generator(tmp_path / "m", "gemma2")
+    assert (deploy(folder, "--dry-run"), deploy(folder, "--image=2.1.0")) == (0, 1)
+    assert "transformers 4.37.0, which does not know gemma2" in capsys.readouterr().err
+    assert aws.calls == []
+
+
+@pytest.mark.old_stack
+@pytest.mark.parametrize(("stack", "version"), [("old", "4.37.0"), ("hf", "5.5.3")])
+def test_the_listed_model_types_are_those_of_the_real_stacks(stack, version):
+    script = "import transformers; print(transformers.__version__, *sorted(transformers.CONFIG_MAPPING.keys()))"
+    found = subprocess.check_output([ROOT / f".venv-{stack}/bin/python", "-c", script], text=True).split()
+    assert found == [version, *images.model_types()[version]]
 
 
 def test_a_model_that_cannot_serve_and_a_dry_run_create_nothing(aws, tiny, tmp_path, capsys):
     assert deploy(models.save_classifier(tmp_path / "m", vocab_size=100)) == 1
-    aws["DescribeEndpoint"] = aws["HeadObject"] = refuse("a dry run calls nothing")
+    aws.instead["*"] = refuse("a dry run calls nothing")
     assert deploy(tiny, "--dry-run", "--instance-type=ml.g5.xlarge", "--image=mine:cu130", *SCALING) == 0
     plan = capsys.readouterr().out
-    assert all(
-        word in plan for word in ("create_endpoint", "gpu-4-1", "put_scaling_policy", "team/safeserve-deployments")
-    )
-    assert everything() == []
+    for word in ("create_endpoint", "gpu-4-1", "put_scaling_policy", "team/safeserve-deployments"):
+        assert word in plan
+    assert aws.everything() == []
 
 
-def test_a_refused_step_of_teardown_does_not_leave_the_endpoint_running(aws, tiny, monkeypatch):
-    monkeypatch.setattr(check, "climb", lambda _: None)
+def test_refused_autoscaling_does_not_keep_the_endpoint_running(aws, quick, tiny):
     assert deploy(tiny) == 0
-    aws["DescribeScalableTargets"] = refuse("AccessDeniedException")
-    assert main(["teardown", "intents"]) == 1
-    aws.clear()
-    assert everything() == []
+    aws.instead["DescribeScalableTargets"] = refuse("AccessDeniedException")
+    assert (main(TEARDOWN), aws.sagemaker.endpoints) == (1, {})
 
 
-def test_a_rollback_spares_what_another_run_created_meanwhile(aws, tiny, monkeypatch):
-    monkeypatch.setattr(check, "climb", lambda _: None)
+def test_a_failed_deploy_spares_what_another_run_created_meanwhile(aws, quick, tiny, monkeypatch):
     assert deploy(tiny) == 0
-    monkeypatch.setattr(endpoint, "check_unused", lambda *_: None)
-    aws["PutObject"] = refuse("AccessDenied")
-    assert deploy(tiny) == 1
-    assert len(everything()) == 4
+    monkeypatch.setattr(rollout, "check_account", lambda *_: None)
+    aws.instead["PutObject"] = refuse("AccessDenied")
+    assert (deploy(tiny), len(aws.everything())) == (1, 4)
 
 
 def test_teardown_leaves_what_it_did_not_create(aws):
     key = "safeserve-deployments/intents/model.tar.gz"
-    boto3.client("s3").put_object(Bucket="models", Key=key, Body=b"theirs")
-    container = {"Image": "theirs", "ModelDataUrl": f"s3://models/{key}"}
+    boto3.client("s3").put_object(Bucket=BUCKET, Key=key, Body=b"theirs")
+    container = {"Image": "theirs", "ModelDataUrl": f"s3://{BUCKET}/{key}"}
     boto3.client("sagemaker").create_model(ModelName="intents", PrimaryContainer=container, ExecutionRoleArn=ROLE)
-    assert main(["teardown", "intents", "--bucket=models"]) == 0
-    assert len(everything()) == 2
+    assert (main([*TEARDOWN, f"--bucket={BUCKET}"]), len(aws.everything())) == (0, 2)
 
 
 @pytest.mark.parametrize(
     ("instance", "image", "cuda", "ami"),
     [
         ("ml.m5.xlarge", "mine:cu130", None, None),
-        ("ml.g4dn.xlarge", images.stock_image("eu-west-1", True), None, "gpu-2"),
-        ("ml.g6.xlarge", "pytorch-inference:2.8.0-gpu-py312-cu129-ubuntu22.04", None, "gpu-3-1"),
+        ("ml.g4dn.xlarge", images.choose("2.1.0", "eu-west-1", True), None, "gpu-2"),
+        ("ml.p5en.48xlarge", images.choose("2.1.0", "cn-north-1", True), None, "gpu-3-1"),
+        ("ml.g4dn.xlarge", images.choose(None, "eu-west-1", True), None, "gpu-3-1"),
+        ("ml.g7e.2xlarge", "pytorch-inference:2.8.0-gpu-py312-cu129-ubuntu22.04", None, "gpu-4-1"),
         ("ml.p5.48xlarge", "mine:latest", "13", "gpu-4-1"),
     ],
 )
-def test_the_host_image_suits_the_containers_cuda(instance, image, cuda, ami):
-    chosen = images.choose_ami(instance, image, cuda)
+def test_the_host_image_suits_the_containers_cuda_and_the_instance(instance, image, cuda, ami):
+    chosen = instances.choose_ami(instance, image, cuda, None)
     assert (chosen and chosen.partition("inference-")[2]) == ami
 
 
-def test_an_image_whose_cuda_is_unknown_is_not_guessed_at():
-    with pytest.raises(FatalError, match="give --cuda"):
-        images.choose_ami("ml.g5.xlarge", "mine:latest", None)
+def _needs(service, operation, given):
+    """A call's IAM actions. Most have the operation's own name."""
+    renamed = {"HeadBucket": "ListBucket", "ListObjectsV2": "ListBucket", "HeadObject": "GetObject"}
+    tagging = {"sagemaker": "AddTags", "cloudwatch": "TagResource", "s3": "PutObjectTagging"}
+    service = service.removesuffix("-runtime")
+    yield f"{service}:{renamed.get(operation, operation)}"
+    if {"Tags", "Tagging"} & given.keys():
+        yield f"{service}:{tagging[service]}"
+    if "ExecutionRoleArn" in given:
+        yield "iam:PassRole"
 
 
-def test_push_keeps_a_version_as_it_is_and_adds_it_to_a_group_once(aws, tiny, tmp_path, capsys):
-    archive = package(tiny, tmp_path / "model.tar.gz")
-    command = ["push", archive, "s3://models/team", "--name=intents", "--version=3", "--group=intents"]
-    assert (main(command), main(command)) == (0, 0)
-    s3, key = boto3.client("s3"), "team/intents/3/model.tar.gz"
-    stored = s3.get_object(Bucket="models", Key=key)["Body"].read()
-    assert stored == (tmp_path / "model.tar.gz").read_bytes()
-    line = s3.get_object(Bucket="models", Key=f"{key}.sha256")["Body"].read().decode()
-    assert line == f"{hashlib.sha256(stored).hexdigest()}  model.tar.gz\n"
-    [listed] = boto3.client("sagemaker").list_model_packages(ModelPackageGroupName="intents")["ModelPackageSummaryList"]
-    assert capsys.readouterr().out.splitlines()[-2:] == [f"s3://models/{key}", listed["ModelPackageArn"]]
-    package(tiny, archive, "--compile=off")
-    assert main(command) == 1
-    assert s3.get_object(Bucket="models", Key=key)["Body"].read() == stored
+def test_the_iam_policies_allow_every_call_and_little_else(aws, quick, tiny, tmp_path):
+    def allowed(name):
+        text = (ROOT / f"docs/iam/{name}.json").read_text()
+        boto3.client("iam").create_policy(PolicyName=name, PolicyDocument=text)  # moto checks its grammar
+        return {action: each["Resource"] for each in json.loads(text)["Statement"] for action in each["Action"]}
 
-
-def test_a_pushed_archive_is_served_from_s3_if_its_checksum_holds(aws, tiny, tmp_path, capsys):
-    archive = package(tiny, tmp_path / "model.tar.gz", "--model-version=3", "--compile=off")
-    assert main(["push", archive, "s3://models", "--name=intents"]) == 0
-    url = capsys.readouterr().out.splitlines()[-1]
-    with harness.safeserve(url, tmp_path) as server:
-        assert server.wait()["model_version"] == "3"
-        assert_right(tiny, "my card", server.post({"inputs": "my card"}).json()[0])
-    package(tiny, archive, "--model-version=4")
-    boto3.client("s3").upload_file(archive, "models", url.removeprefix("s3://models/"))
-    for address, cause in (
-        (url, "was pushed with"),
-        ("s3://models/other.mar", "does not exist"),
-        ("s3://models", "push"),
-    ):
-        assert main(["check", address]) == 1
-        assert cause in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_torchserve_registers_a_pushed_mar_and_moves_to_a_new_version_under_load(aws, tiny, tmp_path, capsys):
-    def register(model, version):
-        archive = package(model, tmp_path / "intents.mar", f"--model-version={version}", "--compile=off")
-        assert main(["push", archive, "models", "--presign"]) == 0
-        query = urlencode(
-            {"url": capsys.readouterr().out.splitlines()[-1], "initial_workers": 1, "synchronous": "true"}
-        )
-        assert (reply := management.send("POST", f"/models?{query}")).status == 200, reply
-
-    def answers_after(count):
-        harness.wait_for(lambda: len(calls) > count + 50, 60, "answers")
-
-    newer, path = models.save_classifier(tmp_path / "newer", id2label={0: "x", 1: "y"}), "/predictions/intents"
-    with hosts.plain_torchserve(tmp_path, "--enable-model-api") as (server, management):
-        register(tiny, "1")
-        with harness.load(server.port, 4, models.texts(20), path=path) as calls:
-            register(newer, "2")
-            assert management.send("PUT", "/models/intents/2/set-default").status == 200
-            answers_after(len(calls))
-            assert management.send("DELETE", "/models/intents/1").status == 200
-            answers_after(len(calls))
-        assert {call.response.status for call in calls} == {200}
-        labels = [call.response.json()[0]["label"] for call in calls]
-        assert (labels[0] in models.LABELS, labels[-1] in "xy") == (True, True)
-        for call, label in zip(calls, labels, strict=True):
-            assert_right(newer if label in "xy" else tiny, call.text, call.response.json()[0])
-
-        url = f"http://127.0.0.1:{server.port}{path}"
-        (texts := tmp_path / "texts.csv").write_text("id,text\n1,my card\n2,a fee\n")
-        assert main(["loadtest", url, "--requests=40", f"--texts={texts}", "--json"]) == 0
-        report = json.loads(capsys.readouterr().out)
-        assert (report["requests"], report["errors"]) == (40, {})
-        assert 0 < report["p50_ms"] <= report["p99_ms"] <= report["max_ms"]
-        (body := tmp_path / "bad.json").write_text('{"inputs": null}')
-        assert main(["loadtest", url, "--requests=4", f"--body={body}"]) == 1
-        assert "4 HTTP 400" in capsys.readouterr().out
-
-
-def test_a_load_test_of_a_closed_port_fails_and_names_the_error(capsys):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        assert main(["loadtest", f"127.0.0.1:{closed.getsockname()[1]}", "--requests=2", "--max-error-rate=100%"]) == 1
-    assert "2 ConnectionRefusedError" in capsys.readouterr().out
+    deployer, role = allowed("deployer"), allowed("execution-role")
+    boto3.client("cloudwatch").put_metric_alarm(
+        AlarmName="mine", EvaluationPeriods=1, ComparisonOperator="LessThanThreshold"
+    )
+    with tarfile.open(archive := tmp_path / "m.tar.gz", "w:gz") as packed:
+        packed.add(tiny, ".")
+    aws.calls.clear()
+    push = ["push", str(archive), BUCKET, "--group=intents"]
+    assert [main(push), main(push), main(["versions", BUCKET])] == [0, 0, 0]
+    assert [deploy(tiny, *SCALING), update(tiny, "--alarm=mine"), main(ROLLBACK), main(TEARDOWN)] == [0, 0, 0, 0]
+    needed = {action for call in aws.calls for action in _needs(*call)}
+    assert needed <= deployer.keys()
+    assert deployer.keys() - needed == {
+        *("s3:AbortMultipartUpload", "s3:DeleteObjectVersion"),  # for a large archive, and a versioned bucket
+        *("iam:CreateServiceLinkedRole", "sagemaker:UpdateEndpointWeightsAndCapacities"),  # Autoscaling asks for these.
+    }
+    assert deployer["iam:PassRole"] == ROLE
+    for model in aws.given("CreateModel"):
+        arn = model["PrimaryContainer"]["ModelDataUrl"].replace("s3://", "arn:aws:s3:::")
+        for resources in (role["s3:GetObject"], deployer["s3:PutObject"]):
+            assert any(fnmatch.fnmatch(arn, each) for each in resources)
+    assert "cloudwatch:DescribeAlarms" in role  # for an update's alarms

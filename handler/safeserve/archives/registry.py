@@ -3,10 +3,12 @@
 import json
 import re
 import zipfile
+from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safeserve.archives.source import open_model
+from safeserve.archives.source import checksum_beside, open_model
 from safeserve.archives.writer import MAR, TAR
 from safeserve.aws.client import Location, unless_absent
 from safeserve.checkpoint import archive
@@ -19,6 +21,12 @@ class Release(NamedTuple):
     location: Location
     version: str
     sha256: str
+
+
+class Stored(NamedTuple):
+    place: Location
+    size: int
+    pushed: datetime
 
 
 def check_version(version: str) -> str:
@@ -49,22 +57,39 @@ def plan_release(path: Path, root: Location, name: str | None, version: str | No
 
 
 def upload(s3: Any, path: Path, release: Release) -> bool:
-    """Returns False if these very bytes are there already."""
+    """Returns False if these very bytes are there already. Whoever writes the checksum's file owns the version."""
+    from botocore.exceptions import ClientError
+
     place = release.location
+    conflict = FatalError(f"{place.url} exists with other contents, and a version never changes. Give a new version.")
     found = unless_absent(s3.head_object, **place.arguments)
     if found and found["Metadata"].get("sha256") != release.sha256:
-        raise FatalError(f"{place.url} exists with other contents, and a version never changes. Give a new version.")
+        raise conflict
+    line = f"{release.sha256}  {place.key.rpartition('/')[2]}\n"  # as sha256sum --check reads it
+    try:
+        s3.put_object(Bucket=place.bucket, Key=f"{place.key}.sha256", Body=line.encode(), IfNoneMatch="*")
+    except ClientError as error:
+        if error.response["Error"]["Code"] not in ("PreconditionFailed", "ConditionalRequestConflict"):
+            raise
+        if checksum_beside(s3, place) != release.sha256:
+            raise conflict from None
     if not found:
         extra = {"Metadata": {"sha256": release.sha256}, "ChecksumAlgorithm": "SHA256"}
         s3.upload_file(str(path), place.bucket, place.key, ExtraArgs=extra)
-    line = f"{release.sha256}  {place.key.rpartition('/')[2]}\n"  # as sha256sum --check reads it
-    s3.put_object(Bucket=place.bucket, Key=f"{place.key}.sha256", Body=line.encode())
     return not found
+
+
+def archives(s3: Any, root: Location) -> Iterator[Stored]:
+    """All that lie below the prefix."""
+    for page in s3.get_paginator("list_objects_v2").paginate(Bucket=root.bucket, Prefix=root.key and f"{root.key}/"):
+        for each in page.get("Contents", []):
+            if each["Key"].endswith((MAR, TAR)):
+                yield Stored(Location(root.bucket, each["Key"]), each["Size"], each["LastModified"])
 
 
 def register(sagemaker: Any, group: str, image: str, release: Release) -> str:
     """Returns the model package's ARN. A release that the group already has is not added again."""
-    container = {"Image": image, "ModelDataUrl": release.location.url}
+    container: dict[str, Any] = {"Image": image, "ModelDataUrl": release.location.url}
     if not unless_absent(sagemaker.describe_model_package_group, ModelPackageGroupName=group):
         sagemaker.create_model_package_group(ModelPackageGroupName=group)
     for page in sagemaker.get_paginator("list_model_packages").paginate(ModelPackageGroupName=group):
@@ -76,7 +101,8 @@ def register(sagemaker: Any, group: str, image: str, release: Release) -> str:
         ModelPackageGroupName=group,
         ModelApprovalStatus="PendingManualApproval",
         InferenceSpecification={
-            "Containers": [container],
+            # Left alone, the stock images start a worker for each core of an instance without a GPU.
+            "Containers": [container | {"Environment": {"SAGEMAKER_MODEL_SERVER_WORKERS": "1"}}],
             "SupportedContentTypes": [JSON, JSON_LINES, CSV, TEXT],
             "SupportedResponseMIMETypes": [JSON, JSON_LINES, CSV],
         },

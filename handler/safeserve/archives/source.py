@@ -9,7 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from safeserve.aws import client
 from safeserve.checkpoint import hub
@@ -42,7 +42,8 @@ def open_model(model: str, flags: Mapping[str, str] = {}) -> Iterator[Source]:
             folder = stack.enter_context(scratch_folder("safeserve-model-"))
             _unpack(path, folder)
         elif _is_hub_id(model):
-            folder = hub.download(model, trusts_code(os.environ, flags))
+            name, _, revision = model.partition("@")
+            folder = hub.download(name, trusts_code(os.environ, flags), revision)
         else:
             raise FatalError(
                 f"{model} does not exist. MODEL is a folder, a .mar or .tar.gz, an s3:// URL, or a Hub id (owner/name)."
@@ -53,7 +54,9 @@ def open_model(model: str, flags: Mapping[str, str] = {}) -> Iterator[Source]:
 
 def name_of(model: str) -> str:
     """What it is called where nobody has named it: after its folder, its archive or its Hub id."""
-    path = Path(model).expanduser()
+    if entry := registry_entry(model):
+        return manifest.model_name(entry[0])
+    path = Path(model.partition("@")[0] if _is_hub_id(model) else model).expanduser()
     return manifest.model_name(path.resolve().name if path.is_dir() else ARCHIVE_SUFFIX.sub("", path.name))
 
 
@@ -66,9 +69,7 @@ def _download(place: client.Location, folder: Path) -> Path:
         s3 = session.client("s3")
         if (found := client.unless_absent(s3.head_object, **place.arguments)) is None:
             raise FatalError(f"{place.url} does not exist.")
-        if not (expected := found["Metadata"].get("sha256")):
-            beside = client.unless_absent(s3.get_object, Bucket=place.bucket, Key=f"{place.key}.sha256")
-            expected = beside and beside["Body"].read(64).decode(errors="replace")
+        expected = found["Metadata"].get("sha256") or checksum_beside(s3, place)
         log.info("fetching %s", place.url)
         s3.download_file(place.bucket, place.key, str(path))
     if not expected:
@@ -78,9 +79,22 @@ def _download(place: client.Location, folder: Path) -> Path:
     return path
 
 
+def checksum_beside(s3: Any, place: client.Location) -> str | None:
+    found = client.unless_absent(s3.get_object, Bucket=place.bucket, Key=f"{place.key}.sha256")
+    return found and found["Body"].read(64).decode(errors="replace")
+
+
+def registry_entry(url: str) -> tuple[str, str] | None:
+    """The name and the version in an address that `safeserve push` printed."""
+    found = re.fullmatch(r"s3://.+/([^/]+)/([^/]+)/(?:model\.tar\.gz|\1-\2\.mar)", url)
+    return (found[1], found[2]) if found else None
+
+
 def _is_hub_id(model: str) -> bool:
     """A mistyped path should not be sent to the Hub."""
-    shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and not ARCHIVE_SUFFIX.search(model)
+    if model == os.environ.get("HF_MODEL_ID") and hub.is_id(model):  # AWS's examples have ids without an owner.
+        return True
+    shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?", model) and not ARCHIVE_SUFFIX.search(model)
     return bool(shaped) and not Path(model).parent.is_dir()
 
 

@@ -160,6 +160,11 @@ def _write_tar(path: Path, entries: Entries) -> None:
         gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed,
         tarfile.open(fileobj=packed, mode="w") as tarred,
     ):
+        # Without these, the folders' modes would depend on whoever unpacks it.
+        for folder in sorted({parent for name in entries for parent in Path(name).parents[:-1]}):
+            entry = tarfile.TarInfo(str(folder))
+            entry.type, entry.mode = tarfile.DIRTYPE, 0o755
+            tarred.addfile(entry)
         for name, content in entries.items():
             entry = tarfile.TarInfo(name)
             source, entry.size = _opened(content)

@@ -8,8 +8,14 @@ from typing import Any, NamedTuple
 from safeserve.core.errors import FatalError
 
 _ABSENT = re.compile(
-    r"Could not find|does not exist|Not ?Found|NoSuchKey|No scal(able target|ing policy)", re.IGNORECASE
+    r"Could not find|does not exist|Not ?Found|NoSuch(Key|Bucket)|No scal(able target|ing policy)", re.IGNORECASE
 )
+
+
+class Call(NamedTuple):
+    service: str
+    operation: str
+    arguments: dict[str, Any]
 
 
 class Location(NamedTuple):
@@ -38,12 +44,11 @@ class Location(NamedTuple):
 def session(region: str | None) -> Iterator[Any]:
     try:
         import boto3
-        from botocore.exceptions import BotoCoreError, ClientError
     except ImportError:
         raise FatalError("This command needs boto3. In safeserve's checkout, run: pip install '.[aws]'") from None
     try:
         yield boto3.Session(region_name=region)
-    except (BotoCoreError, ClientError, boto3.exceptions.Boto3Error) as error:
+    except errors() as error:
         raise FatalError(f"AWS: {error}") from None
 
 
@@ -57,3 +62,27 @@ def unless_absent(call: Callable[..., Any], **arguments: Any) -> Any:
         if _ABSENT.search(str(error)):
             return None
         raise
+
+
+def errors(*more: type[BaseException]) -> tuple[type[BaseException], ...]:
+    """AWS's refusals, and failures to reach it."""
+    from boto3.exceptions import Boto3Error
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    return BotoCoreError, ClientError, Boto3Error, *more
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether the same call may work in a moment."""
+    response = getattr(error, "response", None)
+    if not response:
+        return True
+    return (
+        "Throttl" in response["Error"]["Code"] or response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) >= 500
+    )
+
+
+def bucket_region(session: Any, bucket: str) -> str | None:
+    if not (found := unless_absent(session.client("s3").head_bucket, Bucket=bucket)):
+        raise FatalError(f"The bucket {bucket} does not exist.")
+    return found.get("BucketRegion")

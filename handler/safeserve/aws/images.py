@@ -1,38 +1,85 @@
-"""Which container image to run on SageMaker, and which host image has a driver that suits it."""
+"""Which container image to run on SageMaker, and whether a model can load in it."""
 
+import json
 import re
+from pathlib import Path
 
+from safeserve.checkpoint import older_transformers
+from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core.errors import FatalError
-from safeserve.diagnostics import tables
-from safeserve.diagnostics.stack import cuda_of_tag, release
+from safeserve.core.log import log
 
-_STOCK = "763104351884.dkr.ecr.{region}.amazonaws.com/huggingface-pytorch-inference:2.1.0-transformers4.37.0-{flavour}"
-# Other regions have their own accounts.
-_STOCK_REGIONS = re.compile(
-    r"us-(east|west)-[12]|ca-central-1|sa-east-1|eu-(west-[123]|central-1|north-1)|ap-(south-1|southeast-[12]|northeast-[12])"
+_REPOSITORY = "huggingface-pytorch-inference"
+DEFAULT = "2.6.0"
+# The tested images by their torch, with the tags for a CPU and for a GPU.
+STOCK = {
+    DEFAULT: ("2.6.0-transformers5.5.3-cpu-py312-ubuntu22.04", "2.6.0-transformers5.5.3-gpu-py312-cu124-ubuntu22.04"),
+    "2.1.0": ("2.1.0-transformers4.37.0-cpu-py310-ubuntu22.04", "2.1.0-transformers4.37.0-gpu-py310-cu118-ubuntu20.04"),
+}
+_USUAL_REGIONS = (
+    "ap-northeast-1 ap-northeast-2 ap-south-1 ap-southeast-1 ap-southeast-2 ca-central-1 eu-central-1 eu-north-1 "
+    "eu-west-1 eu-west-2 eu-west-3 sa-east-1 us-east-1 us-east-2 us-west-1 us-west-2"
 )
+_ACCOUNTS = dict.fromkeys(_USUAL_REGIONS.split(), "763104351884") | {
+    "af-south-1": "626614931356", "ap-east-1": "871362719292", "ap-northeast-3": "364406365360",
+    "ap-south-2": "772153158452", "ap-southeast-3": "907027046896", "ap-southeast-4": "457447274322",
+    "ca-west-1": "204538143572", "cn-north-1": "727897471807", "cn-northwest-1": "727897471807",
+    "eu-central-2": "380420809688", "eu-south-1": "692866216735", "eu-south-2": "503227376785",
+    "il-central-1": "780543022126", "me-central-1": "914824155844", "me-south-1": "217643126080",
+    "us-gov-east-1": "446045086412", "us-gov-west-1": "442386744353",
+}  # fmt: skip
 
 
-def has_gpu(instance_type: str) -> bool:
-    return re.match(r"ml\.[gp]\d", instance_type) is not None
-
-
-def stock_image(region: str | None, gpu: bool) -> str:
+def choose(named: str | None, region: str | None, gpu: bool) -> str:
+    """`named` is an image's address, or one of STOCK."""
+    if named and named not in STOCK:
+        return named
     if not region:
         raise FatalError("No AWS region is set. Give --region, or set AWS_DEFAULT_REGION.")
-    if not _STOCK_REGIONS.fullmatch(region):
+    if region not in _ACCOUNTS:
         raise FatalError(f"safeserve does not know where {region} keeps AWS's images. Name one with --image.")
-    return _STOCK.format(region=region, flavour="gpu-py310-cu118-ubuntu20.04" if gpu else "cpu-py310-ubuntu22.04")
+    domain = "amazonaws.com.cn" if region.startswith("cn-") else "amazonaws.com"
+    return f"{_ACCOUNTS[region]}.dkr.ecr.{region}.{domain}/{_REPOSITORY}:{STOCK[named or DEFAULT][gpu]}"
 
 
-def choose_ami(instance_type: str, image: str, cuda: str | None) -> str | None:
-    if not has_gpu(instance_type):
-        return None
-    tag = image.rpartition(":")[2]
-    cuda = cuda or cuda_of_tag(tag)
-    if not release(cuda):
-        found = "is for the CPU" if re.search(r"\bcpu\b", tag) else "does not name its CUDA version, as cu130 would"
-        raise FatalError(f"{instance_type} has a GPU, and the image's tag {found}. Change the image, or give --cuda.")
-    if not (ami := tables.ami_for(release(cuda))):
-        raise FatalError(f"safeserve knows no SageMaker driver for CUDA {cuda}. Name the host image with --ami.")
-    return ami
+def tag_of(image: str) -> str:
+    return image.rpartition(":")[2]
+
+
+def stock_name(image: str) -> str | None:
+    return next((name for name, tags in STOCK.items() if is_stock(image) and tag_of(image) in tags), None)
+
+
+def is_stock(image: str) -> bool:
+    return f"/{_REPOSITORY}:" in image
+
+
+def model_types() -> dict[str, list[str]]:
+    """Those that the transformers of each of AWS's images knows."""
+    listed = json.loads(Path(__file__).with_name("model_types.json").read_bytes())
+    return {version: names.split() for version, names in listed.items()}
+
+
+def check_loads(checkpoint: Checkpoint, image: str) -> None:
+    """A stock image's ping is healthy whatever happens, so there a model would fail only at its first request."""
+    if not is_stock(image):
+        return
+    found = re.search(r"transformers([\d.]+)", tag_of(image))
+    version = found[1] if found else None
+    brings = [each.name for each in checkpoint.code.glob("*")]
+    if version not in model_types() or {"requirements.txt", "transformers"} & set(brings):
+        log.warning("safeserve cannot tell which libraries the endpoint will have, so its first answer will show")
+        return
+    remedy = "Choose a newer image, or safeserve's own, with --image."
+    handover, kind = checkpoint.handover, checkpoint.config.get("model_type")
+    if handover and handover.package.replace("-", "_") not in brings:
+        raise FatalError(
+            f"The model needs {handover.package}, because {handover.reason}, and the image lacks it. "
+            "List it in code/requirements.txt in the model's folder, or use safeserve's own image."
+        )
+    if checkpoint.tokenizer and kind not in model_types()[version] and not checkpoint.trusted:
+        raise FatalError(f"The image has transformers {version}, which does not know {kind}. {remedy}")
+    try:
+        older_transformers.config_changes(checkpoint.config, version)
+    except FatalError as error:
+        raise FatalError(f"In the image, {str(error).removesuffix(' Upgrade it.')} {remedy}") from None

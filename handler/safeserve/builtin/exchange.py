@@ -89,7 +89,9 @@ class Exchange:
 
     def _head(self, reply: Reply, more: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
         headers = {
-            name.lower(): value for name, value in {**more, **reply.headers}.items() if name.lower() not in _FRAMING
+            name.lower(): value
+            for name, value in {**more, **reply.for_sagemaker, **reply.headers}.items()
+            if name.lower() not in _FRAMING
         }
         headers |= {"content-type": reply.content_type, "x-content-type-options": "nosniff"}
         if reply.warning:

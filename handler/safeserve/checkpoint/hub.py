@@ -10,9 +10,21 @@ from safeserve.checkpoint.weights import find_files
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 
-_FILES = ["*.json", "*.txt", "*.model", "*.codes", "*.spm", "*.jinja", "*.safetensors", "model_head.pkl"]
+_FILES = [
+    *("*.json", "*.txt", "*.model", "*.codes", "*.spm", "*.tiktoken", "*.tokenizer", "*.jinja"),
+    *("*.safetensors", "model_head.pkl"),
+]
 _PICKLES = ["*pytorch_model*.bin", "adapter_model.bin"]
-_LEFT_OUT = ["onnx/*", "openvino/*", "coreml/*", "checkpoint-*", "*/*.py", f"*{prebuilt.FOLDER}*"]
+_LEFT_OUT = [
+    *("onnx/*", "openvino/*", "coreml/*", "checkpoint-*", "last-checkpoint/*", "original/*", "consolidated*"),
+    *("*.fp16.*", "*/*.py", f"*{prebuilt.FOLDER}*"),
+]
+# By the client's errors, which give the cause only on a later line of its message.
+_REASONS = {
+    "GatedRepoError": "it is gated. Accept its terms on the Hub, and set HF_TOKEN to your token",
+    "RevisionNotFoundError": "it has no such revision",
+    "RepositoryNotFoundError": "no model has that name, or it is private and needs HF_TOKEN",
+}
 
 
 def is_id(name: str) -> bool:
@@ -33,12 +45,14 @@ def download(model: str, with_code: bool = False, revision: str | None = None) -
     try:
         wanted = [*_FILES, "*.py"] if with_code else _FILES
         folder = Path(snapshot_download(model, allow_patterns=wanted, **options))
+        options["revision"] = folder.name  # the commit, since a branch may move between two calls
         if not any(folder.glob("*.safetensors")):
             snapshot_download(model, allow_patterns=_PICKLES, **options)
         elif lacking := _modules_without_weights(folder):
             snapshot_download(model, allow_patterns=[f"{name}/*.bin" for name in lacking], **options)
     except Exception as error:  # The client's errors differ from version to version.
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        kind = type(error).__name__
+        reason = _REASONS.get(kind) or (str(error).strip().splitlines() or [kind])[0]
         raise FatalError(f"{model} is not a folder here, and the Hub did not give it: {reason}") from None
     return folder
 

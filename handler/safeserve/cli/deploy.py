@@ -1,162 +1,150 @@
-"""Check, package and upload a model, create a SageMaker endpoint for it, and load-test that."""
+"""Check, package and upload a model, then create or update a SageMaker endpoint for it, and load-test that."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
-import re
 import signal
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from safeserve.archives.source import open_model
-from safeserve.archives.writer import write_archive
-from safeserve.aws import client, endpoint, images
-from safeserve.cli import check, flags, loadtest
-from safeserve.cli import load_generator as load
+from safeserve.archives import registry
+from safeserve.archives.source import name_of, open_model
+from safeserve.archives.writer import TAR
+from safeserve.aws import client, update
+from safeserve.aws.client import Call, Location
+from safeserve.aws.deployment import Deployment, Instances
+from safeserve.checkpoint.folder import Checkpoint
+from safeserve.cli import check, deploy_plan, flags, loadtest, package, rollout
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 from safeserve.core.settings import Settings
 from safeserve.ipc.messages import ModelSpec
 from safeserve.service import hooks
 
-_FIRST_ANSWER_TRIES = 10  # A stock image is healthy before its model has loaded.
+_CANARY_SECONDS, _MOST_ALARMS = 300, 9
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s MODEL --role ARN --bucket s3://BUCKET [options]"
-    parser.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
-    parser.add_argument("--name", help="the name of the endpoint, its config and its model (default: MODEL's)")
-    parser.add_argument("--role", required=True, metavar="ARN", help="the execution role; it must read the bucket")
-    parser.add_argument("--bucket", required=True, metavar="s3://BUCKET[/PREFIX]", help="in the endpoint's region")
-    parser.add_argument("--region", help="the AWS region (default: that of your AWS configuration)")
-    parser.add_argument("--image", help="default: AWS's Hugging Face 2.1.0 image")
-    parser.add_argument(
-        "--cuda", type=flags.version, metavar="VERSION", help="the image's CUDA version, if its tag does not say"
+    parser.usage = (
+        "%(prog)s MODEL --role ARN --bucket s3://BUCKET [options]\n"
+        "       %(prog)s MODEL --name NAME --update [options]\n"
+        "       %(prog)s --name NAME --rollback"
     )
-    parser.add_argument("--ami", metavar="NAME", help="an InferenceAmiVersion (default: one that suits the image)")
-    parser.add_argument("--instance-type", default="ml.m5.xlarge", metavar="TYPE", help="default: ml.m5.xlarge")
-    parser.add_argument("--instance-count", type=flags.count, default=1, metavar="N", help="default: 1")
-    parser.add_argument("--max-instances", type=flags.count, metavar="N", help="autoscale up to this many")
-    parser.add_argument(
-        "--target-invocations",
-        type=flags.amount,
+    parser.add_argument("model", metavar="MODEL", nargs="?", help=flags.MODEL_HELP)
+    parser.add_argument("--dry-run", action="store_true", help="print the plan, and change nothing")
+    deploy_plan.add_arguments(parser)
+    add = parser.add_argument_group("an endpoint that exists").add_argument
+    add("--update", action="store_true", help="move it to this model, by a canary that rolls back on errors")
+    add("--alarm", action="append", default=[], metavar="NAME", help="a CloudWatch alarm that also rolls it back")
+    add(
+        "--canary-seconds",
+        type=flags.count,
         metavar="N",
-        help="the invocations a minute that autoscaling aims at, for each instance",
+        help=f"how long alarms are watched (default: {_CANARY_SECONDS})",
     )
-    parser.add_argument("--dry-run", action="store_true", help="print the plan, and call nothing")
+    add("--rollback", action="store_true", help="move it back to the version before the last update")
     loadtest.add_load(parser)
     flags.add_settings(parser)
 
 
 def run(parsed: argparse.Namespace) -> int:
-    with (
-        open_model(parsed.model, flags.given(parsed)) as source,
-        client.session(parsed.region) as session,
-        tempfile.TemporaryDirectory() as home,
-    ):
-        chosen = source.checkpoint.chosen({}, flags.given(parsed))
-        bodies = loadtest.read_bodies(parsed, chosen.get("task", source.checkpoint.task))
-        plan = _plan(parsed, source.name, session.region_name, chosen)
-        archive, theirs = Path(home, "model.tar.gz"), hooks.find_hooks(source.checkpoint.code)
-        if theirs and "input_fn" in hooks.defined_in(theirs) and not parsed.body:
-            raise FatalError(
-                f"{theirs} has an input_fn, so the load test needs a body that it takes. Give --body FILE."
-            )
-        if parsed.dry_run:
-            _print_plan(plan, parsed)
+    _check_flags(parsed)
+    with client.session(parsed.region) as session, contextlib.ExitStack() as files:
+        if parsed.rollback:
+            rollout.roll_back(session, parsed.name, parsed.dry_run)
             return 0
-        endpoint.check_unused(session, plan.name, plan.root)
-        log.info("checking that %s loads and answers here", parsed.model)
-        # What compiles, and on which device, is for the endpoint's own machine to find out.
-        here = dataclasses.replace(Settings(**chosen), compile=("eager",), device="cpu", precision="auto")
-        check.climb(ModelSpec(source.checkpoint.root, here))
-        log.info("packing it")
-        write_archive(source.checkpoint, archive, plan.name, source.checkpoint.version, chosen)
-        endpoint.check_unused(session, plan.name, plan.root)  # Minutes may have passed.
+        name = deploy_plan.endpoint_name(parsed.name, name_of(parsed.model))
+        live, keep_count = update.find_live(session, name) if parsed.update else None, not parsed.instance_count
+        parsed = deploy_plan.inherit(parsed, live) if live else parsed
+        address, target = _first_archive(session, parsed.model) if parsed.multi_model else (parsed.model, {})
+        checkpoint = files.enter_context(open_model(address, flags.given(parsed))).checkpoint
+        chosen = checkpoint.chosen({}, flags.given(parsed))
+        chosen = deploy_plan.default_settings(parsed, chosen) | chosen
+        trial = rollout.Trial(*_read_bodies(parsed, checkpoint, chosen), target)
+        plan = deploy_plan.plan(session, parsed, name, checkpoint, chosen, live)
+        archive = Path(files.enter_context(tempfile.TemporaryDirectory()), "model.tar.gz")
+        seconds = parsed.canary_seconds or _CANARY_SECONDS
+        calls = plan.version_calls(archive)
+        calls += update.update_calls(plan, live, parsed.alarm, seconds, keep_count) if live else [plan.endpoint_call()]
+        if parsed.dry_run:
+            _print_plan(plan, calls, parsed)
+            return 0
+        rollout.check_account(session, plan, live, parsed.alarm)
+        _prepare(checkpoint, chosen, plan, archive)
+        rollout.check_account(session, plan, live, parsed.alarm)  # Minutes may have passed.
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, signal.default_int_handler)
-        try:
-            endpoint.make(session, [plan.upload(archive), *plan.creations()])
-            endpoint.wait_in_service(session, plan.name)
-            endpoint.make(session, plan.scaling())
-            _try_out(session, plan.name, parsed, *bodies)
-        except BaseException as error:
-            _undo(session, plan, error)
-            raise
-    print(f"{plan.name} is in service on {plan.instances} {plan.instance_type}, and costs money until you run:")
-    print(f"  safeserve teardown {plan.name} --region {session.region_name}")
+        if live:
+            rollout.replace(session, plan, live, calls, trial, parsed)
+        else:
+            rollout.create(session, plan, calls, trial, parsed)
+    where = f"on {plan.hosting.type}" if isinstance(plan.hosting, Instances) else "without instances"
+    if live:
+        print(f"To go back to the version before, run: safeserve deploy --name {name} --rollback")
+    print(f"{name} is in service {where}, and costs money until you run:")
+    print(f"  safeserve teardown {name} --region {session.region_name}")
     return 0
 
 
-def _plan(parsed: argparse.Namespace, name: str, region: str | None, chosen: dict[str, Any]) -> endpoint.Deployment:
-    name = parsed.name or re.sub(r"[^A-Za-z0-9]+", "-", name)[:63].strip("-")
-    if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?", name):
-        raise FatalError(f"--name must be up to 63 letters, digits and inner hyphens; got {name!r}.")
-    if not re.fullmatch(r"arn:aws[a-z-]*:iam::\d{12}:role/.+", parsed.role):
-        raise FatalError(f"--role must be like arn:aws:iam::123456789012:role/NAME; got {parsed.role!r}.")
-    if not re.fullmatch(r"ml\.[\w-]+\.\w+", parsed.instance_type):
-        raise FatalError(f"--instance-type must be like ml.g4dn.xlarge; got {parsed.instance_type!r}.")
-    if (parsed.max_instances is None) != (parsed.target_invocations is None):
-        raise FatalError("Autoscaling needs both --max-instances and --target-invocations.")
-    if (parsed.max_instances or parsed.instance_count) < parsed.instance_count:
-        raise FatalError("--max-instances must not be below --instance-count.")
-    gpu = images.has_gpu(parsed.instance_type)
-    image = parsed.image or images.stock_image(region, gpu)
-    # Left alone, the stock images start a worker for each GPU, which is right, or else for each core.
-    workers = chosen.get("workers") or (None if gpu and not chosen.get("model_parallel") else 1)
-    return endpoint.Deployment(
-        name,
-        parsed.role,
-        client.Location.parse(parsed.bucket),
-        image,
-        parsed.ami or images.choose_ami(parsed.instance_type, image, parsed.cuda),
-        parsed.instance_type,
-        parsed.instance_count,
-        parsed.max_instances,
-        parsed.target_invocations,
-        ({"SAGEMAKER_MODEL_SERVER_WORKERS": str(workers)} if workers else {})
-        | ({"SAFESERVE_TRUST_REMOTE_CODE": "true"} if chosen.get("trust_remote_code") else {}),
-    )
+def _check_flags(parsed: argparse.Namespace) -> None:
+    if parsed.rollback:
+        plain = argparse.ArgumentParser()
+        add_arguments(plain)
+        given = {name for name, value in vars(plain.parse_args([])).items() if getattr(parsed, name) != value}
+        if not parsed.name or given - {"rollback", "name", "region", "dry_run"}:
+            raise FatalError("--rollback needs --name, and takes only --region and --dry-run besides.")
+    elif not parsed.model:
+        raise FatalError("Name the MODEL to deploy.")
+    if (parsed.alarm or parsed.canary_seconds) and not parsed.update:
+        raise FatalError("--alarm and --canary-seconds are for --update.")
+    if len(parsed.alarm) > _MOST_ALARMS or not 120 <= (parsed.canary_seconds or _CANARY_SECONDS) <= 3600:
+        raise FatalError(f"An update takes up to {_MOST_ALARMS} alarms, and --canary-seconds from 120 to 3600.")
 
 
-def _print_plan(plan: endpoint.Deployment, parsed: argparse.Namespace) -> None:
-    def shown(calls: list[endpoint.Call]) -> list[str]:
+def _first_archive(session: Any, prefix: str) -> tuple[str, dict[str, str]]:
+    """The one that stands for a multi-model endpoint's models in the checks."""
+    if not prefix.startswith("s3://"):
+        raise FatalError(
+            "With --multi-model, MODEL is the S3 prefix that holds the archives, as in s3://BUCKET/models."
+        )
+    root = Location.parse(prefix)
+    for each in registry.archives(session.client("s3"), root):
+        if each.place.key.endswith(TAR):
+            return each.place.url, {"TargetModel": each.place.key.removeprefix(root.key).lstrip("/")}
+    raise FatalError(f"There is no .tar.gz below {root.url}. Add one with `safeserve push`.")
+
+
+def _read_bodies(parsed: argparse.Namespace, checkpoint: Checkpoint, chosen: dict[str, Any]) -> tuple[list[bytes], str]:
+    theirs = hooks.find_hooks(checkpoint.code)
+    if theirs and "input_fn" in hooks.defined_in(theirs) and not parsed.body:
+        raise FatalError(f"{theirs} has an input_fn, so the load test needs a body that it takes. Give --body FILE.")
+    return loadtest.read_bodies(parsed, chosen.get("task", checkpoint.task))
+
+
+def _print_plan(plan: Deployment, calls: list[Call], parsed: argparse.Namespace) -> None:
+    def shown(calls: list[Call]) -> list[str]:
         return [f"{call.service} {call.operation} {json.dumps(call.arguments, indent=2)}" for call in calls]
 
     steps = [
-        f"check that {parsed.model} loads and answers here, and package it",
-        *shown([plan.upload(Path("model.tar.gz")), *plan.creations()]),
+        f"check that {parsed.model} loads and answers here",
+        *shown(calls),
         "wait until the endpoint is in service",
-        *shown(plan.scaling()),
+        *shown(plan.scaling_calls()),
         f"load-test it with {parsed.clients} clients for {parsed.seconds or 10:g} s",
     ]
     for number, step in enumerate(steps, 1):
         print(f"{number}. {step}")
-    print("Nothing was created. In a real run, a step that fails removes all of this.")
+    print("Nothing was changed. In a real run, a step that fails undoes all of this.")
 
 
-def _try_out(session: Any, name: str, parsed: argparse.Namespace, bodies: list[bytes], content_type: str) -> None:
-    runtime = session.client("sagemaker-runtime")
-    for tries_left in reversed(range(_FIRST_ANSWER_TRIES)):
-        log.info("waiting for a first answer")
-        try:
-            runtime.invoke_endpoint(EndpointName=name, Body=bodies[0], ContentType=content_type)["Body"].read()
-            break
-        except Exception as error:
-            if not tries_left or not re.search("timed out|timeout", str(error), re.IGNORECASE):
-                raise
-    log.info("load-testing")
-    send = load.to_endpoint(session, name, parsed.clients, content_type)
-    loadtest.judge(load.run(send, bodies, parsed.clients, parsed.seconds or 10), parsed)
-
-
-def _undo(session: Any, plan: endpoint.Deployment, cause: BaseException) -> None:
-    log.error("the deploy failed, so what it created is being removed: %s", str(cause) or "it was interrupted")
-    try:
-        for removed in endpoint.tear_down(session, plan.name, plan.root, plan.tags):
-            log.info("removed %s", removed)
-    except (Exception, KeyboardInterrupt) as error:
-        again = f"safeserve teardown {plan.name} --bucket {plan.root.url} --region {session.region_name}"
-        log.error("not everything is removed (%s). Run: %s", str(error) or "interrupted", again)
+def _prepare(checkpoint: Checkpoint, chosen: dict[str, Any], plan: Deployment, archive: Path) -> None:
+    log.info("checking that the model loads and answers here")
+    # What compiles, and on which device, is for the endpoint's own machine to find out.
+    here = dataclasses.replace(Settings(**chosen), compile=("eager",), device="cpu", precision="auto")
+    check.climb(ModelSpec(checkpoint.root, here))
+    if not plan.multi_model:
+        log.info("packing it")
+        package.write(checkpoint, archive, plan.name, checkpoint.version, chosen, compiled=False)

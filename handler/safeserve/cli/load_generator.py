@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -83,7 +83,9 @@ def to_url(url: str, headers: dict[str, str]) -> Send:
     return send
 
 
-def to_endpoint(session: Any, name: str, clients: int, content_type: str = JSON) -> Send:
+def to_endpoint(
+    session: Any, name: str, clients: int, content_type: str = JSON, target: Mapping[str, str] = {}
+) -> Send:
     from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError
 
@@ -93,7 +95,7 @@ def to_endpoint(session: Any, name: str, clients: int, content_type: str = JSON)
 
     def send(body: bytes) -> str | None:
         try:
-            runtime.invoke_endpoint(EndpointName=name, Body=body, ContentType=content_type)["Body"].read()
+            runtime.invoke_endpoint(EndpointName=name, Body=body, ContentType=content_type, **target)["Body"].read()
         except ClientError as error:
             status = error.response.get("OriginalStatusCode")
             return f"HTTP {status}" if status else error.response["Error"]["Code"]
@@ -111,7 +113,7 @@ def run(send: Send, bodies: list[bytes], clients: int, seconds: float, requests:
 
     def client() -> None:
         while not stop.is_set() and (turn := next(turns)) < (requests or math.inf):
-            if (began := time.perf_counter()) - started > seconds:
+            if (began := time.perf_counter()) - started > seconds and turn:
                 return
             error = send(bodies[turn % len(bodies)])
             results.append(error or 1000 * (time.perf_counter() - began))

@@ -21,6 +21,7 @@ from safeserve.cli import (
     push,
     serve,
     teardown,
+    versions,
 )
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log, log_to_stderr
@@ -30,7 +31,8 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="safeserve", description="Serve a SetFit or transformers text model.")
     parser.add_argument("--version", action="version", version=f"safeserve {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for command in (serve, predict, eval, calibrate, check, doctor, explain, package, push, deploy, teardown, loadtest):
+    here = (serve, predict, eval, calibrate, check, doctor, explain, package)
+    for command in (*here, push, versions, deploy, teardown, loadtest):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         command.add_arguments(subparser)

@@ -55,7 +55,7 @@ def run(parsed: argparse.Namespace) -> int:
             if comparison.differences:
                 raise FatalError(f"No archive was written. {comparison}")
             print(comparison)
-        _write(source.checkpoint, output, name, parsed.model_version, chosen, parsed.compiled)
+        write(source.checkpoint, output, name, parsed.model_version, chosen, parsed.compiled)
     if output.name.endswith(TAR):
         print(f"Wrote {output} ({output.stat().st_size / 1e6:.0f} MB), for SageMaker's ModelDataUrl.")
         return 0
@@ -66,13 +66,14 @@ def run(parsed: argparse.Namespace) -> int:
     return 0
 
 
-def _write(
+def write(
     checkpoint: Checkpoint, output: Path, name: str, version: str | None, chosen: dict[str, Any], compiled: bool
 ) -> None:
     """Packing can change the weights, as by merging an adapter. So what is prepared is a first archive's model."""
     settings = Settings(**chosen)
     merged = dataclasses.replace(checkpoint.under(settings), adapter=None)
-    native = modes.NATIVE in modes.ladder("cpu", settings.compile, served_encoder=True) and not why_not_native(merged)
+    native = modes.NATIVE in modes.ladder("cpu", settings.compile, served=True) and not why_not_native(merged)
+    native = native and settings.device != "cuda"  # What is prepared is for a CPU.
     if not native and not compiled:
         write_archive(checkpoint, output, name, version, chosen)
         return

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--version", help="default: a .mar's own version, or else the start of the checksum")
     parser.add_argument("--presign", action="store_true", help="print a URL that TorchServe can register for an hour")
     parser.add_argument("--group", help="a SageMaker model package group to add it to, created if need be")
-    parser.add_argument("--image", help="for the model package (default: AWS's Hugging Face 2.1.0 image for GPUs)")
+    parser.add_argument("--image", help="for the model package (default: that of `deploy`, for GPUs)")
     parser.add_argument("--region", help="the AWS region (default: that of your AWS configuration)")
 
 
@@ -32,8 +32,10 @@ def run(parsed: argparse.Namespace) -> int:
     with client.session(parsed.region) as session:
         from botocore.config import Config
 
-        image = parsed.group and (parsed.image or images.stock_image(session.region_name, gpu=True))
-        s3 = session.client("s3", config=Config(signature_version="s3v4"))
+        image = parsed.group and images.choose(parsed.image, session.region_name, gpu=True)
+        # A signed URL has to name the bucket's own region, and newer regions refuse the global host.
+        config = Config(signature_version="s3v4", s3={"addressing_style": "virtual"})
+        s3 = session.client("s3", region_name=client.bucket_region(session, root.bucket), config=config)
         log.info("uploading %s, with SHA-256 %s", parsed.archive, release.sha256)
         if not registry.upload(s3, parsed.archive, release):
             log.info("version %s was there already, with the same contents", release.version)

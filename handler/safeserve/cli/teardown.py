@@ -2,7 +2,9 @@
 
 import argparse
 
-from safeserve.aws import client, endpoint
+from safeserve.aws import client, removal
+from safeserve.core.errors import FatalError
+from safeserve.core.log import log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,8 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(parsed: argparse.Namespace) -> int:
     root, removed = client.Location.parse(parsed.bucket) if parsed.bucket else None, None
     with client.session(parsed.region) as session:
-        for removed in endpoint.tear_down(session, parsed.name, root):
-            print(f"Removed {removed}", flush=True)
+        try:
+            for removed in removal.tear_down(session, parsed.name, root):
+                print(f"Removed {removed}", flush=True)
+        except FatalError as error:
+            raise FatalError(f"{error} Run this again once the cause is mended.") from None
+        except KeyboardInterrupt:
+            log.error("%s may still be running and costing money. Run this again to finish", parsed.name)
+            raise
         if removed is None:
             print(f"Nothing of {parsed.name} is left in {session.region_name}.")
     return 0

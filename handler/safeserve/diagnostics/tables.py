@@ -40,7 +40,7 @@ DRIVERS = {
 class Instance(NamedTuple):
     gpu: str
     sm: int
-    driver: int | None  # SageMaker's default for real-time endpoints, where AWS states one
+    driver: int  # SageMaker's default for real-time endpoints. It accepts later ones, and no earlier one.
 
 
 INSTANCES = {
@@ -51,12 +51,15 @@ INSTANCES = {
     "p4d": Instance("A100", 80, 470),
     "p4de": Instance("A100", 80, 470),
     "g6": Instance("L4", 89, 535),
-    "g6e": Instance("L40S", 89, None),
+    "g6e": Instance("L40S", 89, 535),
     "p5": Instance("H100", 90, 535),
     "p5e": Instance("H200", 90, 550),
     "p5en": Instance("H200", 90, 550),
-    "g7e": Instance("RTX PRO 6000", 120, None),
-    "p6-b200": Instance("B200", 100, None),
+    "g7": Instance("RTX PRO 4500", 120, 580),
+    "g7e": Instance("RTX PRO 6000", 120, 580),
+    "p6-b200": Instance("B200", 100, 580),
+    "p6-b300": Instance("B300", 103, 580),
+    "p6e-gb200": Instance("B200", 100, 580),
 }
 
 AMIS = {
@@ -67,10 +70,10 @@ AMIS = {
 }
 
 
-def ami_for(cuda: tuple[int, ...]) -> str | None:
+def ami_for(cuda: tuple[int, ...], least_driver: int = 0) -> str | None:
     """A driver also runs its major's later minors. Even CUDA 11 gets 535, for triton's CUDA 12 kernels."""
     driver = 535 if cuda < (12, 4) else 550 if cuda < (13,) else 580 if cuda < (14,) else None
-    return next((name for name, its in AMIS.items() if its == driver), None)
+    return next((name for name, its in AMIS.items() if driver and its >= max(driver, least_driver)), None)
 
 
 def archs(cuda: tuple[int, ...], torch: tuple[int, ...]) -> tuple[str, ...]:

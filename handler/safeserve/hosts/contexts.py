@@ -8,7 +8,7 @@ from typing import Any
 from safeserve.core.log import log
 from safeserve.wire.message import JSON, Incoming, Part, Reply
 
-_MMS_HEADER_BYTES = 256
+_MMS_HEADER_BYTES = 512
 _MMS_HOOK_BYTES, _TORCHSERVE_HOOK_BYTES = 120, 8192
 _LENGTH_BYTES = 8  # that go with each header
 
@@ -33,13 +33,18 @@ def read_request(fields: dict[str, Any], context: Any, place: int) -> Incoming:
 
 def describe_reply(context: Any, place: int, reply: Reply) -> None:
     context.set_response_status(reply.status, "", place)  # Any other phrase can kill the worker.
-    for name, value in reply.headers.items():
+    theirs = {name.lower() for name in reply.headers}  # A hook's own value outranks ours.
+    headers = {
+        **{name: text for name, text in reply.for_sagemaker.items() if name.lower() not in theirs},
+        **reply.headers,
+    }
+    for name, value in headers.items():
         context.set_response_header(place, name, value)
     context.set_response_header(place, "content-type", reply.content_type)
     warning = reply.warning
     if not is_torchserve(context):
         # MMS sizes each read by the replies before it, and drops the worker if a read ends inside the headers.
-        others = sum(_LENGTH_BYTES + len(name) + len(value) for name, value in reply.headers.items())
+        others = sum(_LENGTH_BYTES + len(name) + len(value) for name, value in headers.items())
         size = max(len("none"), _MMS_HEADER_BYTES - 2 * len(reply.content_type) - others)
         warning = (warning or "none")[:size].ljust(size)
     if warning:

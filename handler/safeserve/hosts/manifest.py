@@ -16,6 +16,11 @@ def model_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]+", "_", name).lstrip("_.-") or "model"
 
 
+def response_timeout(settings: Settings) -> float:
+    """The host's, which has to outlast ours."""
+    return max(settings.request_timeout, settings.stream_timeout or 0) + RESPONSE_MARGIN
+
+
 def host_files(name: str, version: str, settings: Settings, continuous: bool) -> dict[str, str]:
     """With `continuous`, a request is answered as soon as it is done, rather than with the rest of its batch."""
     # An idle worker holds the lock on TorchServe's queue, and one with open requests would wait for it.
@@ -38,7 +43,7 @@ def host_files(name: str, version: str, settings: Settings, continuous: bool) ->
         "batchSize": settings.max_open_requests + 128 if continuous else 32,
         "continuousBatching": json.dumps(continuous),
         "maxBatchDelay": 1,  # 0 would be read as 100 ms
-        "responseTimeout": math.ceil(settings.request_timeout + RESPONSE_MARGIN),
+        "responseTimeout": math.ceil(response_timeout(settings)),
         "startupTimeout": math.ceil(settings.start_timeout / 0.9),
     }
     return {

@@ -66,7 +66,7 @@ class Worker:
         self._files_version, self._service = supervisor.files_version, service
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
-        self._busy_until = time.monotonic() + self._settings.request_timeout + manifest.RESPONSE_MARGIN
+        self._busy_until = time.monotonic() + manifest.response_timeout(self._settings)
         try:
             return self.batches.handle(data, context)
         finally:

@@ -1,6 +1,7 @@
 """Where a server listens."""
 
 import contextlib
+import os
 import random
 import re
 import socket
@@ -71,6 +72,10 @@ def unreachable_host() -> str:
 
 def free_port(preferred: int | None = None) -> int:
     """Below the range that the kernel gives to clients, so that none takes it first. MMS refuses a higher one, too."""
-    drawn = random.SystemRandom().sample(range(20000, 32000), 200)  # Training seeds the shared generator.
+    if safe := re.fullmatch(r"(\d+)-(\d+)", os.environ.get("SAGEMAKER_SAFE_PORT_RANGE", "")):
+        ports, preferred = range(int(safe[1]), int(safe[2]) + 1), None  # A pipeline's containers share their network.
+    else:
+        ports = range(20000, 32000)
+    drawn = random.SystemRandom().sample(ports, min(200, len(ports)))  # Training seeds the shared generator.
     candidates = [*([preferred] if preferred and preferred < 65536 else []), *drawn]
     return next(port for port in candidates if not Address(LOOPBACK, port).why_unusable())

@@ -208,7 +208,7 @@ class Mms(Server):
     gate = f"store/gate/{archive.MANIFEST}"
 
     def _own_properties(self, settings: Settings, ports: list[Address]) -> dict[str, Any]:
-        longest = max(settings.request_timeout + manifest.RESPONSE_MARGIN, settings.start_timeout / 0.9)
+        longest = max(manifest.response_timeout(settings), settings.start_timeout / 0.9)
         return {
             "default_workers_per_model": settings.workers,
             "default_response_timeout_seconds": round(longest),  # It limits the start too.

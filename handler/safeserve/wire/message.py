@@ -41,6 +41,11 @@ class Reply(NamedTuple):
     warning: str = ""  # for a header, where the body has no place for it
     headers: Mapping[str, str] = {}
 
+    @property
+    def for_sagemaker(self) -> dict[str, str]:
+        """SageMaker passes only this header on to its caller."""
+        return {"X-Amzn-SageMaker-Custom-Attributes": self.warning[:200]} if self.warning else {}
+
 
 @dataclass(frozen=True)
 class Style:
@@ -122,7 +127,7 @@ class Request:
 
     def job(self) -> Job:
         pairs = [(text, each) for record in self.records for text in record.texts for each in record.options.copies()]
-        return Job([text for text, _ in pairs], [options for _, options in pairs])
+        return Job([text for text, _ in pairs], [options for _, options in pairs], streamed=self.reply_type == EVENTS)
 
     def classified(self, predictions: Sequence[Prediction]) -> Iterator[LabelScores]:
         """Those that score the model's own labels. Zero-shot labels are a caller's text, and raw scores are logits."""

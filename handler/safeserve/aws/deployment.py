@@ -1,0 +1,174 @@
+"""One version of an endpoint, as the calls that create it."""
+
+import math
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlencode
+
+from safeserve.aws import instances
+from safeserve.aws.client import Call, Location
+
+# Every part bears the first two: the endpoint's name, and the run that made it. An update's parts also name the run
+# whose version they replace.
+TAG, RUN_TAG, PREVIOUS_TAG = "safeserve-deployment", "safeserve-run", "safeserve-previous"
+KEY_TAG = "safeserve-kms-key"  # for the next update, since a config with local disks cannot name the key
+VARIANT = "AllTraffic"
+ARCHIVES = "safeserve-deployments"
+_USUAL_VOLUME = 30e9
+_ERROR_RATE = 0.01
+
+
+class Instances(NamedTuple):
+    type: str
+    number: int
+    ami: str | None = None
+    most: int | None = None  # with autoscaling
+    target: float | None = None  # invocations a minute for each instance
+
+
+class Serverless(NamedTuple):
+    megabytes: int
+    concurrency: int
+
+
+def version_names(name: str) -> list[str]:
+    """Of the model and the config: the live version's, the previous one's and a new one's, which take turns."""
+    return [name, f"{name[:60]}--2", f"{name[:60]}--3"]
+
+
+def archive_place(root: Location, version: str) -> Location:
+    return root.join(ARCHIVES, version, "model.tar.gz")
+
+
+def alarm_name(version: str) -> str:
+    return f"safeserve-{version}-errors"
+
+
+def scalable(name: str) -> dict[str, str]:
+    return {
+        "ServiceNamespace": "sagemaker",
+        "ResourceId": f"endpoint/{name}/variant/{VARIANT}",
+        "ScalableDimension": "sagemaker:variant:DesiredInstanceCount",
+    }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    name: str
+    version: str
+    role: str
+    root: Location  # where the archive goes; for a multi-model endpoint, where the user's archives are
+    image: str
+    hosting: Instances | Serverless
+    environment: dict[str, str]
+    start_seconds: float
+    weights: int = 0  # bytes
+    multi_model: bool = False
+    vpc: dict[str, list[str]] | None = None
+    isolated: bool = False
+    kms_key: str | None = None
+    users_tags: dict[str, str] = field(default_factory=dict)
+    previous: str | None = None  # the run whose version this one replaces
+    run: str = field(default_factory=lambda: secrets.token_hex(8))  # so that a failure spares another run's parts
+
+    @property
+    def own_tags(self) -> dict[str, str]:
+        return {TAG: self.name, RUN_TAG: self.run}
+
+    def version_calls(self, archive: Path) -> list[Call]:
+        calls = [] if self.multi_model else [self._upload(archive)]
+        return [*calls, self._model(), self._config()]
+
+    def endpoint_call(self) -> Call:
+        names = {"EndpointName": self.name, "EndpointConfigName": self.version}
+        return Call("sagemaker", "create_endpoint", names | self._tags())
+
+    def alarm_call(self) -> Call:
+        """It watches only the new instances, so that an update can replace a version that is failing."""
+        dimensions = {"EndpointName": self.name, "VariantName": VARIANT, "EndpointConfigName": self.version}
+        alarm = {
+            "AlarmName": alarm_name(self.version),
+            "Namespace": "AWS/SageMaker",
+            "MetricName": "Invocation5XXErrors",
+            "Dimensions": [{"Name": name, "Value": value} for name, value in dimensions.items()],
+            "Statistic": "Average",
+            "Period": 60,
+            "EvaluationPeriods": 1,
+            "Threshold": _ERROR_RATE,
+            "ComparisonOperator": "GreaterThanThreshold",
+            "TreatMissingData": "notBreaching",
+        }
+        return Call("cloudwatch", "put_metric_alarm", alarm | self._tags())
+
+    def scaling_calls(self) -> list[Call]:
+        hosting = self.hosting
+        if isinstance(hosting, Serverless) or hosting.most is None:
+            return []
+        tracking = {
+            "TargetValue": hosting.target,
+            "PredefinedMetricSpecification": {"PredefinedMetricType": "SageMakerVariantInvocationsPerInstance"},
+        }
+        arguments: dict[str, dict[str, Any]] = {
+            "register_scalable_target": {"MinCapacity": hosting.number, "MaxCapacity": hosting.most},
+            "put_scaling_policy": {
+                "PolicyName": self.name,
+                "PolicyType": "TargetTrackingScaling",
+                "TargetTrackingScalingPolicyConfiguration": tracking,
+            },
+        }
+        return [Call("application-autoscaling", name, scalable(self.name) | given) for name, given in arguments.items()]
+
+    def _tags(self) -> dict[str, Any]:
+        notes = {PREVIOUS_TAG: self.previous, KEY_TAG: self.kms_key}
+        tags = self.users_tags | self.own_tags | {key: value for key, value in notes.items() if value}
+        return {"Tags": [{"Key": key, "Value": value} for key, value in tags.items()]}
+
+    def _upload(self, archive: Path) -> Call:
+        extra = {"Tagging": urlencode(self.own_tags), "ChecksumAlgorithm": "SHA256"}
+        if self.kms_key:
+            extra |= {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": self.kms_key}
+        place = archive_place(self.root, self.version)
+        return Call("s3", "upload_file", {"Filename": str(archive), **place.arguments, "ExtraArgs": extra})
+
+    def _model(self) -> Call:
+        container: dict[str, Any] = {"Image": self.image, "Environment": self.environment}
+        if self.multi_model:
+            container |= {"Mode": "MultiModel", "ModelDataUrl": self.root.url.rstrip("/") + "/"}
+        else:
+            container["ModelDataUrl"] = archive_place(self.root, self.version).url
+        model: dict[str, Any] = {
+            "ModelName": self.version,
+            "PrimaryContainer": container,
+            "ExecutionRoleArn": self.role,
+        }
+        if self.vpc:
+            model["VpcConfig"] = self.vpc
+        if self.isolated:
+            model["EnableNetworkIsolation"] = True
+        return Call("sagemaker", "create_model", model | self._tags())
+
+    def _config(self) -> Call:
+        hosting = self.hosting
+        variant: dict[str, Any] = {"VariantName": VARIANT, "ModelName": self.version}
+        config: dict[str, Any] = {"EndpointConfigName": self.version, "ProductionVariants": [variant]}
+        if isinstance(hosting, Serverless):
+            variant["ServerlessConfig"] = {"MemorySizeInMB": hosting.megabytes, "MaxConcurrency": hosting.concurrency}
+        else:
+            variant |= self._on_instances(hosting)
+        if self.kms_key and (isinstance(hosting, Serverless) or not instances.has_local_disk(hosting.type)):
+            config["KmsKeyId"] = self.kms_key
+        return Call("sagemaker", "create_endpoint_config", config | self._tags())
+
+    def _on_instances(self, hosting: Instances) -> dict[str, Any]:
+        variant: dict[str, Any] = {"InstanceType": hosting.type, "InitialInstanceCount": hosting.number}
+        # Longer than our own start_timeout, so that the log has our reason.
+        variant["ContainerStartupHealthCheckTimeoutInSeconds"] = min(3600, math.ceil(self.start_seconds) + 300)
+        if hosting.ami:
+            variant["InferenceAmiVersion"] = hosting.ami
+        if (disk := 2.5 * self.weights) > _USUAL_VOLUME:  # the archive, its contents, and room to spare
+            variant["ModelDataDownloadTimeoutInSeconds"] = 3600
+            if not instances.has_local_disk(hosting.type):
+                variant["VolumeSizeInGB"] = min(512, math.ceil(disk / 1e9))
+        return variant

@@ -1,0 +1,128 @@
+"""Carries out a deployment, and undoes what it has done when a step fails."""
+
+import argparse
+import json
+import re
+from typing import Any, NamedTuple
+
+from safeserve.aws import client, endpoint, removal, update
+from safeserve.aws.client import Call
+from safeserve.aws.deployment import TAG, Deployment, Instances
+from safeserve.cli import load_generator as load
+from safeserve.cli import loadtest
+from safeserve.core.errors import FatalError
+from safeserve.core.log import log
+
+_FIRST_ANSWER_TRIES = 10  # A stock image is healthy before its model has loaded.
+_REQUESTS_PER_POLL = 8
+
+
+class Trial(NamedTuple):
+    """The requests that try the endpoint out."""
+
+    bodies: list[bytes]
+    content_type: str
+    target: dict[str, str]  # which of a multi-model endpoint's models gets them
+
+
+def check_account(session: Any, plan: Deployment, live: update.Live | None, alarms: list[str]) -> None:
+    if (region := client.bucket_region(session, plan.root.bucket)) not in (None, session.region_name):
+        raise FatalError(f"The bucket {plan.root.bucket} is in {region}, and the endpoint in {session.region_name}.")
+    if live is None:
+        if taken := endpoint.taken(session, plan.name, plan.root):
+            remedy = f"Add --update, choose another name, or run: {_teardown_command(session, plan)}"
+            raise FatalError(f"{taken} exists already. {remedy}")
+        return
+    if update.find_live(session, plan.name).config.tags != live.config.tags:
+        raise FatalError(f"Someone else has changed {plan.name} meanwhile. Run this again.")
+    update.check_alarms(session, alarms)
+    moves = isinstance(plan.hosting, Instances) and plan.hosting.type != live.variant["InstanceType"]
+    if moves and removal.autoscales(session, plan.name):
+        raise FatalError(f"SageMaker cannot change the instance type while {plan.name} autoscales. Use a new name.")
+
+
+def create(session: Any, plan: Deployment, calls: list[Call], trial: Trial, parsed: argparse.Namespace) -> None:
+    try:
+        endpoint.make(session, calls)
+        endpoint.require_in_service(endpoint.wait(session.client("sagemaker"), plan.name), plan.name)
+        endpoint.make(session, plan.scaling_calls())
+        _try_out(session, plan, trial, parsed)
+    except BaseException as cause:
+        log.error("the deploy failed, so what it created is being removed: %s", str(cause) or "it was interrupted")
+        log.info("SageMaker first finishes creating the endpoint, which can take an hour")
+        try:
+            for removed in removal.tear_down(session, plan.name, plan.root, plan.own_tags):
+                log.info("removed %s", removed)
+        except (Exception, KeyboardInterrupt) as error:
+            state = str(error) or f"The endpoint {plan.name} may still be running and costing money."
+            log.error("not everything is removed. %s Run: %s", state, _teardown_command(session, plan))
+        raise
+
+
+def replace(
+    session: Any, plan: Deployment, live: update.Live, calls: list[Call], trial: Trial, parsed: argparse.Namespace
+) -> None:
+    send = load.to_endpoint(session, plan.name, 1, trial.content_type, trial.target)
+
+    def give_the_alarm_traffic() -> None:
+        for turn in range(_REQUESTS_PER_POLL):
+            send(trial.bodies[turn % len(trial.bodies)])
+
+    for removed in removal.remove_version(session, plan.name, plan.version, plan.root, {TAG: plan.name}):
+        log.info("removed %s, which an earlier run left", removed)
+    if taken := endpoint.taken(session, plan.version, plan.root, ("endpoint_config", "model")):
+        raise FatalError(f"{taken} exists, and is not one of {plan.name}'s. The new version needs that name.")
+    try:
+        endpoint.make(session, calls[:-1])
+    except BaseException:
+        log.error("%s goes on running as it was", plan.name)
+        update.clean_up(session, plan.name, plan.root)
+        raise
+    try:
+        update.change(session, live, calls[-1], give_the_alarm_traffic)
+    except update.RolledBack:
+        update.clean_up(session, plan.name, plan.root)
+        raise
+    try:
+        _try_out(session, plan, trial, parsed)
+    except KeyboardInterrupt:
+        log.error("%s goes on running with the new version, which has not passed its load test", plan.name)
+        raise
+    except Exception as error:
+        log.error("%s goes on running, and is rolled back: %s", plan.name, error)
+        roll_back(session, plan.name, dry_run=False)
+        raise
+    update.clean_up(session, plan.name, plan.root)
+    endpoint.make(session, plan.scaling_calls())
+
+
+def roll_back(session: Any, name: str, dry_run: bool) -> None:
+    live = update.find_live(session, name)
+    call = update.rollback_call(live)
+    if dry_run:
+        print(f"{call.service} {call.operation} {json.dumps(call.arguments, indent=2)}\nNothing was changed.")
+        return
+    update.change(session, live, call)
+    update.clean_up(session, live.name, removal.root_of(live.model))
+    print(f"{live.name} is back on the version before.")
+
+
+def _try_out(session: Any, plan: Deployment, trial: Trial, parsed: argparse.Namespace) -> None:
+    runtime, first = session.client("sagemaker-runtime"), {"Body": trial.bodies[0], "ContentType": trial.content_type}
+    for tries_left in reversed(range(_FIRST_ANSWER_TRIES)):
+        log.info("waiting for a first answer")
+        try:
+            runtime.invoke_endpoint(EndpointName=plan.name, **first, **trial.target)["Body"].read()
+            break
+        except client.errors() as error:
+            if not tries_left or not re.search("timed out|timeout|ModelNotReady", str(error), re.IGNORECASE):
+                raise
+    log.info("load-testing")
+    if not isinstance(plan.hosting, Instances):  # More would be throttled.
+        parsed.clients = min(parsed.clients, plan.hosting.concurrency)
+    send = load.to_endpoint(session, plan.name, parsed.clients, trial.content_type, trial.target)
+    loadtest.judge(load.run(send, trial.bodies, parsed.clients, parsed.seconds or 10), parsed)
+
+
+def _teardown_command(session: Any, plan: Deployment) -> str:
+    return f"safeserve teardown {plan.name} --bucket {plan.root.url} --region {session.region_name}"
