@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 import builtin_server
+import chat_model
 import decoders
 import encoders
 import engines
@@ -29,6 +30,9 @@ PARTS = {
     "engine": engines.starts_and_memory,
     "scaling": engines.two_threads,
     "generation": decoders.distilgpt2,
+    "chat": chat_model.against_llama_cpp,
+    "perplexity": chat_model.perplexity,
+    "chat-start": chat_model.first_start,
 }
 NEED_SETFIT = ("serving", "start", "builtin", "burst", "models", "engine")
 

@@ -6,7 +6,7 @@ import pytest
 
 from paths import ROOT
 
-pytest.register_assert_rewrite("answers", "builtin", "cases", "hosts", "references", "saved_models")
+pytest.register_assert_rewrite("answers", "builtin", "cases", "generators", "hosts", "references", "saved_models")
 
 pytest_plugins = ["fake_aws"]
 

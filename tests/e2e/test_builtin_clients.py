@@ -50,6 +50,7 @@ def test_a_client_gets_the_librarys_answers(server, folders, name):
         "ranks": ranks,
         "old ranks": ranks,
         "chats": [chat, chat],
+        "structured": "bool",
     }
     found = run(name, server)
     assert len(found) >= 2

@@ -88,6 +88,6 @@ def test_hadolint_passes_the_dockerfile():
 
 def test_the_manifest_fits_kubernetes_schema_and_is_unprivileged():
     done = subprocess.run([harness.BIN / "kubernetes-validate", "--strict", MANIFEST], capture_output=True, text=True)
-    assert (done.returncode, done.stdout.count("Validated")) == (0, 3), done
+    assert (done.returncode, done.stdout.count("passed for resource")) == (0, 3), done
     pod = next(yaml.safe_load_all(MANIFEST.read_text()))["spec"]["template"]["spec"]
     assert pod["securityContext"].items() >= {"runAsNonRoot": True, "runAsUser": 1000}.items()

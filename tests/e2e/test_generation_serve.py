@@ -5,10 +5,12 @@ import json
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import huggingface_hub
 import openai
 import psutil
+import pydantic
 import pytest
 from huggingface_hub.errors import ValidationError
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -59,8 +61,12 @@ def host(request):
 
 @pytest.fixture(scope="module")
 def server(host, tmp_path_factory):
-    with harness.safeserve(models.DISTILGPT2, tmp_path_factory.mktemp("gpt2"), host, "--compile=aot,eager") as server:
-        server.wait(settled=True)
+    """TorchServe's runs the stock layers, compiled, and the built-in server's the native ones."""
+    mode = "aot" if "torchserve" in host else "native"
+    with harness.safeserve(
+        models.DISTILGPT2, tmp_path_factory.mktemp("gpt2"), host, f"--compile={mode},eager"
+    ) as server:
+        assert server.wait(settled=True)["mode"] == mode, server.status()["attempts"]
         yield server
 
 
@@ -85,7 +91,7 @@ def test_eager_text_is_generates(gpt2, tmp_path):
 
 @pytest.mark.parametrize(("clients", "streamed"), [(1, False), (6, False), (6, True)])
 def test_compiled_text_is_generates(server, gpt2, clients, streamed):
-    assert server.wait(settled=True)["mode"] == "aot"
+    assert server.wait(settled=True)["mode"] != "eager"
     check_prompts(server, gpt2, clients, streamed)
 
 
@@ -152,7 +158,9 @@ def test_a_short_request_is_answered_while_a_long_one_runs_and_a_closed_stream_s
     harness.wait_for(abandoned, 20, "the count of abandoned streams")
 
 
-@pytest.mark.parametrize("sampling", [{}, {"temperature": 1.3, "seed": 5}])
+@pytest.mark.parametrize(
+    "sampling", [{}, {"temperature": 1.3, "seed": 5, "grammar": {"type": "regex", "value": "( [a-z]{1,3})+"}}]
+)
 def test_a_stream_survives_its_engines_deaths_without_losing_or_repeating_text(server, sampling):
     body = ask(PROMPTS[2], max_new_tokens=90, min_new_tokens=90, **sampling)
     [expected], before, events = server.post(body).json(), server.status()["restarts"], []
@@ -189,8 +197,8 @@ def test_chat_through_the_openai_and_hub_clients(tmp_path):
     reference = models.Reference(models.downloaded(models.SMOLLM))
     prompt = reference.tokenizer.apply_chat_template(CHAT, tokenize=False, add_generation_prompt=True)
     expected = reference.tokenizer.decode(reference.generate(prompt, max_new_tokens=16)[0], skip_special_tokens=True)
-    with harness.safeserve(models.SMOLLM, tmp_path, "--compile=off", "--precision=float32", "--name=m") as server:
-        assert server.wait()["layout"] == "pooled"
+    with harness.safeserve(models.SMOLLM, tmp_path, "--precision=float32", "--name=m") as server:
+        assert server.wait(settled=True)["mode"] == "native"
         url = f"http://127.0.0.1:{server.port}/predictions/m"
         client, body = openai.OpenAI(base_url=f"{url}/v1", api_key="dummy"), {"model": "m", "max_tokens": 16}
         reply = client.chat.completions.create(messages=CHAT, **body)
@@ -199,7 +207,15 @@ def test_chat_through_the_openai_and_hub_clients(tmp_path):
         usage = {"stream": True, "stream_options": {"include_usage": True}}
         *chunks, last = client.chat.completions.create(messages=CHAT, **body, **usage)
         assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected
-        assert (chunks[-1].choices[0].finish_reason, last.usage) == (reply.choices[0].finish_reason, reply.usage)
+        assert chunks[-1].choices[0].finish_reason == reply.choices[0].finish_reason
+        assert last.usage.total_tokens == reply.usage.total_tokens
+        assert [each.usage.prompt_tokens_details.cached_tokens for each in (reply, last)] == [0, 32]
+
+        class Colours(pydantic.BaseModel):
+            names: list[Literal["red", "green", "blue"]] = pydantic.Field(min_length=1, max_length=3)
+
+        parsed = client.chat.completions.parse(model="m", messages=CHAT, response_format=Colours)
+        assert parsed.choices[0].message.parsed.names
         # The client builds its objects without checking them.
         for kind, parsed in ((ChatCompletion, [reply]), (ChatCompletionChunk, [*chunks, last])):
             for each in parsed:

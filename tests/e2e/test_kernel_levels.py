@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.special
 
 from paths import ROOT
 from safeserve.core import machine
 from safeserve.engine.kernels import build, panels
 
-LINEAR, ATTENTION, NORM = range(3)
+LINEAR, ATTENTION, NORM, RMS_NORM, GATE, CACHED_ATTENTION = range(6)
 ARM_TOOLS = ("aarch64-linux-gnu-gcc", "qemu-aarch64")
 rng = np.random.default_rng(0)
 
@@ -52,10 +53,36 @@ def norm_cases():
         total = x.astype(float) + residual
         normed = (total - total.mean(axis=1, keepdims=True)) / np.sqrt(total.var(axis=1, keepdims=True) + 1e-5)
         yield NORM, (5, size), (x, residual, weights, None), normed * weights[0] + weights[1], 1e-5
+        normed = x / np.sqrt(np.square(x).mean(axis=1, keepdims=True) + 1e-5)
+        yield RMS_NORM, (5, size), (x, weights[0], None, None), normed * weights[0], 1e-5
+
+
+def generator_cases():
+    x, times = normal(64) * np.float32(10) ** rng.integers(-1, 2, 64, dtype=np.int8), normal(64)
+    yield GATE, (), (x, times, None, None), x * scipy.special.expit(x + 0.5 * x.astype(float) ** 3) * times, 1e-4
+    for (cached, count), size in itertools.product(((0, 1), (37, 1), (0, 7), (20, 41)), (6, 64, 80)):
+        query, key, value = normal(count, 4, size), normal(count, 2, size), normal(count, 2, size)
+        cache, rotations, blocks = normal(2, 64, 2, size), normal(64, size) / 2, rng.permutation(4)
+        turns = rotations[cached : cached + count, None]
+        past = cache[:, (blocks[:, None] * 16 + np.arange(16)).ravel()[:cached]]
+        keys, values = (
+            np.concatenate(each).repeat(2, axis=1) for each in ((past[0], rotated(key, turns)), (past[1], value))
+        )
+        scores = np.exp(np.einsum("qhs,khs->hqk", rotated(query, turns), keys) / size**0.5) * np.tri(
+            count, cached + count, cached
+        )
+        expected = np.einsum("hqk,khs->qhs", scores / scores.sum(axis=2, keepdims=True), values)
+        arrays = np.concatenate([query, key, value], axis=None), cache, rotations, np.array([0, count, cached, *blocks])
+        yield CACHED_ATTENTION, (count, size, 64), arrays, expected, 2e-5
+
+
+def rotated(x, turns):
+    (a, b), (cosines, sines) = np.split(x.astype(float), 2, axis=2), np.split(turns, 2, axis=2)
+    return np.concatenate([a * cosines - b * sines, b * cosines + a * sines], axis=2)
 
 
 def assert_like_numpy(*command):
-    cases, sent = [*linear_cases(), *attention_cases(), *norm_cases()], []
+    cases, sent = [*linear_cases(), *attention_cases(), *norm_cases(), *generator_cases()], []
     for kernel, numbers, arrays, expected, _ in cases:
         sent.append(np.array([kernel, 4 * expected.size, *numbers, *[0] * (10 - len(numbers))]).tobytes())
         for content in (b"" if each is None else each.tobytes() for each in arrays):

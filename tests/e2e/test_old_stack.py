@@ -15,6 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
 
 import drivers
+import generators
 import harness
 import hosts
 import models
@@ -171,19 +172,33 @@ def test_a_model_that_cannot_load_answers_503_with_the_cause(tiny, tmp_path):
         assert (reply.status, "The task is set to text-generation" in reply.json()["error"]) == (503, True)
 
 
-def test_distilgpt2_saved_by_todays_transformers_generates(tmp_path):
+def test_distilgpt2_saved_by_todays_transformers_generates_natively(tmp_path):
     reference = models.Reference(models.downloaded(models.DISTILGPT2))
     for part in (reference.model, transformers.AutoTokenizer.from_pretrained(models.DISTILGPT2)):
         part.save_pretrained(tmp_path / "saved")
     hosts.unpacked(tmp_path / "saved", tmp_path)
     with stock_image(tmp_path, HF_TASK="text-generation") as server:
-        assert server.wait()["layout"] == "generate"
+        status = server.wait(300, settled=True)
+        assert (status["mode"], status["layout"]) == ("native", "pooled"), status["attempts"]
         for text, more in ((TEXTS[0], {}), ("The capital of France is", {}), ("Once upon", {"num_beams": 3})):
             [answer] = server.post({"inputs": text, "parameters": {"max_new_tokens": 12, **more}}).json()
             ids = reference.generate(text, max_new_tokens=12, **more)[0]
             assert answer == {"generated_text": text + reference.tokenizer.decode(ids)}
         assert server.post({"inputs": "a", "max_new_tokens": 3, "temperature": 0.7, "top_p": 0.9}).status == 200
         assert server.post({"inputs": "a", "stream": True}).status == 400
+
+
+def test_llama_is_batched_natively(tmp_path):
+    folder = generators.save_native(
+        tmp_path / "m", "llama", rope_parameters={"rope_type": "default", "rope_theta": 1e3}
+    )
+    hosts.unpacked(folder, tmp_path)
+    with stock_image(tmp_path) as server:
+        assert server.wait(300, settled=True)["mode"] == "native", server.status()["attempts"]
+        replies = server.post({"inputs": TEXTS, "max_new_tokens": 8, "details": True, "return_full_text": False}).json()
+        for text, [answer] in zip(TEXTS, replies, strict=True):
+            ids = [token["id"] for token in answer["details"]["tokens"]]
+            models.Reference(folder).compare(text, ids, answer["generated_text"], max_new_tokens=8)
 
 
 @pytest.mark.slow

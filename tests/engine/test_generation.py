@@ -1,7 +1,6 @@
 """Generators of many families against generate(), through the engine's real start and scheduler."""
 
 import functools
-import re
 
 import pytest
 import torch
@@ -10,35 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import models
-from local import Engine
+from generators import PROMPTS, Generator, job
 from properties import examples
 from safeserve.core.errors import FatalError, RequestError
-from safeserve.core.jobs import Chat, Job
 from safeserve.core.options import SamplingParams
 from safeserve.engine.decoder.generate_fallback import GenerateFallback
 from safeserve.engine.decoder.sampling import Sampler
 from safeserve.engine.decoder.sequence import Detokenizer, Sequence
-
-PROMPTS = models.texts(10, longest=14)
-
-
-def job(*texts, resume=(), **parameters):
-    own = {name: parameters.pop(name) for name in list(parameters) if name in SamplingParams.__dataclass_fields__}
-    copies = SamplingParams(parameters, **own).copies()
-    return Job([text for text in texts for _ in copies], copies * len(texts), resume)
-
-
-class Generator(Engine):
-    @functools.cached_property
-    def reference(self):
-        return models.Reference(self.folder)
-
-    def __call__(self, text, **parameters):
-        outcome = self.run([job(text, **parameters)])[0]
-        return outcome if isinstance(outcome, RequestError) else outcome.predictions[0]
-
-    def assert_like_generate(self, prompt, completion, **parameters):
-        self.reference.compare(prompt, [token.id for token in completion.tokens], completion.text, **parameters)
 
 
 @pytest.fixture(scope="module")
@@ -302,52 +279,6 @@ def test_a_special_token_can_be_a_stop_string(gpt2):
     assert text.finish == "stop_sequence"
 
 
-@pytest.fixture(scope="module")
-def chat(tmp_path_factory):
-    """Gives the prompt that a chat becomes, within 63 tokens, or within 44 if it has to be cut."""
-    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
-    words = transformers.AutoTokenizer.from_pretrained(models.DISTILGPT2, chat_template=template)
-    task = Generator(models.save_generator(tmp_path_factory.mktemp("chat") / "m", "gpt2", words)).scheduler._task
-
-    def prepare(*turns):
-        messages = Chat([{"role": role, "content": content} for role, content in turns])
-        prompt = task.prepare(messages, SamplingParams({"max_new_tokens": 20}))
-        return words.decode(prompt.ids), prompt
-
-    return prepare
-
-
-def test_a_chat_that_is_too_long_drops_its_oldest_messages_and_keeps_its_template(chat):
-    turns = [("system", "rules"), ("user", " old" * 9), ("assistant", " reply"), ("user", " a" * 200 + " end")]
-    text, prompt = chat(*turns)
-    assert (len(prompt.ids), prompt.truncated) == (44, True)
-    assert re.fullmatch("<system>rules<user>[ a]+end<assistant>", text)
-
-
-@pytest.mark.parametrize("rules", [50, 60, 200])
-def test_a_system_prompt_that_leaves_no_room_for_the_question_gets_a_400(chat, rules):
-    with pytest.raises(RequestError) as caught:
-        chat(("system", " rule" * rules), ("user", " why" * 10))
-    assert caught.value.kind.status == 400
-    assert re.search(rf"the limit is 63 .* take {rules + 9} of them", caught.value.message)
-
-
-@given(st.integers(0, 70), st.lists(st.integers(0, 30), max_size=4), st.integers(1, 70))
-@examples(60)
-def test_the_last_message_stays_whole_if_it_fits_and_is_never_emptied(chat, rules, history, question):
-    earlier = [(("user", "assistant")[place % 2], " old" * size) for place, size in enumerate(history)]
-    system, last = ("system", " rule" * rules), ("user", " why" * question)
-    fits = rules + question + 10 <= 63  # with the template's marks
-    try:
-        text, prompt = chat(system, *earlier, last)
-    except RequestError:
-        assert not fits
-        return
-    assert len(prompt.ids) <= 63
-    assert text.count(" rule") == rules
-    assert text.count(" why") == question if fits else text.count(" why") >= 9
-
-
 @pytest.mark.parametrize("family", ["llama", "t5", "bloom"])
 def test_a_long_prompt_sends_a_heartbeat_from_every_layer(tmp_path, family):
     folder = models.save_generator(tmp_path / "m", family, num_hidden_layers=6)
@@ -359,10 +290,10 @@ def test_a_long_prompt_sends_a_heartbeat_from_every_layer(tmp_path, family):
 def test_a_sampler_that_raises_fails_only_its_own_request(gpt2, monkeypatch):
     choose = Sampler.choose
 
-    def faulty(sampler, ids, logits):
+    def faulty(sampler, *given):
         if sampler.rules:
             raise ValueError("the caller's text")
-        return choose(sampler, ids, logits)
+        return choose(sampler, *given)
 
     monkeypatch.setattr(Sampler, "choose", faulty)
     jobs = [job(PROMPTS[0], max_new_tokens=9), job(*PROMPTS[:3], repetition_penalty=2.0)]

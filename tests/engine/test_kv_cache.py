@@ -1,27 +1,53 @@
-"""Whatever sequences join and leave, each keeps its own keys and values."""
+"""Whatever sequences join, share and leave, each finds its own keys and values."""
 
-import numpy as np
 import torch
-from hypothesis import example, given
+from hypothesis import given
 from hypothesis import strategies as st
 
-from safeserve.engine.decoder.kv_cache import OWNERS, POSITIONS, KVCache
+from safeserve.engine.decoder.kv_cache import BLOCK, CacheEntry, KVCache
 from safeserve.engine.device import Device
 
+# Few different runs of tokens, so that prefixes often match.
+_IDS = st.lists(st.tuples(st.integers(1, 2), st.sampled_from([1, 15, 16, 400])), min_size=1, max_size=4).map(
+    lambda runs: [token for token, count in runs for _ in range(count)]
+)
 
-@given(st.lists(st.tuples(st.integers(1, 80), st.booleans()), min_size=1, max_size=12))
-@example([(80, False), (80, False), (80, False), (5, True)])
-def test_compacting_keeps_every_token_and_shrinks_the_span(sequences):
-    cache = KVCache([torch.Size([1, 1])], torch.float32, 1000, Device())
-    [keys] = cache.tensors
-    for owner, (length, _) in enumerate(sequences, 1):
-        keys[cache.claim(owner, np.arange(length)), 0, 0] = 1000.0 * owner + torch.arange(length)
-    kept = {owner: length for owner, (length, stays) in enumerate(sequences, 1) if stays}
-    for owner in set(range(1, len(sequences) + 1)) - kept.keys():
-        cache.release(owner)
-    cache.compact()
-    for owner, length in kept.items():
-        slots = np.flatnonzero(cache.table[OWNERS] == owner)
-        assert sorted(cache.table[POSITIONS, slots]) == list(range(length))
-        assert keys[slots, 0, 0].tolist() == (1000 * owner + cache.table[POSITIONS, slots]).tolist()
-    assert cache.span < 2 * (sum(kept.values()) + 2 + 63)
+
+def marks(ids):
+    """Like a key, each depends on all the tokens up to its own."""
+    return (torch.tensor(ids) * torch.arange(1, len(ids) + 1)).cumsum(0).double()
+
+
+def run(cache, entry, most):
+    cache.reuse(entry)
+    cache.make_room(entry, count := min(entry.pending, most))
+    end = entry.cached + count
+    cache.tensors[0][entry.slots(end)[entry.cached :]] = marks(entry.ids)[entry.cached : end]
+    cache.advance(entry, count)
+
+
+@given(st.lists(st.tuples(_IDS, st.integers(1, 300), st.booleans()), min_size=1, max_size=12))
+def test_sharing_and_evicting_never_give_a_sequence_anothers_keys(orders):
+    cache, running = KVCache([torch.Size([])], torch.float64, 1600, Device()), []
+    for ids, chunk, oldest_leaves in orders:
+        while running and (oldest_leaves or len(ids) + sum(len(each.ids) for each in running) > 1600):
+            cache.release(running.pop(0))
+            oldest_leaves = False
+        running.append(CacheEntry(ids, [], shares=True))
+        for entry in (each for each in running if each.pending):
+            run(cache, entry, chunk)
+        for entry in running:
+            assert entry.reused < len(entry.ids)
+            assert torch.equal(cache.tensors[0][entry.slots(entry.cached)], marks(entry.ids)[: entry.cached])
+    for entry in running:
+        cache.release(entry)
+    cache.make_room(CacheEntry([], []), cache.size - BLOCK)  # No block was lost.
+
+
+def test_idle_prefixes_are_bounded_on_a_cpu_and_lose_their_ends_first(monkeypatch):
+    monkeypatch.setattr(Device, "idle_cache_tokens", 2 * BLOCK)
+    cache = KVCache([torch.Size([])], torch.float64, 1000, Device())
+    for expected in (0, 2 * BLOCK):
+        run(cache, entry := CacheEntry(list(range(100)), [], shares=True), 100)
+        assert entry.reused == expected
+        cache.release(entry)

@@ -135,6 +135,8 @@ WITHOUT_TRITON = {
     "mpnet-usual-ladder": functools.partial(classifies, "mpnet", None),
     "bert-usual-ladder": functools.partial(classifies, "bert", None),
     "mpnet-cuda-graphs": functools.partial(classifies, "mpnet", "cuda-graphs"),
+    "llama-native": functools.partial(generates, "llama", "native", "float16"),
+    "gpt2-native": functools.partial(generates, "gpt2", "native", "float32"),
     "gpt2-cuda-graphs": functools.partial(generates, "gpt2", "cuda-graphs", "float16"),
     "llama-cuda-graphs": functools.partial(generates, "llama", "cuda-graphs", "float32"),
     "a-kernel-does-not-load": a_kernel_does_not_load,

@@ -10,7 +10,6 @@ from unittest import mock
 import fake_attention
 import fake_gpu
 import torch
-import transformers
 from torch._inductor import compile_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
@@ -19,12 +18,15 @@ from safeserve.checkpoint.folder import inspect
 from safeserve.core.settings import Settings
 from safeserve.diagnostics.driver import Gpu
 from safeserve.engine.decoder.model import DecoderModel
+from safeserve.engine.decoder.stock_parts import StockParts
 from safeserve.engine.device import Cuda, Device
 from safeserve.engine.encoder.model import EncoderModel
 from safeserve.engine.interface import Setup
 from safeserve.engine.modes import TorchCompile
 from safeserve.engine.native.on_torch import attention
+from safeserve.engine.native.on_torch.cached_attention import CachedAttention
 from safeserve.engine.native.on_torch.encoder import GraphEncoder
+from safeserve.engine.native.on_torch.operations import TorchOperations
 from safeserve.engine.precision import PrecisionChooser
 from safeserve.engine.recording import architecture_of
 from small_models import save_generator, save_setfit
@@ -83,7 +85,8 @@ def given_to_inductor(forward, *inputs):
     spying = functools.partial(compile_fx.compile_fx, inner_compile=spy)
     with mock.patch.object(compile_fx, "compile_fx", spying), torch.no_grad():
         forward()(*inputs)
-    return sorted(set(found)) + ([] if len(graphs) == 1 else [f"{len(graphs)} graphs"])
+    assert graphs
+    return sorted(set(found))
 
 
 class PretendGpu(Device):
@@ -124,9 +127,20 @@ def encoder(family, folder):
 def generator(family, folder):
     save_generator(folder, family)
     model = _decided(DecoderModel, folder)
-    grid, table = map(torch.from_numpy, model._probe.made_up_step(model._eager, 5, 64, 0))
-    found = {"inductor": given_to_inductor(_compiled(model.network), grid, table[:, :64])}
-    return found | {"stock": host_traffic(model.network.to("meta"), grid, table[:, :64])}
+    found = {}
+    if model._runner:  # transformers 4.37 has no way to share the KV cache.
+        grid, table, _ = map(
+            torch.from_numpy, model._runner.lay_out(model._probe.made_up_step(model._runner, 5, 64, 0))
+        )
+        found["inductor"] = given_to_inductor(_compiled(model.network), grid, table)
+        found["stock"] = host_traffic(model.network.to("meta"), grid, table)
+    parts = StockParts(_decided(DecoderModel, folder).task.model, 64)
+    others = {name: each.to("meta") for name, each in parts.others.items()}
+    operations = TorchOperations({name: each.to("meta") for name, each in parts.linears.items()}, others, parts.epsilon)
+    cache = [torch.zeros(64, *shape, device="meta") for shape in parts.sizes.slot_shapes]
+    native = CachedAttention(parts.network(operations), cache, others.get("rotations"), lambda *given: given[2] + 0)
+    indices = torch.zeros(3, 4, dtype=torch.long), torch.zeros(64, dtype=torch.long), torch.zeros(5, dtype=torch.int32)
+    return found | {"native": host_traffic(native.decode, *indices)}
 
 
 def precision(folder):
@@ -154,7 +168,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, fake_gpu.Halves():
         found = {"kernels": kernels(), "precision": precision(Path(folder))}
     checks = dict.fromkeys(("bert", "roberta", "distilbert", "mpnet"), encoder)
-    checks |= dict.fromkeys(("gpt2", "llama") if hasattr(transformers, "AttentionInterface") else (), generator)
+    checks |= dict.fromkeys(("gpt2", "llama"), generator)
     found["networks"] = {}
     for family, check in checks.items():
         with tempfile.TemporaryDirectory() as folder:

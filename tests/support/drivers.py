@@ -21,6 +21,7 @@ int nvmlDeviceGetCudaComputeCapability(long handle, int *major, int *minor) {
 }
 int nvmlDeviceGetComputeMode(long handle, int *mode) { *mode = getenv("EXCLUSIVE") ? 3 : 0; return 0; }
 int nvmlSystemGetDriverVersion(char *text, unsigned size) { strcpy(text, VERSION); return 0; }
+int cuDeviceGetCount(int *count) { return 3; /* not initialised */ }
 int cuDriverGetVersion(int *version) { *version = CUDA; return 0; }
 """
 _REPAIR = """

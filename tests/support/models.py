@@ -87,6 +87,7 @@ _FAMILIES = {
     "bart": {"decoder_layers": 2, "decoder_attention_heads": 2, "init_std": 0.2, "forced_bos_token_id": 5},
 }
 GENERATORS = list(_FAMILIES)
+_FAMILIES |= dict.fromkeys(("qwen2", "qwen3"), _FAMILIES["llama"])
 
 
 def save_generator(folder, family, words=None, **changes):

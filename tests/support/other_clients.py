@@ -12,13 +12,20 @@ HOSTILE = '<img src=x onerror="document.title=1"> & </pre><script>document.title
 
 
 def langchain(url, key):
+    import pydantic
     from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 
     where = {"base_url": f"{url}/v1", "api_key": key}
     embeddings = OpenAIEmbeddings(model="embedder", check_embedding_ctx_length=False, **where)
     chat = ChatOpenAI(model="generator", max_tokens=5, temperature=0, **where)
     streamed = "".join(chunk.content for chunk in chat.stream(QUERY))
-    return {"embeddings": embeddings.embed_documents(TEXTS), "chats": [chat.invoke(QUERY).content, streamed]}
+
+    class Verdict(pydantic.BaseModel):
+        urgent: bool
+
+    structured = ChatOpenAI(model="generator", max_tokens=30, **where).with_structured_output(Verdict).invoke(QUERY)
+    found = {"embeddings": embeddings.embed_documents(TEXTS), "chats": [chat.invoke(QUERY).content, streamed]}
+    return found | {"structured": type(structured.urgent).__name__}
 
 
 def llama_index(url, key):

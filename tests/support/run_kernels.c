@@ -45,7 +45,21 @@ static void attention(int64_t width, int64_t heads, int64_t size, int64_t biased
 static void norm(int64_t rows, int64_t size) {
   float *x = numbers(rows * size), *residual = numbers(rows * size), *weights = numbers(2 * size);
   if (safeserve_add_and_norm(x, residual, weights, x, rows, size, 1e-12, 1 + calls++ % 3)) abort();
+  if (safeserve_rms_norm(x, weights, residual, rows, size, 1e-6) || safeserve_gate(x, residual, rows * size / 16 * 16, 1, 0)) abort();
   free(x), free(residual), free(weights);
+}
+
+// Two sequences: one that decodes its first token, and one that adds `count` to `cached`.
+static void cached_attention(int64_t cached, int64_t count, int64_t size) {
+  const int64_t most = (cached + count + 15) / 16, sequences[] = {0, 1, 0, 1, count, cached}, width = (1 + count) * size;
+  int64_t *blocks = calloc(2 * most, sizeof(int64_t));
+  for (int64_t i = 0; i < most; i++) blocks[most + i] = most - i;
+  float *query = numbers(6 * width), *key = numbers(2 * width), *value = numbers(2 * width), *out = numbers(6 * width - missing);
+  float *keys = numbers((most + 1) * 32 * size), *values = numbers((most + 1) * 32 * size), *turns = numbers((cached + count) * size);
+  if (safeserve_cached_attention(query, key, value, keys, values, calls % 2 ? turns : NULL, sequences, blocks, out, 2, most, 6, 2,
+                                 size, 1 + calls % 3))
+    abort();
+  calls++, free(blocks), free(query), free(key), free(value), free(out), free(keys), free(values), free(turns);
 }
 
 #ifndef _OPENMP
@@ -62,6 +76,7 @@ int main(int count, char **arguments) {
   EACH(rows, 1, 7, 300) EACH(size, 1, 15, 16, 33, 384) norm(*rows, *size);
   EACH(width, 1, 2, 5, 6, 7, 16, 17, 31, 32, 33, 65) EACH(heads, 1, 3) EACH(size, 1, 8, 26, 32, 64, 70) EACH(biased, 0, 1)
     attention(*width, *heads, *size, *biased);
+  EACH(cached, 0, 15, 16, 70) EACH(count, 1, 2, 7, 33) EACH(size, 2, 26, 64, 80) cached_attention(*cached, *count, *size);
   EACH(m, 0, 1, 2, 3, 4, 5, 6, 7, 11, 13, 50, 300) EACH(n, 1, 15, 33, 63, 64, 65, 130) EACH(k, 16, 48, 400) EACH(depth, 1, 2, 4)
     linear(*m, *n, *k, *depth);
   EACH(rows, 1, 3) EACH(width, 1, 2, 5, 6, 7, 15, 16, 17, 31, 32, 33, 65) EACH(heads, 1, 3) EACH(size, 32, 96) EACH(text, 0, 1, 7, 99)

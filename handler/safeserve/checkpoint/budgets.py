@@ -8,7 +8,8 @@ from safeserve.core.settings import Settings
 
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 _WITHOUT_TABLE = 2048
-_DEFAULT_CACHE = 16_384  # tokens; every step attends over all that are in use
+_DEFAULT_LENGTH = 8192  # tokens, of one sequence
+_SEQUENCES = 64  # that can run at once, so that a larger cache would stay empty
 _CACHE_SHARE = 0.3  # of free memory, since two engines are alive during a switch
 
 
@@ -49,7 +50,8 @@ def shortest_window(config: dict[str, Any]) -> int | None:
 
 def work_out(source: Positions | None, target: Positions, settings: Settings, room: float, step: int) -> Budgets:
     """`source` is the encoder's, if there is one. `room` is how many tokens' cache would fill the free memory."""
-    cache = settings.max_batch_total_tokens or max(4, int(min(_CACHE_SHARE * room, _DEFAULT_CACHE)))
+    share = max(4, int(_CACHE_SHARE * room))
+    cache = settings.max_batch_total_tokens or min(share, 2 * _DEFAULT_LENGTH)
     if source:
         total = _chosen("max_total_tokens", settings.max_total_tokens, target, cache // 2)
         inputs = _chosen("max_input_tokens", settings.max_input_tokens, source, cache // 2)
@@ -68,7 +70,7 @@ def work_out(source: Positions | None, target: Positions, settings: Settings, ro
     longest = total + (inputs if source else 0)
     if 0 < settings.max_batch_total_tokens < longest:
         raise FatalError(f"max_batch_total_tokens is {cache:,}, and one prompt may need {longest:,}. Raise it.")
-    if (cache := max(cache, longest)) > room:
+    if (cache := max(settings.max_batch_total_tokens or min(share, _SEQUENCES * longest), longest)) > room:
         raise FatalError(
             f"The free memory holds the cache of {int(room):,} tokens, and {cache:,} are asked for. "
             "Lower max_total_tokens or max_batch_total_tokens."

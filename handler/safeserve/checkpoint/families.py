@@ -1,5 +1,6 @@
 """The architectures that the mode native implements, and the names that each gives to its weights."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from safeserve.checkpoint.folder import Checkpoint
@@ -75,15 +76,44 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
 }
 
 
+GENERATORS = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
+_IN_GENERATORS: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("add_cross_attention", "scale_attn_by_inverse_layer_idx"), (False,)),
+    **dict.fromkeys(("scale_attn_weights", "is_causal"), (True,)),
+    **dict.fromkeys(("pruned_heads", "auto_map"), ({},)),
+    **dict.fromkeys(("pretraining_tp", "partial_rotary_factor"), (1,)),
+    **dict.fromkeys(
+        ("rope_type", "type"), ("default", "linear", "llama3", "yarn")
+    ),  # The others change with the length.
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "hidden_act": ("silu",),
+}
+
+
+def why_generator_is_not_native(checkpoint: Checkpoint) -> str | None:
+    config = checkpoint.config
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    return _not_implemented(config | rope, GENERATORS, _IN_GENERATORS)
+
+
+def _not_implemented(
+    config: dict[str, Any], kinds: Collection[str], implemented: dict[str, tuple[Any, ...]]
+) -> str | None:
+    if (kind := config.get("model_type")) not in kinds:
+        return f"it implements {', '.join(kinds)}, and this model is a {kind}"
+    for name, values in implemented.items():
+        if config.get(name) is not None and config[name] not in values:
+            return f"it does not implement the {name} that config.json sets"
+    return None
+
+
 def why_not_native(checkpoint: Checkpoint) -> str | None:
+    """As an encoder, which is the kind that runs without torch."""
     config, sentence = checkpoint.config, checkpoint.sentence
     if checkpoint.generates or checkpoint.sparse or (sentence and not sentence.has_network):
         return "it does not implement this kind of model"
-    if (kind := config.get("model_type")) not in FAMILIES:
-        return f"it implements {', '.join(FAMILIES)}, and this model is a {kind}"
-    for name, values in _IMPLEMENTED.items():
-        if config.get(name) is not None and config[name] not in values:
-            return f"it does not implement the {name} that config.json sets"
+    if cause := _not_implemented(config, FAMILIES, _IMPLEMENTED):
+        return cause
     if checkpoint.adapter:
         return "it does not merge adapters. An archive from `safeserve package` has the merged weights"
     return None

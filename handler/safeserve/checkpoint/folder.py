@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safeserve.checkpoint import calibration
+from safeserve.checkpoint import calibration, sharding
 from safeserve.checkpoint.adapter import MERGE_STEPS, STEMS, Adapter, read_adapter
 from safeserve.checkpoint.archive import check_format, is_packaged, read_version
 from safeserve.checkpoint.calibration import Calibration
@@ -110,6 +110,10 @@ class Checkpoint:
             raise FatalError(f"The task is set to {settings.task}, and {self.root} holds a model for {self.task}.")
         if settings.model_parallel and not task_names.generates(task):
             raise FatalError("model_parallel is for generators. To use several GPUs for this model, set workers.")
+        if settings.num_shard > 1:
+            if task != task_names.CAUSAL:
+                raise FatalError("num_shard is for causal generators. To use several GPUs for this model, set workers.")
+            sharding.check(self.config, settings)
         head = self.head if task == task_names.CLASSIFICATION else None
         served = dataclasses.replace(self, task=task, head=head, trusted=settings.trust_remote_code)
         calibrated = task == task_names.CLASSIFICATION and settings.calibration

@@ -170,7 +170,8 @@ def _environment(parsed: argparse.Namespace, chosen: dict[str, Any], gpu: bool) 
             | settings.to_environ(flags.given(parsed))
         )
     # Left alone, the stock images start a worker for each GPU, which is right, or else for each core.
-    workers = chosen.get("workers") or (None if gpu and not chosen.get("model_parallel") else 1)
+    spread = chosen.get("model_parallel") or chosen.get("num_shard", 1) > 1
+    workers = chosen.get("workers") or (None if gpu and not spread else 1)
     own = {_WORKERS: workers and str(workers), _TRUST: "true" if chosen.get("trust_remote_code") else None}
     return {name: value for name, value in own.items() if value} | dict(parsed.env)
 

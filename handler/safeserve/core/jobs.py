@@ -143,6 +143,7 @@ class Completion(NamedTuple):
     truncated: bool
     warnings: list[str]
     seed: int | None  # None unless it was sampled
+    cached_tokens: int = 0  # of the prompt, which were found in the KV cache
 
     @property
     def text(self) -> str:
@@ -197,7 +198,7 @@ def parameter_cost(options: Options) -> int:
     """About how many bytes of parameters the engine goes through again for each text."""
     if isinstance(options, SamplingParams):
         lists = [*options.config.get("bad_words_ids", ()), *(options.config.get(name, ()) for name in _END_IDS)]
-        texts = [*options.stop, *map(str, options.template_variables.values())]
+        texts = [*options.stop, *map(str, options.template_variables.values()), *(options.grammar or ())]
         return _ITEM_BYTES * sum(map(len, lists)) + sum(map(len, texts))
     if isinstance(options, EntityOptions):
         return _ITEM_BYTES * len(options.ignore_labels)

@@ -53,13 +53,15 @@ def is_bucketed(mode: str, device: str) -> bool:
 
 
 def needs(mode: str, device: str) -> set[Need]:
-    return set() if mode == EAGER else {Need.NETWORK} | _from_the_machine(mode, device)
+    if mode == EAGER:
+        return set()
+    return {Need.NATIVE if mode == NATIVE else Need.NETWORK} | _from_the_machine(mode, device)
 
 
 def _from_the_machine(mode: str, device: str) -> set[Need]:
     kernels = {Need.TRITON, Need.PYTHON_HEADERS} if device == "cuda" else {Need.CXX}
     if mode == NATIVE:
-        return {Need.NATIVE, Need.GRAPH_CAPTURE if device == "cuda" else Need.CXX}
+        return {Need.GRAPH_CAPTURE if device == "cuda" else Need.CXX}
     if mode == AOT:
         return kernels | {Need.CXX, Need.AOT_API}
     if mode in INDUCTOR_MODES:

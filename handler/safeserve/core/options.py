@@ -3,7 +3,7 @@
 import dataclasses
 import secrets
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +90,11 @@ class FillMaskOptions(EncoderOptions):
     targets: tuple[str, ...] = ()
 
 
+class Grammar(NamedTuple):
+    kind: str  # json or regex
+    text: str  # the schema, or the expression
+
+
 @dataclass(frozen=True)
 class SamplingParams:
     config: dict[str, Any] = field(default_factory=dict)  # by transformers' names; the checkpoint gives the rest
@@ -104,6 +109,7 @@ class SamplingParams:
     template_variables: dict[str, Any] = field(default_factory=dict)  # for a chat's template
     src_lang: str | None = None
     tgt_lang: str | None = None
+    grammar: Grammar | None = None
 
     def copies(self) -> list["Options"]:
         """One for each completion. The seed is fixed here, so that a replay draws the same numbers."""

@@ -160,6 +160,8 @@ class Settings:
     max_total_tokens: int = _generation(0, _count(0), "longest prompt plus new tokens; 0 follows the model")
     max_batch_prefill_tokens: int = _generation(0, _count(0), "prompt tokens in one step; 0 chooses for the device")
     max_batch_total_tokens: int = _generation(0, _count(0), "size of the KV cache in tokens; 0 follows the free memory")
+    prefix_cache: bool = _generation(True, _boolean, "reuse the KV cache of a prompt's start for later prompts")
+    num_shard: int = _generation(1, _count(1), "split each layer over this many GPUs, or processes on a CPU")
     model_parallel: bool = _generation(False, _boolean, "spread the model's layers over the visible GPUs")
     max_memory: tuple[str, ...] = _generation((), _sizes, "with --model-parallel, each device's share: 0=9GiB,cpu=9GiB")
 

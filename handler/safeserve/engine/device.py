@@ -26,6 +26,7 @@ class Device:
 
     name = "cpu"
     batch_tokens = 1024  # matrix multiplication is at full speed by here, and more only spills the CPU cache
+    idle_cache_tokens: float = 16_384  # of prefixes that nobody is using: other models could use that memory
     gpu: driver.Gpu | None = None
     target = torch.device("cpu")
 
@@ -80,6 +81,7 @@ class Device:
 class Cuda(Device):
     name = "cuda"
     batch_tokens = 8192
+    idle_cache_tokens = math.inf  # The KV cache's memory is taken in any case.
 
     def __init__(self, index: int) -> None:
         torch.cuda.set_device(index)

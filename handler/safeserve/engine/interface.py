@@ -10,12 +10,14 @@ import torch
 
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core.settings import Settings
+from safeserve.engine import probing
 from safeserve.engine.device import Device, Forward
 from safeserve.engine.heartbeat import Beat
 from safeserve.engine.kernels import library, quantize
 from safeserve.engine.loop import Scheduler
-from safeserve.engine.modes import Mode
+from safeserve.engine.modes import Eager, Mode
 from safeserve.engine.precision import PrecisionChooser
+from safeserve.engine.shards import Shards
 from safeserve.ipc.messages import ModelInfo
 
 
@@ -25,6 +27,7 @@ class Setup:
     device: Device
     settings: Settings
     kernels: Callable[[], bytes]  # gives the shared library, which the first engine builds and hands to the others
+    shards: Shards | None = None
 
 
 class LoadedModel(ABC):
@@ -63,6 +66,9 @@ class LoadedModel(ABC):
     @abstractmethod
     def scheduler(self, mode: Mode, beat: Beat) -> Scheduler:
         """Only the scheduler is used after this."""
+
+    def speedup(self, mode: Mode) -> float:
+        return probing.speedup(*probing.race(self.timed_calls(Eager(self.network)), self.timed_calls(mode)))
 
     def native_mode(self) -> Mode:
         raise NotImplementedError("the mode native does not implement this model")

@@ -70,10 +70,12 @@ def race(*rivals: Sequence[Callable[[], object]]) -> list[list[float]]:
     return best
 
 
-def require_faster(
-    eager: Sequence[Callable[[], object]], fast: Sequence[Callable[[], object]], to_beat: float = 1.0
-) -> float:
-    if (gain := speedup(*race(eager, fast))) < _WORTH_SWITCHING * to_beat:
+def require_faster(eager: Sequence[Callable[[], object]], fast: Sequence[Callable[[], object]]) -> float:
+    return require_gain(speedup(*race(eager, fast)))
+
+
+def require_gain(gain: float, to_beat: float = 1.0) -> float:
+    if gain < _WORTH_SWITCHING * to_beat:
         verdict = "slower than" if gain < to_beat else "no faster than"
         rival = "eager" if to_beat == 1 else "the mode that serves"
         remedy = "This needs no action. To skip this attempt, leave the mode out of the compile setting."

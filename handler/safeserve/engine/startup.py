@@ -11,11 +11,14 @@ from safeserve.cache import prebuilt, store
 from safeserve.cache.store import Artifact, VerdictStore
 from safeserve.checkpoint import folder, identity
 from safeserve.core import machine, modes
-from safeserve.core.errors import Failure
+from safeserve.core.errors import Failure, FatalError
+from safeserve.core.settings import Settings
 from safeserve.diagnostics import catalogue, driver, remedies, rules, stack
 from safeserve.engine import fingerprint, memory, probing, recording
+from safeserve.engine import shards as sharding
 from safeserve.engine.decoder.model import DecoderModel
-from safeserve.engine.device import built_archs, open_device
+from safeserve.engine.decoder.native_model import NativeDecoderModel
+from safeserve.engine.device import Device, built_archs, open_device
 from safeserve.engine.encoder.direct import DirectModel
 from safeserve.engine.encoder.model import EncoderModel
 from safeserve.engine.encoder.native_model import NativeEncoderModel
@@ -27,6 +30,7 @@ from safeserve.engine.modes import Aot, Eager, Mode, compile_or_capture, use_cac
 from safeserve.engine.native import startup as native
 from safeserve.engine.native.files import NativeFiles
 from safeserve.engine.precision import PrecisionChooser
+from safeserve.engine.shards import Shards
 from safeserve.ipc.messages import Built, ModelSpec, Plan, Ready, StartupReport
 from safeserve.models import pretrained
 
@@ -45,22 +49,44 @@ def set_threads(count: int) -> None:
 def start(
     model: ModelSpec, plan: Plan, beat: Beat, announce: Callable[[str | None], None] = lambda _: None
 ) -> tuple[Scheduler, Ready]:
-    torch.set_num_threads(machine.thread_count(model.settings.threads, model.settings.workers))
+    if model.settings.num_shard == 1:
+        return _start(model, plan, beat, announce, None)
+    return sharding.start(
+        model.settings.num_shard,
+        lambda shards: _start(model, plan, (lambda: None) if shards.rank else beat, announce, shards),
+    )
+
+
+def _threads(settings: Settings) -> int:
+    return max(1, machine.thread_count(settings.threads, settings.workers) // settings.num_shard)
+
+
+def _open(wanted: str, model: ModelSpec, shards: Shards | None, explain: Callable[[], object]) -> Device:
+    if not shards:
+        return open_device(wanted, model.gpu, explain)
+    if wanted != "cpu" and 0 < (found := len(driver.gpus())) < shards.count:
+        raise FatalError(f"num_shard is {shards.count}, and each shard needs a GPU, of which there are {found}.")
+    device = open_device(wanted, shards.rank, explain)
+    shards.connect(device.name)
+    return device
+
+
+def _start(
+    model: ModelSpec, plan: Plan, beat: Beat, announce: Callable[[str | None], None], shards: Shards | None
+) -> tuple[Scheduler, Ready]:
+    torch.set_num_threads(_threads(model.settings))
     memory.keep_freed_blocks()
     if plan.startup_report is None or plan.startup_report.without_torch:
-        loaded, report = _load_first(model, plan, announce)
+        loaded, report = _load_first(model, plan, announce, shards)
         return loaded.scheduler(Eager(loaded.network), beat), Ready(report, None, loaded.slowest_step)
 
-    setup, loaded = _load_proven(model, plan.mode, plan.startup_report)
+    setup, loaded = _load_proven(model, plan.mode, plan.startup_report, shards)
     mode = _make_mode(plan, setup, loaded)
     if mode.compiled:
         loaded.prove(mode, thorough=True)
         mode.seal()
     loaded.prove(mode)
-    speedup = None
-    if plan.timed:
-        eager = loaded.timed_calls(Eager(loaded.network))
-        speedup = probing.require_faster(eager, loaded.timed_calls(mode), plan.to_beat)
+    speedup = probing.require_gain(loaded.speedup(mode), plan.to_beat) if plan.timed else None
     return loaded.scheduler(mode, beat), Ready(plan.startup_report, speedup, loaded.slowest_step)
 
 
@@ -105,7 +131,7 @@ def _checkpoint(model: ModelSpec) -> folder.Checkpoint:
 
 def _load(setup: Setup, mode: str = modes.EAGER, dtype: str | None = None) -> LoadedModel:
     if setup.checkpoint.generates:
-        return DecoderModel(setup, dtype)
+        return (NativeDecoderModel if mode == modes.NATIVE else DecoderModel)(setup, dtype)
     if mode == modes.NATIVE:
         return NativeEncoderModel(setup)
     sentence = setup.checkpoint.sentence
@@ -113,17 +139,17 @@ def _load(setup: Setup, mode: str = modes.EAGER, dtype: str | None = None) -> Lo
 
 
 def _load_first(
-    model: ModelSpec, plan: Plan, announce: Callable[[str | None], None]
+    model: ModelSpec, plan: Plan, announce: Callable[[str | None], None], shards: Shards | None
 ) -> tuple[LoadedModel, StartupReport]:
     """The first engine reads the stack, and settles how every later engine will run the model."""
     settings, checkpoint = model.settings, _checkpoint(model)
-    root, threads = store.chosen_root(settings.cache_dir), machine.thread_count(settings.threads, settings.workers)
+    root, threads = store.chosen_root(settings.cache_dir), _threads(settings)
 
     def read_stack(gpu: driver.Gpu | None) -> stack.Stack:
         gpu = gpu or next(iter(driver.gpus()[model.gpu :]), None)
         return stack.read(gpu, built_archs(), root, store.problem_with(root))
 
-    device = open_device(settings.device, model.gpu, lambda: rules.why_no_cuda(read_stack(None)))
+    device = _open(settings.device, model, shards, lambda: rules.why_no_cuda(read_stack(None)))
     # If a native engine has served before this one, the model and its precision stay what they were.
     earlier = plan.startup_report
     installed, files = read_stack(device.gpu), earlier.identity if earlier else identity.take(checkpoint)
@@ -135,7 +161,7 @@ def _load_first(
     def kernels() -> bytes:
         return carried.kernels if carried and carried.kernels else library.built(verdicts)
 
-    setup = Setup(checkpoint, device, settings, kernels)
+    setup = Setup(checkpoint, device, settings, kernels, shards)
     chooser = PrecisionChooser(
         settings.precision,
         device,
@@ -156,6 +182,9 @@ def _load_first(
     obstacles = rules.obstacles(installed, device.name, repaired=bool(repair))
     if not_native := native.obstacle(checkpoint, device.name, info.precision):
         obstacles.insert(0, not_native)
+    if settings.model_parallel or settings.num_shard > 1:
+        cause = "a model that is spread over devices runs eagerly"
+        obstacles[:0] = [Failure(cause, remedies.NO_ACTION, need) for need in (modes.Need.NATIVE, modes.Need.NETWORK)]
     if info.obstacle:
         obstacles.insert(0, info.obstacle)
     warnings = [f"The archive's compiled model is not used: {why_unused}."] if why_unused else []
@@ -172,23 +201,27 @@ def _load_first(
         fingerprint=needs,
         prebuilt=None if why_unused else carried,
         identity=files,
-        has_native_kernels=not not_native and bool(NativeFiles(checkpoint, files, settings).stored_kernels()),
+        has_native_kernels=not not_native
+        and not checkpoint.generates
+        and bool(NativeFiles(checkpoint, files, settings).stored_kernels()),
     )
 
 
 @contextlib.contextmanager
-def _proven_setup(model: ModelSpec, report: StartupReport) -> Iterator[Setup]:
+def _proven_setup(model: ModelSpec, report: StartupReport, shards: Shards | None = None) -> Iterator[Setup]:
     """For loading the model that the first engine proved, and no other."""
     os.environ.update(report.repair)
     with identity.unchanged(report.identity):
         checkpoint = _checkpoint(model)
         identity.check_no_new_files(report.identity, checkpoint)
-        device = open_device(report.device, model.gpu, lambda: None)
-        yield Setup(checkpoint, device, model.settings, lambda: report.info.kernels)
+        device = _open(report.device, model, shards, lambda: None)
+        yield Setup(checkpoint, device, model.settings, lambda: report.info.kernels, shards)
 
 
-def _load_proven(model: ModelSpec, mode: str, report: StartupReport) -> tuple[Setup, LoadedModel]:
-    with _proven_setup(model, report) as setup:
+def _load_proven(
+    model: ModelSpec, mode: str, report: StartupReport, shards: Shards | None = None
+) -> tuple[Setup, LoadedModel]:
+    with _proven_setup(model, report, shards) as setup:
         loaded = _load(setup, mode, report.info.loaded_as)
         loaded.follow(report.info, mode)
         return setup, loaded

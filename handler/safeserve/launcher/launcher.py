@@ -50,7 +50,9 @@ class Launcher:
         self._chosen: dict[str, Any] = settings_module.SERVE_DEFAULTS | chosen
         if not chosen.get("workers"):
             self._chosen["workers"] = (
-                1 if chosen.get("device") == "cpu" or chosen.get("model_parallel") else max(1, len(driver.gpus()))
+                1
+                if chosen.get("device") == "cpu" or chosen.get("model_parallel") or chosen.get("num_shard", 1) > 1
+                else max(1, len(driver.gpus()))
             )
         self._settings = Settings(**self._chosen)
         self._model, self._name, self._inference, self._metrics = model, name, inference, metrics

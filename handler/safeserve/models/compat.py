@@ -21,6 +21,12 @@ def dtype_option(precision: str) -> dict[str, Any]:
     return {"dtype" if _TRANSFORMERS >= (4, 56) else "torch_dtype": getattr(torch, precision)}
 
 
+def tensor_parallel(shards: int) -> dict[str, Any]:
+    """For from_pretrained."""
+    config: Any = getattr(getattr(transformers, "distributed", None), "DistributedConfig", None)
+    return {"distributed_config": config(tp_size=shards)} if hasattr(config, "tp_size") else {"tp_plan": "auto"}
+
+
 def model_class(auto_class: Any, config: Any, trusted: bool) -> Any:
     """An automatic class cannot be given weights in place of a folder."""
     if issubclass(auto_class, transformers.PreTrainedModel):

@@ -138,6 +138,11 @@ def _read(checkpoint: Checkpoint, precision: str, placement: dict[str, Any]) -> 
     source = {"local_files_only": not checkpoint.trusted, "trust_remote_code": checkpoint.trusted}
     config = transformers.AutoConfig.from_pretrained(checkpoint.body, **source)
     config.update(changes)
+    if placement.keys() & {"tp_plan", "distributed_config"} and not getattr(config, "base_model_tp_plan", None):
+        raise FatalError(
+            f"transformers {transformers.__version__} has no tensor parallelism for {config.model_type}. "
+            "Use model_parallel instead of num_shard."
+        )
     if config.model_type == "t5gemma" and _loaded_for(checkpoint) == task_names.EMBEDDING:
         config.is_encoder_decoder = False  # Its encoder's class insists.
     options = {"output_loading_info": True, "ignore_mismatched_sizes": True, **compat.dtype_option(precision)}

@@ -38,7 +38,7 @@ class CachedLadder(Ladder):
     def needs(self, mode: str) -> set[Need]:
         if mode == modes.AOT and self._report.prebuilt:
             return {Need.NETWORK, Need.AOT_API}  # The rest is for building it.
-        if mode == modes.NATIVE and self._report.has_native_kernels:
+        if mode == modes.NATIVE and (self._report.has_native_kernels or self._report.native_in_torch):
             return super().needs(mode) - {Need.CXX}
         return super().needs(mode)
 

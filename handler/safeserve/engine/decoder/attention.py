@@ -13,8 +13,9 @@ import torch
 import transformers
 from torch.nn import functional
 
-from safeserve.engine.decoder.kv_cache import IDS, OWNERS, POSITIONS, SLOTS, SOURCE
-
+# A step's grid has these four rows, with a column for each token. Its table has one for each slot that is attended to.
+IDS, POSITIONS, OWNERS, SLOTS = range(4)
+SOURCE = -1  # the position of a slot that holds a token of an encoder-decoder's input
 _ATTENTION = "safeserve"
 
 
@@ -26,10 +27,14 @@ class Sources(NamedTuple):
 class _Step:
     """Reaches every layer as a keyword argument."""
 
-    def __init__(self, kv_cache: Sequence[torch.Tensor], turns: list[tuple[torch.Tensor | None, torch.Tensor]]) -> None:
-        self.kv_cache = (
-            kv_cache  # keys and values by turns, a pair to a layer, each [slots, heads, size]; empty: a dry run
-        )
+    def __init__(
+        self,
+        kv_cache: Sequence[torch.Tensor],
+        seen: torch.Tensor,
+        turns: list[tuple[torch.Tensor | None, torch.Tensor]],
+    ) -> None:
+        self.kv_cache = kv_cache  # keys and values by turns, each [slots, heads, size]; empty for a dry run
+        self.seen = seen  # the slots of the step's sequences
         self.turns = turns  # the slots to write and the mask, for each attention of a layer
         self.shapes: list[torch.Size] = []
         self.beat: Callable[[], None] | None = None
@@ -54,8 +59,8 @@ def _attend(
     if slots is not None:
         keys.index_copy_(0, slots, key)
         values.index_copy_(0, slots, value)
-    keys, values = (each.narrow(0, 0, mask.shape[-1]).transpose(0, 1)[None] for each in (keys, values))
-    # Heads that share keys become more queries of one head, so that the cache is never copied.
+    keys, values = (each.index_select(0, step.seen).transpose(0, 1)[None] for each in (keys, values))
+    # Heads that share keys become more queries of one head, so that the keys are never repeated.
     groups = heads // keys.shape[1]
     if groups > 1:
         query, mask = query.reshape(1, -1, groups * tokens, size), mask.repeat(1, 1, groups, 1)
@@ -92,7 +97,7 @@ class Stepper(torch.nn.Module):
     def slot_shapes(self, device: torch.device) -> list[torch.Size]:
         """What a slot holds in each tensor of the KV cache."""
         grid = torch.zeros(4, 1, dtype=torch.long, device=device)
-        step = self._step(grid, grid[:3], [], None)
+        step = self._step(grid, grid, [], None)
         self._call(grid, step, None, None)
         layers = range(0, len(step.shapes), 2 * len(step.turns))
         return [shape for start in layers for shape in step.shapes[start : start + 2]]
@@ -106,7 +111,7 @@ class Stepper(torch.nn.Module):
         sources: Sources | None = None,
         beat: Callable[[], None] | None = None,
     ) -> torch.Tensor:
-        """[4, tokens] and [3, slots in use] to the logits of the picked tokens, or of all."""
+        """[4, tokens] and [4, slots] to the logits of the picked tokens, or of all."""
         step = self._step(grid, table, kv_cache, sources)
         step.beat = beat
         return self._call(grid, step, picks, sources)
@@ -119,7 +124,7 @@ class Stepper(torch.nn.Module):
         from_source = table[POSITIONS] == SOURCE
         own = self._mask(mine & ~from_source & (offsets <= 0))
         if not self.seq2seq:
-            return _Step(kv_cache, [(grid[SLOTS], own)])
+            return _Step(kv_cache, table[SLOTS], [(grid[SLOTS], own)])
         first = self.model.decoder.block[0].layer[0].SelfAttention
         buckets = first._relative_position_bucket(
             offsets, False, first.relative_attention_num_buckets, first.relative_attention_max_distance
@@ -127,6 +132,7 @@ class Stepper(torch.nn.Module):
         own = own + first.relative_attention_bias(buckets).permute(2, 0, 1)
         return _Step(
             kv_cache,
+            table[SLOTS],
             [(grid[SLOTS], own.contiguous()), (sources.slots if sources else None, self._mask(mine & from_source))],
         )
 

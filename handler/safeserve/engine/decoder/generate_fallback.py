@@ -8,10 +8,10 @@ import threading
 from queue import SimpleQueue
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
+from safeserve.engine.decoder.logits import summarize
 from safeserve.engine.decoder.prompts import GenerationTask
 from safeserve.engine.decoder.sequence import Sequence
 from safeserve.engine.device import Device
@@ -76,14 +76,13 @@ class GenerateFallback:
         return arguments
 
     def _take_turn(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        logits = scores[:, : self._task.vocabulary].to("cpu", torch.float32, copy=True)
-        if not np.isfinite(logits.numpy().max(axis=1)).all():
-            raise FloatingPointError("the model's output is not finite")
+        summaries = summarize(scores[:, : self._task.vocabulary], self._device)
         allowed = torch.full_like(scores, -torch.inf)
         if self._sequence.prompt.beams > 1:
+            logits = torch.stack([each.whole() for each in summaries])
             allowed[:, : logits.shape[1]] = self._sequence.sampler.adjust(ids.cpu(), logits).to(scores.device)
         else:  # We choose, so that seeds and stop strings work as they do in a batch.
-            self._sequence.choose(logits[0])
+            self._sequence.choose(summaries[0])
             allowed[0, self._sequence.ids[-1]] = 0
         self._reports.put(None)
         if not self._orders.get():

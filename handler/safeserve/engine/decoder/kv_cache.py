@@ -1,5 +1,14 @@
-"""The KV cache: the keys and values of every running sequence, with one slot for each token."""
+"""The KV cache: the keys and values of every sequence, in blocks of slots, with one slot for each token.
 
+A full block is known by a digest of all the tokens up to its end. So sequences that begin alike share their blocks, and
+a later prompt finds those of an earlier one until their room is needed.
+"""
+
+import hashlib
+import heapq
+import math
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -8,58 +17,102 @@ from numpy.typing import NDArray
 
 from safeserve.engine.device import Device
 
-# A step's grid has these four rows, with a column for each token. The cache's table has a column for each slot, and
-# uses the rows POSITIONS and OWNERS.
-IDS, POSITIONS, OWNERS, SLOTS = range(4)
-SOURCE = -1  # the position of a slot that holds a token of an encoder-decoder's input
-PADDING = -1  # owns the first two slots, so that a padding token has something to attend to
-_FREE = 0
-_RESERVED = 2
-_GRAIN = 64
+BLOCK = 16  # slots
+MAX_BATCH_SIZE = 64
+ZERO_SLOT, UNREAD_SLOT = 0, 1  # A padding token reads the first, and writes to the second. Their block is nobody's.
+
+
+@dataclass(eq=False)
+class CacheEntry:
+    """One sequence's place in the KV cache."""
+
+    ids: list[int]  # grows as the sequence does
+    source: list[int]
+    shares: bool = False  # it may take other sequences' blocks, and they its own
+    cached: int = 0  # how many of the ids have their keys and values in the cache
+    reused: int = 0  # how many of those it took from others
+    blocks: list[int] = field(default_factory=list)
+    source_blocks: list[int] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)
+
+    @property
+    def pending(self) -> int:
+        return len(self.ids) - self.cached
+
+    @property
+    def pending_source(self) -> list[int]:
+        return [] if self.cached else self.source
+
+    def slots(self, count: int) -> NDArray[Any]:
+        return _slots(self.blocks, count)
+
+    def source_slots(self) -> NDArray[Any]:
+        return _slots(self.source_blocks, len(self.source))
+
+    def digest(self, block: int) -> bytes:
+        while (start := len(self.digests) * BLOCK) <= block * BLOCK:
+            before = self.digests[-1] if self.digests else b""
+            self.digests.append(hashlib.sha256(before + np.array(self.ids[start : start + BLOCK]).tobytes()).digest())
+        return self.digests[block]
+
+
+def _slots(blocks: list[int], count: int) -> NDArray[Any]:
+    return (np.array(blocks, dtype=np.int64)[:, None] * BLOCK + np.arange(BLOCK)).ravel()[:count]
 
 
 class KVCache:
     def __init__(self, shapes: list[torch.Size], dtype: torch.dtype, tokens: int, device: Device) -> None:
-        self.size = _rounded(tokens + _RESERVED)
-        # One more than can be in use: a compiler would treat a view of the whole tensor as a case of its own.
-        self.tensors = [device.zeros((self.size + 1, *shape), dtype) for shape in shapes]
-        self.table = np.zeros((3, self.size), dtype=np.int64)
-        self.table[OWNERS, :_RESERVED], self.table[POSITIONS, 1] = PADDING, SOURCE
+        # Admission counts tokens, and a sequence and its source may each end with a block that is almost empty.
+        blocks = 1 + math.ceil(tokens / BLOCK) + 2 * MAX_BATCH_SIZE
+        self.size = blocks * BLOCK
+        self.tensors = [device.zeros((self.size, *shape), dtype) for shape in shapes]
+        self._free = list(range(1, blocks))  # a heap: on a CPU, only the blocks that have been written take memory
+        self._users: Counter[int] = Counter()
+        self._by_digest: dict[bytes, int] = {}
+        self._digests: dict[int, bytes] = {}
+        self._idle: dict[int, None] = {}  # known by a digest and used by nobody, the longest unused first
+        self._most_idle = device.idle_cache_tokens / BLOCK
 
-    @property
-    def span(self) -> int:
-        """A step attends over this many slots."""
-        return _rounded(int(np.flatnonzero(self.table[OWNERS])[-1]) + 1)
+    def reuse(self, entry: CacheEntry) -> None:
+        """Takes the blocks that are known. The last token is always run, since its logits are needed."""
+        while entry.shares and entry.pending > BLOCK and entry.cached == len(entry.blocks) * BLOCK:
+            if (block := self._by_digest.get(entry.digest(len(entry.blocks)))) is None:
+                return
+            self._idle.pop(block, None)
+            self._users[block] += 1
+            entry.blocks.append(block)
+            entry.cached += BLOCK
+            entry.reused += BLOCK
 
-    def claim(self, owner: int, positions: NDArray[Any]) -> NDArray[Any]:
-        """The lowest free slots. Admission has made sure that there are enough."""
-        slots = np.flatnonzero(self.table[OWNERS] == _FREE)[: len(positions)]
-        self.table[OWNERS, slots], self.table[POSITIONS, slots] = owner, positions
-        return slots
+    def make_room(self, entry: CacheEntry, count: int) -> None:
+        """For so many more tokens. Admission has made sure that there is enough."""
+        for blocks, tokens in ((entry.blocks, entry.cached + count), (entry.source_blocks, len(entry.source))):
+            while len(blocks) * BLOCK < tokens:
+                if not self._free:
+                    self._evict()
+                blocks.append(heapq.heappop(self._free))
+                self._users[blocks[-1]] = 1
 
-    def free(self, slots: NDArray[Any]) -> None:
-        self.table[:, slots] = _FREE
+    def advance(self, entry: CacheEntry, count: int) -> None:
+        """After a step that went well. So no block that holds NaN ever becomes known."""
+        filled = range(entry.cached // BLOCK, (entry.cached + count) // BLOCK)
+        entry.cached += count
+        for place in filled if entry.shares else ():
+            if (digest := entry.digest(place)) not in self._by_digest:
+                self._by_digest[digest], self._digests[entry.blocks[place]] = entry.blocks[place], digest
 
-    def release(self, owner: int) -> None:
-        self.free(np.flatnonzero(self.table[OWNERS] == owner))
+    def release(self, entry: CacheEntry) -> None:
+        for block in reversed(entry.blocks + entry.source_blocks):  # A prefix's end is evicted before its start.
+            self._users[block] -= 1
+            if not self._users[block] and block in self._digests:
+                self._idle[block] = None
+            elif not self._users[block]:
+                heapq.heappush(self._free, block)
+        entry.blocks, entry.source_blocks, entry.cached = [], [], 0
+        while len(self._idle) > self._most_idle:
+            self._evict()
 
-    def compact(self) -> None:
-        """Moves slots down once most of the span is holes."""
-        used = np.flatnonzero(self.table[OWNERS])
-        if 2 * _rounded(len(used)) <= _rounded(int(used[-1]) + 1):
-            high, holes = used[used >= len(used)], np.flatnonzero(self.table[OWNERS, : len(used)] == _FREE)
-            sources, targets = (torch.from_numpy(each).to(self.tensors[0].device) for each in (high, holes))
-            for tensor in self.tensors:
-                tensor.index_copy_(0, targets, tensor[sources])
-            self.table[:, holes] = self.table[:, high]
-            self.free(high)
-
-    def wipe(self) -> None:
-        """A mask cannot hide NaN, so after one nothing may stay, even in a free slot."""
-        self.table[:, _RESERVED:] = _FREE
-        for tensor in self.tensors:
-            tensor.zero_()
-
-
-def _rounded(slots: int) -> int:
-    return -(-slots // _GRAIN) * _GRAIN
+    def _evict(self) -> None:
+        block = next(iter(self._idle))
+        del self._idle[block], self._by_digest[self._digests.pop(block)]
+        heapq.heappush(self._free, block)

@@ -1,17 +1,14 @@
 """A generator on its device, with its budgets and its KV cache."""
 
 import dataclasses
-import math
-import os
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from safeserve.checkpoint import budgets
+from safeserve.checkpoint.families import why_generator_is_not_native
 from safeserve.core.errors import Failure, FatalError
 from safeserve.core.jobs import Job
 from safeserve.core.layouts import GENERATE, POOLED
@@ -19,12 +16,15 @@ from safeserve.core.modes import EAGER, Need
 from safeserve.core.options import SamplingParams
 from safeserve.core.tolerances import Deviation
 from safeserve.engine import memory, probing, watch
+from safeserve.engine.decoder import placement
 from safeserve.engine.decoder.attention import CachedStepper, Stepper
 from safeserve.engine.decoder.kv_cache import KVCache
 from safeserve.engine.decoder.probe import Probe
 from safeserve.engine.decoder.prompts import GenerationTask
 from safeserve.engine.decoder.runner import Runner, default_prefill_tokens
 from safeserve.engine.decoder.scheduler import Scheduler
+from safeserve.engine.decoder.sharded_runner import on_every_shard
+from safeserve.engine.decoder.stock_runner import StockRunner
 from safeserve.engine.heartbeat import Beat
 from safeserve.engine.interface import LoadedModel, Setup
 from safeserve.engine.kernels import quantize
@@ -39,9 +39,9 @@ _LENGTHS = [1, 3, 9, 20]
 class DecoderModel(LoadedModel):
     def __init__(self, setup: Setup, dtype: str | None = None) -> None:
         self._setup = setup
-        self._dtype = dtype or _natural_dtype(setup)
+        self._dtype = dtype or placement.natural_dtype(setup)
         self.task = self._load()
-        self._eager: Runner | None = None  # None: every request runs through generate()
+        self._runner: Runner | None = None  # None: every request runs through generate()
         self.network, self.state = self.task.model, []
 
     def decide(self, chooser: PrecisionChooser) -> ModelInfo:
@@ -51,9 +51,9 @@ class DecoderModel(LoadedModel):
             numbers = sum(shape.numel() for shape in self._make_stepper()[1])
         except Exception as error:  # An architecture that cannot take our attention may say so in any way at all.
             reason, config = _reason(error), task.model.config
-            numbers = 2 * getattr(config, "num_hidden_layers", 24) * getattr(config, "hidden_size", 2048)
+            numbers = 2 * getattr(config, "num_hidden_layers", 24) * getattr(config, "hidden_size", 2048)  # at most
         token_bytes = numbers * torch.finfo(task.model.dtype).bits // 8
-        room = device.free_memory(settings.model_parallel) / token_bytes
+        room = placement.free_memory(self._setup) / token_bytes
         task.budgets = budgets.work_out(task.source, task.target, settings, room, default_prefill_tokens(device))
         self._probe = Probe(task, device, self._lengths())
         weights = sum(tensor.numel() * tensor.element_size() for tensor in task.model.parameters())
@@ -62,14 +62,17 @@ class DecoderModel(LoadedModel):
         chosen = passed.precision if passed else self._dtype
         self._probe.rounding = passed.deviation.vectors if passed else 0.0
         reason = reason or self._try_kv_cache()
-        cause = f"this model runs through generate(), which is not compiled, because {reason}"
+        if reason and task.sharded:
+            raise FatalError(f"The model cannot be sharded, because {reason}. Use model_parallel instead of num_shard.")
+        has_native = not settings.model_parallel and not why_generator_is_not_native(self._setup.checkpoint)
+        cause = f"the stock model runs through generate(), which is not compiled, because {reason}"
         self.info = ModelInfo(
             task=task.name,
             precision=chosen,
             precisions=trials,
             loaded_as=self._dtype,
             rounding=Deviation(self._probe.rounding, 0.0),
-            kernels=self._kernels_for(chosen, suits_kernels and not reason),
+            kernels=self._kernels_for(chosen, suits_kernels and not task.sharded and (has_native or not reason)),
             trial=Job([TRIAL], SamplingParams({"max_new_tokens": 2}).copies()),
             layout=GENERATE if reason else POOLED,
             layout_reason=reason,
@@ -106,8 +109,10 @@ class DecoderModel(LoadedModel):
         self.network = self.task.model = self._load().model
 
     def _load(self) -> GenerationTask:
-        task = GenerationTask(self._setup.checkpoint, self._setup.settings, self._dtype, _placement(self._setup))
-        if not self._setup.settings.model_parallel:
+        task = GenerationTask(
+            self._setup.checkpoint, self._setup.settings, self._dtype, placement.placement(self._setup)
+        )
+        if not self._setup.settings.model_parallel and not task.sharded:
             task.model.to(self._setup.device.target)
         memory.detach_from_files(task.model)
         return task
@@ -122,32 +127,32 @@ class DecoderModel(LoadedModel):
         return self._probe.slowest_step
 
     def prove(self, mode: Mode, thorough: bool = False) -> None:
-        if self._eager is None:
+        if self._runner is None:
             return
-        runner = dataclasses.replace(self._eager, mode=mode)
+        runner = dataclasses.replace(self._runner, mode=mode)
         if mode.compiled:  # First, since compilers tune for the first shape that they see.
-            self._probe.check_shapes(runner, self._eager, thorough=False)
+            self._probe.check_shapes(runner, self._runner, thorough=False)
         self._probe.check(runner)
         if thorough:
-            self._probe.check_shapes(runner, self._eager, thorough)
+            self._probe.check_shapes(runner, self._runner, thorough)
 
     def timed_calls(self, mode: Mode) -> list[Callable[[], object]]:
-        return self._probe.timed_calls(dataclasses.replace(self._eager, mode=mode)) if self._eager else []
+        return self._probe.timed_calls(dataclasses.replace(self._runner, mode=mode)) if self._runner else []
 
     def export(self) -> Any:
-        assert self._eager
-        grid, table = self._probe.made_up_step(self._eager, 8, 64, 0)
-        inputs = [
-            torch.from_numpy(each.copy()).to(self._setup.device.target) for each in (grid, table[:, :64], np.arange(3))
-        ]
-        self._use_kernels(self._eager.stepper)
+        assert isinstance(self._runner, StockRunner)
+        grid, table, _ = self._runner.lay_out(self._probe.made_up_step(self._runner, 8, 64, 0))
+        inputs = [self._setup.device.upload(each) for each in (grid, table, np.arange(3))]
+        self._use_kernels(self._runner.stepper)
         free = torch.export.Dim.DYNAMIC
         shapes = ({1: free}, {1: free}, {0: free}, [{0: free} for _ in self.state])
-        return torch.export.export(self._eager.stepper, (*inputs, self.state), dynamic_shapes=shapes, strict=False)
+        return torch.export.export(self._runner.stepper, (*inputs, self.state), dynamic_shapes=shapes, strict=False)
 
     def scheduler(self, mode: Mode, beat: Beat) -> Scheduler:
         watch.between_layers(self.task.model, beat)  # for generate(), and for an encoder-decoder's encoder
-        runner = dataclasses.replace(self._eager, mode=mode, beat=beat) if self._eager else None
+        runner = dataclasses.replace(self._runner, mode=mode, beat=beat) if self._runner else None
+        if runner and self._setup.shards:
+            runner = on_every_shard(runner, self._setup.shards)
         return Scheduler(self.task, self._setup.device, runner, beat)
 
     def _lengths(self) -> list[int]:
@@ -167,10 +172,15 @@ class DecoderModel(LoadedModel):
 
     def _make_runner(self) -> Runner:
         stepper, shapes = self._make_stepper()
-        kv_cache = KVCache(shapes, stepper.dtype, self.task.budgets.max_batch_total_tokens, self._setup.device)
+        kv_cache = self._make_cache(shapes)
         self.network, self.state = CachedStepper(stepper, kv_cache.tensors), kv_cache.tensors
-        self._eager = Runner(self.task, self._setup.device, stepper, kv_cache, Eager(self.network))
-        return self._eager
+        self._runner = StockRunner(
+            task=self.task, device=self._setup.device, kv_cache=kv_cache, mode=Eager(self.network), stepper=stepper
+        )
+        return self._runner
+
+    def _make_cache(self, shapes: list[torch.Size]) -> KVCache:
+        return KVCache(shapes, self.task.model.dtype, self.task.budgets.max_batch_total_tokens, self._setup.device)
 
     def _try_kv_cache(self) -> str | None:
         """Returns the reason, if sharing a KV cache does not give the stock model's logits."""
@@ -181,7 +191,7 @@ class DecoderModel(LoadedModel):
         except Exception as error:
             if not self._setup.device.usable():
                 raise
-            self._eager, self.state, self.network = None, [], self.task.model
+            self._runner, self.state, self.network = None, [], self.task.model
             return _reason(error)
         return None
 
@@ -190,39 +200,3 @@ def _reason(error: Exception) -> str:
     if isinstance(error, NotImplementedError):
         return str(error)
     return f"the shared KV cache failed its probe ({probing.as_failure(error).cause})"
-
-
-def _natural_dtype(setup: Setup) -> str:
-    """The checkpoint's own, since a lower one would change the text. If the device only emulates that, float32."""
-    if (asked := setup.settings.precision) not in ("auto", "int8"):
-        return "float32" if asked == "int16" else asked
-    config = setup.checkpoint.config
-    saved = config.get("dtype") or config.get("torch_dtype")
-    if saved not in ("bfloat16", "float16"):
-        return "float32"
-    shapes = setup.checkpoint.weights.shapes  # With 4 bits, a number holds two weights.
-    widened = sum((8 if f"{name}.quant_map" in shapes else 4) * math.prod(shape) for name, shape in shapes.items())
-    fits = 1.5 * widened < setup.device.free_memory(setup.settings.model_parallel)
-    return "float32" if fits and saved not in setup.device.lower_precisions() else saved
-
-
-def _placement(setup: Setup) -> dict[str, Any]:
-    settings = setup.settings
-    if not settings.model_parallel:
-        return {}
-    try:
-        import accelerate  # noqa: F401
-    except ImportError:
-        raise FatalError("model_parallel needs accelerate. Run: pip install accelerate") from None
-    limits: dict[int | str, Any] = {
-        int(place) if place.isdecimal() else place: size
-        for place, _, size in (each.partition("=") for each in settings.max_memory)
-    }
-    if setup.device.name == "cpu":
-        limits = {"cpu": limits.get("cpu", int(setup.device.free_memory()))}
-    # Named after the fork server, so that an engine writes over what the one before it left.
-    offload = Path(tempfile.gettempdir(), f"safeserve-offload-{os.getppid()}")
-    offload.mkdir(mode=0o700, exist_ok=True)
-    if offload.is_symlink() or offload.stat().st_uid != os.getuid():
-        raise FatalError(f"{offload} belongs to someone else. Set TMPDIR to a private folder.")
-    return {"device_map": "auto", "max_memory": limits or None, "offload_folder": str(offload)}

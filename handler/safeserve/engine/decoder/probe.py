@@ -2,22 +2,24 @@
 
 import functools
 import itertools
+import random
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from safeserve.core.errors import FatalError, RequestError
 from safeserve.core.options import SamplingParams
 from safeserve.core.tolerances import FLOAT32, SIXTEEN_BIT_LOGITS, Deviation
 from safeserve.engine import probing
-from safeserve.engine.decoder.kv_cache import IDS, OWNERS, POSITIONS, SLOTS, SOURCE
+from safeserve.engine.decoder.kv_cache import BLOCK, MAX_BATCH_SIZE, CacheEntry
+from safeserve.engine.decoder.logits import Logits
 from safeserve.engine.decoder.prompts import GenerationTask
-from safeserve.engine.decoder.runner import MAX_BATCH_SIZE, CacheEntry, Runner
+from safeserve.engine.decoder.runner import Part, Runner
 from safeserve.engine.device import Device
+
+_WIDEST_UNBUCKETED = 4096  # tokens
 
 
 class Sample(NamedTuple):
@@ -75,6 +77,11 @@ class Probe:
     def timed_call(self) -> Callable[[], object]:
         return functools.partial(self._logits, *self._samples[0][:2])
 
+    def calls_without_cache(self) -> list[Callable[[], object]]:
+        """Like `timed_calls`, for a model whose sequences take turns in generate(). It leaves their pasts out."""
+        one = functools.partial(self._logits, [], self._samples[0].ids[:1])
+        return [one, lambda: [one() for _ in range(8)]]
+
     def check(self, runner: Runner) -> None:
         """Real sequences: alone, then together, in slots that the others have left."""
         together, room = [], self._task.budgets.max_batch_total_tokens
@@ -99,51 +106,65 @@ class Probe:
                 self._compare(logits, torch.stack([sample.logits[step] for sample in samples]), where)
         finally:
             for row in rows:
-                runner.kv_cache.release(row.owner)
+                runner.kv_cache.release(row)
 
-    def check_shapes(self, runner: Runner, eager: Runner, thorough: bool) -> None:
-        """The smallest and largest steps, and each bucket, at the model's last position, against eager."""
+    def check_shapes(self, runner: Runner, plain: Runner, thorough: bool) -> None:
+        """The smallest and largest steps, and each bucket, against a runner that `check` has passed."""
         for rows, span in self._shapes(runner, thorough):
-            where = f"{probing.counted(rows, 'sequence')} in a cache of {span:,} tokens"
+            where = f"{probing.counted(rows, 'sequence')} with {span:,} tokens in all"
             for turn in range(probing.ROUNDS if runner.mode.bucketed else 1):
-                step = (*self.made_up_step(runner, rows, span, turn), span)
-                work = functools.partial(self._timed, functools.partial(runner.decode, *step))
+                parts = self.made_up_step(runner, rows, span, turn)
+                work = functools.partial(self._timed, functools.partial(runner.run, parts))
                 logits = probing.run_compiled(runner.mode, where, work)
-                if runner is not eager:
-                    self._compare(logits, eager.decode(*step), where)
+                if runner is not plain:
+                    self._compare(logits, self._timed(functools.partial(plain.run, parts)), where)
 
     def _shapes(self, runner: Runner, thorough: bool) -> Iterator[tuple[int, int]]:
-        if runner.mode.bucketed and thorough:
-            counts = [1 << power for power in range(MAX_BATCH_SIZE.bit_length())]
-            yield from ((min(rows, span - 2), span) for rows in counts for span in runner.spans())
+        budgets, most = self._task.budgets, runner.spans()[-1]
+        longest = budgets.max_total_tokens + (budgets.max_input_tokens if self._task.seq2seq else 0)
+        if runner.mode.bucketed:  # largest first, so that the smaller graphs fit into its memory
+            counts = [1 << power for power in reversed(range(MAX_BATCH_SIZE.bit_length()))]
+            spans = runner.spans()
+            reached = (
+                (rows, span)
+                for span in spans[::-1]
+                for rows in counts
+                if rows * longest + 2 > span // 2 or span == spans[0]
+            )
+            yield from reached if thorough else [(5, 192), (1, 64)]
         else:
-            yield from ((5, min(192, runner.kv_cache.size)), (1, 64), (1, runner.kv_cache.size))
+            yield from ((5, 192), (1, 64), (1, min(longest + 2, most)))
             if thorough:
-                yield from ((2, 64), (min(MAX_BATCH_SIZE, runner.kv_cache.size - 2), runner.kv_cache.size))
+                yield from ((2, 64), (MAX_BATCH_SIZE, min(most, _WIDEST_UNBUCKETED)))
 
-    def made_up_step(self, runner: Runner, rows: int, span: int, seed: int) -> tuple[NDArray[Any], NDArray[Any]]:
-        """A step over whatever the KV cache happens to hold."""
-        rng, last = np.random.default_rng(seed), self._task.budgets.max_total_tokens - 1
-        table = runner.kv_cache.table.copy()
-        table[OWNERS, 2:span] = np.arange(span - 2) % rows + 1
-        table[POSITIONS, 2:span] = rng.integers(0, last + 1, span - 2)
-        if self._task.seq2seq:
-            table[POSITIONS, 2 : span // 2] = SOURCE
-        grid = np.empty((4, rows), dtype=np.int64)
-        grid[IDS], grid[SLOTS] = rng.choice(self._samples[-1].ids, rows), np.arange(span - rows, span)
-        grid[POSITIONS], grid[OWNERS] = last, table[OWNERS, grid[SLOTS]]
-        table[POSITIONS, grid[SLOTS]] = last
-        return grid, table
+    def made_up_step(self, runner: Runner, rows: int, span: int, seed: int) -> list[Part]:
+        """Sequences that fill the span, if they can, with whatever the KV cache happens to hold."""
+        budgets, rng = self._task.budgets, random.Random(seed)
+        share = max(2, (span - 2) // rows)
+        source = (
+            min(budgets.max_input_tokens, max(share // 2, share - budgets.max_total_tokens))
+            if self._task.seq2seq
+            else 0
+        )
+        length = min(share - source, budgets.max_total_tokens)
+        # Each writes to a block of its own, and they read from the others.
+        others = itertools.cycle(range(1 + MAX_BATCH_SIZE, runner.kv_cache.size // BLOCK))
+        parts = []
+        for row in range(rows):
+            entry = CacheEntry([rng.choice(self._samples[-1].ids)] * length, [0] * source, cached=length - 1)
+            entry.blocks = [*itertools.islice(others, (length - 1) // BLOCK), 1 + row]
+            entry.source_blocks = list(itertools.islice(others, source // BLOCK + 1))
+            parts.append((entry, 1))
+        return parts
 
     def timed_calls(self, runner: Runner) -> list[Callable[[], object]]:
-        shapes = ((1, 64), (8, min(512, runner.kv_cache.size)))
-        return [functools.partial(runner.decode, *self.made_up_step(runner, *shape, 0), shape[1]) for shape in shapes]
+        return [functools.partial(runner.run, self.made_up_step(runner, *shape, 0)) for shape in ((1, 64), (8, 512))]
 
-    def _timed(self, work: Callable[[], torch.Tensor]) -> torch.Tensor:
+    def _timed(self, work: Callable[[], list[Logits]]) -> torch.Tensor:
         started = time.perf_counter()
-        logits = work()
+        found = work()
         self.slowest_step = max(self.slowest_step, time.perf_counter() - started)
-        return logits
+        return torch.stack([each.whole() for each in found])
 
     def _compare(self, logits: torch.Tensor, expected: torch.Tensor, where: str) -> None:
         (error, offset), dtype = _distance(logits, expected), self._task.model.dtype

@@ -13,6 +13,7 @@ from safeserve.core.options import EncoderOptions, SamplingParams
 from safeserve.core.settings import Settings
 from safeserve.engine.decoder import chat, sampling, saved_config
 from safeserve.engine.decoder.chat_template import ChatTemplate
+from safeserve.engine.decoder.grammar import Grammars
 from safeserve.engine.decoder.languages import Languages
 from safeserve.models import compat, pretrained
 from safeserve.models.tokenizer import Encoding, Tokenizer
@@ -61,6 +62,10 @@ class GenerationTask:
         self.target = budgets.positions(config, "decoder", self.first_position)
         self.source = budgets.positions(config, "encoder", pretrained.first_position(reader)) if self.seq2seq else None
         self.window = budgets.shortest_window(config)
+        self.sharded = settings.num_shard > 1  # Then nothing can go through generate().
+        if self.sharded and self.window:
+            self.target = budgets.Positions(min(self.window, self.target.most), fixed=True)
+        self.shares_prefixes = settings.prefix_cache and not self.seq2seq
         self.specials = dict(zip(self.tokenizer.all_special_ids, self.tokenizer.all_special_tokens, strict=True))
         self.specials |= {
             id_: each.content for id_, each in self.tokenizer.added_tokens_decoder.items() if each.special
@@ -77,6 +82,9 @@ class GenerationTask:
         if settings.profile == "torchserve":
             stated |= _EXAMPLE_SAMPLING
         self._defaults = sampling.checked_defaults(stated, self.tokenizer, self.vocabulary, self.seq2seq, self.warnings)
+        ends = dict.fromkeys([*self._defaults.get("eos_token_id", []), *self._template.end_ids])
+        self._turn_ends = [token for token in ends if token < self.vocabulary]
+        self.grammars = Grammars(self.tokenizer, self.vocabulary, self._turn_ends)
         length = stated.get("max_length") if self.seq2seq else None
         self._new_tokens = settings.max_new_tokens or stated.get("max_new_tokens") or (length and length - 1)
         # generate() fills in from here whatever a call leaves unset, and we want it to add nothing.
@@ -87,6 +95,8 @@ class GenerationTask:
         if options.template_variables and not isinstance(text, Chat):
             raise RequestError(Kind.INVALID_PARAMETER, "chat_template_kwargs needs messages. Leave it out.")
         config = sampling.merge(self._defaults | self._implied(text, options), options, self.vocabulary)
+        if self.sharded and config.get("num_beams", 1) > 1:
+            raise RequestError(Kind.INVALID_PARAMETER, "A sharded model has no beam search. Send num_beams as 1.")
         limits, asked, is_chat = self.budgets, options.config, isinstance(text, Chat)
         wanted = asked.get("max_new_tokens") or self._new_tokens or (_NEW_CHAT_TOKENS if is_chat else _NEW_TOKENS)
         for name in ("max_new_tokens", "max_length"):
@@ -138,10 +148,13 @@ class GenerationTask:
     def _implied(self, text: Input, options: SamplingParams) -> dict[str, Any]:
         """The defaults that follow from the request's kind and language."""
         implied: dict[str, Any] = {}
-        if isinstance(text, Chat):
-            ends = [*self._defaults.get("eos_token_id", []), *self._template.end_ids]
-            if ends := [token for token in dict.fromkeys(ends) if token < self.vocabulary]:
-                implied["eos_token_id"] = ends
+        if (isinstance(text, Chat) or options.grammar) and self._turn_ends:
+            implied["eos_token_id"] = self._turn_ends
+        if options.grammar:
+            if self.seq2seq:
+                raise RequestError(Kind.INVALID_PARAMETER, "A schema or grammar needs a causal model.")
+            self.grammars.matcher(options.grammar)
+            implied |= {"num_beams": 1, "stop_strings": None}
         if (language := self._languages.target_id(options.tgt_lang)) is not None:
             if language >= self.vocabulary:
                 raise RequestError(

@@ -1,24 +1,20 @@
 """The hot path: some tokens of each sequence in, each sequence's next logits out."""
 
-import itertools
-from dataclasses import dataclass, field
-from typing import Any
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from safeserve.engine.decoder.attention import Sources, Stepper
-from safeserve.engine.decoder.kv_cache import IDS, OWNERS, PADDING, POSITIONS, SLOTS, SOURCE, KVCache
+from safeserve.diagnostics import catalogue
+from safeserve.engine.decoder.kv_cache import CacheEntry, KVCache
+from safeserve.engine.decoder.logits import Logits, summarize
 from safeserve.engine.decoder.prompts import GenerationTask
 from safeserve.engine.device import Device
 from safeserve.engine.heartbeat import Beat
 from safeserve.engine.modes import Mode
 
-MAX_BATCH_SIZE = 64
-_SMALLEST_SPAN = 256
-
-_owners = itertools.count(1)
+Part = tuple[CacheEntry, int]  # a sequence, and how many more of its tokens to run
+_SMALLEST_SPAN, _LARGEST_SPAN = 256, 32_768
 
 
 def default_prefill_tokens(device: Device) -> int:
@@ -26,94 +22,43 @@ def default_prefill_tokens(device: Device) -> int:
     return device.batch_tokens // 4
 
 
-@dataclass
-class CacheEntry:
-    """One sequence's place in the KV cache."""
-
-    ids: list[int]  # grows as the sequence does
-    source: list[int]
-    cached: int = 0  # how many of the ids have their keys and values in the cache
-    owner: int = field(default_factory=_owners.__next__)
-
-    @property
-    def pending(self) -> int:
-        return len(self.ids) - self.cached
-
-    @property
-    def pending_source(self) -> list[int]:
-        return [] if self.cached else self.source
+def padded_rows(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
-@dataclass(frozen=True)
-class Runner:
+@dataclass(frozen=True, kw_only=True)
+class Runner(ABC):
     task: GenerationTask
     device: Device
-    stepper: Stepper
     kv_cache: KVCache
-    mode: Mode  # takes the decode steps, which hold one token of each sequence
+    mode: Mode
     beat: Beat | None = None
 
-    @torch.no_grad()
-    def __call__(self, parts: list[tuple[CacheEntry, int]]) -> torch.Tensor:
-        """Runs so many more tokens of each entry. If this raises, the entries and the cache are as they were."""
-        self.kv_cache.compact()
-        before = self.kv_cache.table.copy()
-        try:
-            grid = np.concatenate([self._place(entry, count) for entry, count in parts], axis=1)
-            joining = [entry for entry, _ in parts if entry.pending_source]
-            picks = np.cumsum([count for _, count in parts]) - 1
-            # A step that is larger than the probe's needs the beats that eager gives between layers.
-            compiled_prefill = default_prefill_tokens(self.device) if self.mode.runs_prefill else 0
-            if joining or grid.shape[1] > len(parts) + compiled_prefill:
-                sources = self._encode(joining) if joining else None
-                inputs = map(self._tensor, (grid, self.kv_cache.table[:, : self.kv_cache.span], picks))
-                logits = self._fetch(self.stepper(*inputs, self.kv_cache.tensors, sources, self.beat))
-            else:
-                logits = self.decode(grid, self.kv_cache.table, self.kv_cache.span, picks)
-        except BaseException:
-            self.kv_cache.table[:] = before
-            raise
+    def __call__(self, parts: list[Part]) -> list[Logits]:
+        """If this raises, the same parts can be run again."""
         for entry, count in parts:
-            entry.cached += count
+            self.kv_cache.make_room(entry, count)
+        logits = self.run(parts)
+        for entry, count in parts:
+            self.kv_cache.advance(entry, count)
         return logits
 
     @torch.no_grad()
-    def decode(
-        self, grid: NDArray[Any], table: NDArray[Any], span: int, picks: NDArray[Any] | None = None
-    ) -> torch.Tensor:
-        rows = grid.shape[1]
-        if self.mode.bucketed:
-            span = next(each for each in self.spans() if each >= span)
-            grid = np.pad(grid, [(0, 0), (0, (1 << (rows - 1).bit_length()) - rows)])
-            grid[OWNERS, rows:] = PADDING
-        inputs = [grid, table[:, :span]]
-        if self.mode.runs_prefill:  # It has to be told which tokens' logits are wanted.
-            inputs.append(np.arange(rows) if picks is None else picks)
-        return self._fetch(self.mode(*map(self._tensor, inputs))[:rows])
+    def run(self, parts: list[Part]) -> list[Logits]:
+        return summarize(self.forward(parts)[:, : self.task.vocabulary], self.device)
+
+    @abstractmethod
+    def forward(self, parts: list[Part]) -> torch.Tensor:
+        """Writes the parts' keys and values into their blocks, and gives the logits after each part's last token."""
+
+    def survives(self, error: Exception) -> bool:
+        """A fast mode gets no second chance: eager will show whether the fault was the mode's or the text's."""
+        return self.device.usable() and (not self.mode.compiled or catalogue.is_out_of_memory(error))
 
     def spans(self) -> list[int]:
-        powers = range(self.kv_cache.size.bit_length() + 1)
-        return sorted({min(max(1 << power, _SMALLEST_SPAN), self.kv_cache.size) for power in powers})
+        """A CUDA graph attends over one of these numbers of slots. A larger step runs without one."""
+        most = min(_LARGEST_SPAN, max(_SMALLEST_SPAN, padded_rows(self.task.budgets.max_batch_total_tokens)))
+        return [1 << power for power in range(_SMALLEST_SPAN.bit_length() - 1, most.bit_length())]
 
-    def _place(self, entry: CacheEntry, count: int) -> NDArray[Any]:
-        grid = np.empty((4, count), dtype=np.int64)
-        grid[IDS], grid[OWNERS] = entry.ids[entry.cached : entry.cached + count], entry.owner
-        grid[POSITIONS] = np.arange(entry.cached, entry.cached + count)
-        grid[SLOTS] = self.kv_cache.claim(entry.owner, grid[POSITIONS])
-        return grid
-
-    def _encode(self, entries: list[CacheEntry]) -> Sources:
-        encoder = self.task.model.get_encoder()
-        states = [encoder(input_ids=self._tensor(np.array([entry.source])))[0][0] for entry in entries]
-        slots = [self.kv_cache.claim(entry.owner, np.full(len(entry.source), SOURCE)) for entry in entries]
-        return Sources(torch.cat(states), self._tensor(np.concatenate(slots)))
-
-    def _tensor(self, array: NDArray[Any]) -> torch.Tensor:
-        return torch.from_numpy(np.ascontiguousarray(array)).to(self.device.target)
-
-    def _fetch(self, logits: torch.Tensor) -> torch.Tensor:
-        # Copying waits for the device, so its errors surface here, and frees a buffer that the next step reuses.
-        logits = logits[:, : self.task.vocabulary].to("cpu", torch.float32, copy=True)
-        if not np.isfinite(logits.numpy().max(axis=1)).all():
-            raise FloatingPointError("the model's output is not finite")
-        return logits
+    def padded_span(self, slots: int) -> int:
+        return next((each for each in self.spans() if each >= slots), slots)

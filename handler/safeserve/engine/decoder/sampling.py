@@ -1,14 +1,18 @@
 """From the checkpoint's and the caller's parameters to the choice of each token."""
 
 import random
+import sys
 from collections import Counter
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 
 from safeserve.core.errors import FatalError, Kind, RequestError
 from safeserve.core.options import SamplingParams
+from safeserve.engine.decoder.logits import Logits
 
 _SHAPING = ("temperature", "top_k", "top_p", "typical_p", "min_p")
 _TOKEN_IDS = (
@@ -85,12 +89,13 @@ def merge(defaults: dict[str, Any], options: SamplingParams, rows: int) -> dict[
 
 
 class Sampler:
-    """Works on the CPU, on one sequence's logits."""
+    """Chooses among a sequence's best tokens. It takes the whole row only for rules that could lift another."""
 
     def __init__(self, config: dict[str, Any], source: list[int], start: int, budget: int, seed: str) -> None:
         self._config, self._start, self._seed = config, start, seed
         self.rules = _rules(config, source, start, budget)
         self._warpers = _warpers(config) if config["do_sample"] else None
+        self._wanted = (config.get("top_k", _TOP_K) or sys.maxsize) if config["do_sample"] else 1
 
     def adjust(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """[beams, length] and [beams, vocabulary]. Changes `scores` in place."""
@@ -98,20 +103,43 @@ class Sampler:
             scores = rule(ids, scores)
         return scores
 
-    def choose(self, ids: list[int], logits: torch.Tensor) -> int:
-        scores = self.adjust(torch.tensor([ids]), logits[None].clone())[0] if self.rules else logits
-        if self._warpers is None or not scores.max().isfinite():
-            return int(scores.numpy().argmax())  # ten times as quick as torch's
-        values, candidates = scores.topk(min(self._config.get("top_k", _TOP_K) or len(scores), len(scores)))
-        values = (values[None] - values[0]) / self._config.get("temperature", 1.0)
+    def choose(self, ids: list[int], logits: Logits, allowed: NDArray[Any] | None = None) -> tuple[int, float]:
+        """The token, and its log-probability before any rule. `allowed` is a grammar's."""
+        tokens, values = self._candidates(ids, logits, allowed)
+        token = int(tokens[self._draw(values, len(ids) - self._start)])
+        known = logits.values[logits.tokens == token]
+        return token, float(known[0] if len(known) else logits.on_device[token]) - logits.total
+
+    def _candidates(
+        self, ids: list[int], logits: Logits, allowed: NDArray[Any] | None
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The best tokens that the rules leave, in order, and their scores."""
+        if all(isinstance(rule, _LeastLength) for rule in self.rules):
+            kept = np.ones(len(logits.tokens), dtype=bool) if allowed is None else allowed[logits.tokens]
+            for token in (token for rule in self.rules for token in rule.banned(len(ids))):
+                kept &= logits.tokens != token
+            if kept.sum() >= self._wanted:
+                return logits.tokens[kept][: self._wanted], logits.values[kept][: self._wanted]
+        scores = self.adjust(torch.tensor([ids]), logits.whole()[None])[0].numpy()
+        if allowed is not None:  # The grammar outranks any rule that would leave it no token.
+            scores = np.where(
+                allowed, scores if np.isfinite(scores[allowed]).any() else logits.whole().numpy(), -np.inf
+            )
+        if self._wanted == 1:
+            return scores.argmax(0, keepdims=True), scores.max(0, keepdims=True)
+        values, tokens = torch.from_numpy(scores).topk(min(self._wanted, len(scores)))
+        return tokens.numpy(), values.numpy()
+
+    def _draw(self, scores: NDArray[Any], position: int) -> int:
+        if self._warpers is None or not np.isfinite(scores[0]):
+            return 0
+        values = torch.from_numpy(scores - scores[0])[None] / self._config.get("temperature", 1.0)
         for warp in self._warpers:
             values = warp(None, values)
         cumulative = values[0].double().softmax(0).cumsum(0)
         # Each draw depends on the seed and the position alone, so a sequence can be resumed anywhere.
-        draw = random.Random(f"{self._seed}:{len(ids) - self._start}").random()
-        return int(
-            candidates[torch.searchsorted(cumulative, draw * cumulative[-1], right=True).clamp(max=len(candidates) - 1)]
-        )
+        draw = random.Random(f"{self._seed}:{position}").random()
+        return min(int(torch.searchsorted(cumulative, draw * cumulative[-1], right=True)), len(scores) - 1)
 
 
 def _rules(config: dict[str, Any], source: list[int], start: int, budget: int) -> list[Any]:
@@ -172,9 +200,11 @@ class _LeastLength:
     def __init__(self, least: int, ends: list[int]) -> None:
         self._least, self._ends = least, ends
 
+    def banned(self, length: int) -> list[int]:
+        return self._ends if length < self._least else []
+
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        if ids.shape[1] < self._least:
-            scores[:, [end for end in self._ends if end < scores.shape[1]]] = -torch.inf
+        scores[:, [end for end in self.banned(ids.shape[1]) if end < scores.shape[1]]] = -torch.inf
         return scores
 
 

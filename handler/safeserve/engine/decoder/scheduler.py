@@ -4,16 +4,16 @@ import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-import torch
-
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.jobs import PROMPT_WEIGHT, Completion, GeneratedToken, Job, Result, expect
 from safeserve.core.options import SamplingParams
 from safeserve.diagnostics import catalogue
 from safeserve.engine import token_lists
 from safeserve.engine.decoder.generate_fallback import GenerateFallback
+from safeserve.engine.decoder.kv_cache import MAX_BATCH_SIZE, CacheEntry
+from safeserve.engine.decoder.logits import Logits
 from safeserve.engine.decoder.prompts import GenerationTask, Prompt
-from safeserve.engine.decoder.runner import MAX_BATCH_SIZE, CacheEntry, Runner
+from safeserve.engine.decoder.runner import Runner
 from safeserve.engine.decoder.sequence import Sequence
 from safeserve.engine.device import Device
 from safeserve.engine.heartbeat import Beat
@@ -173,12 +173,15 @@ class Scheduler:
     def _lane(self, sequence: Sequence) -> CacheEntry | GenerateFallback:
         prompt, window = sequence.prompt, self._task.window
         if self._runner and prompt.beams == 1 and (window is None or len(prompt.ids) + prompt.budget <= window):
-            return CacheEntry(sequence.ids, prompt.source)
+            return CacheEntry(sequence.ids, prompt.source, self._task.shares_prefixes)
         return GenerateFallback(self._task, sequence, self._device)
 
     def _fill(self) -> list[tuple[_Running, CacheEntry, int]]:
         """A token to decode for each sequence under way, then prefills, shortest first, up to the step's budget."""
         batched = [(each, each.lane) for each in self._running if isinstance(each.lane, CacheEntry)]
+        for _, entry in batched:  # At every step, since a neighbour may have just run the same tokens.
+            assert self._runner
+            self._runner.kv_cache.reuse(entry)
         if suspects := [pair for pair in batched if pair[0].suspect]:
             batched = suspects[:1]
         parts = []
@@ -201,8 +204,7 @@ class Scheduler:
             logits = self._runner([(entry, count) for _, entry, count in parts])
         except Exception as error:
             out_of_memory = catalogue.is_out_of_memory(error)
-            # A fast mode gets no second chance: eager will show whether the fault was the mode's or the text's.
-            if not self._device.usable() or (self._runner.mode.compiled and not out_of_memory):
+            if not self._runner.survives(error):
                 raise
         else:
             for (running, entry, _), scores in zip(parts, logits, strict=True):
@@ -223,26 +225,26 @@ class Scheduler:
         else:
             self._isolate([part[0] for part in parts])
 
-    def _choose(self, running: _Running, logits: torch.Tensor) -> None:
+    def _choose(self, running: _Running, logits: Logits) -> None:
         running.suspect = False
         try:
             running.sequence.choose(logits)
-        except Exception as error:  # This runs on the CPU, so the device and the other requests are sound.
+        except Exception as error:
+            if not self._device.usable():
+                raise
             self._fail(running.number, _blamed(error, running.place, "made the sampler fail"))
 
     def _isolate(self, failed: list[_Running]) -> None:
-        """One sequence's NaN spreads to all through the KV cache, so each runs alone until the one at fault is found.
+        """One sequence's NaN can spread to all in its step, so each runs alone until the one at fault is found.
 
         That one goes through generate(), where it has a cache of its own. The others then share their steps again.
         """
-        assert self._runner
-        self._runner.kv_cache.wipe()
-        for each in self._running:
-            if isinstance(each.lane, CacheEntry):
-                each.lane.cached = 0
         for each in failed:
             each.suspect = len(failed) > 1
-        if len(failed) == 1:
+        if len(failed) == 1 and self._task.sharded:
+            self._fail(failed[0].number, RequestError(Kind.MODEL_FAILED, "made the model fail.", index=failed[0].place))
+        elif len(failed) == 1:
+            self._leave_lane(failed[0])
             failed[0].lane = GenerateFallback(self._task, failed[0].sequence, self._device)
 
     def _run_fallback(self, running: _Running) -> None:
@@ -270,7 +272,9 @@ class Scheduler:
                 running.reported = len(sequence.tokens)
             if sequence.finish:
                 self._remove(running)
-                request.completions[running.place] = sequence.completion()
+                request.completions[running.place] = sequence.completion(
+                    running.lane.reused if isinstance(running.lane, CacheEntry) else 0
+                )
                 if len(request.completions) == len(request.job.texts):
                     done = [request.completions[place] for place in range(len(request.job.texts))]
                     prompted, generated = (
@@ -282,7 +286,10 @@ class Scheduler:
 
     def _remove(self, running: _Running) -> None:
         self._running.remove(running)
+        self._leave_lane(running)
+
+    def _leave_lane(self, running: _Running) -> None:
         if isinstance(running.lane, GenerateFallback):
             running.lane.close()
         elif self._runner:
-            self._runner.kv_cache.release(running.lane.owner)
+            self._runner.kv_cache.release(running.lane)

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-import torch
-
 from safeserve.core.jobs import Completion, GeneratedToken
+from safeserve.engine.decoder.logits import Logits
 from safeserve.engine.decoder.prompts import GenerationTask, Prompt
 from safeserve.engine.decoder.sampling import Sampler
 
@@ -40,19 +39,21 @@ class Sequence:
         seed = f"{options.seed}:{options.rank}"
         self.sampler = Sampler(prompt.config, prompt.source, len(prompt.ids), prompt.budget, seed)
         self._row = row
+        self._matcher = task.grammars.matcher(options.grammar) if options.grammar else None
         self._specials = task.specials
         self._pieces = Detokenizer(task.decode, prompt.ids if prompt.continued else [])
         self._text = ""
         self._given = 0
 
-    def choose(self, logits: torch.Tensor) -> None:
-        token = self.sampler.choose(self.ids, logits)
-        self.append(token, round(float(logits[token] - logits.logsumexp(0)), 6))
+    def choose(self, logits: Logits) -> None:
+        token, logprob = self.sampler.choose(self.ids, logits, self._matcher.allowed() if self._matcher else None)
+        self.append(token, round(logprob, 6))
 
     def append(self, token: int, logprob: float | None) -> None:
         self.ids.append(token)
         config, spent = self.prompt.config, len(self.tokens) + 1 >= self.prompt.budget
-        if token in config.get("eos_token_id", ()) and not (spent and "forced_eos_token_id" in config):
+        is_end = token in config.get("eos_token_id", ()) and not (spent and "forced_eos_token_id" in config)
+        if is_end or (self._matcher and self._matcher.completed_by(token)):
             self.finish = "eos_token"
         elif self._specials.get(token) in self.prompt.options.stop:  # It never shows in the text.
             self.finish = "stop_sequence"
@@ -77,11 +78,13 @@ class Sequence:
         begun = (size for stop in options.stop for size in range(len(stop)) if text.endswith(stop[:size]))
         return len(text) - max(begun, default=0)
 
-    def completion(self) -> Completion:
+    def completion(self, reused: int) -> Completion:
         prompt = self.prompt
         warnings = list(prompt.warnings)
         if self.finish == "length" and not prompt.own_budget:
             warnings.append(f"The text stops at {prompt.budget:,} new tokens, since max_new_tokens was not given.")
         seed = prompt.options.seed if prompt.config["do_sample"] else None
         read = len(prompt.source or prompt.ids)
-        return Completion(self.tokens, self.finish or "length", read, prompt.truncated, warnings, seed)
+        return Completion(
+            self.tokens, self.finish or "length", read, prompt.truncated, warnings, seed, min(reused, read)
+        )

@@ -59,7 +59,7 @@ INLINE float across(Floats values, int largest) {
 #endif
 }
 
-// For exponents from -126 to 0, to within 2e-7: 2 to the nearest whole number, times a polynomial of the rest.
+// For exponents from -126 to 126, to within 2e-7: 2 to the nearest whole number, times a polynomial of the rest.
 INLINE Floats power_of_two(Floats exponent) {
   // Adding this leaves the whole number in the last bits, with the offset that a float's exponent has.
   const float shift = 0x1.8p23f + 127;
@@ -86,3 +86,9 @@ int safeserve_attention(const float *joined, const int64_t *offsets, const float
                         int64_t heads, int64_t size, int64_t farthest, int64_t threads);
 int safeserve_add_and_norm(const float *x, const float *residual, const float *weights, float *out, int64_t rows,
                            int64_t size, double epsilon, int64_t threads);
+int safeserve_rms_norm(const float *x, const float *gains, float *out, int64_t rows, int64_t size, double epsilon);
+int safeserve_gate(float *x, const float *times, int64_t count, double a, double b);
+int safeserve_cached_attention(float *query, const float *key, const float *value, float *keys, float *values,
+                               const float *rotations, const int64_t *sequences, const int64_t *blocks, float *out,
+                               int64_t count, int64_t most_blocks, int64_t heads, int64_t key_heads, int64_t size,
+                               int64_t threads);

@@ -1,4 +1,4 @@
-// out = LayerNorm(x + residual), a row at a time.
+// LayerNorm of a sum, and RMSNorm, a row at a time.
 #include "kernel.h"
 
 enum { FEW_NUMBERS = 16384 };  // Sharing fewer costs more than it saves.
@@ -39,4 +39,18 @@ int safeserve_add_and_norm(const float *x, const float *residual, const float *w
                            int64_t size, double epsilon, int64_t threads) {
   const Norm p = {x, residual, weights, weights + size, out, size, epsilon};
   return safeserve_parallel(norm_rows, &p, rows, rows * size < FEW_NUMBERS ? 1 : threads);
+}
+
+int safeserve_rms_norm(const float *x, const float *gains, float *out, int64_t rows, int64_t size, double epsilon) {
+  const int64_t whole = size / LANES * LANES;
+  for (; rows--; x += size, out += size) {
+    Floats squares = {0};
+    for (int64_t i = 0; i < whole; i += LANES) squares += *(const Floats *)(x + i) * *(const Floats *)(x + i);
+    float sum = across(squares, 0);
+    for (int64_t i = whole; i < size; i++) sum += x[i] * x[i];
+    const float inverse = 1 / __builtin_sqrtf(sum / size + (float)epsilon);
+    for (int64_t i = 0; i < whole; i += LANES) *(Floats *)(out + i) = *(const Floats *)(x + i) * inverse * *(const Floats *)(gains + i);
+    for (int64_t i = whole; i < size; i++) out[i] = x[i] * inverse * gains[i];
+  }
+  return 0;
 }

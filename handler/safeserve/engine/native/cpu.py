@@ -1,4 +1,4 @@
-"""The network's operations on NumPy arrays, through the C in engine/kernels."""
+"""The networks' operations on NumPy arrays, through the C in engine/kernels."""
 
 import ctypes
 import functools
@@ -18,6 +18,7 @@ Array = NDArray[Any]
 _ADDRESS, _INTEGER = ctypes.c_void_p, ctypes.c_int64
 _FUSED = {"gelu": 1}  # by their numbers in kernel.h
 _AFTERWARDS: dict[str, activations.Activation] = {"tanh": np.tanh, "relu": activations.relu}  # Only heads have these.
+_GATES = {"silu": (1.0, 0.0), "gelu_tanh": (1.5957691216, 0.0713548163)}  # gate.c's a and b
 _LINE = 64  # bytes in a line of the CPU's cache
 
 
@@ -25,18 +26,22 @@ class Kernels:
     """The library and its threads. Only one thread at a time may call it."""
 
     def __init__(self, library: bytes) -> None:
-        loaded = build.open_library(library)
+        self._library = loaded = build.open_library(library)
         self.linear, self.attention = loaded.safeserve_linear, loaded.safeserve_attention
-        self.add_and_norm, self._help = loaded.safeserve_add_and_norm, loaded.safeserve_help
+        self.add_and_norm, self.rms_norm = loaded.safeserve_add_and_norm, loaded.safeserve_rms_norm
+        self.gate, self.cached_attention = loaded.safeserve_gate, loaded.safeserve_cached_attention
         self.linear.argtypes = [_ADDRESS] * 5 + [_INTEGER] * 6
         self.attention.argtypes = [_ADDRESS] * 4 + [_INTEGER] * 5
         self.add_and_norm.argtypes = [_ADDRESS] * 4 + [_INTEGER] * 2 + [ctypes.c_double, _INTEGER]
-        self._help.argtypes = [_INTEGER]
+        self.rms_norm.argtypes = [_ADDRESS] * 3 + [_INTEGER] * 2 + [ctypes.c_double]
+        self.gate.argtypes = [_ADDRESS] * 2 + [_INTEGER] + [ctypes.c_double] * 2
+        self.cached_attention.argtypes = [_ADDRESS] * 9 + [_INTEGER] * 6
         self.threads = self._started = 1
 
     def set_threads(self, count: int) -> None:
+        """Only for the build without torch. The other runs on torch's threads."""
         for number in range(self._started, count):
-            threading.Thread(target=self._help, args=(number,), daemon=True).start()
+            threading.Thread(target=self._library.safeserve_help, args=(_INTEGER(number),), daemon=True).start()
         self.threads, self._started = count, max(count, self._started)
 
 
@@ -109,6 +114,37 @@ class CpuOperations:
         addresses = (address := _address(x)), _address(residual), self._addresses[norm], address
         self._kernels.add_and_norm(*addresses, *x.shape, self._epsilon, self._kernels.threads)
         return x
+
+    def norm(self, x: Array, norm: str) -> Array:
+        weights = self._arrays[norm]
+        if len(weights) == 2:
+            return self.add_and_norm(x.copy(), [], norm)
+        _require(x.shape[1] == weights.shape[1], norm)
+        out, address = _empty(*x.shape)
+        self._kernels.rms_norm(_address(x), self._addresses[norm], address, *x.shape, self._epsilon)
+        return out
+
+    def activate(self, x: Array, activation: str, times: Array | None = None) -> Array:
+        _require(x.shape[1] % panels.PANEL == 0 and (times is None or times.shape == x.shape), activation)
+        self._kernels.gate(_address(x), None if times is None else _address(times), x.size, *_GATES[activation])
+        return x
+
+    def cached_attention(
+        self, cache: list[Array], sequences: Array, blocks: Array, query: Array, key: Array, value: Array, layer: int
+    ) -> Array:
+        """cached_attention.c has the shapes. The caller has checked the blocks and the positions."""
+        keys, values = cache[2 * layer : 2 * layer + 2]
+        _, key_heads, size = keys.shape
+        _require(
+            key.shape == value.shape == (len(query), key_heads * size) and query.shape[1] % key.shape[1] == 0, "keys"
+        )
+        given = [np.ascontiguousarray(each) for each in (query, key, value)]
+        out, address = _empty(*query.shape)
+        addresses = *map(_address, (*given, keys, values)), self._addresses.get("rotations")
+        numbers = *blocks.shape, query.shape[1] // size, key_heads, size, self._kernels.threads
+        if self._kernels.cached_attention(*addresses, _address(sequences), _address(blocks), address, *numbers):
+            raise MemoryError("out of memory")
+        return out
 
     def attention(self, query_key_value: Array, offsets: Array, heads: int) -> Array:
         """`offsets` has each text's start, and then the last one's end. The tokenizer has bounded their lengths."""

@@ -20,6 +20,12 @@ class Operations(Protocol[Array]):
     def add_and_norm(self, x: Array, others: list[Array], norm: str) -> Array:
         """LayerNorm of the sum. It may overwrite `x`."""
 
+    def norm(self, x: Array, norm: str) -> Array:
+        """LayerNorm, or RMSNorm if it has gains and no shifts."""
+
+    def activate(self, x: Array, activation: str, times: Array | None = None) -> Array:
+        """It may overwrite `x`."""
+
     def attention(self, query_key_value: Array, texts: Any, heads: int) -> Array:
         """Each token sees those of its own text, with a bias for their distance if the model has one."""
 

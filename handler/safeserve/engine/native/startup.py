@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from safeserve.cache import store
 from safeserve.checkpoint import folder, identity
-from safeserve.checkpoint.families import why_not_native
+from safeserve.checkpoint.families import why_generator_is_not_native, why_not_native
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import machine, modes
 from safeserve.core.errors import Failure
@@ -31,7 +31,9 @@ _serving: list[NativeEncoder] = []
 
 
 def obstacle(checkpoint: Checkpoint, device: str, precision: str) -> Failure | None:
-    if cause := why_not_native(checkpoint):
+    if checkpoint.generates:
+        cause = why_generator_is_not_native(checkpoint)
+    elif cause := why_not_native(checkpoint):
         pass
     elif device == "cuda":
         cause = "on a GPU it has no int8" if precision == "int8" else None

@@ -102,10 +102,16 @@ def _choice(place: int, content: dict[str, Any], completion: Completion | None) 
     return {"index": place, **content, "logprobs": None, "finish_reason": reason}
 
 
-def _usage(record: Record, completions: list[Completion]) -> dict[str, int]:
-    read = sum(each.prompt_tokens for each in completions[:: record.options.count])
+def _usage(record: Record, completions: list[Completion]) -> dict[str, Any]:
+    firsts = completions[:: record.options.count]
+    read, cached = sum(each.prompt_tokens for each in firsts), sum(each.cached_tokens for each in firsts)
     written = sum(len(each.tokens) for each in completions)
-    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    return {
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
 
 
 def _warnings(completions: list[Completion]) -> dict[str, Any]:

@@ -89,7 +89,12 @@ def _notes(completion: Completion) -> dict[str, Any]:
 
 
 def _details(completion: Completion) -> dict[str, Any]:
-    return {"finish_reason": completion.finish, "generated_tokens": len(completion.tokens), "seed": completion.seed}
+    return {
+        "finish_reason": completion.finish,
+        "generated_tokens": len(completion.tokens),
+        "seed": completion.seed,
+        "cached_tokens": completion.cached_tokens,
+    }
 
 
 def _token(token: GeneratedToken) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from safeserve.core.errors import Kind, RequestError
 from safeserve.core.options import SamplingParams
 from safeserve.wire.formats.media import replace_lone_surrogates
 from safeserve.wire.message import Style
+from safeserve.wire.params import grammar
 from safeserve.wire.params.checks import TRUNCATION, WITHOUT_EFFECT, flag, number, whole
 
 _MOST_STOPS, _LONGEST_STOP = 16, 256
@@ -81,7 +82,7 @@ _CONFIG: dict[str, Callable[[dict[str, Any], str], Any]] = {
 }
 _OTHERS = (
     *("seed", "stop", "num_return_sequences", "truncate", "add_special_tokens"),
-    *("chat_template_kwargs", "src_lang", "tgt_lang"),
+    *("chat_template_kwargs", "src_lang", "tgt_lang", *grammar.NAMES),
     *("return_full_text", "details", "stream", "clean_up_tokenization_spaces"),
 )
 ALIASES = {
@@ -96,9 +97,8 @@ _IDLE: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("watermark", "decoder_input_details", "top_n_tokens", "logprobs", "top_logprobs"), (False,)),
     **dict.fromkeys(("return_tensors", "store"), (False,)),
     **dict.fromkeys(("return_text", "skip_special_tokens", "best_of"), (True,)),
-    **dict.fromkeys(("grammar", "adapter_id", "logit_bias", "tools", "suffix"), ({}, [], "")),
+    **dict.fromkeys(("adapter_id", "logit_bias", "tools", "suffix"), ({}, [], "")),
     "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
 }
 
 
@@ -115,6 +115,7 @@ def read_sampling_params(given: dict[str, Any], default: SamplingParams, style: 
         "add_special_tokens": flag(given, "add_special_tokens"),
         "src_lang": _language(given, "src_lang"),
         "tgt_lang": _language(given, "tgt_lang"),
+        "grammar": grammar.read_grammar(given),
     }
     if "chat_template_kwargs" in given:
         changes["template_variables"] = _template_variables(given["chat_template_kwargs"])
@@ -128,7 +129,9 @@ def read_sampling_params(given: dict[str, Any], default: SamplingParams, style: 
         "stream": flag(given, "stream"),
         "tidy": flag(given, "clean_up_tokenization_spaces"),
     }
-    return dataclasses.replace(default, **_set(changes)), dataclasses.replace(style, **_set(presentation))
+    params = dataclasses.replace(default, **_set(changes))
+    grammar.check_beside_grammar(params)
+    return params, dataclasses.replace(style, **_set(presentation))
 
 
 def _set(values: dict[str, Any]) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The mode native on a GPU: the same networks, on torch's operations. Nothing here needs Triton."""
+"""The mode native on a GPU, and wherever our kernels do not apply: the same networks, on torch's operations."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn import functional
 
 from safeserve.checkpoint.families import FAMILIES, head_of
 from safeserve.checkpoint.folder import Checkpoint
@@ -45,7 +46,10 @@ class GraphEncoder:
             return torch.from_numpy(array).to(device.target, dtype)
 
         saved, self._task = weights.read(checkpoint, sizes.layers), head_of(checkpoint)
-        linears = {name: (tensor(weight), tensor(bias)) for name, (weight, bias) in saved.linears.items()}
+        linears = {
+            name: functools.partial(functional.linear, weight=tensor(weight), bias=tensor(bias))
+            for name, (weight, bias) in saved.linears.items()
+        }
         others = {name: tensor(array) for name, array in saved.others.items()}
         activation = FAMILIES[checkpoint.config["model_type"]].classifier[1]
         self.operations = TorchOperations(linears, others, sizes.epsilon)

@@ -1,0 +1,58 @@
+"""In which number type a generator is loaded, and onto which devices."""
+
+import math
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from safeserve.core.errors import FatalError
+from safeserve.engine.interface import Setup
+from safeserve.models import compat
+
+
+def natural_dtype(setup: Setup) -> str:
+    """The checkpoint's own, since a lower one would change the text. If the device only emulates that, float32."""
+    if (asked := setup.settings.precision) not in ("auto", "int8"):
+        return "float32" if asked == "int16" else asked
+    config = setup.checkpoint.config
+    saved = config.get("dtype") or config.get("torch_dtype")
+    if saved not in ("bfloat16", "float16"):
+        return "float32"
+    shapes = setup.checkpoint.weights.shapes  # With 4 bits, a number holds two weights.
+    widened = sum((8 if f"{name}.quant_map" in shapes else 4) * math.prod(shape) for name, shape in shapes.items())
+    device, native = setup.device, setup.device.lower_precisions()
+    if 1.5 * widened / setup.settings.num_shard > free_memory(setup):
+        return saved if saved in native or device.name == "cpu" or not native else native[0]  # float16 on a T4
+    # On a CPU, int8's kernels take float32.
+    return saved if saved in native and not (asked == "int8" and device.name == "cpu") else "float32"
+
+
+def free_memory(setup: Setup) -> float:
+    """For each shard. They all get the same figure, so that they all decide alike."""
+    free = setup.device.free_memory(setup.settings.model_parallel)
+    if setup.shards:
+        return setup.shards.agree(free / setup.settings.num_shard if setup.device.name == "cpu" else free)
+    return free
+
+
+def placement(setup: Setup) -> dict[str, Any]:
+    settings = setup.settings
+    if not settings.model_parallel:
+        return compat.tensor_parallel(settings.num_shard) if setup.shards else {}
+    try:
+        import accelerate  # noqa: F401
+    except ImportError:
+        raise FatalError("model_parallel needs accelerate. Run: pip install accelerate") from None
+    limits: dict[int | str, Any] = {
+        int(place) if place.isdecimal() else place: size
+        for place, _, size in (each.partition("=") for each in settings.max_memory)
+    }
+    if setup.device.name == "cpu":
+        limits = {"cpu": limits.get("cpu", int(setup.device.free_memory()))}
+    # Named after the fork server, so that an engine writes over what the one before it left.
+    offload = Path(tempfile.gettempdir(), f"safeserve-offload-{os.getppid()}")
+    offload.mkdir(mode=0o700, exist_ok=True)
+    if offload.is_symlink() or offload.stat().st_uid != os.getuid():
+        raise FatalError(f"{offload} belongs to someone else. Set TMPDIR to a private folder.")
+    return {"device_map": "auto", "max_memory": limits or None, "offload_folder": str(offload)}

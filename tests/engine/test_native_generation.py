@@ -1,0 +1,94 @@
+"""The native generator on torch's operations, reused prefixes, and the choice among a few candidates."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import generators
+import models
+from generators import PROMPTS, Generator, job
+from safeserve.checkpoint.families import why_generator_is_not_native
+from safeserve.checkpoint.folder import inspect
+from safeserve.engine.decoder.logits import Logits
+
+LONG = " ".join(PROMPTS[:7])
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return generators.native(generators.save_native(tmp_path_factory.mktemp("llama") / "m", "llama"))
+
+
+@pytest.mark.parametrize("family", generators.NATIVE)
+def test_greedy_text_is_generates(tmp_path, family):
+    generators.assert_greedy_alone_together_and_reused(
+        generators.native(generators.save_native(tmp_path / "m", family))
+    )
+
+
+def test_the_stock_layers_reuse_prefixes_too(tmp_path):
+    folder = models.save_generator(tmp_path / "m", "gpt_neox", max_position_embeddings=128)
+    generators.assert_greedy_alone_together_and_reused(Generator(folder, max_batch_prefill_tokens=24))
+
+
+def test_the_setting_turns_reuse_off(llama):
+    private = Generator(llama.folder, prefix_cache=False)
+    first, second = (private(LONG, max_new_tokens=4) for _ in range(2))
+    assert (second.cached_tokens, second.text) == (0, first.text)
+
+
+def test_copies_of_one_prompt_prefill_it_once(llama):
+    done = llama.run([job(f"why {LONG}", max_new_tokens=2, count=4, temperature=1.0)])[0].predictions
+    assert [each.cached_tokens > 0 for each in done].count(True) >= 3
+
+
+def test_beams_and_a_sequence_past_the_window_go_through_generate(tmp_path):
+    engine = generators.native(generators.save_native(tmp_path / "m", "mistral", sliding_window=24))
+    for text, parameters in ((LONG, {"max_new_tokens": 8}), (PROMPTS[0], {"max_new_tokens": 4, "num_beams": 2})):
+        engine.assert_like_generate(text, engine(text, **parameters), **parameters)
+
+
+def test_a_seed_resumes_in_another_mode(llama):
+    sampled = {"max_new_tokens": 12, "temperature": 50.0, "seed": 7}
+    whole = llama(PROMPTS[0], **sampled)
+    assert Generator(llama.folder)(PROMPTS[0], resume=whole.tokens[:5], **sampled).text == whole.text
+
+
+@pytest.mark.parametrize(
+    ("parameters", "copied"),
+    [
+        ({}, False),
+        ({"temperature": 2.0, "min_new_tokens": 4}, False),
+        ({"top_k": 0}, True),
+        ({"repetition_penalty": 2.0}, True),
+    ],
+)
+def test_a_whole_row_of_logits_is_copied_back_only_where_a_rule_needs_it(llama, monkeypatch, parameters, copied):
+    rows, whole = [], Logits.whole
+    monkeypatch.setattr(Logits, "whole", lambda logits: rows.append(None) or whole(logits))
+    [first, *_] = llama(PROMPTS[0], max_new_tokens=4, **parameters).tokens
+    assert bool(rows) == copied
+    logits = llama.reference.model(**llama.reference.tokenizer(PROMPTS[0], return_tensors="pt")).logits[0, -1]
+    assert first.logprob == pytest.approx(logits.log_softmax(0)[first.id].item(), abs=1e-4)
+
+
+def test_a_sequence_attends_to_no_neighbours_keys(llama, monkeypatch):
+    keys, attend = [], torch.nn.functional.scaled_dot_product_attention
+    watched = lambda query, key, *rest: keys.append(key.shape[2]) or attend(query, key, *rest)  # noqa: E731
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    done = llama.run([job(*PROMPTS, max_new_tokens=6)])[0].predictions
+    assert max(keys) == max(each.prompt_tokens + len(each.tokens) - 1 for each in done)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type"),
+        ({"model_type": "phi"}, "phi"),
+    ],
+)
+def test_what_is_not_implemented_goes_down_the_ladder(llama, changes, cause):
+    checkpoint = inspect(llama.folder)
+    assert cause in why_generator_is_not_native(dataclasses.replace(checkpoint, config=checkpoint.config | changes))
