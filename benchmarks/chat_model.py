@@ -69,10 +69,17 @@ def against_llama_cpp(options: Namespace, texts: list[str], home: Path) -> list[
 
     with contextlib.ExitStack() as stack:
         rivals = {}
-        for precision in ("int8", "auto", "int16"):
-            flags = ("--server=builtin", f"--threads={options.threads}", f"--precision={precision}")
+        for precision in ("int8", "auto"):
+            flags = (
+                "--server=builtin",
+                f"--threads={options.threads}",
+                f"--precision={precision}",
+                "--compile=native,eager",
+            )
             server = stack.enter_context(harness.safeserve(model, home / precision, *flags))
-            status = server.wait(1800, settled=True)
+            status = server.wait(180, settled=True)
+            if status["mode"] != "native":
+                raise SystemExit(f"native did not serve: {status['attempts']}")
             name = f"safeserve, {status['precision']}" + " (the default)" * (precision == "auto")
             rivals[name] = functools.partial(_complete, server, True)
         peers = {"llama.cpp, Q8_0": "-fa off", "llama.cpp, Q8_0, flash attention": "-fa on"}

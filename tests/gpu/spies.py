@@ -130,7 +130,8 @@ def generator(family, folder):
     found = {}
     if model._runner:  # transformers 4.37 has no way to share the KV cache.
         grid, table, _ = map(
-            torch.from_numpy, model._runner.lay_out(model._probe.made_up_step(model._runner, 5, 64, 0))
+            torch.from_numpy,
+            model._runner.lay_out(model._probe.made_up_step(model._runner, model._probe.past(model._runner), 5, 64, 0)),
         )
         found["inductor"] = given_to_inductor(_compiled(model.network), grid, table)
         found["stock"] = host_traffic(model.network.to("meta"), grid, table)

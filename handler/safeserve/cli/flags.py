@@ -8,7 +8,7 @@ import re
 from safeserve.core.settings import FIELDS
 
 _PLACEHOLDERS: dict[type, str] = {int: "N", float: "SECONDS"}
-MODEL_HELP = "a model folder, a .mar or .tar.gz (also as s3://...), or a Hugging Face Hub id"
+MODEL_HELP = "a model folder, a .mar or .tar.gz (also as s3://...), or a Hugging Face Hub id (owner/name[@revision])"
 
 
 def count(text: str) -> int:

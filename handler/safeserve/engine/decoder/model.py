@@ -58,7 +58,11 @@ class DecoderModel(LoadedModel):
         self._probe = Probe(task, device, self._lengths())
         weights = sum(tensor.numel() * tensor.element_size() for tensor in task.model.parameters())
         suits_kernels = quantize.suits_kernels(task.model, device)
-        passed, trials = chooser.choose(self, []) if settings.precision in quantize.INTEGERS else (None, [])
+        widened = self._dtype == "float32" and placement.has_faster_than_bfloat16(self._setup)
+        automatic = ["int16"] if widened and settings.precision == "auto" and not quantize.is_tiny(task.model) else []
+        passed, trials = (
+            chooser.choose(self, automatic) if automatic or settings.precision in quantize.INTEGERS else (None, [])
+        )
         chosen = passed.precision if passed else self._dtype
         self._probe.rounding = passed.deviation.vectors if passed else 0.0
         reason = reason or self._try_kv_cache()
@@ -141,7 +145,9 @@ class DecoderModel(LoadedModel):
 
     def export(self) -> Any:
         assert isinstance(self._runner, StockRunner)
-        grid, table, _ = self._runner.lay_out(self._probe.made_up_step(self._runner, 8, 64, 0))
+        grid, table, _ = self._runner.lay_out(
+            self._probe.made_up_step(self._runner, self._probe.past(self._runner), 8, 64, 0)
+        )
         inputs = [self._setup.device.upload(each) for each in (grid, table, np.arange(3))]
         self._use_kernels(self._runner.stepper)
         free = torch.export.Dim.DYNAMIC

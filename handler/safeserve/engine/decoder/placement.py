@@ -6,6 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from safeserve.checkpoint.families import why_generator_is_not_native
+from safeserve.core import machine, modes
 from safeserve.core.errors import FatalError
 from safeserve.engine.interface import Setup
 from safeserve.models import compat
@@ -24,8 +26,21 @@ def natural_dtype(setup: Setup) -> str:
     device, native = setup.device, setup.device.lower_precisions()
     if 1.5 * widened / setup.settings.num_shard > free_memory(setup):
         return saved if saved in native or device.name == "cpu" or not native else native[0]  # float16 on a T4
-    # On a CPU, int8's kernels take float32.
-    return saved if saved in native and not (asked == "int8" and device.name == "cpu") else "float32"
+    on_kernels = has_faster_than_bfloat16(setup) or (asked == "int8" and device.name == "cpu")  # They take float32.
+    return saved if saved in native and not on_kernels else "float32"
+
+
+def has_faster_than_bfloat16(setup: Setup) -> bool:
+    """Whether int16 in the mode native can stand in for the checkpoint's bfloat16. It is as small, and more exact."""
+    config, settings, device = setup.checkpoint.config, setup.settings, setup.device
+    return (
+        (config.get("dtype") or config.get("torch_dtype")) == "bfloat16"
+        and device.runs_kernels
+        and "bfloat16" in device.lower_precisions()
+        and not machine.has_matrix_units()
+        and modes.ladder("cpu", settings.compile, served=True)[0] == modes.NATIVE
+        and not (settings.model_parallel or setup.shards or why_generator_is_not_native(setup.checkpoint))
+    )
 
 
 def free_memory(setup: Setup) -> float:

@@ -1,5 +1,6 @@
 """Proves a way of stepping a generator against the stock model, which reads each whole sequence without a cache."""
 
+import dataclasses
 import functools
 import itertools
 import random
@@ -110,10 +111,11 @@ class Probe:
 
     def check_shapes(self, runner: Runner, plain: Runner, thorough: bool) -> None:
         """The smallest and largest steps, and each bucket, against a runner that `check` has passed."""
+        past = self.past(plain)
         for rows, span in self._shapes(runner, thorough):
             where = f"{probing.counted(rows, 'sequence')} with {span:,} tokens in all"
             for turn in range(probing.ROUNDS if runner.mode.bucketed else 1):
-                parts = self.made_up_step(runner, rows, span, turn)
+                parts = self.made_up_step(runner, past, rows, span, turn)
                 work = functools.partial(self._timed, functools.partial(runner.run, parts))
                 logits = probing.run_compiled(runner.mode, where, work)
                 if runner is not plain:
@@ -137,28 +139,39 @@ class Probe:
             if thorough:
                 yield from ((2, 64), (MAX_BATCH_SIZE, min(most, _WIDEST_UNBUCKETED)))
 
-    def made_up_step(self, runner: Runner, rows: int, span: int, seed: int) -> list[Part]:
-        """Sequences that fill the span, if they can, with whatever the KV cache happens to hold."""
-        budgets, rng = self._task.budgets, random.Random(seed)
+    def past(self, runner: Runner) -> CacheEntry:
+        """A real sequence's blocks, which hold until the next real step. After made-up keys, rounding grows tenfold."""
+        sample = self._samples[-1]
+        entry = CacheEntry(sample.ids[: 3 * BLOCK], sample.source)
+        try:
+            runner([(entry, entry.pending)])
+            return dataclasses.replace(entry)
+        finally:
+            runner.kv_cache.release(entry)
+
+    def made_up_step(self, runner: Runner, past: CacheEntry, rows: int, span: int, seed: int) -> list[Part]:
+        """Sequences that fill the span, if they can, by repeating the past's blocks."""
+        budgets, rng, parts = self._task.budgets, random.Random(seed), []
         share = max(2, (span - 2) // rows)
-        source = (
-            min(budgets.max_input_tokens, max(share // 2, share - budgets.max_total_tokens))
-            if self._task.seq2seq
-            else 0
-        )
+        source = min(budgets.max_input_tokens, max(share // 2, share - budgets.max_total_tokens)) if past.source else 0
         length = min(share - source, budgets.max_total_tokens)
-        # Each writes to a block of its own, and they read from the others.
-        others = itertools.cycle(range(1 + MAX_BATCH_SIZE, runner.kv_cache.size // BLOCK))
-        parts = []
-        for row in range(rows):
-            entry = CacheEntry([rng.choice(self._samples[-1].ids)] * length, [0] * source, cached=length - 1)
-            entry.blocks = [*itertools.islice(others, (length - 1) // BLOCK), 1 + row]
-            entry.source_blocks = list(itertools.islice(others, source // BLOCK + 1))
+        repeated = itertools.chain(past.blocks, itertools.cycle(past.blocks[-2:]))
+        *shared, last = itertools.islice(repeated, (length - 1) // BLOCK + 1)
+        for row in range(1, rows + 1):
+            entry = CacheEntry([rng.choice(past.ids)] * length, [0] * source, cached=length - 1)
+            entry.blocks = [*shared, runner.kv_cache.size // BLOCK - row]  # Each writes to a copy of the last.
+            entry.source_blocks = past.source_blocks[:1] * (source // BLOCK + 1)
             parts.append((entry, 1))
+        for tensor in runner.kv_cache.tensors:
+            blocks = tensor.unflatten(0, (-1, BLOCK))
+            blocks[-rows:] = blocks[last].clone()
         return parts
 
     def timed_calls(self, runner: Runner) -> list[Callable[[], object]]:
-        return [functools.partial(runner.run, self.made_up_step(runner, *shape, 0)) for shape in ((1, 64), (8, 512))]
+        past = self.past(runner)
+        return [
+            functools.partial(runner.run, self.made_up_step(runner, past, *shape, 0)) for shape in ((1, 64), (8, 512))
+        ]
 
     def _timed(self, work: Callable[[], list[Logits]]) -> torch.Tensor:
         started = time.perf_counter()
