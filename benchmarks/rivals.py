@@ -113,7 +113,7 @@ def llama_cpp(model: Path, threads: int, home: Path, _: str) -> Run:
     subprocess.run(convert, check=True)
     options = f"--embedding --pooling mean --threads {threads} --parallel 32 --kv-unified -c 2048 -b 2048 -ub 512"
     # It ends with this process, which the benchmark kills.
-    command = ["setpriv", "--pdeathsig", "KILL", tools / "bin/llama-server", "-m", weights, "--host", socket]
+    command = ["setpriv", "--pdeathsig", "KILL", tools / "build/bin/llama-server", "-m", weights, "--host", socket]
     subprocess.Popen([*command, *options.split(), "--log-disable"], stdin=subprocess.DEVNULL)
     client = httpx.Client(
         transport=httpx.HTTPTransport(uds=str(socket), retries=8), base_url="http://llama", timeout=600
