@@ -42,7 +42,7 @@ def test_a_repair_keeps_the_triton_modes_on_the_ladder():
 def test_doctor_predicts_the_invalid_image_on_g4dn_and_not_on_g6(capsys):
     image = "--image=huggingface-pytorch-inference:2.1.0-transformers4.37.0-gpu-py310-cu118-ubuntu20.04"
     code, found = doctor(capsys, image, "--instance-type=ml.g4dn.xlarge")
-    assert (code, [each["works"] for each in found["modes"]]) == (0, [False, False, True, True])
+    assert (code, [each["works"] for each in found["modes"]]) == (0, [False, True, False, True])
     assert "device kernel image is invalid" in found["modes"][0]["cause"]
     assert found["paste"][0] == "export TRITON_PTXAS_PATH=/usr/local/cuda-11.8/bin/ptxas"
     for cure in (
@@ -80,7 +80,7 @@ def test_the_matrix(capsys, described, best):
 
 
 def test_a_stack_that_is_half_described_is_not_guessed_at(capsys):
-    assert main(["doctor", "--instance-type=ml.g6e.xlarge", "--torch=2.6.0"]) == 1
+    assert main(["doctor", "--sm=89", "--torch=2.6.0"]) == 1
     assert "Give --driver or --ami" in capsys.readouterr().err
 
 

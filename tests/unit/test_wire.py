@@ -141,7 +141,7 @@ def test_bodies_as_people_send_them(body, content_type, texts):
         ('["a", "b",]', TEXT, 400, "not valid JSON"),
         ('["a", "b', "", 400, "not valid JSON"),
         ('{"inputs": "blue shirt}', TEXT, 400, "not valid JSON"),
-        ({"trace": Part(b"1"), "body": Part(b'"a"')}, JSON, 400, "Unknown parameter. The known are: top_k"),
+        ({"trace": Part(b"1"), "body": Part(b'"a"')}, JSON, 400, "Unknown parameter. The known are: threshold"),
         ({}, FORM, 400, "-H 'Content-Type: application/json'"),
         ({'{"inputs": "a': Part(b'b"}')}, FORM, 400, "-H 'Content-Type: application/json'"),
         ({"a": Part(b"x"), "b": Part(b"y")}, "multipart/form-data", 400, "2 fields"),

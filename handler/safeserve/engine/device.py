@@ -52,8 +52,8 @@ class Device:
         return machine.free_memory()
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """NumPy's take memory only where they are written; torch writes them all."""
-        size = math.prod(shape) * torch.finfo(dtype).bits // 8
+        """NumPy's take memory only where they are written, and in huge pages, which are quicker to read through."""
+        size = math.prod(shape) * dtype.itemsize
         block = np.zeros(size + 64, dtype=np.uint8)
         start = -block.ctypes.data % 64
         return torch.from_numpy(block[start : start + size]).view(dtype).view(shape)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from safeserve.engine.device import Device
 from safeserve.engine.kernels import library, panels
 from safeserve.engine.kernels.panels import Quantized
 
@@ -38,7 +39,8 @@ class KernelLinear(torch.nn.Module):
         self.outputs, self.inputs = layer.weight.shape
         self.depth = 4 // layer.weight.itemsize
         for name, array in zip(("panels", "columns"), panels.lay_out(layer), strict=True):
-            self.register_buffer(name, torch.tensor(array))  # a copy, which torch aligns to the cache's lines
+            given = torch.from_numpy(array)
+            self.register_buffer(name, Device().zeros(array.shape, given.dtype).copy_(given))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         # The kernel trusts its addresses, so a wrong width or type must stop here.
