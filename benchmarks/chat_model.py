@@ -40,7 +40,17 @@ def _gguf(model: Path, home: Path) -> Path:
 @contextlib.contextmanager
 def _llama_server(weights: Path, threads: int, home: Path, options: str) -> Iterator[harness.Server]:
     port = free_port()
-    command = [_LLAMA / "build/bin/llama-server", "-m", weights, "--host", "127.0.0.1", "--port", port, "--threads", threads]
+    command = [
+        _LLAMA / "build/bin/llama-server",
+        "-m",
+        weights,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "--threads",
+        threads,
+    ]
     home.mkdir()
     with harness.Server([*command, "--parallel", 8, "-c", 16384, *options.split()], port, home, {}) as server:
         harness.wait_for(lambda: server.get("/health").status == 200, 120, "llama.cpp")

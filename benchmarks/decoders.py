@@ -1,4 +1,4 @@
-"""A generator through TorchServe, against libraries that pay for no server."""
+"""A generator in a server, against libraries that pay for no server."""
 
 import contextlib
 import functools
@@ -44,9 +44,13 @@ def distilgpt2(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
     with contextlib.ExitStack() as stack:
         rivals = {}
         for precision in dict.fromkeys(("float32", *options.precisions)):
-            flags = (f"--threads={options.threads}", f"--precision={precision}")
+            flags = (f"--threads={options.threads}", f"--precision={precision}", "--server=builtin")
             server = stack.enter_context(harness.safeserve(model, home / precision, *flags))
             rivals[f"safeserve, {server.wait(1800, settled=True)['precision']}"] = functools.partial(_served, server)
+        flags = (f"--threads={options.threads}", "--precision=float32")
+        on_java = stack.enter_context(harness.safeserve(model, home / "torchserve", *flags))
+        on_java.wait(1800, settled=True)
+        rivals["safeserve, float32, on TorchServe"] = functools.partial(_served, on_java)
         for name, kind in _PEERS.items():
             rivals[name] = stack.enter_context(contextlib.closing(Rival(kind, model, options.threads, home)))
         limit, times = rounds.bandwidth_limit(), {}

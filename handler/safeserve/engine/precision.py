@@ -39,11 +39,14 @@ class PrecisionChooser:
     announce: Callable[[str | None], None] = lambda _: None  # tells the supervisor which precision is on trial
     settled: str | None = None  # the precision of the archive's compiled model, or of a native engine before this one
 
-    def choose(self, model: Convertible, automatic: list[str]) -> tuple[PrecisionTrial | None, list[PrecisionTrial]]:
+    def choose(
+        self, model: Convertible, automatic: list[str], race: bool = True
+    ) -> tuple[PrecisionTrial | None, list[PrecisionTrial]]:
         """The trial that passed, with the model left in its precision; and every trial.
 
         A precision that was asked for goes first, and need not be faster. Those in `automatic` must be, on a CPU.
-        On a GPU they always are, and timing eager code there would measure only Python.
+        On a GPU they always are, and timing eager code there would measure only Python. Without `race`, the
+        caller knows that they are.
         """
         asked = [self.asked] if self.asked != "auto" else []
         verdicts = self.verdicts.read() if self.verdicts else {}
@@ -59,7 +62,7 @@ class PrecisionChooser:
             elif self.remember and name in verdicts:
                 trial, lasting = PrecisionTrial(**verdicts[name] | {"cached": True}), True
             else:
-                timed = self.device.name == "cpu" and (precision in asked or precision != known)
+                timed = self.device.name == "cpu" and (precision in asked or (race and precision != known))
                 for _ in range(_TIMINGS):
                     trial, lasting = self._try(model, precision, baseline if timed else None)
                     if trial.outcome == "passed" or lasting or trial.speedup is None:

@@ -60,7 +60,7 @@ def race(*rivals: Sequence[Callable[[], object]]) -> list[list[float]]:
     best = [[math.inf] * len(calls) for calls in rivals]
     began = time.perf_counter()
     for turn in range(15):
-        if turn >= ROUNDS and time.perf_counter() - began > 3:
+        if turn >= ROUNDS and time.perf_counter() - began > 1:
             break
         for column in range(len(rivals[0])):
             for times, calls in zip(best, rivals, strict=True):

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,10 @@ class DecoderModel(LoadedModel):
     def __init__(self, setup: Setup, dtype: str | None = None) -> None:
         self._setup = setup
         self._dtype = dtype or placement.natural_dtype(setup)
+        self._widened = self._dtype == "float32" and placement.has_faster_than_bfloat16(setup)
+        self._builder = ThreadPoolExecutor(1)
+        if self._widened:  # int16 will need them, and the compiler can work while the weights are read.
+            self._builder.submit(setup.kernels)
         self.task = self._load()
         self._runner: Runner | None = None  # None: every request runs through generate()
         self.network, self.state = self.task.model, []
@@ -58,10 +63,14 @@ class DecoderModel(LoadedModel):
         self._probe = Probe(task, device, self._lengths())
         weights = sum(tensor.numel() * tensor.element_size() for tensor in task.model.parameters())
         suits_kernels = quantize.suits_kernels(task.model, device)
-        widened = self._dtype == "float32" and placement.has_faster_than_bfloat16(self._setup)
-        automatic = ["int16"] if widened and settings.precision == "auto" and not quantize.is_tiny(task.model) else []
+        self._builder.shutdown()
+        automatic = (
+            ["int16"] if self._widened and settings.precision == "auto" and not quantize.is_tiny(task.model) else []
+        )
         passed, trials = (
-            chooser.choose(self, automatic) if automatic or settings.precision in quantize.INTEGERS else (None, [])
+            chooser.choose(self, automatic, race=False)
+            if automatic or settings.precision in quantize.INTEGERS
+            else (None, [])
         )
         chosen = passed.precision if passed else self._dtype
         self._probe.rounding = passed.deviation.vectors if passed else 0.0
