@@ -177,11 +177,29 @@ def test_a_rollback_is_no_success_and_the_version_before_stays(aws, quick, tiny,
     kept, aws.rolls_back = aws.everything(), True
     aws.calls.clear()
     assert (update(tiny), aws.live(), aws.everything()) == (1, "intents--2", kept)
-    assert "rolled back, and the earlier version serves: An alarm fired" in capsys.readouterr().err
+    assert "rolled back, and the endpoint is as it was: An alarm fired" in capsys.readouterr().err
     assert aws.given("InvokeEndpoint")  # Without traffic, no alarm could fire.
     aws.rolls_back = False
     assert (update(tiny, "--max-p99-ms=0.001"), aws.live(), aws.everything()) == (1, "intents--2", kept)
     assert (update(tiny, "--alarm=typo"), "does not exist" in capsys.readouterr().err) == (1, True)
+
+
+def test_an_update_keeps_a_private_registry_and_a_rollback_the_old_size(aws, quick, tiny):
+    mirror = images.choose(None, "us-east-1", False).replace("763104351884", "111122223333")
+    assert deploy(tiny, f"--image={mirror}", "--instance-count=8", "--env=SAGEMAKER_MODEL_SERVER_WORKERS=4") == 0
+    assert update(tiny, "--instance-type=ml.g4dn.xlarge", "--instance-count=1", "--tag=team=b") == 0
+    container = aws.given("CreateModel")[-1]["PrimaryContainer"]
+    assert container["Image"] == mirror.replace("cpu-py312", "gpu-py312-cu124")
+    assert container["Environment"] == {"SAGEMAKER_MODEL_SERVER_WORKERS": "4"}
+    assert aws.given("AddTags")[0]["Tags"] == [{"Key": "team", "Value": "b"}]
+    assert (main(ROLLBACK), aws.given("UpdateEndpoint")[-1]["RetainAllVariantProperties"]) == (0, False)
+
+
+def test_a_rollback_that_fails_says_that_the_bad_version_serves(aws, quick, tiny, capsys):
+    assert deploy(tiny) == 0
+    aws.instead["UpdateEndpoint"] = lambda real, given: real() if "DeploymentConfig" in given else _refused(real)
+    assert (update(tiny, "--max-p99-ms=0.001"), aws.live()) == (1, "intents--2")
+    assert "may still be serving. Run: safeserve deploy --name intents --rollback" in capsys.readouterr().err
 
 
 def test_serverless_takes_its_limits(aws, quick, tiny, monkeypatch):
@@ -230,6 +248,9 @@ def test_a_multi_model_endpoint_serves_a_prefix_and_its_teardown_leaves_the_arch
         ("--subnets=subnet-1", "both"),
         ("--bucket=s3://typo", "does not exist"),
         ("--region=eu-west-1", "is in us-east-1"),
+        ("--device=cuda", "no GPU"),
+        ("--ami=typo", "--ami must be"),
+        ("--image=2.3.0", "whole address"),
         ("--update", "no endpoint"),
         ("--rollback", "takes only"),
     ],

@@ -13,7 +13,7 @@ from paths import FAULTS, ROOT
 from small_models import save_setfit
 
 OLD, HF = (ROOT / f".venv-{name}/bin/python" for name in ("old", "hf"))
-_SLOW = ("mpnet-usual-ladder", "gpt2-cuda-graphs", "gpt2-native", "int8")
+_SLOW = ("mpnet-usual-ladder", "gpt2-cuda-graphs", "gpt2-usual-ladder", "int8")
 
 
 @pytest.fixture

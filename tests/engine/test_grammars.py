@@ -18,6 +18,8 @@ def closed(**properties):
 
 
 SHORT = {"type": "string", "maxLength": 8}
+_CHAIN = {str(each): {"type": "array", "items": {"$ref": f"#/$defs/{each + 1}"}} for each in range(1100)}
+DEEP = {"$defs": _CHAIN | {"1100": {"type": "integer"}}, "$ref": "#/$defs/0"}  # It overflows llguidance's stack.
 SCHEMAS = [
     closed(name=SHORT, age={"type": "integer", "minimum": 0, "maximum": 120}),
     closed(mood={"enum": ["glad", "très triste", "😀"]}, sure={"type": "boolean"}),
@@ -86,6 +88,8 @@ def test_a_grammar_holds_beside_free_text_and_across_a_replay(served):
         ({"response_format": openai_format({"enum": list(range(20_000))})}, "the limit is 65,536"),
         ({"grammar": {"type": "regex", "value": "("}}, "invalid"),
         ({"grammar": {"type": "regex", "value": "((a?){900}b?){900}" * 900 + "c"}}, "too costly"),
+        ({"grammar": {"type": "regex", "value": "a?" * 30_000}}, "too costly"),
+        ({"response_format": openai_format(DEEP)}, "too costly"),
         ({"response_format": {"type": "xml"}}, "must be"),
         ({"response_format": {"type": "json_object", "colour": 1}}, "must be"),
         ({"response_format": {"type": "json_object"}, "stop": ["}"]}, "stop cannot be combined"),
@@ -95,6 +99,11 @@ def test_a_grammar_holds_beside_free_text_and_across_a_replay(served):
 )
 def test_a_bad_schema_gets_a_400(served, parameters, cause):
     assert cause in served({"prompt": "a", "max_tokens": 5} | parameters, 400)["error"]
+
+
+def test_others_decode_while_a_grammar_is_tried(served):
+    done = Generator(served.folder).run([job("a", grammar=Grammar("regex", "b?" * 30_000)), job("a", max_new_tokens=3)])
+    assert (list(done), done[0].kind.status) == ([1, 0], 400)
 
 
 def test_without_the_extra_the_400_names_it(served, monkeypatch):

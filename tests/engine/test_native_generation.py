@@ -61,7 +61,8 @@ def test_a_seed_resumes_in_another_mode(llama):
         ({}, False),
         ({"temperature": 2.0, "min_new_tokens": 4}, False),
         ({"top_k": 0}, True),
-        ({"repetition_penalty": 2.0}, True),
+        ({"repetition_penalty": 2.0}, False),
+        ({"no_repeat_ngram_size": 2}, True),
     ],
 )
 def test_a_whole_row_of_logits_is_copied_back_only_where_a_rule_needs_it(llama, monkeypatch, parameters, copied):

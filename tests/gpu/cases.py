@@ -81,7 +81,7 @@ def classifies(family, mode, folder):
 
 def generates(family, mode, precision, folder):
     model, tokenizer = save_generator(folder, family)
-    with serving(folder, [mode], precision=precision, max_batch_total_tokens=500) as supervisor:
+    with serving(folder, mode and [mode], precision=precision, max_batch_total_tokens=500) as supervisor:
         jobs = [Job([text], SamplingParams({"max_new_tokens": 3 + at}).copies()) for at, text in enumerate(TEXTS[:11])]
         for text, completion in zip(TEXTS, answers(supervisor, jobs), strict=False):
             # Rounding may choose another of two tokens that nearly tie, so each is judged after those before it.
@@ -90,7 +90,7 @@ def generates(family, mode, precision, folder):
                 logits = model(torch.tensor([prompt + new])).logits[0, len(prompt) - 1 : -1]
             behind = logits.max(1).values - logits[range(len(new)), new]
             assert behind.max() < (0.001 if precision == "float32" else 0.1), (text, behind)
-        return assert_runs_in(supervisor, mode, precision)
+        return assert_runs_in(supervisor, mode or "native", precision)
 
 
 def a_kernel_does_not_load(folder):
@@ -135,8 +135,8 @@ WITHOUT_TRITON = {
     "mpnet-usual-ladder": functools.partial(classifies, "mpnet", None),
     "bert-usual-ladder": functools.partial(classifies, "bert", None),
     "mpnet-cuda-graphs": functools.partial(classifies, "mpnet", "cuda-graphs"),
-    "llama-native": functools.partial(generates, "llama", "native", "float16"),
-    "gpt2-native": functools.partial(generates, "gpt2", "native", "float32"),
+    "llama-usual-ladder": functools.partial(generates, "llama", None, "float16"),
+    "gpt2-usual-ladder": functools.partial(generates, "gpt2", None, "float16"),
     "gpt2-cuda-graphs": functools.partial(generates, "gpt2", "cuda-graphs", "float16"),
     "llama-cuda-graphs": functools.partial(generates, "llama", "cuda-graphs", "float32"),
     "a-kernel-does-not-load": a_kernel_does_not_load,

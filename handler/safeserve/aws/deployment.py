@@ -102,6 +102,11 @@ class Deployment:
         }
         return Call("cloudwatch", "put_metric_alarm", alarm | self._tags())
 
+    def tagging_calls(self, endpoint_arn: str) -> list[Call]:
+        """For an update, since the endpoint is what the bill names."""
+        tags = [{"Key": key, "Value": value} for key, value in self.users_tags.items()]
+        return [Call("sagemaker", "add_tags", {"ResourceArn": endpoint_arn, "Tags": tags})] if tags else []
+
     def scaling_calls(self) -> list[Call]:
         hosting = self.hosting
         if isinstance(hosting, Serverless) or hosting.most is None:

@@ -33,6 +33,8 @@ _ACCOUNTS = dict.fromkeys(_USUAL_REGIONS.split(), "763104351884") | {
 def choose(named: str | None, region: str | None, gpu: bool) -> str:
     """`named` is an image's address, or one of STOCK."""
     if named and named not in STOCK:
+        if re.fullmatch(r"[\d.]+", named):
+            raise FatalError(f"--image must be an image's whole address, or {' or '.join(STOCK)}; got {named!r}.")
         return named
     if not region:
         raise FatalError("No AWS region is set. Give --region, or set AWS_DEFAULT_REGION.")
@@ -46,8 +48,10 @@ def tag_of(image: str) -> str:
     return image.rpartition(":")[2]
 
 
-def stock_name(image: str) -> str | None:
-    return next((name for name, tags in STOCK.items() if is_stock(image) and tag_of(image) in tags), None)
+def for_instance(image: str, gpu: bool) -> str:
+    """A stock image's twin for the CPU or the GPU, in the same registry. Any other image stays as it is."""
+    tags = next((tags for tags in STOCK.values() if is_stock(image) and tag_of(image) in tags), None)
+    return f"{image.rpartition(':')[0]}:{tags[gpu]}" if tags else image
 
 
 def is_stock(image: str) -> bool:

@@ -1,7 +1,7 @@
 """What an instance type has, whether an image can run on it, and which host image's driver suits both."""
 
+import functools
 import re
-from typing import Any
 
 from safeserve.aws.images import is_stock, tag_of
 from safeserve.core.errors import FatalError
@@ -21,10 +21,16 @@ def has_local_disk(instance_type: str) -> bool:
     return re.match(r"ml\.(g\d|p[4-9]|trn|[a-z]+\d+[a-z]?dn?\.)", instance_type) is not None
 
 
-def check_type(session: Any, instance_type: str, image: str) -> None:
-    """botocore has the list, and leaves the check to AWS, which makes it after the upload."""
-    known = session.client("sagemaker").meta.service_model.shape_for("ProductionVariantInstanceType").enum
-    if instance_type not in known:
+@functools.cache
+def _known(shape: str) -> list[str]:
+    """botocore has the lists, and leaves the check to AWS, which makes it after the upload."""
+    import botocore.session
+
+    return botocore.session.get_session().get_service_model("sagemaker").shape_for(shape).enum
+
+
+def check_type(instance_type: str, image: str) -> None:
+    if instance_type not in _known("ProductionVariantInstanceType"):
         raise FatalError(
             f"--instance-type must be like ml.g4dn.xlarge; got {instance_type!r}. If it is a new type, upgrade boto3."
         )
@@ -36,6 +42,8 @@ def check_type(session: Any, instance_type: str, image: str) -> None:
 
 def choose_ami(instance_type: str, image: str, cuda: str | None, named: str | None) -> str | None:
     """Refuses what `safeserve doctor` knows cannot work."""
+    if named and named not in (amis := _known("ProductionVariantInferenceAmiVersion")):
+        raise FatalError(f"--ami must be one of {', '.join(amis)}; got {named!r}. If it is a new one, upgrade boto3.")
     if not has_gpu(instance_type):
         return named
     tag = tag_of(image)

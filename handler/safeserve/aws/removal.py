@@ -19,7 +19,7 @@ def tear_down(session: Any, name: str, root: Location | None, tags: dict[str, st
     try:
         found = endpoint.find(sagemaker, "endpoint", name)
         ours, refusal = _is_ours(found, f"the endpoint {name}", wanted), None
-        running = ours
+        running = found is not None
         models = [endpoint.find(sagemaker, "model", each) for each in version_names(name)]
         own_models = [each for each in models if each and each.bears(wanted)]
         if ours or (own_models and not found):
@@ -42,7 +42,7 @@ def tear_down(session: Any, name: str, root: Location | None, tags: dict[str, st
             yield from remove_version(session, name, version, root, wanted)
     except client.errors(FatalError) as error:
         state = (
-            "may still be running and costing money, so its parts are kept"
+            "may still be running and costing money, so its model and config are kept"
             if running
             else "is gone, and some parts are left"
         )

@@ -12,7 +12,7 @@ from safeserve.core.log import log
 
 
 class RolledBack(FatalError):
-    """SageMaker has ended the change, and the earlier version serves."""
+    """SageMaker has ended the change, and the endpoint is as it was."""
 
 
 class Live(NamedTuple):
@@ -22,7 +22,7 @@ class Live(NamedTuple):
     endpoint: dict[str, Any]
     config: Part
     model: Part
-    previous: str | None  # the name of the version that this one replaced, while that is kept
+    previous: Part | None  # the config of the version that this one replaced, while that is kept
 
     @property
     def version(self) -> str:
@@ -34,7 +34,8 @@ class Live(NamedTuple):
 
     @property
     def unused_versions(self) -> list[str]:
-        return [each for each in version_names(self.name) if each not in (self.version, self.previous)]
+        used = (self.version, self.previous and self.previous.described["EndpointConfigName"])
+        return [each for each in version_names(self.name) if each not in used]
 
 
 def find_live(session: Any, name: str) -> Live:
@@ -47,11 +48,9 @@ def find_live(session: Any, name: str) -> Live:
     config, model = (endpoint.find(sagemaker, kind, version) for kind in ("endpoint_config", "model"))
     if not config or not model or not all(each.bears(ours) for each in (found, config, model)):
         raise FatalError(f"The endpoint {name} or its config was not made by `safeserve deploy`, so it is left alone.")
-    others = {
-        each: endpoint.find(sagemaker, "endpoint_config", each) for each in version_names(name) if each != version
-    }
+    others = (endpoint.find(sagemaker, "endpoint_config", each) for each in version_names(name) if each != version)
     replaced = ours | {RUN_TAG: config.tags.get(PREVIOUS_TAG, "")}
-    previous = next((each for each, part in others.items() if part and part.bears(replaced)), None)
+    previous = next((each for each in others if each and each.bears(replaced)), None)
     return Live(name, found.described, config, model, previous)
 
 
@@ -90,9 +89,13 @@ def rollback_call(live: Live) -> Call:
     """It has no alarms: those that made someone roll back may still be firing."""
     if not live.previous:
         raise FatalError(f"No version before the live one of {live.name} is kept. Deploy that model with --update.")
-    change: dict[str, Any] = {"EndpointName": live.name, "EndpointConfigName": live.previous}
-    if "ServerlessConfig" not in live.variant:
-        change["RetainAllVariantProperties"] = True
+    config = live.previous.described
+    change: dict[str, Any] = {"EndpointName": live.name, "EndpointConfigName": config["EndpointConfigName"]}
+    if "ServerlessConfig" not in live.variant:  # What autoscaling has reached is kept, unless the update resized it.
+        sizes = ("InstanceType", "InitialInstanceCount")
+        change["RetainAllVariantProperties"] = all(
+            config["ProductionVariants"][0][each] == live.variant[each] for each in sizes
+        )
     return Call("sagemaker", "update_endpoint", change)
 
 
@@ -100,14 +103,15 @@ def change(session: Any, live: Live, call: Call, meanwhile: Callable[[], object]
     """A rollback also ends in service, so only the config's name tells it from a success."""
     sagemaker = session.client("sagemaker")
     try:
+        before = endpoint.wait(sagemaker, live.name)  # It may be autoscaling.
         endpoint.make(session, [call])
-        found = endpoint.wait(sagemaker, live.name, meanwhile, before=live.endpoint)
+        found = endpoint.wait(sagemaker, live.name, meanwhile, before)
     except client.errors(KeyboardInterrupt):
         log.error("%s goes on running, and SageMaker may still be changing it, so all its parts are kept", live.name)
         raise
     endpoint.require_in_service(found, live.name)
     if found["EndpointConfigName"] != call.arguments["EndpointConfigName"]:
-        raise RolledBack(f"SageMaker rolled back, and the earlier version serves: {endpoint.why(found, live.name)}")
+        raise RolledBack(f"SageMaker rolled back, and the endpoint is as it was: {endpoint.why(found, live.name)}")
 
 
 def clean_up(session: Any, name: str, root: client.Location | None) -> None:

@@ -89,11 +89,12 @@ def inherit(parsed: argparse.Namespace, live: Live) -> argparse.Namespace:
     serverless, root = variant.get("ServerlessConfig", {}), removal.root_of(live.model)
     if (parsed.serverless and not serverless) or parsed.multi_model != (container.get("Mode") == "MultiModel"):
         raise FatalError(f"An update cannot change whether {live.name} is serverless or multi-model. Use a new name.")
+    gpu = instances.has_gpu(parsed.instance_type or variant.get("InstanceType", ""))
     same_host = not parsed.image and parsed.instance_type in (None, variant.get("InstanceType"))
     kept = {
         "role": model["ExecutionRoleArn"],
         "bucket": root and root.url,
-        "image": images.stock_name(container["Image"]) or container["Image"],
+        "image": images.for_instance(container["Image"], gpu),
         "instance_type": variant.get("InstanceType"),
         "instance_count": variant.get("InitialInstanceCount"),
         "ami": variant.get("InferenceAmiVersion") if same_host else None,
@@ -107,8 +108,14 @@ def inherit(parsed: argparse.Namespace, live: Live) -> argparse.Namespace:
     }
     merged = {name: getattr(parsed, name) or value for name, value in kept.items()}
     tags = [(key, value) for key, value in live.config.tags.items() if not key.startswith(("safeserve-", "aws:"))]
-    variables = [each for each in container.get("Environment", {}).items() if each[0] not in (_WORKERS, _TRUST)]
-    return argparse.Namespace(**vars(parsed) | merged | {"tag": tags + parsed.tag, "env": variables + parsed.env})
+    variables = dict(container.get("Environment", {}))
+    if not parsed.multi_model:  # Ours follow from the new model's settings.
+        variables.pop(_TRUST, None)
+        if parsed.workers or variables.get(_WORKERS) == "1":
+            variables.pop(_WORKERS, None)
+    return argparse.Namespace(
+        **vars(parsed) | merged | {"tag": tags + parsed.tag, "env": [*variables.items(), *parsed.env]}
+    )
 
 
 def default_settings(parsed: argparse.Namespace, chosen: dict[str, Any]) -> dict[str, Any]:
@@ -127,6 +134,8 @@ def plan(
     image = images.choose(parsed.image, session.region_name, gpu)
     if parsed.multi_model and (gpu or images.is_stock(image)):
         raise FatalError("--multi-model needs safeserve's own image as --image, and an instance without a GPU.")
+    if not gpu and chosen.get("device") == "cuda":
+        raise FatalError("The model's device is set to cuda, and the endpoint would have no GPU. Add --device auto.")
     images.check_loads(model.under(settings.Settings(**chosen)), image)
     weights = sum(path.stat().st_size for path in model.weights.files)
     return Deployment(
@@ -136,7 +145,7 @@ def plan(
         role=parsed.role,
         root=Location.parse(parsed.model if parsed.multi_model else parsed.bucket),
         image=image,
-        hosting=_serverless(parsed, weights, chosen) if parsed.serverless else _instances(session, parsed, image),
+        hosting=_serverless(parsed, weights, chosen) if parsed.serverless else _instances(parsed, image),
         environment=_environment(parsed, chosen, gpu),
         start_seconds=settings.Settings(**chosen).start_timeout,
         weights=weights,
@@ -176,9 +185,9 @@ def _environment(parsed: argparse.Namespace, chosen: dict[str, Any], gpu: bool) 
     return {name: value for name, value in own.items() if value} | dict(parsed.env)
 
 
-def _instances(session: Any, parsed: argparse.Namespace, image: str) -> Instances:
+def _instances(parsed: argparse.Namespace, image: str) -> Instances:
     kind, count, most = parsed.instance_type or _TYPE, parsed.instance_count or 1, parsed.max_instances
-    instances.check_type(session, kind, image)
+    instances.check_type(kind, image)
     if (most is None) != (parsed.target_invocations is None):
         raise FatalError("Autoscaling needs both --max-instances and --target-invocations.")
     if (most or count) < count:
@@ -194,8 +203,8 @@ def _serverless(parsed: argparse.Namespace, weights: int, chosen: dict[str, Any]
     hosting = Serverless(parsed.memory_mb or 3072, parsed.max_concurrency or 5)
     if hosting.concurrency > 200:
         raise FatalError("--max-concurrency must be from 1 to 200.")
-    if chosen.get("device") == "cuda" or chosen.get("workers", 1) > 1:
-        raise FatalError("A serverless endpoint has no GPU, and runs one worker. Leave device and workers unset.")
+    if chosen.get("workers", 1) > 1:
+        raise FatalError("A serverless endpoint runs one worker. Leave workers unset.")
     if 1.5 * weights > (limit := min(hosting.megabytes * 2**20, _SERVERLESS_DISK)):
         raise FatalError(
             f"Loading weights of {weights / 1e6:,.0f} MB takes half as much again, and the endpoint would have "

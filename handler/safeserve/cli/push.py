@@ -34,7 +34,8 @@ def run(parsed: argparse.Namespace) -> int:
 
         image = parsed.group and images.choose(parsed.image, session.region_name, gpu=True)
         # A signed URL has to name the bucket's own region, and newer regions refuse the global host.
-        config = Config(signature_version="s3v4", s3={"addressing_style": "virtual"})
+        on_aws = ".amazonaws.com" in session.client("s3").meta.endpoint_url
+        config = Config(signature_version="s3v4", s3={"addressing_style": "virtual"} if on_aws else None)
         s3 = session.client("s3", region_name=client.bucket_region(session, root.bucket), config=config)
         log.info("uploading %s, with SHA-256 %s", parsed.archive, release.sha256)
         if not registry.upload(s3, parsed.archive, release):

@@ -36,9 +36,13 @@ def check_account(session: Any, plan: Deployment, live: update.Live | None, alar
     if update.find_live(session, plan.name).config.tags != live.config.tags:
         raise FatalError(f"Someone else has changed {plan.name} meanwhile. Run this again.")
     update.check_alarms(session, alarms)
-    moves = isinstance(plan.hosting, Instances) and plan.hosting.type != live.variant["InstanceType"]
-    if moves and removal.autoscales(session, plan.name):
-        raise FatalError(f"SageMaker cannot change the instance type while {plan.name} autoscales. Use a new name.")
+    if not isinstance(hosting := plan.hosting, Instances):
+        return
+    moves = hosting.type != live.variant["InstanceType"]
+    resizes = hosting.number != live.variant["InitialInstanceCount"] and not hosting.most
+    if (moves or resizes) and removal.autoscales(session, plan.name):
+        remedy = "To change its type, use a new name" if moves else "Give --max-instances and --target-invocations too"
+        raise FatalError(f"{plan.name} autoscales. {remedy}.")
 
 
 def create(session: Any, plan: Deployment, calls: list[Call], trial: Trial, parsed: argparse.Namespace) -> None:
@@ -89,11 +93,21 @@ def replace(
         log.error("%s goes on running with the new version, which has not passed its load test", plan.name)
         raise
     except Exception as error:
-        log.error("%s goes on running, and is rolled back: %s", plan.name, error)
-        roll_back(session, plan.name, dry_run=False)
+        log.error("the new version failed its load test, so %s is being rolled back: %s", plan.name, error)
+        try:
+            endpoint.wait(session.client("sagemaker"), plan.name)  # The load may have set autoscaling off.
+            roll_back(session, plan.name, dry_run=False)
+        except BaseException:
+            log.error("the new version may still be serving. Run: safeserve deploy --name %s --rollback", plan.name)
+            raise
         raise
     update.clean_up(session, plan.name, plan.root)
-    endpoint.make(session, plan.scaling_calls())
+    try:
+        endpoint.make(session, plan.tagging_calls(live.endpoint["EndpointArn"]) + plan.scaling_calls())
+    except client.errors() as error:
+        raise FatalError(
+            f"The new version serves, and the endpoint's tags or autoscaling are not set: {error}"
+        ) from None
 
 
 def roll_back(session: Any, name: str, dry_run: bool) -> None:

@@ -25,5 +25,5 @@ def run(parsed: argparse.Namespace) -> int:
             log.error("%s may still be running and costing money. Run this again to finish", parsed.name)
             raise
         if removed is None:
-            print(f"Nothing of {parsed.name} is left in {session.region_name}.")
+            print(f"Nothing that safeserve made for {parsed.name} is left in {session.region_name}.")
     return 0

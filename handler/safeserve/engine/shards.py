@@ -35,6 +35,12 @@ class Shards:
         backend = "nccl" if device == "cuda" else "gloo"
         distributed.init_process_group(backend, store=store, rank=self.rank, world_size=self.count)
 
+    def least(self, value: float) -> float:
+        if self.rank:
+            self._channels[0].send(value)
+            return self.agree(value)
+        return self.agree(min(value, *(channel.receive(wait=True)[0] for channel in self._channels)))
+
     def agree(self, value: T) -> T:
         """Every shard gets the first one's value."""
         if self.rank == 0:

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.options import Grammar
+from safeserve.engine.decoder.trial import Trial
 
-_KEPT = 32  # compiled grammars
+_KEPT, _REMEMBERED = 32, 256  # compiled grammars, and verdicts
 # With free white space, a small model may write nothing else. A keyword that is not implemented must not be ignored.
 _JSON = {
     "whitespace_flexible": False,
@@ -47,11 +48,32 @@ class Matcher:
 
 class Grammars:
     def __init__(self, tokenizer: Any, vocabulary: int, ends: list[int]) -> None:
-        self._stock, self._vocabulary, self.ends = tokenizer, vocabulary, ends
+        self._stock, self._vocabulary, self._ends = tokenizer, vocabulary, ends
         self._compiled = functools.lru_cache(_KEPT)(self._compile)
+        self._safe: dict[Grammar, bool] = {}
+        self._trial: tuple[Grammar, Trial] | None = None
+
+    def is_tried(self, grammar: Grammar, wait: float) -> bool:
+        """Compiling can take minutes, or overflow the stack. So each new grammar is tried first, one at a time."""
+        if self._trial is None and grammar not in self._safe:
+            self._tokenizer  # noqa: B018 (so that the trial does not pay for it)
+            self._trial = grammar, Trial(functools.partial(self._compile, grammar))
+        if self._trial and grammar not in self._safe and (safe := self._trial[1].ended_well(wait)) is not None:
+            self._safe[self._trial[0]], self._trial = safe, None
+            if len(self._safe) > _REMEMBERED:
+                del self._safe[next(iter(self._safe))]
+        return grammar in self._safe
+
+    def check(self, grammar: Grammar) -> None:
+        """Raises RequestError."""
+        while not self.is_tried(grammar, wait=1):
+            pass
+        if not self._safe[grammar]:
+            raise RequestError(Kind.INVALID_PARAMETER, "The schema or grammar is too costly to follow. Simplify it.")
+        self._compiled(grammar)
 
     def matcher(self, grammar: Grammar) -> Matcher:
-        """Raises RequestError."""
+        """For one that has been checked."""
         return Matcher(self._compiled(grammar).deep_copy(), self._vocabulary)
 
     def _compile(self, grammar: Grammar) -> Any:
@@ -80,6 +102,6 @@ class Grammars:
             message = "JSON output and grammars need llguidance on the server: pip install llguidance"
             raise RequestError(Kind.INVALID_PARAMETER, message) from None
         try:
-            return hf.from_tokenizer(self._stock, max(self._vocabulary, len(self._stock)), self.ends or None)
+            return hf.from_tokenizer(self._stock, max(self._vocabulary, len(self._stock)), self._ends or None)
         except ValueError:
             raise RequestError(Kind.INVALID_PARAMETER, "llguidance cannot work with this model's tokenizer.") from None

@@ -19,6 +19,8 @@ from safeserve.engine.device import Device
 
 BLOCK = 16  # slots
 MAX_BATCH_SIZE = 64
+# Admission counts tokens, and a sequence and its source may each end with a block that is almost empty.
+SPARE_SLOTS = BLOCK * (1 + 2 * MAX_BATCH_SIZE)
 ZERO_SLOT, UNREAD_SLOT = 0, 1  # A padding token reads the first, and writes to the second. Their block is nobody's.
 
 
@@ -62,8 +64,7 @@ def _slots(blocks: list[int], count: int) -> NDArray[Any]:
 
 class KVCache:
     def __init__(self, shapes: list[torch.Size], dtype: torch.dtype, tokens: int, device: Device) -> None:
-        # Admission counts tokens, and a sequence and its source may each end with a block that is almost empty.
-        blocks = 1 + math.ceil(tokens / BLOCK) + 2 * MAX_BATCH_SIZE
+        blocks = math.ceil((tokens + SPARE_SLOTS) / BLOCK)
         self.size = blocks * BLOCK
         self.tensors = [device.zeros((self.size, *shape), dtype) for shape in shapes]
         self._free = list(range(1, blocks))  # a heap: on a CPU, only the blocks that have been written take memory

@@ -19,7 +19,7 @@ from safeserve.core.tolerances import Deviation
 from safeserve.engine import memory, probing, watch
 from safeserve.engine.decoder import placement
 from safeserve.engine.decoder.attention import CachedStepper, Stepper
-from safeserve.engine.decoder.kv_cache import KVCache
+from safeserve.engine.decoder.kv_cache import SPARE_SLOTS, KVCache
 from safeserve.engine.decoder.probe import Probe
 from safeserve.engine.decoder.prompts import GenerationTask
 from safeserve.engine.decoder.runner import Runner, default_prefill_tokens
@@ -58,7 +58,7 @@ class DecoderModel(LoadedModel):
             reason, config = _reason(error), task.model.config
             numbers = 2 * getattr(config, "num_hidden_layers", 24) * getattr(config, "hidden_size", 2048)  # at most
         token_bytes = numbers * torch.finfo(task.model.dtype).bits // 8
-        room = placement.free_memory(self._setup) / token_bytes
+        room = max(0, placement.free_memory(self._setup) / token_bytes - SPARE_SLOTS)
         task.budgets = budgets.work_out(task.source, task.target, settings, room, default_prefill_tokens(device))
         self._probe = Probe(task, device, self._lengths())
         weights = sum(tensor.numel() * tensor.element_size() for tensor in task.model.parameters())
@@ -92,7 +92,7 @@ class DecoderModel(LoadedModel):
             max_tokens=task.budgets.max_input_tokens,
             warnings=task.warnings + chooser.warnings(trials, chosen),
             memory=weights,
-            working_memory=token_bytes * task.budgets.max_batch_total_tokens // 2,
+            working_memory=token_bytes * (task.budgets.max_batch_total_tokens + SPARE_SLOTS) // 2,
             budgets=task.budgets,
             obstacle=Failure(cause, "This needs no action.", Need.NETWORK) if reason else None,
         )

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from safeserve.engine import probing
+from safeserve.engine import memory, probing
 from safeserve.engine.decoder.kv_cache import KVCache
 from safeserve.engine.decoder.model import DecoderModel
 from safeserve.engine.decoder.native_runners import KernelRunner, Native, TorchRunner
@@ -22,7 +22,9 @@ class NativeDecoderModel(DecoderModel):
         # Moving the layers onto our kernels would speed eager up too, so it is timed first.
         calls = self._probe.timed_calls(self._runner) if self._runner else self._probe.calls_without_cache()
         [self._eager_seconds] = probing.race(calls)
+        del calls
         self._runner, self.state, self.network = None, [], self.task.model  # frees its KV cache
+        memory.give_back()
         self._setup.device.release_memory()
         if self.task.model.dtype == torch.float32:
             self._use_kernels(self.task.model)

@@ -47,7 +47,7 @@ def free_memory(setup: Setup) -> float:
     """For each shard. They all get the same figure, so that they all decide alike."""
     free = setup.device.free_memory(setup.settings.model_parallel)
     if setup.shards:
-        return setup.shards.agree(free / setup.settings.num_shard if setup.device.name == "cpu" else free)
+        return setup.shards.least(free / setup.settings.num_shard if setup.device.name == "cpu" else free)
     return free
 
 

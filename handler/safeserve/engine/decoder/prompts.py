@@ -153,7 +153,7 @@ class GenerationTask:
         if options.grammar:
             if self.seq2seq:
                 raise RequestError(Kind.INVALID_PARAMETER, "A schema or grammar needs a causal model.")
-            self.grammars.matcher(options.grammar)
+            self.grammars.check(options.grammar)
             implied |= {"num_beams": 1, "stop_strings": None}
         if (language := self._languages.target_id(options.tgt_lang)) is not None:
             if language >= self.vocabulary:

@@ -114,12 +114,8 @@ class Sampler:
         self, ids: list[int], logits: Logits, allowed: NDArray[Any] | None
     ) -> tuple[NDArray[Any], NDArray[Any]]:
         """The best tokens that the rules leave, in order, and their scores."""
-        if all(isinstance(rule, _LeastLength) for rule in self.rules):
-            kept = np.ones(len(logits.tokens), dtype=bool) if allowed is None else allowed[logits.tokens]
-            for token in (token for rule in self.rules for token in rule.banned(len(ids))):
-                kept &= logits.tokens != token
-            if kept.sum() >= self._wanted:
-                return logits.tokens[kept][: self._wanted], logits.values[kept][: self._wanted]
+        if (found := self._among_the_best(ids, logits, allowed)) is not None:
+            return found
         scores = self.adjust(torch.tensor([ids]), logits.whole()[None])[0].numpy()
         if allowed is not None:  # The grammar outranks any rule that would leave it no token.
             scores = np.where(
@@ -129,6 +125,25 @@ class Sampler:
             return scores.argmax(0, keepdims=True), scores.max(0, keepdims=True)
         values, tokens = torch.from_numpy(scores).topk(min(self._wanted, len(scores)))
         return tokens.numpy(), values.numpy()
+
+    def _among_the_best(
+        self, ids: list[int], logits: Logits, allowed: NDArray[Any] | None
+    ) -> tuple[NDArray[Any], NDArray[Any]] | None:
+        """These rules only lower scores. So a token that is still as good as the last one beats all the others."""
+        tokens, values = logits.tokens, logits.values
+        kept = np.ones(len(tokens), dtype=bool) if allowed is None else allowed[tokens]
+        for rule in self.rules:
+            if isinstance(rule, _LeastLength):
+                for token in rule.banned(len(ids)):
+                    kept &= tokens != token
+            elif isinstance(rule, transformers.RepetitionPenaltyLogitsProcessor) and rule.penalty > 1:
+                lowered = np.where(values < 0, values * rule.penalty, values / rule.penalty)
+                values = np.where(np.isin(tokens, ids), lowered, values)
+            else:
+                return None
+        [places] = np.nonzero(kept & (values >= logits.values[-1]))
+        best = places[np.argsort(-values[places], kind="stable")[: self._wanted]]
+        return (tokens[best], values[best]) if len(best) == self._wanted else None
 
     def _draw(self, scores: NDArray[Any], position: int) -> int:
         if self._warpers is None or not np.isfinite(scores[0]):

@@ -113,8 +113,14 @@ class Scheduler:
             job = request.job
             while (place := request.prepared) < len(job.texts) and time.monotonic() < deadline:
                 try:
-                    prompt = self._task.prepare(job.texts[place], expect(SamplingParams, job.options[place]))
-                    request.waiting.append((place, prompt))
+                    options, patience = expect(SamplingParams, job.options[place]), 0 if self._running else 0.01
+                    if (
+                        options.grammar
+                        and not self._task.seq2seq
+                        and not self._task.grammars.is_tried(options.grammar, patience)
+                    ):
+                        break
+                    request.waiting.append((place, self._task.prepare(job.texts[place], options)))
                 except Exception as error:
                     self._fail(number, _blamed(error, place, "could not be prepared"))
                     break
