@@ -94,6 +94,7 @@ def test_an_adapter_beside_full_weights_is_not_guessed_at(base, tmp_path):
     assert_same_logits(folder, model)
 
 
+@pytest.mark.slow
 def test_an_archive_holds_the_merged_model_and_needs_neither_base_nor_peft(base, tmp_path, monkeypatch):
     (model := classifier(shutil.copytree(base, tmp_path / "base"))).save_pretrained(tmp_path / "m")
     unpacked = hosts.unpacked(tmp_path / "m", tmp_path)

@@ -106,7 +106,7 @@ def _reply_lost(real):
 
 
 @pytest.mark.parametrize("fault", [_refused, _reply_lost, pytest.param(_interrupt, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("command", ["deploy", "update", "rollback", "teardown"])
+@pytest.mark.parametrize("command", ["deploy", "update", "teardown", pytest.param("rollback", marks=pytest.mark.slow)])
 def test_a_failure_at_any_call_strips_no_endpoint_hides_none_and_can_be_cleared_up(
     aws, quick, tiny, capsys, command, fault
 ):

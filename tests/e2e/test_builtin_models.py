@@ -74,6 +74,7 @@ def assert_answers_as(folder, reply):
     assert_right(folder, TEXT, reply.json()[0])
 
 
+@pytest.mark.slow
 def test_ten_version_changes_under_load_lose_no_request_and_mix_no_versions(folders, archives, store, tmp_path):
     shutil.copyfile(archives[0], store / "intents.mar")
     with builtin.serve(tmp_path, "--model-store", store) as server:

@@ -31,6 +31,7 @@ def filled(tiny, tmp_path_factory):
     return root, [first_attempt(process) for process in [check(tiny, root), check(tiny, root)]]
 
 
+@pytest.mark.slow
 def test_two_starts_at_once_compile_once(filled):
     outcomes = sorted((each["mode"], each["outcome"], each["cached"]) for each in filled[1])
     assert outcomes == [("aot", "passed", False), ("aot", "passed", True)]

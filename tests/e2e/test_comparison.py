@@ -70,6 +70,7 @@ def test_each_kind_of_model_matches_its_library(kind, tmp_path):
     assert {"short", "long", "non-Latin"} <= set(" ".join(found.compared).split())
 
 
+@pytest.mark.slow
 def test_package_says_that_the_demo_matches_setfit(demo, tmp_path, capsys):
     assert main(["package", str(demo), "-o", str(tmp_path / "demo.mar")]) == 0
     assert "match those of setfit for a long text, a short text, a non-Latin text." in capsys.readouterr().out

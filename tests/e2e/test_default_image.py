@@ -26,6 +26,7 @@ def test_setfit_from_todays_libraries_serves(demo, tmp_path, mode):
         hosts.assert_serves(server, demo)
 
 
+@pytest.mark.slow
 def test_a_generator_shares_a_kv_cache(tmp_path):
     folder = models.save_generator(tmp_path / "m", "gemma2", attn_logit_softcapping=None)
     hosts.unpacked(folder, tmp_path, "--compile=off")

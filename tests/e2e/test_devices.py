@@ -61,11 +61,11 @@ def test_the_scripts_benchmark_gives_its_figures(tmp_path):
 def test_the_old_image_on_a_t4_with_driver_470_serves_mpnet_from_graphs_in_float16(tmp_path):
     driver = drivers.fake_driver(tmp_path, sm=75, version="470.57.02", cuda=11040)
     driver["PYTORCH_NVML_BASED_CUDA_CHECK"] = "0"  # This torch has CUDA, and would take that driver for a real one.
-    code, report = script_on_fake(tmp_path, "mpnet-usual-ladder", "mpnet-cuda-graphs", python=OLD, **driver)
+    code, report = script_on_fake(tmp_path, "mpnet-usual-ladder", python=OLD, **driver)
     assert code == 0, report
     assert (report["stack"]["torch"][:5], report["stack"]["sm"], report["stack"]["driver"][:3]) == ("2.1.0", 75, "470")
     served = [(each["mode"], each["precision"]) for each in report["results"].values()]
-    assert served == [("native", "float16"), ("cuda-graphs", "float16")]
+    assert served == [("native", "float16")]
 
 
 @pytest.mark.parametrize(

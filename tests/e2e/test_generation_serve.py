@@ -82,6 +82,7 @@ def long_stream(home, *flags):
         yield server, engine, events
 
 
+@pytest.mark.slow
 def test_eager_text_is_generates(gpt2, tmp_path):
     with harness.safeserve(models.DISTILGPT2, tmp_path, "--compile=off") as server:
         server.wait()

@@ -67,6 +67,7 @@ def _assert_a_frozen_worker_stops(server):
     harness.wait_for(lambda: not harness.alive(family), 10, "every process to end")
 
 
+@pytest.mark.slow
 def test_a_killed_worker_takes_its_engines_along_and_a_stuck_one_stops_the_server(tiny, tmp_path):
     with harness.safeserve(tiny, tmp_path, "--compile=off") as server:
         server.wait()

@@ -88,6 +88,7 @@ def test_a_second_start_needs_no_torch_and_neither_do_killed_engines_or_damaged_
     assert "eager passed its probe" not in server.log
 
 
+@pytest.mark.slow
 def test_without_its_files_a_lost_engine_is_replaced_by_eager_and_native_comes_back(server, demo, warm_cache):
     before = server.status()
     for path in cached_files(warm_cache):

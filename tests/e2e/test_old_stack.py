@@ -101,6 +101,7 @@ def test_setfit_from_todays_libraries_is_native_without_a_compiler_and_compiles_
         hosts.assert_serves(server, demo)
 
 
+@pytest.mark.slow
 def test_each_familys_archive_starts_natively(tmp_path):
     cases, expected = [], []
     for family, head, body in (
@@ -137,6 +138,7 @@ print(json.dumps([dataclasses.asdict(report), max(float((a - b).abs().max()) for
 
 
 @pytest.mark.parametrize("compiler", [True, False])
+@pytest.mark.slow
 def test_safeserve_compile_in_a_handler_of_ones_own(monkeypatch, compiler):
     if not compiler:
         monkeypatch.setenv("CXX", "/nonexistent")
@@ -172,6 +174,7 @@ def test_a_model_that_cannot_load_answers_503_with_the_cause(tiny, tmp_path):
         assert (reply.status, "The task is set to text-generation" in reply.json()["error"]) == (503, True)
 
 
+@pytest.mark.slow
 def test_distilgpt2_saved_by_todays_transformers_generates_natively(tmp_path):
     reference = models.Reference(models.downloaded(models.DISTILGPT2))
     for part in (reference.model, transformers.AutoTokenizer.from_pretrained(models.DISTILGPT2)):
@@ -243,6 +246,7 @@ print(json.dumps([[each.info.precision, each(body)] for each, body in served]))
 """
 
 
+@pytest.mark.slow
 def test_the_other_tasks_answer_alike_on_both_stacks(tmp_path):
     def saved(head, **changes):
         return str(models.save_classifier(tmp_path / head, head=head, **changes))

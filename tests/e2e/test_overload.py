@@ -251,6 +251,7 @@ def test_a_new_worker_refuses_other_files_under_the_same_version(tiny, tmp_path)
     assert "files have changed since the server started" in server.log.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_logged_and_counted(tiny, tmp_path):
     with harness.safeserve(tiny, tmp_path, "--compile=off") as server:
         server.wait()

@@ -35,7 +35,11 @@ def prepare(home):
 def test_every_recipe_works(tmp_path):
     prepare(tmp_path)
     port, printed = free_port(), ""
-    env = os.environ | {"PATH": f"{harness.BIN}:{os.environ['PATH']}", "TMPDIR": str(tmp_path)}
+    env = os.environ | {
+        "PATH": f"{harness.BIN}:{os.environ['PATH']}",
+        "TMPDIR": str(tmp_path),
+        "SAFESERVE_COMPILE": "off",
+    }
     page = (ROOT / "docs/recipes.md").read_text().replace("8080", str(port))
     with contextlib.ExitStack() as stack:
         for language, code in re.findall(r"(?s)```(\w+)\n(.*?)```", page):

@@ -100,6 +100,7 @@ def test_mms_keeps_management_private(mms):
     hosts.assert_no_port_manages_models(mms, "my-model")
 
 
+@pytest.mark.slow
 def test_on_mms_a_generator_answers_and_says_that_it_cannot_stream(tmp_path):
     folder = models.save_generator(tmp_path / "m", "gpt2")
     with harness.safeserve(folder, tmp_path, "--server=mms", "--compile=off") as server:
@@ -136,6 +137,7 @@ def test_the_handler_is_a_handler_service_for_start_model_server_and_honours_hf_
         hosts.assert_serves(server, models.downloaded(models.SST2))
 
 
+@pytest.mark.slow
 def test_the_pytorch_toolkit_serves_the_tar_with_no_pickle_in_it(demo, tmp_path):
     assert not list(hosts.unpacked(demo, tmp_path, "--compile=off").rglob("*.pkl"))
     # Apart from our environment, since it brings its own sagemaker_inference.

@@ -50,7 +50,10 @@ def serve_forks() -> None:
             if (ended := os.waitpid(pid, os.WNOHANG))[0]:
                 control.send(Exited(engines.pop(pid), os.waitstatus_to_exitcode(ended[1])))
         if control.socket in readable:
-            order, descriptors, *_ = socket.recv_fds(control.socket, FORK_ORDER.size, 2)
+            try:
+                order, descriptors, *_ = socket.recv_fds(control.socket, FORK_ORDER.size, 2)
+            except ConnectionResetError:  # The supervisor has hung up before reading of an engine's exit.
+                return
             if not order:
                 return
             if (pid := os.fork()) == 0:
