@@ -9,6 +9,7 @@ import pytest
 
 import cases
 import drivers
+import race
 from paths import FAULTS, ROOT
 from small_models import save_setfit
 
@@ -50,11 +51,11 @@ def test_the_script_fails_when_the_named_mode_did_not_serve_and_reports_why(tmp_
     assert (code, result["passed"], "'outcome': 'skipped'" in result["log"]) == (1, False, True)
 
 
-@pytest.mark.slow
-def test_the_scripts_benchmark_gives_its_figures(tmp_path):
-    code, report = script_on_fake(tmp_path, "benchmark")
-    assert code == 0, report
-    assert report["results"]["benchmark"]["figures"]["one text"]["times_as_fast"] > 0
+def test_the_benchmark_compares_answers_and_gives_its_figures(fake, tmp_path, monkeypatch):
+    monkeypatch.setenv("ANY_SPEED", "1")
+    status = race.run(tmp_path, "cpu", width=32, layers=1, seconds=0.3, batch_tokens=128)
+    assert (status["mode"], status["figures"]["against"]) == ("native", "sentence-transformers in float16")
+    assert status["figures"]["one text"]["times_as_fast"] > 0
 
 
 @pytest.mark.old_stack

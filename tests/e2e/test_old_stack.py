@@ -137,8 +137,7 @@ print(json.dumps([dataclasses.asdict(report), max(float((a - b).abs().max()) for
 """
 
 
-@pytest.mark.parametrize("compiler", [True, False])
-@pytest.mark.slow
+@pytest.mark.parametrize("compiler", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_safeserve_compile_in_a_handler_of_ones_own(monkeypatch, compiler):
     if not compiler:
         monkeypatch.setenv("CXX", "/nonexistent")

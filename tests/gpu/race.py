@@ -11,7 +11,6 @@ import transformers
 from cases import probabilities, serving
 from small_models import embed, save_setfit, texts
 
-_SECONDS = 8  # for each load
 _LOADS = {"one text": texts(3, 40)[2:], "64 texts of 1 to 120 tokens": texts(64, 120)}
 
 
@@ -26,14 +25,14 @@ def _peer(folder, place):
     return "transformers with mean pooling", lambda batch: embed(body, tokenizer, batch)
 
 
-def run(folder, place):
+def run(folder, place, width=384, layers=6, seconds=8, batch_tokens=0):
     """They take turns. Ours includes the trip to the engine's process, and the head is in both."""
-    save_setfit(folder, width=384, layers=6, positions=128)
+    save_setfit(folder, width=width, layers=layers, positions=128)
     head, (name, encode), figures = joblib.load(folder / "model_head.pkl"), _peer(folder, place), {}
-    with serving(folder, any_speed=False, batch_tokens=0) as supervisor:
+    with serving(folder, any_speed=False, batch_tokens=batch_tokens) as supervisor:
         for load, batch in _LOADS.items():
             encode(batch)
-            turns, deadline = [], time.monotonic() + _SECONDS
+            turns, deadline = [], time.monotonic() + seconds
             while time.monotonic() < deadline:
                 started = time.perf_counter()
                 theirs = head.predict_proba(encode(batch))
