@@ -6,10 +6,13 @@ import torch
 import transformers
 from setfit import SetFitModel
 from sklearn.linear_model import LogisticRegression
+from torch._subclasses import FakeTensorMode
 
 import models
 import safeserve
 from paths import FAULTS
+from safeserve.core.errors import Failure
+from safeserve.diagnostics import canary, rules
 from safeserve.engine import probing
 
 TEXTS = [*models.texts(9), "", "word " * 400]
@@ -62,3 +65,18 @@ def test_a_module_whose_inputs_cannot_be_guessed_stays_eager_and_says_what_to_pa
     assert module(torch.ones(1, 1, 2)).shape == (1, 1, 2)
     with pytest.raises(TypeError, match="takes a torch module"):
         safeserve.compile("a path")
+
+
+@pytest.mark.parametrize("named", [[], ["reduce-overhead"], ["max-autotune"]])
+def test_on_a_gpu_no_mode_is_tried_that_would_record_a_graph_for_each_new_length(monkeypatch, named):
+    module, tried = torch.nn.Linear(2, 2), []
+    with FakeTensorMode():  # The first parameter says where a module is. forward does not use this one.
+        on_gpu = torch.empty(1, device="cuda:0")
+    module.parameters = lambda: iter([on_gpu])
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Fake A10G")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 6))
+    monkeypatch.setattr(rules, "obstacles", lambda *_, **__: [])  # This torch has no CUDA kernels.
+    monkeypatch.setattr(canary, "run", lambda mode, *_: tried.append(mode) or Failure("there is no GPU", ""))
+    report = safeserve.compile(module, modes=named)
+    assert tried == ["default"]
+    assert [each.mode for each in report.attempts if "fixed shapes" in (each.cause or "")] == named
