@@ -4,8 +4,10 @@ import contextlib
 import fnmatch
 import json
 import re
+import signal
 import subprocess
 import tarfile
+import threading
 
 import boto3
 import pytest
@@ -58,8 +60,18 @@ def _fails_after_a_while(real, _):
     return found | {"EndpointStatus": found["EndpointStatus"].replace("InService", "Failed")}
 
 
-def _interrupt(*_):
-    raise KeyboardInterrupt
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A shell's background job starts with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def _interrupt(real, *_):
+    """As with Ctrl-C, only the main thread is interrupted. An upload or a load test's request on another goes on."""
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    return real()
 
 
 @pytest.mark.parametrize(
@@ -136,6 +148,7 @@ def test_a_failure_at_any_call_strips_no_endpoint_hides_none_and_can_be_cleared_
             continue
         code, said = run(failing), "".join(capsys.readouterr())
         assert aws.stripped == [], (failing, operation)
+        assert code == 130 or fault is not _interrupt, (failing, operation)
         if aws.sagemaker.endpoints and command in ("deploy", "teardown"):
             assert re.search("costs money|costing money", said), (failing, operation, said)
         if command in ("update", "rollback") and code == 0:
