@@ -13,7 +13,7 @@ from sentence_transformers.sentence_transformer.modules import Pooling, Router
 import harness
 import hosts
 from paths import FAULTS
-from safeserve.checkpoint.families import why_not_native
+from safeserve.checkpoint.families import why_generator_is_not_native, why_not_native
 from safeserve.checkpoint.folder import inspect
 from safeserve.cli.main import main
 from saved_models import CASES, TEXTS, close
@@ -27,7 +27,8 @@ class Settled:
         info = served.supervisor.wait_until_ready()
         harness.wait_for(lambda: served.supervisor.status()["settled"], 900, "the ladder to settle")
         self.status = served.supervisor.status() | dataclasses.asdict(info)
-        best = "eager" if info.obstacle else "aot" if why_not_native(checkpoint) else "native"
+        why_not = why_generator_is_not_native if checkpoint.generates else why_not_native
+        best = "eager" if info.obstacle else "aot" if why_not(checkpoint) else "native"
         assert self.status["mode"] == best, self.status["attempts"]
 
     def __call__(self, body, status=200):
@@ -38,7 +39,7 @@ class Settled:
 
 # Each of these takes a compile of its own.
 SLOW = (
-    *("splade", "chat_whose_turn_ends_with_another_token", "long_context_embedder", "setfit_on_a_t5_encoder"),
+    *("splade", "long_context_embedder", "setfit_on_a_t5_encoder"),
     *("sentencepiece_without_a_tokenizer_json", "t5_encoder"),
 )
 
