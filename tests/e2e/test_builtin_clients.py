@@ -79,4 +79,8 @@ def test_the_page_shows_each_model_and_keeps_text_as_text(server, folders):
     for name, card in zip(sorted(folders), seen["cards"], strict=True):
         status = builtin.status(server, name)
         assert card.startswith(name)
-        assert all(each in card for each in (status["model_version"], "eager on cpu", status["attempts"][0]["cause"]))
+        assert status["model_version"] in card
+        assert f"{status['mode']} on cpu" in card
+        causes = [each["cause"] for each in status["attempts"] if each["cause"]]
+        assert causes
+        assert [each for each in causes if each not in card] == []
