@@ -10,10 +10,11 @@ from safeserve.checkpoint.weights import find_files
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 
-_FILES = [
+_SMALL_FILES = [
     *("*.json", "*.txt", "*.model", "*.codes", "*.spm", "*.tiktoken", "*.tokenizer", "*.jinja"),
-    *("*.safetensors", "model_head.pkl"),
+    *("model_head.pkl", "model_head.safetensors"),
 ]
+_WEIGHTS = ["*.safetensors"]
 _PICKLES = ["*pytorch_model*.bin", "adapter_model.bin"]
 _LEFT_OUT = [
     *("onnx/*", "openvino/*", "coreml/*", "checkpoint-*", "last-checkpoint/*", "original/*", "consolidated*"),
@@ -33,28 +34,65 @@ def is_id(name: str) -> bool:
 
 def download(model: str, with_code: bool = False, revision: str | None = None) -> Path:
     """The SageMaker toolkit's variables for the token and the revision are honoured."""
-    from huggingface_hub import snapshot_download
-
     log.info("fetching %s from the Hugging Face Hub", model)
     revision = os.environ.get("HF_MODEL_REVISION") if model == os.environ.get("HF_MODEL_ID") else revision
-    options = {
-        "ignore_patterns": _LEFT_OUT,
-        "revision": revision or None,
-        "token": os.environ.get("HF_API_TOKEN") or None,
-    }
     try:
-        wanted = [*_FILES, "*.py"] if with_code else _FILES
-        folder = Path(snapshot_download(model, allow_patterns=wanted, **options))
-        options["revision"] = folder.name  # the commit, since a branch may move between two calls
-        if not any(folder.glob("*.safetensors")):
-            snapshot_download(model, allow_patterns=_PICKLES, **options)
-        elif lacking := _modules_without_weights(folder):
-            snapshot_download(model, allow_patterns=[f"{name}/*.bin" for name in lacking], **options)
+        return _fetch(model, revision or None, [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES)
     except Exception as error:  # The client's errors differ from version to version.
-        kind = type(error).__name__
-        reason = _REASONS.get(kind) or (str(error).strip().splitlines() or [kind])[0]
-        raise FatalError(f"{model} is not a folder here, and the Hub did not give it: {reason}") from None
+        raise FatalError(f"{model} is not a folder here, and the Hub did not give it: {_reason(error)}") from None
+
+
+def _reason(error: Exception) -> str:
+    kind = type(error).__name__
+    return _REASONS.get(kind) or (str(error).strip().splitlines() or [kind])[0]
+
+
+def _fetch(model: str, revision: str | None, small: list[str]) -> Path:
+    """File by file, as transformers does. Online, snapshot_download needs a route, /tree, that some mirrors lack."""
+    from huggingface_hub import hf_hub_download, model_info, snapshot_download
+    from huggingface_hub.utils import RevisionNotFoundError, filter_repo_objects
+
+    token = os.environ.get("HF_API_TOKEN") or None
+    try:
+        info = model_info(model, revision=revision, token=token)
+    except RevisionNotFoundError:
+        raise
+    except Exception as error:
+        wanted = {"allow_patterns": [*small, *_WEIGHTS], "ignore_patterns": _LEFT_OUT}
+        with contextlib.suppress(OSError):
+            cached = snapshot_download(model, revision=revision, local_files_only=True, **wanted)
+            log.info("%s comes from the cache, because the Hub did not give it: %s", model, _reason(error))
+            return Path(cached)
+        raise
+    names = [each.rfilename for each in info.siblings or []]
+
+    def fetch(patterns: list[str]) -> dict[str, str]:
+        chosen = filter_repo_objects(names, allow_patterns=patterns, ignore_patterns=_LEFT_OUT)
+        # By commit, since a branch may move between two files.
+        return {name: hf_hub_download(model, name, revision=info.sha, token=token) for name in chosen}
+
+    # The weights come last, so that a download that was cut short cannot pass for a whole model.
+    if not (paths := fetch(small)):
+        raise FileNotFoundError("it has no config.json, or any other file of a model")
+    first = next(iter(paths))
+    folder = Path(paths[first].removesuffix(first))
+    fetch(_WEIGHTS)
+    if not any(folder.glob("*.safetensors")):
+        fetch(_PICKLES)
+    elif lacking := _modules_without_weights(folder):
+        fetch([f"{name}/*.bin" for name in lacking])
+    if revision != folder.name:
+        _record_commit(folder, revision or "main")
     return folder
+
+
+def _record_commit(snapshot: Path, branch: str) -> None:
+    """The client's cache keeps refs/BRANCH beside snapshots/COMMIT. A start without a network reads it."""
+    ref = snapshot.parents[1] / "refs" / branch
+    if not ref.exists() or ref.read_text() != snapshot.name:
+        with contextlib.suppress(OSError):  # The cache may be read-only.
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            ref.write_text(snapshot.name)
 
 
 def _modules_without_weights(folder: Path) -> list[str]:
