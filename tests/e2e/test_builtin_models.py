@@ -97,7 +97,7 @@ def test_ten_version_changes_under_load_lose_no_request_and_mix_no_versions(fold
 
 def test_a_bad_version_leaves_the_old_one_serving_and_says_so(folders, archives, store, tmp_path):
     shutil.copyfile(archives[0], place := store / "intents.mar")
-    with builtin.serve(tmp_path, "--model-store", store) as server:
+    with builtin.serve(tmp_path, "--model-store", store, "--compile=native,eager") as server:
         with traffic(server, "intents") as replies:
             place.write_bytes(archives[1].read_bytes()[:100_000])
             harness.wait_for(lambda: builtin.status(server, "intents")["update_error"], 60, "the refusal")
