@@ -35,7 +35,7 @@ class Mirror(BaseHTTPRequestHandler):
         if name in mirror.lost:
             return self.reply(404, b"", {})
         commit = mirror.branches.get(revision, revision)
-        body = f"{name} {commit}".encode()
+        body = mirror.bodies.get(name, f"{name} {commit}").encode()
         return self.reply(200, body, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest()})
 
     do_HEAD = do_GET
@@ -57,6 +57,7 @@ def mirror(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
         server.files = ["model.safetensors", "config.json", "1_Pooling/config.json", "onnx/config.json", "model.py"]
         server.branches, server.moves, server.lost, server.refusal = {"main": OLD, "v2": NEW}, {}, [], None
+        server.bodies = {}
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(huggingface_hub, "model_info", huggingface_hub.HfApi(endpoint=url).model_info)
         monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -100,6 +101,8 @@ def test_every_file_is_of_one_commit_though_the_branch_moves(mirror):
     ("offered", "left"),
     [
         (["pytorch_model.bin"], []),
+        (["pytorch_model.bin", "model_head.safetensors"], []),
+        (["adapter_model.safetensors", "adapter_model.bin"], ["adapter_model.bin"]),
         (["model.safetensors", "pytorch_model.bin"], ["pytorch_model.bin"]),
         (["model.safetensors", "2_Dense/config.json", "2_Dense/pytorch_model.bin"], []),
     ],
@@ -119,12 +122,20 @@ def test_a_model_that_was_fetched_starts_while_the_hub_is_down(mirror, revision)
 
 @pytest.mark.parametrize("revision", [None, OLD])
 @pytest.mark.parametrize("lost", ["1_Pooling/config.json", "model.safetensors"])
-def test_a_download_that_was_cut_short_is_refused_and_then_finished(mirror, lost, revision):
+def test_a_download_that_was_cut_short_is_refused_and_then_finished(mirror, tmp_path, lost, revision):
     mirror.lost = [lost]
     with pytest.raises(FatalError, match="the Hub did not give it"):
         hub.download("owner/name", revision=revision)
+    assert list(tmp_path.rglob("model.safetensors")) == []
     mirror.lost = []
     assert lost in files(hub.download("owner/name", revision=revision))
+
+
+def test_an_index_does_not_pass_for_the_shards_that_it_lists(mirror):
+    shard = "pytorch_model-00001-of-00001.bin"
+    mirror.files = ["config.json", "pytorch_model.bin.index.json", shard]
+    mirror.bodies = {"pytorch_model.bin.index.json": json.dumps({"weight_map": {"weight": shard}})}
+    assert (hub.download("owner/name") / shard).exists()
 
 
 def test_a_repository_without_a_model_says_so(mirror):

@@ -7,10 +7,9 @@ from typing import Any
 from safeserve.checkpoint import hub
 from safeserve.checkpoint.files import AGAIN, read_config
 from safeserve.checkpoint.locate import ADAPTER_CONFIG
-from safeserve.checkpoint.weights import Weights, find_files, read_weights
+from safeserve.checkpoint.weights import ADAPTER_STEMS, Weights, find_files, read_weights
 from safeserve.core.errors import FatalError
 
-STEMS = ("adapter_model", "adapter_model")
 MERGE_STEPS = "Load it with PEFT, call merge_and_unload(), and save the result and its tokenizer with save_pretrained."
 _CLASSES = {
     "SEQ_CLS": "ForSequenceClassification",
@@ -49,7 +48,7 @@ def read_adapter(folder: Path, whole: Weights | None, packaged: bool) -> Adapter
     config = read_config(path)
     named = str(config.get("base_model_name_or_path") or "")
     if whole and not whole.unmerged and not (named and _near(folder, named) == folder.resolve()):
-        if packaged or not find_files(folder, STEMS):
+        if packaged or not find_files(folder, ADAPTER_STEMS):
             return None
         raise FatalError(
             f"{folder} holds an adapter beside full weights, which may or may not have it merged. If they have, remove "
@@ -61,7 +60,7 @@ def read_adapter(folder: Path, whole: Weights | None, packaged: bool) -> Adapter
         )
     if whole and whole.unmerged:
         return Adapter(folder, config, whole, folder)
-    if not (files := find_files(folder, STEMS)):
+    if not (files := find_files(folder, ADAPTER_STEMS)):
         raise FatalError(f"{folder} has {ADAPTER_CONFIG}, but no adapter_model.safetensors. {AGAIN}")
     weights = read_weights(folder, files)
     if not weights.unmerged:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from safeserve.checkpoint import calibration, sharding
-from safeserve.checkpoint.adapter import MERGE_STEPS, STEMS, Adapter, read_adapter
+from safeserve.checkpoint.adapter import MERGE_STEPS, Adapter, read_adapter
 from safeserve.checkpoint.archive import check_format, is_packaged, read_version
 from safeserve.checkpoint.calibration import Calibration
 from safeserve.checkpoint.files import AGAIN, check_present, read_config, read_shapes
@@ -19,7 +19,7 @@ from safeserve.checkpoint.saved_keys import CROSS, DENSE, SPARSE, Handover
 from safeserve.checkpoint.sentence import SentenceModel, read_kind, read_sentence_model
 from safeserve.checkpoint.torchserve_example import as_settings, read_example
 from safeserve.checkpoint.vocabulary import check_tokenizer, tokenizer_files
-from safeserve.checkpoint.weights import Weights, check_against, find_files, read_weights
+from safeserve.checkpoint.weights import ADAPTER_STEMS, Weights, check_against, find_files, read_weights
 from safeserve.core import task_names
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
@@ -147,7 +147,7 @@ def inspect(folder: Path) -> Checkpoint:
         return _with_network(root, sentence, head, code, version)
 
     folders = module_folders(sentence.modules)
-    files = [path for each in folders for path in find_files(each) or find_files(each, STEMS)]
+    files = [path for each in folders for path in find_files(each) or find_files(each, ADAPTER_STEMS)]
     shapes = {f"{path.parent}/{name}": shape for path in files for name, shape in read_shapes(path).items()}
     return Checkpoint(
         root=root,

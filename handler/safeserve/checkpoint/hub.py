@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from safeserve.cache import prebuilt
-from safeserve.checkpoint.weights import find_files
+from safeserve.checkpoint.weights import ADAPTER_STEMS, find_files
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 
@@ -58,6 +58,7 @@ def _fetch(model: str, revision: str | None, small: list[str]) -> Path:
     except RevisionNotFoundError:
         raise
     except Exception as error:
+        # Without the patterns, the client may call the snapshot incomplete for files that we never fetch.
         wanted = {"allow_patterns": [*small, *_WEIGHTS], "ignore_patterns": _LEFT_OUT}
         with contextlib.suppress(OSError):
             cached = snapshot_download(model, revision=revision, local_files_only=True, **wanted)
@@ -77,7 +78,7 @@ def _fetch(model: str, revision: str | None, small: list[str]) -> Path:
     first = next(iter(paths))
     folder = Path(paths[first].removesuffix(first))
     fetch(_WEIGHTS)
-    if not any(folder.glob("*.safetensors")):
+    if not _has_weights(folder):
         fetch(_PICKLES)
     elif lacking := _modules_without_weights(folder):
         fetch([f"{name}/*.bin" for name in lacking])
@@ -95,9 +96,15 @@ def _record_commit(snapshot: Path, branch: str) -> None:
             ref.write_text(snapshot.name)
 
 
+def _has_weights(folder: Path) -> bool:
+    """An index may be here while the shards that it lists are not."""
+    files = find_files(folder) or find_files(folder, ADAPTER_STEMS)
+    return bool(files) and all(map(Path.exists, files))
+
+
 def _modules_without_weights(folder: Path) -> list[str]:
     modules = (each for each in folder.glob("*[0-9]_*") if not each.name.endswith(("Pooling", "Normalize")))
-    return [each.name for each in modules if each.is_dir() and not find_files(each)]
+    return [each.name for each in modules if each.is_dir() and not _has_weights(each)]
 
 
 def cached_or_fetched(model: str, revision: str | None) -> Path:
@@ -106,6 +113,6 @@ def cached_or_fetched(model: str, revision: str | None) -> Path:
 
     if isinstance(config := try_to_load_from_cache(model, "config.json", revision=revision), str):
         with contextlib.suppress(FatalError):
-            if (files := find_files(Path(config).parent)) and all(map(Path.exists, files)):
+            if _has_weights(Path(config).parent):
                 return Path(config).parent
     return download(model, revision=revision)

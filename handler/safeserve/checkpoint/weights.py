@@ -9,6 +9,7 @@ from safeserve.checkpoint.files import AGAIN, Shapes, read_config, read_shapes
 from safeserve.checkpoint.locate import nested_models
 from safeserve.core.errors import FatalError
 
+ADAPTER_STEMS = ("adapter_model", "adapter_model")
 _WRAPPERS = {
     r"(?<![^.])_orig_mod\.": "was saved while compiled, so `_orig_mod.` is taken out of its keys",
     r"^module\.": "was saved inside DataParallel, so `module.` is taken out of its keys",
