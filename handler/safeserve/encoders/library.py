@@ -16,8 +16,11 @@ from safeserve.core.options import EncoderOptions, PromptOptions
 from safeserve.core.settings import Settings
 from safeserve.encoders import activations
 from safeserve.encoders.base import DirectEncoder, with_prompt
-from safeserve.models import library, pretrained
-from safeserve.models.tokenizer import Encoding, LibraryCall, shortened, too_long
+from safeserve.models import library, long_texts, pretrained
+from safeserve.models.tokenizer import Encoding, LibraryCall, too_long
+
+# Characters for each token of the limit. The library's work on a pair grows with the product of its lengths.
+_LONGEST_OF_A_PAIR = 256
 
 
 class LibraryEncoder(DirectEncoder):
@@ -65,29 +68,34 @@ class LibraryEncoder(DirectEncoder):
         if isinstance(text, str) == (self.kind == CROSS):
             wanted = "a pair of texts" if self.kind == CROSS else "one text"
             return RequestError(Kind.INVALID_INPUT, f"must be {wanted} for this model.", index=0)
-        text = self._shortened(text, arguments)
+        sent, text = text, self._shortened(text, arguments)
+        if not isinstance(text, str) and min(map(len, text)) > _LONGEST_OF_A_PAIR * self._limit:
+            message = "has two texts that are too long for this model's library to cut. Shorten one."
+            return RequestError(Kind.TEXT_TOO_LONG, message, index=0)
         ids, limit = self._ids(text, arguments), min(options.max_tokens or self._limit, self._limit)
         whole = self._count_uncut(text, arguments)
         if min(len(ids), limit) < whole and not options.truncate:
-            return too_long(f"at least {whole:,}", min(len(ids), limit))
+            return too_long(whole if text == sent else None, min(len(ids), limit))
         if self._takes_limits and whole > min(len(ids), limit):
             limit = min(len(ids), limit)
             if len(ids) > limit or options.strategy != "longest_first":
                 arguments = _with_limits(arguments, max_length=limit, truncation=options.strategy)
                 ids = self._ids(text, arguments)
         if len(ids) > limit:
-            message = f"has at least {len(ids):,} tokens, and this model cannot cut it to {limit:,}. Shorten it."
+            message = f"has more than {limit:,} tokens, and this model cannot cut it to that. Shorten it."
             return RequestError(Kind.TEXT_TOO_LONG, message, index=0)
         return Encoding(ids or [0], None, truncated=whole > len(ids), call=LibraryCall(text, arguments))
 
     def _shortened(self, text: Text, arguments: dict[str, Any]) -> Text:
-        def part(each: str) -> str:
-            return shortened(each, self._limit, self._side, lambda start: self._count_uncut(as_input(start), arguments))
+        def count(each: str, _: int = 0) -> int:
+            return self._count_uncut(("", each) if self.kind == CROSS else each, arguments)
 
-        def as_input(each: str) -> Text:
-            return ("", each) if self.kind == CROSS else each
+        def shorten(each: str, most: int) -> str:
+            return long_texts.at_end_of_word(each, most, self._side, count)
 
-        return part(text) if isinstance(text, str) else (part(text[0]), part(text[1]))
+        if isinstance(text, str):
+            return shorten(text, self._limit)
+        return long_texts.in_same_order(text, self._limit, shorten, count)
 
     def _count_uncut(self, text: Text, arguments: dict[str, Any]) -> int:
         if self._takes_limits:

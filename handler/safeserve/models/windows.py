@@ -45,7 +45,7 @@ class WindowedText:
 
 def cover(tokenize: Tokenizer, text: str, most_tokens: int, question: str | None = None) -> WindowedText:
     """A text of more than `most_tokens` is read only far enough to show that."""
-    text = tokenize.shortened(text, most_tokens)
+    text = tokenize.part(text, most_tokens, "right")
     parts = [[text]] if question is None else [[question], [text]]
     encoded = tokenize.stock(*parts, return_attention_mask=False, verbose=False)
     [ids], [types] = encoded["input_ids"], encoded.get("token_type_ids") or [()]

@@ -59,7 +59,7 @@ class FillMask(PerTokenTask[_Masked]):
         if not masks:
             raise RequestError(Kind.INVALID_INPUT, f"has no {mask} to fill.", index=0)
         if len(covered) > room and not options.truncate:
-            raise too_long(f"{len(covered.whole.ids):,}", limit)
+            raise too_long(len(covered.whole.ids), limit)
         if masks[-1] - masks[0] >= room:
             raise RequestError(Kind.TEXT_TOO_LONG, f"has masks more than {room:,} tokens apart. Split it.", index=0)
         if len(masks) * min(options.top_k, len(targets) or options.top_k) > _MOST_CANDIDATES:

@@ -12,7 +12,7 @@ from safeserve.core.jobs import LabelScores
 from safeserve.core.options import ZeroShotOptions
 from safeserve.core.settings import Settings
 from safeserve.encoders.base import Encoder, TokenizingEncoder
-from safeserve.models.tokenizer import Encoding
+from safeserve.models.tokenizer import Encoding, too_long
 from safeserve.tasks.base import TokenizedInput, round_score, softmax
 
 _MOST_CHARACTERS = 4_000_000  # Only a text of very few tokens for its length comes near.
@@ -46,15 +46,19 @@ class ZeroShot:
         cutting = dataclasses.replace(options, strategy="only_first")
         inputs: list[TokenizedInput[ZeroShotOptions] | RequestError] = []
         for text in texts:
-            premise = text
+            premise, before = text, prompt
             if isinstance(self._encoder, TokenizingEncoder):  # once, rather than once for each label
-                tokenizer = self._encoder.tokenizer
-                premise = tokenizer.shortened(text, tokenizer.limit(options), options.side or "right")
+                tokenizer, whole, before = self._encoder.tokenizer, prompt + text, ""
+                limit = tokenizer.limit(options)
+                premise = tokenizer.shortened(whole, limit, options.side or tokenizer.stock.truncation_side)
+                if premise != whole and not options.truncate:
+                    inputs.append(too_long(None, limit))
+                    continue
             if len(premise) * count > _MOST_CHARACTERS:
                 message = f"is too long to be read once for each of {count:,} labels. Shorten it."
                 inputs.append(RequestError(Kind.TOO_LARGE, message, index=0))
                 continue
-            found = self._encoder.tokenize([(premise, hypothesis) for hypothesis in hypotheses], cutting, prompt)
+            found = self._encoder.tokenize([(premise, hypothesis) for hypothesis in hypotheses], cutting, before)
             windows = [each for each in found if isinstance(each, Encoding)]
             errors = (each for each in found if isinstance(each, RequestError))
             inputs.append(next(errors, None) or TokenizedInput(options, windows))

@@ -34,7 +34,7 @@ def shorten(messages: Messages, count: Callable[[Messages], int], wanted: int, m
         limit = wanted if wanted - fixed >= wanted / _LEAST_SHARE else most
         if limit - fixed < limit / _LEAST_SHARE:
             message = (
-                f"has at least {needed:,} tokens without its earlier turns, and the limit is {most:,} "
+                f"has more than {most:,} tokens without its earlier turns, and the limit is {most:,} "
                 f"(max_input_tokens). The template, any system prompt and any begun reply take {fixed:,} of them, "
                 "which leaves too few for the user's last message. Shorten those."
             )

@@ -41,6 +41,7 @@ class PlainTokenizer:
             saved = json.dumps(described).encode()
         self.backend_tokenizer = backend = tokenizers.Tokenizer.from_buffer(saved)
         backend.no_padding()
+        backend.no_truncation()
         if about["splits_special_tokens"]:
             backend.encode_special_tokens = True
         self._about = about
@@ -55,17 +56,11 @@ class PlainTokenizer:
         seconds: list[str] | None = None,
         *,
         add_special_tokens: bool = True,
-        truncation: str | None = None,
-        max_length: int | None = None,
         return_attention_mask: bool = False,
         verbose: bool = False,
     ) -> _Encoded:
-        """It never gives a mask, and never warns."""
+        """It never cuts, never gives a mask, and never warns."""
         backend = self.backend_tokenizer
-        if truncation:
-            backend.enable_truncation(max_length, strategy=truncation, direction=self.truncation_side)
-        else:
-            backend.no_truncation()
         if isinstance(texts, str):
             return _Encoded(input_ids=backend.encode(texts, add_special_tokens=add_special_tokens).ids)
         inputs = list(zip(texts, seconds, strict=True)) if seconds else texts
