@@ -5,6 +5,7 @@ import datetime
 import decimal
 import io
 import json
+import tracemalloc
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -87,6 +88,11 @@ def test_quotes_can_be_plain_characters(tmp_path):
         ("a.csv", CLEAN.encode("utf-16"), "--encoding"),
         ("a.csv", "id,text\n1,a\n".encode("utf-16-le"), "--encoding"),
         ("a.csv", "", "is empty"),
+        ("a.csv", 'text\n"Stop" he said\n', "Line 2 .* has text after a closing quote"),
+        ("a.tsv", 'id\ttext\n1\t"Great film\n2\tdull\n3\ta screen of 27"\n4\tok\n', "line 2 .*--quotes .*--no-quotes"),
+        ("a.csv", 'id,text\n1,"Great film\n2,dull\n3,a screen of 27"\n4,ok\n', "line 2 .*--quotes"),
+        ("a.csv", 'id;text\n1;"Great film\n\n2\n3;a screen of 27"\n', "line 2 .*--quotes"),
+        ("a.txt", 'text\n"Great film\ndull\na screen of 27"\nok\n', "line 2 .*--quotes"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "Line 2 "),
         ("a.jsonl", '{"text": "a", "text": "b"}', "twice"),
         ("a.jsonl", "[" * 100_000, "Line 1 "),
@@ -201,3 +207,66 @@ def test_a_journal_that_is_cut_anywhere_keeps_its_whole_chunks(tmp_path):
         journal.resume("other")
     journal.close()
     assert path.read_bytes() == whole
+
+
+def test_a_text_of_several_lines_is_read_where_it_cannot_be_rows_or_is_vouched_for(tmp_path):
+    assert cells(opened(tmp_path, 'id\ttext\n1\t"Hello\nAl"\n', "in.tsv")) == [["1", "Hello\nAl"]]
+    assert cells(opened(tmp_path, 'id,text\n1,"Hello\nRegards, Al"\n')) == [["1", "Hello\nRegards, Al"]]
+    assert len(cells(opened(tmp_path, 'id,text\n1,"Due:\n$1,000"\n2,"Hello\nAl"\n'))) == 2
+    assert cells(opened(tmp_path, 'id,text\n1,"Due:\n$1,000"\n', sure_of_quotes=True)) == [["1", "Due:\n$1,000"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "repeated", "cause"),
+    [
+        ("in.csv", 'id,text\n1,"', "late card\n", "Line 2 .* not closed"),
+        ("in.csv", "id,text\n1,", "late card ", "Line 2 .* more than"),
+        ("in.jsonl", '{"text": "', "late card ", "Line 1 .* more than"),
+    ],
+)
+def test_a_row_without_an_end_is_refused_in_bounded_memory(tmp_path, name, start, repeated, cause):
+    csv.field_size_limit(2**30)  # as any other code in the process may
+    (path := tmp_path / name).write_text(start + ("late card " * 99 + repeated) * 100_000)
+    tracemalloc.start()
+    try:
+        with pytest.raises(FatalError, match=cause):
+            formats.open_table(path, Reading(), TEXT)
+        assert tracemalloc.get_traced_memory()[1] < 160e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_text_from_another_format_stays_text_in_a_spreadsheet(tmp_path):
+    table = opened(tmp_path, '{"text": "=1+1", "@id": -7, "n": "-1.5", "call": "+cmd"}', "in.jsonl")
+    assert written(table, tmp_path / "out.csv").read_text().split() == [
+        "text,'@id,n,call,label",
+        "'=1+1,-7,-1.5,'+cmd,a",
+    ]
+    pq.write_table(pa.table({"text": ["=1+1"]}), tmp_path / "in.parquet")
+    table = formats.open_table(tmp_path / "in.parquet", Reading(), TEXT)
+    assert written(table, tmp_path / "out.tsv").read_text().split() == ["text", "label", "'=1+1", "a"]
+
+
+@pytest.mark.parametrize(("encoding", "reading"), [("utf-8-sig", {}), ("cp1252", {"encoding": "cp1252"})])
+def test_excels_csv_comes_back_as_excel_opens_it(tmp_path, encoding, reading):
+    table = opened(tmp_path, "id;text\r\n007;café, late\r\n".encode(encoding), **reading)
+    assert written(table, tmp_path / "out.csv").read_bytes() == "id;text;label\r\n007;café, late;a\r\n".encode(
+        "utf-8-sig"
+    )
+
+
+def test_numbers_that_json_lacks_do_not_break_a_line(tmp_path):
+    nan, inf = float("nan"), float("inf")
+    pq.write_table(
+        pa.table({"text": ["a"], "x": [-inf], "v": [[nan, 1.0]], "o": [{"y": inf}]}), tmp_path / "in.parquet"
+    )
+    line = written(formats.open_table(tmp_path / "in.parquet", Reading(), TEXT), tmp_path / "out.jsonl").read_text()
+    expected = {"text": "a", "x": "-Infinity", "v": [None, 1], "o": {"y": "Infinity"}, "label": "a"}
+    assert json.loads(line, parse_constant=pytest.fail) == expected
+
+
+@pytest.mark.parametrize("values", [["1.5", "true"], ["[1.5]", "[true]"], ["{}"], ["[{}]"]], ids=" ".join)
+def test_a_column_that_parquet_would_change_or_lose_is_refused_before_any_work(tmp_path, values):
+    table = opened(tmp_path, "".join(f'{{"text": "a", "n": {each}}}\n' for each in values), "in.jsonl")
+    with pytest.raises(FatalError, match=r"'n'.*Write JSON Lines"):
+        formats.output_for(tmp_path / "out.parquet", table, LABEL)

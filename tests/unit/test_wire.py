@@ -59,7 +59,9 @@ def reply(body, content_type=JSON, accept="", limit=10**6, labels=("yes", "no"))
         ("  I am Alex \r\n  \r\n", TEXT, ["  I am Alex "]),
         ('inputs\r\n"Hi\r\nHi\rI am Alex"\r\n', CSV, ["Hi\r\nHi\rI am Alex"]),
         ('{"inputs": "Hi\r\n\ufeffthere"}', JSON, ["Hi\r\n\ufeffthere"]),
-        ("id,text\r1,a\r\ufeffid,text\r2,b\r", CSV, ["a", "b"]),
+        ("id,text\r1,a\r\r\ufeff2,b\r,\r", CSV, ["a", "b"]),
+        ("text\r\r\na\r\r\nb\r\r\n", CSV, ["a", "b"]),
+        ('id,text\n1,"Hello\nRegards, Al"', CSV, ["Hello\nRegards, Al"]),
         ("inputs\nfoo\nInputs\nbar", CSV, ["foo", "Inputs", "bar"]),
         ("id; text\n1; a", CSV, [" a"]),
         ("Customer name; text\nAl; hi", CSV, [" hi"]),
@@ -80,11 +82,11 @@ def reply(body, content_type=JSON, accept="", limit=10**6, labels=("yes", "no"))
         ("[urgent] my card\r\nis lost\r\n", "", ["[urgent] my card\r\nis lost"]),
         ('"Quoted", she said', TEXT, ['"Quoted", she said']),
         ("good film", "text/csv; charset=utf-8", ["good film"]),
-        ('good\n\n"bad, very"\n""\n', CSV, ["good", "bad, very", ""]),
+        ('\ngood\n"bad, very"\n""\n', CSV, ["good", "bad, very", ""]),
         ("inputs\nI like it.\nthanks, at last,\n", CSV, ["I like it.", "thanks, at last,"]),
         ('\ufeff"Inputs",,\r\n"a, b",,\r\n,,\r\n', CSV, ["a, b"]),
         ('id;text\n1;a, b\n2;"c;\nd"\n', CSV, ["a, b", "c;\nd"]),
-        ("sep=;\nReport for May\n\nid; inputs\n1;a\nid; inputs\n2;\n", CSV, ["a", ""]),
+        ("sep=;\nReport for May\n\nid; inputs\n1;a\n2;\n", CSV, ["a", ""]),
         ("text\tid\na\t1\n", "text/tab-separated-values", ["a"]),
         ("call\ntext\n", CSV, ["call", "text"]),
         ({"data": Part(b"a b")}, FORM, ["a b"]),
@@ -206,11 +208,10 @@ def test_parameters_in_the_url_reach_a_body_that_is_known_by_its_keys():
 @pytest.mark.parametrize(
     ("body", "content_type", "named"),
     [
-        ("id,text\n1,a\n,\n3,b", CSV, "line 3 ("),
-        ("Report\r\n\r\nid,text\r\n1,a\r\nid,text\r\n2,b", CSV, "lines 1, 2, 5 ("),
-        ("a" + "\n" * 21 + "b", CSV, "lines 2, 3, 4, 5, 6, 7, 8, 9 and 12 more ("),
+        ("id,text\n1,a\n\n3,b", CSV, "line 3 ("),
+        ("Report\r\n\r\nid,text\r\n1,a\r\n2,b", CSV, "lines 1, 2 ("),
+        ("\n" * 20 + "b", CSV, "lines 1, 2, 3, 4, 5, 6, 7, 8 and 12 more ("),
         ('\n"a"\r\n\r\n"b"\n\n', JSON_LINES, "lines 1, 3 ("),
-        ("call, text\nme, later", CSV, "line 1 ("),
         ("id,text\n1,a\n\n\n", CSV, None),
         ('\n\n{\n\n"inputs": "a"}', JSON, None),
     ],
@@ -218,6 +219,24 @@ def test_parameters_in_the_url_reach_a_body_that_is_known_by_its_keys():
 def test_a_line_without_an_answer_is_named(body, content_type, named):
     warning = read(body, content_type).skipped.warning
     assert named in warning if named else warning == ""
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("id,text\n1,a\n,\n3,b", "Line 3 of the CSV is an empty row"),
+        ("id,text\n,\n3,b", "Line 2 of the CSV is an empty row"),
+        ("text\na\n\nb", "Line 3 of the CSV is an empty row"),
+        ("a\n \nb", "Line 2 of the CSV is an empty row"),
+        ("id,text\n1,a\n\ufeffid,text\n2,b", "Line 3 of the CSV repeats the header"),
+        ("call, text\nme, later", "may be a header or a text"),
+        ('id\ttext\n1\t"Great film\n2\tdull\n3\ta screen of 27"\n4\tok', "quote at line 2"),
+        ('id,text\n1,"Great film\n2,dull\n3,a screen of 27"\n4,ok', "quote at line 2"),
+    ],
+)
+def test_a_row_that_would_get_no_answer_is_refused(body, cause):
+    error = refusal(body, CSV)
+    assert (error.kind.status, cause in error.message) == (400, True), error.message
 
 
 YES, NO = '{"label":"yes","score":0.75}', '{"label":"no","score":0.25}'
@@ -278,8 +297,12 @@ def test_csv_round_trip(texts, encoding, delimiter, quoting, with_ids):
     output = io.StringIO()
     rows = [[*[place] * with_ids, text] for place, text in [("id", "inputs"), *enumerate(texts)]]
     csv.writer(output, delimiter=delimiter, quoting=quoting).writerows(rows)
-    kept = [text for text in texts if with_ids or text.strip() or not text]  # a row of spaces is a blank line
-    assert read(output.getvalue().encode(encoding), CSV).job().texts == kept
+    try:
+        found = read(output.getvalue().encode(encoding), CSV).job().texts
+    except RequestError as error:
+        assert re.search("is an empty row|may open a text of several lines", error.message)
+    else:  # Rows of spaces at the end are no rows, and without them nothing has moved.
+        assert (found, "".join(texts[len(found) :]).strip()) == (texts[: len(found)], "")
 
 
 @given(st.lists(st.sampled_from(["a", "inputs", "Text", "id", ",", ";", " ", "\n", "\n", "\r\n"]), max_size=14))

@@ -20,11 +20,12 @@ def add(parser: argparse.ArgumentParser, labelled: bool, model_help: str = flags
         )
     group.add_argument("--encoding", default="utf-8", metavar="NAME", help="such as cp1252 or utf-16 (default: utf-8)")
     group.add_argument("--delimiter", type=_character, metavar="C", help="if it is not a comma, semicolon, tab or bar")
-    group.add_argument("--no-quotes", dest="quotes", action="store_false", help='" is a character like any other')
+    text = 'whether " encloses a cell, or is a character like any other (default: it encloses, unless that is in doubt)'
+    group.add_argument("--quotes", action=argparse.BooleanOptionalAction, help=text)
 
 
 def given(parsed: argparse.Namespace) -> FileOptions:
-    reading = Reading(parsed.encoding, parsed.delimiter, parsed.quotes)
+    reading = Reading(parsed.encoding, parsed.delimiter, parsed.quotes is not False, parsed.quotes is True)
     return FileOptions(parsed.file, reading, parsed.text_column, parsed.pair_column)
 
 

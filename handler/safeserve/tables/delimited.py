@@ -1,5 +1,6 @@
 """CSV and TSV. The header is the row that names the column of texts, and the separator is the one that reveals it."""
 
+import codecs
 import csv
 import itertools
 import re
@@ -9,13 +10,13 @@ from typing import NamedTuple
 
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
-from safeserve.tables.table import Reading, Row, Table, Wanted, no_such_column
-from safeserve.tables.text_lines import read_lines
+from safeserve.tables.table import Reading, Row, Saved, Table, Wanted, no_such_column
+from safeserve.tables.text_lines import LONGEST_ROW, read_lines
+from safeserve.wire.formats import quotes
 
 _DELIMITERS = ",;\t|"
 _NO_SEPARATOR = "\ud800"  # half an emoji, which decoded text never holds
 _HEADER_WITHIN = 20  # lines; a report may have a title above its table
-_LONGEST_CELL = 2**24  # An unclosed quote would otherwise take the rest of the file into memory.
 _EXCELS_HINT = re.compile(r'"?sep=([,;\t|])"?[\r\n]+')
 
 
@@ -27,13 +28,16 @@ class _Header(NamedTuple):
 
 
 class Delimited(Table):
-    def __init__(self, path: Path, reading: Reading, text: Wanted) -> None:
-        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    def __init__(self, path: Path, reading: Reading, text: Wanted, tabbed: bool) -> None:
+        quotes.allow_cells_of(LONGEST_ROW)
         self.path, self._reading = path, reading
         self._header = header = self._find_header(text)
         self._single = len(_trimmed(header.cells)) == 1 and header.delimiter == _NO_SEPARATOR
         width, self.count, short = len(_trimmed(header.cells)), 0, 0
+        tabbed = tabbed if self._single else header.delimiter == "\t"
+        strays = quotes.StrayQuotes(header.delimiter, len(header.cells), tabbed, header.spaced)
         for count, (line, cells) in enumerate(self._below_header(), 1):
+            strays.look_at(line, cells)
             if (used := len(_trimmed(cells))) > len(header.cells):
                 raise FatalError(
                     f"Line {line:,} of {path} has {used} cells, and the header has {len(header.cells)}. "
@@ -43,9 +47,17 @@ class Delimited(Table):
                 width, self.count = max(width, used), count
             if 0 < len(cells) < len(_trimmed(header.cells)) and used and not short:
                 short = line
+        if strays.line and not reading.sure_of_quotes:
+            raise FatalError(
+                f"The quote on line {strays.line:,} of {path} may open a text of several lines, or be a character that "
+                "would join several rows into one. Add --quotes for the first, or --no-quotes for the second."
+            )
         if short:
             log.warning("some rows of %s have fewer cells than the header; the first is on line %d", path, short)
         self.columns = header.cells[:width]
+        with path.open("rb") as file:
+            plain = codecs.lookup(reading.encoding).name in ("utf-8", "utf-8-sig") and file.read(3) != codecs.BOM_UTF8
+        self.saved_as = Saved(header.delimiter, marked=not plain)
 
     def rows(self) -> Iterator[Row]:
         width = len(self.columns)
@@ -65,16 +77,26 @@ class Delimited(Table):
         self, lines: Iterable[str], delimiter: str, spaced: bool, first: int = 1
     ) -> Iterator[tuple[int, list[str]]]:
         quote = '"' if self._reading.quotes else None
-        reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=spaced, strict=True)
-        line = first
+        line, room = first, LONGEST_ROW
+
+        def bounded() -> Iterator[str]:
+            """An unclosed quote would otherwise take the rest of the file into memory."""
+            nonlocal room
+            for text in lines:
+                if (room := room - len(text)) < 0:
+                    raise csv.Error("unexpected end")
+                yield text
+
+        reader = csv.reader(bounded(), delimiter=delimiter, quotechar=quote, skipinitialspace=spaced, strict=True)
         try:
             for cells in reader:
                 yield line, cells
-                line = first + reader.line_num
+                line, room = first + reader.line_num, LONGEST_ROW
         except csv.Error as error:
+            cause = "text after a closing quote" if "expected after" in str(error) else "a quote that is not closed"
             raise FatalError(
-                f'Line {line:,} of {self.path} cannot be read ({error}). Quote a whole cell, and write " inside it '
-                'as "". If quotes are plain characters in this file, add --no-quotes.'
+                f'Line {line:,} of {self.path} has {cause}. Quote a whole cell, and write " inside it as "". If quotes '
+                "are plain characters in this file, add --no-quotes."
             ) from None
 
     def _find_header(self, text: Wanted) -> _Header:

@@ -9,7 +9,7 @@ from safeserve.core.errors import FatalError
 from safeserve.tables.added import Added, Column
 from safeserve.tables.delimited import Delimited
 from safeserve.tables.json_lines import JsonLines
-from safeserve.tables.table import Reading, Table, Wanted
+from safeserve.tables.table import Reading, Saved, Table, Wanted
 from safeserve.tables.text_output import DelimitedOutput, JsonLinesOutput
 
 _CSV, _TSV, _JSON_LINES, _PARQUET = "csv", "tsv", "jsonl", "parquet"
@@ -38,13 +38,14 @@ def open_table(path: Path, reading: Reading, text: Wanted) -> Table:
         from safeserve.tables.parquet import Parquet  # pyarrow takes time and memory
 
         return Parquet(path)
-    return JsonLines(path, reading) if kind == _JSON_LINES else Delimited(path, reading, text)
+    return JsonLines(path, reading) if kind == _JSON_LINES else Delimited(path, reading, text, kind == _TSV)
 
 
 def output_for(path: Path, table: Table, columns: Sequence[Column]) -> Output:
     """Raises FatalError now if the rows cannot be written in this format."""
     if (kind := format_of(path)) in (_CSV, _TSV):
-        return DelimitedOutput(table, columns, "," if kind == _CSV else "\t")
+        semicolons = table.saved_as == Saved(";", marked=True)  # as Excel has them in much of Europe
+        return DelimitedOutput(table, columns, "\t" if kind == _TSV else ";" if semicolons else ",")
     [(name, count)] = Counter(table.columns).most_common(1)
     if count > 1:
         raise FatalError(f"{table.path} has {count} columns named {name!r}, which only CSV and TSV can hold.")

@@ -92,7 +92,10 @@ def _as_batch(table: Table, rows: list[Row], schema: pa.Schema | None = None) ->
     arrays = []
     for place, name in enumerate(table.columns):
         try:
-            arrays.append(pa.array([row.cells[place] for row in rows], schema.types[place] if schema else None))
+            cells = [row.cells[place] for row in rows]
+            arrays.append(pa.array(cells, schema.types[place] if schema else None))
+            if not schema and not _same_values(cells, arrays[-1].to_pylist()):
+                raise pa.ArrowInvalid
         except (pa.ArrowException, OverflowError, UnicodeError):
             raise _no_single_type(table, f"the column {name!r}") from None
     return pa.RecordBatch.from_arrays(arrays, names=table.columns)
@@ -106,7 +109,23 @@ def _common_schema(table: Table) -> pa.Schema:
             schema = pa.unify_schemas([schema, _as_batch(table, rows).schema], promote_options="permissive")
         except pa.ArrowException as error:
             raise _no_single_type(table, f"a column ({error})") from None
+    for column in schema:  # Arrow has types that Parquet lacks, such as an object without keys.
+        try:
+            pq.ParquetWriter(pa.BufferOutputStream(), pa.schema([column])).close()
+        except pa.ArrowException:
+            raise _no_single_type(table, f"the column {column.name!r}") from None
+    for rows in _in_batches(table):  # A whole number may be too large for the floats of another batch.
+        _as_batch(table, rows, schema)
     return schema
+
+
+def _same_values(given: Any, stored: Any) -> bool:
+    """Among numbers, Arrow turns true into 1.0 without a word."""
+    if isinstance(given, list) and isinstance(stored, list):
+        return all(map(_same_values, given, stored))
+    if isinstance(given, dict) and isinstance(stored, dict):
+        return all(_same_values(value, stored[key]) for key, value in given.items())
+    return isinstance(given, bool) == isinstance(stored, bool)
 
 
 def _no_single_type(table: Table, column: str) -> FatalError:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,6 +36,14 @@ class Reading:
     encoding: str = "utf-8"
     delimiter: str | None = None
     quotes: bool = True
+    sure_of_quotes: bool = field(default=False, repr=False)  # It changes no row, so a journal's key leaves it out.
+
+
+class Saved(NamedTuple):
+    """How a spreadsheet has saved a file, and so how it expects to find one."""
+
+    delimiter: str
+    marked: bool  # It would take UTF-8 without a byte-order mark for another encoding.
 
 
 class Table(ABC):
@@ -45,6 +53,7 @@ class Table(ABC):
     columns: list[str]
     count: int  # of rows
     unit = "line"
+    saved_as: Saved | None = None  # for a CSV or TSV
 
     @abstractmethod
     def rows(self) -> Iterator[Row]: ...

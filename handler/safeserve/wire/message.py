@@ -97,7 +97,7 @@ class Record(NamedTuple):
 
 @dataclass
 class SkippedLines:
-    """The lines of a body that get no answer. A caller who joins the reply to the body by position has to know."""
+    """The lines of a body that are no rows, and so get no answer."""
 
     first: list[int] = field(default_factory=list)
     count: int = 0
@@ -114,7 +114,7 @@ class SkippedLines:
         if more := self.count - len(self.first):
             lines += f" and {more:,} more"
         noun = "line" if self.count == 1 else "lines"
-        return f"No answer is given for {noun} {lines} (empty, a title or a header)."
+        return f"No answer is given for {noun} {lines} (empty, or a title)."
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """CSV: a column headed `inputs` or `text`, two columns for a pair, or one text to a row with no header."""
 
 import csv
-import io
 import itertools
 import re
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.jobs import Text
+from safeserve.wire.formats import quotes
 from safeserve.wire.formats.media import MARK
 from safeserve.wire.message import SkippedLines
 
@@ -20,6 +20,7 @@ _COLUMN_NAMES = {
     *("inputs", "question", "id", "index", "row", "no", "name", "user", "author", "date", "time", "title", "subject"),
     *("label", "category", "class", "intent", "sentiment", "topic", "score", "language", "source"),
 }
+_LINE = re.compile(r"[^\r\n]*(?:\r?\r\n|[\r\n])|[^\r\n]+")  # Python on Windows is apt to end rows with \r\r\n.
 _HEADER_WITHIN = 10  # rows; a report may have a title above its table
 _REMEDY = 'Put a header row on top that names the column of texts "inputs", and quote texts that hold a separator.'
 
@@ -33,11 +34,12 @@ class _Header(NamedTuple):
     names: list[str]
 
 
-csv.field_size_limit(max(csv.field_size_limit(), 2**30))  # max_text_chars is the limit, and says so
-
-
 def texts(body: str, skipped: SkippedLines, questions: bool = False) -> Iterator[tuple[int, Text]]:
-    """Each text, with its line. Every other row but the header is added to `skipped`."""
+    """Each text, with its line. Lines that are no rows of the table are added to `skipped`.
+
+    Callers join the reply to their rows by position, so a row that would get no answer is refused.
+    """
+    quotes.allow_cells_of(len(body))  # max_text_chars is the limit, and says so
     body = body.rstrip("\r\n\x1a")
     delimiters = _DELIMITERS
     if hint := re.match(r'"?sep=([,;\t|])"?(?=[\r\n])', body):  # Excel's
@@ -49,29 +51,55 @@ def texts(body: str, skipped: SkippedLines, questions: bool = False) -> Iterator
         return _without_header(body, delimiters[0], skipped)
     header = max(tables, key=lambda found: (-found.line, len(found.names)))
     if not hint and _may_be_a_sentence(header):
-        # With commas no reading gives each row one text, and a sentence seldom starts with the word "text".
-        if header.delimiter in ";|" and header.names[0] != "text":
-            raise RequestError(Kind.INVALID_BODY, f"Line {header.line} of the CSV may be a header or a text. {_REMEDY}")
-        skipped.add(header.line)
+        raise RequestError(Kind.INVALID_BODY, f"Line {header.line} of the CSV may be a header or a text. {_REMEDY}")
     return _below_header(body, header, questions, skipped)
 
 
-def _rows(body: str, delimiter: str, skipped: SkippedLines | None = None) -> Iterator[Row]:
+def _all_rows(body: str, delimiter: str) -> Iterator[Row]:
     line = 1  # on which the next row starts
-    lines = enumerate(io.StringIO(body, newline=""), 1)
-    unmarked = (text.removeprefix(MARK) if number == line else text for number, text in lines)
+    lines = enumerate(_LINE.finditer(body), 1)
+    unmarked = (text[0].removeprefix(MARK) if number == line else text[0] for number, text in lines)
     reader = csv.reader(unmarked, delimiter=delimiter, strict=True)
     try:
         for cells in reader:
-            # A quoted empty string is a text. Blank lines, and rows of bare separators, are not.
-            if cells == [""] or any(cell.strip() for cell in cells):
-                yield line, cells
-            elif skipped:
-                skipped.add(line)
+            yield line, cells
             line = reader.line_num + 1
     except csv.Error:
         message = f'The CSV has an unmatched quote at line {line}. Quote the whole text, and write " inside it as "".'
         raise RequestError(Kind.INVALID_BODY, message) from None
+
+
+def _is_filled(cells: list[str]) -> bool:
+    """A quoted empty string is a text. Blank lines, and rows of bare separators, are not."""
+    return cells == [""] or any(cell.strip() for cell in cells)
+
+
+def _rows(body: str, delimiter: str) -> Iterator[Row]:
+    return (row for row in _all_rows(body, delimiter) if _is_filled(row[1]))
+
+
+def _table(body: str, delimiter: str, header_line: int, width: int, skipped: SkippedLines) -> Iterator[Row]:
+    """The filled rows. In a single column a blank line is an empty cell, and among several it is no row at all."""
+    strays, begun, gap = quotes.StrayQuotes(delimiter, width, tabbed=delimiter == "\t"), False, None
+    for line, cells in _all_rows(body, delimiter):
+        if not _is_filled(cells):
+            skipped.add(line)
+            gap = gap or (line if begun and (width == 1 or len(cells) > 1) else None)
+        elif gap:
+            message = (
+                f"Line {gap} of the CSV is an empty row. It would get no answer, and shift the later ones. Remove it."
+            )
+            raise RequestError(Kind.INVALID_BODY, message)
+        else:
+            begun = line >= header_line
+            strays.look_at(line, cells)
+            yield line, cells
+    if strays.line:
+        message = (
+            f"The quote at line {strays.line} of the CSV may open a text of several lines, or be a character that "
+            'joins rows. If it is a character, quote the text and write it as "". Otherwise send JSON Lines.'
+        )
+        raise RequestError(Kind.INVALID_BODY, message)
 
 
 def _trimmed(cells: list[str]) -> list[str]:
@@ -101,7 +129,12 @@ def _may_be_a_sentence(header: _Header) -> bool:
     """As "call; text" may. It is spaced like prose, and no other name in it is one that tables have."""
     spaced = any(cell.startswith(" ") for cell in header.cells[1:])
     words = {word for name in header.names for word in name.split("_")}
-    return spaced and not words & _COLUMN_NAMES and not any("_" in cell for cell in header.cells)
+    return (
+        spaced
+        and header.names[0] != "text"
+        and not words & _COLUMN_NAMES
+        and not any("_" in cell for cell in header.cells)
+    )
 
 
 def _below_header(body: str, header: _Header, questions: bool, skipped: SkippedLines) -> Iterator[tuple[int, Text]]:
@@ -117,7 +150,7 @@ def _below_header(body: str, header: _Header, questions: bool, skipped: SkippedL
     columns = list(map(names.index, headings))
     if len(names) == 1:
         delimiter = _separator_of_one_column(body, header_line)
-    for line, row in _rows(body, delimiter, skipped):
+    for line, row in _table(body, delimiter, header_line, len(names), skipped):
         cells = _trimmed(row)
         if line < header_line and (len(names) == 1 or len(cells) >= len(names)):
             message = (
@@ -126,8 +159,11 @@ def _below_header(body: str, header: _Header, questions: bool, skipped: SkippedL
             raise RequestError(Kind.INVALID_BODY, message)
         if line == header_line:
             continue
-        if line < header_line or (len(names) > 1 and _headings(cells) == names):  # Joined files repeat the header.
+        if line < header_line:
             skipped.add(line)
+        elif len(names) > 1 and _headings(cells) == names:  # as where two files were joined
+            message = f"Line {line} of the CSV repeats the header. It would get no answer, and shift the later ones."
+            raise RequestError(Kind.INVALID_BODY, f"{message} Remove it.")
         elif len(names) == 1:  # With one column, a separator can only be part of the text.
             yield line, delimiter.join(cells)
         elif len(cells) > len(names):
@@ -142,7 +178,7 @@ def _below_header(body: str, header: _Header, questions: bool, skipped: SkippedL
 
 def _separator_of_one_column(body: str, header_line: int) -> str:
     """Spreadsheets pad a lone column with separators. Without any, each line is whole, trailing comma and all."""
-    header = next(itertools.islice(io.StringIO(body, newline=""), header_line - 1, None)).rstrip(" \r\n")
+    header = next(itertools.islice(_LINE.finditer(body), header_line - 1, None))[0].rstrip(" \r\n")
     return header[-1] if header[-1] in _DELIMITERS else _NO_SEPARATOR
 
 
@@ -156,7 +192,7 @@ def _without_header(body: str, delimiter: str, skipped: SkippedLines) -> Iterato
     for other in _DELIMITERS[1:]:
         if len(first) > 1 and all(other in text for text in first) and '"' not in body[:1]:
             raise RequestError(Kind.INVALID_BODY, f"The CSV seems to have columns separated by {other!r}. {_REMEDY}")
-    for line, cells in _rows(body, delimiter, skipped):
+    for line, cells in _table(body, delimiter, 0, 1, skipped):
         if len(cells := _trimmed(cells)) > 1:
             message = f"Line {line} of the CSV has {len(cells)} cells, and no header says which is the text. {_REMEDY}"
             raise RequestError(Kind.INVALID_BODY, message)
