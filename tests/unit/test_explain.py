@@ -128,7 +128,7 @@ def test_the_cause_and_how_sure_it_is(lines, name, sure):
 def test_no_known_failure_is_hidden_behind_another(entry):
     for sign in entry.signs:
         found = read(["x " + sign.replace("*", "7") + " y"])
-        assert (found.root or found.others[0]).entry is entry, sign
+        assert (found.root or found.others[0]).entry.name == entry.name, sign
 
 
 def test_one_jobs_cause_does_not_explain_anothers_error():
@@ -225,3 +225,16 @@ def test_the_exception_before_a_death_outranks_an_earlier_harmless_one():
 def test_the_advice_for_a_full_disk_is_for_the_folder_that_is_named(line, advice):
     remedy = read([line]).root.entry.remedy
     assert (advice in remedy, "compile cache" in remedy) == (True, advice == "cache_dir")
+
+
+def test_safeserves_own_error_is_the_cause():
+    cause = "/opt/ml/model/code/inference.py defines transform_fn, which leaves no place for ours."
+    lines = ["safeserve: loading ./m", "safeserve: error: request a1 failed with 503 unavailable: No."]
+    found = read([*lines, f"2026-01-02T10:00:00 safeserve: error: {cause}"])
+    assert (found.root.entry.cause, found.root.entry.sure, found.root.hit.line) == (cause, "certain", 3)
+    assert read(lines).root.hit.line == 2
+
+
+def test_a_known_cause_in_safeserves_own_error_keeps_its_remedy():
+    found = read(["safeserve: error: the model cannot serve: CUDA out of memory"])
+    assert found.root.entry is read(["CUDA out of memory"]).root.entry

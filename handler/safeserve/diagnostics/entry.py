@@ -9,6 +9,7 @@ from safeserve.core.modes import Need
 
 CERTAIN, LIKELY, POSSIBLE, UNKNOWN = "certain", "likely", "possible", "unknown"
 ANY_EXCEPTION = "Error: "  # In a log, this sign also stands for the last line of any traceback.
+OWN_ERROR = "safeserve-error"  # the name of the entry for any error line of ours that no other entry knows
 
 
 class Rank(IntEnum):

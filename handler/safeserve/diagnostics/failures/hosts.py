@@ -1,7 +1,7 @@
 """Failures of TorchServe, MMS, TGI and SageMaker themselves."""
 
 from safeserve.diagnostics import remedies
-from safeserve.diagnostics.entry import ANY_EXCEPTION, LIKELY, POSSIBLE, UNKNOWN, Entry, Rank
+from safeserve.diagnostics.entry import ANY_EXCEPTION, LIKELY, OWN_ERROR, POSSIBLE, UNKNOWN, Entry, Rank
 
 _LOOK_ABOVE = "Get the worker's own output from before this line: in TorchServe, logs/model_log.log."
 
@@ -204,6 +204,19 @@ ENTRIES = (
         Rank.SYMPTOM,
         UNKNOWN,
         sticky=None,
+    ),
+    Entry(
+        "safeserve-request",
+        ("safeserve: error: *request * failed with 5",),
+        "A request failed inside safeserve, for the reason that the line gives.",
+        "Look for an earlier line about the engine. If there is none, try that request on the model's own library.",
+        Rank.SYMPTOM,
+    ),
+    Entry(
+        OWN_ERROR,
+        ("safeserve: error: ",),
+        "safeserve reported an error.",  # `explain` puts the line's own words here.
+        "Do what the line says.",
     ),
     Entry(
         "unknown-error",

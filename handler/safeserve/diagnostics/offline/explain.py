@@ -1,12 +1,13 @@
 """The root cause in a log: the earliest line that explains the others, rather than the loudest."""
 
+import dataclasses
 import io
 import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from safeserve.diagnostics.entry import Entry, Rank
+from safeserve.diagnostics.entry import OWN_ERROR, Entry, Rank
 from safeserve.diagnostics.failures import ENTRIES
 from safeserve.diagnostics.offline import logs
 from safeserve.diagnostics.offline.logs import Hit
@@ -14,6 +15,7 @@ from safeserve.diagnostics.offline.logs import Hit
 _MOST_JOBS = 1000
 _NEAR = 60  # seconds
 _EXCEPTION_NAME = re.compile(r"[A-Z]\w+(?=: |$)")
+_OWN_WORDS = re.compile(r"(?<=safeserve: error: )\D{1,30}")
 _HANDLED = re.compile(r"safeserve: warning: \S+ (skipped|failed|dropped)")
 
 
@@ -110,8 +112,10 @@ def _findings(hits: Iterator[Hit]) -> list[Finding]:
             hit = min(
                 named, key=lambda each: (ENTRIES[first_with[each.sign]].name == "requests-fail", first_with[each.sign])
             )
-            unknown = ENTRIES[first_with[hit.sign]].rank is Rank.UNEXPLAINED
-            name = _EXCEPTION_NAME.search(hit.text) if unknown and len(earliest) < _MOST_JOBS // 10 else None
+            entry = ENTRIES[first_with[hit.sign]]
+            kind = _OWN_WORDS if entry.name == OWN_ERROR else _EXCEPTION_NAME
+            varies = entry.rank is Rank.UNEXPLAINED or entry.name == OWN_ERROR
+            name = kind.search(hit.text) if varies and len(earliest) < _MOST_JOBS // 10 else None
             known = earliest.get(key := (first_with[hit.sign], hit.job, name[0] if name else ""))
             if (known is None and len(earliest) < _MOST_JOBS) or (known and hit.time and hit.time < known.time):
                 earliest[key] = hit
@@ -119,6 +123,8 @@ def _findings(hits: Iterator[Hit]) -> list[Finding]:
 
 
 def _refined(entry: Entry, hit: Hit, clues: list[Hit]) -> Finding:
+    if entry.name == OWN_ERROR:
+        return Finding(dataclasses.replace(entry, cause=hit.text.partition(hit.sign)[2]), hit)
     for special in ENTRIES:
         found = [clue for clue in clues if clue.sign in special.given and _related(clue, hit)]
         if found and hit.sign in special.signs:
