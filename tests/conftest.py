@@ -8,7 +8,7 @@ from paths import ROOT
 
 pytest.register_assert_rewrite("answers", "builtin", "cases", "generators", "hosts", "references", "saved_models")
 
-pytest_plugins = ["fake_aws"]
+pytest_plugins = ["fake_aws", "mirror"]
 
 NO_AWS = {
     "AWS_ACCESS_KEY_ID": "dummy",

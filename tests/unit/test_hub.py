@@ -1,71 +1,17 @@
 """What is asked of the Hub, and what its failures are called. The real client calls a local mirror."""
 
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
+from mirror import NEW, OLD
 from safeserve.archives import source
 from safeserve.checkpoint import hub
 from safeserve.core.errors import FatalError
-
-OLD, NEW = "a" * 40, "b" * 40
-
-
-class Mirror(BaseHTTPRequestHandler):
-    """Has one model, and no route that lists a tree. A file holds its own name and commit."""
-
-    def do_GET(self):
-        mirror, path = self.server, self.path.partition("?")[0]
-        if mirror.refusal:
-            return self.reply(mirror.refusal[0], b"", {"X-Error-Code": mirror.refusal[1]})
-        if "/tree/" in path:
-            return self.reply(404, b"", {})
-        if path.startswith("/api/"):
-            revision = path.partition("/revision/")[2] or "main"
-            siblings = [{"rfilename": name} for name in mirror.files]
-            info = {"id": "owner/name", "sha": mirror.branches.get(revision, revision), "siblings": siblings}
-            mirror.branches |= mirror.moves
-            return self.reply(200, json.dumps(info).encode(), {})
-        revision, _, name = path.partition("/resolve/")[2].partition("/")
-        if name in mirror.lost:
-            return self.reply(404, b"", {})
-        commit = mirror.branches.get(revision, revision)
-        body = mirror.bodies.get(name, f"{name} {commit}").encode()
-        return self.reply(200, body, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest()})
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, headers):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def mirror(monkeypatch, tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
-        server.files = ["model.safetensors", "config.json", "1_Pooling/config.json", "onnx/config.json", "model.py"]
-        server.branches, server.moves, server.lost, server.refusal = {"main": OLD, "v2": NEW}, {}, [], None
-        server.bodies = {}
-        url = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(huggingface_hub, "model_info", huggingface_hub.HfApi(endpoint=url).model_info)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server
-        server.shutdown()
 
 
 def files(folder):
@@ -134,7 +80,7 @@ def test_a_download_that_was_cut_short_is_refused_and_then_finished(mirror, tmp_
 def test_an_index_does_not_pass_for_the_shards_that_it_lists(mirror):
     shard = "pytorch_model-00001-of-00001.bin"
     mirror.files = ["config.json", "pytorch_model.bin.index.json", shard]
-    mirror.bodies = {"pytorch_model.bin.index.json": json.dumps({"weight_map": {"weight": shard}})}
+    mirror.bodies = {"pytorch_model.bin.index.json": json.dumps({"weight_map": {"weight": shard}}).encode()}
     assert (hub.download("owner/name") / shard).exists()
 
 
@@ -142,3 +88,65 @@ def test_a_repository_without_a_model_says_so(mirror):
     mirror.files = ["README.md"]
     with pytest.raises(FatalError, match=r"no config\.json"):
         hub.download("owner/name")
+
+
+@pytest.mark.parametrize("outage", ["offline", "429"])
+def test_what_another_program_has_half_fetched_is_not_served(mirror, monkeypatch, outage):
+    for name in ("config.json", "model.safetensors"):  # as AutoModel leaves a sentence model
+        huggingface_hub.hf_hub_download("owner/name", name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", outage == "offline")
+    mirror.refusal = (429, "")
+    for fetch in (hub.download, lambda name: hub.cached_or_fetched(name, None)):
+        with pytest.raises(FatalError, match=f"may be incomplete.*name its folder: .*{OLD}"):
+            fetch("owner/name")
+
+
+def test_an_adapters_base_that_is_half_fetched_is_completed(mirror):
+    for name in ("config.json", "model.safetensors"):
+        huggingface_hub.hf_hub_download("owner/name", name)
+    assert "1_Pooling/config.json" in files(hub.cached_or_fetched("owner/name", None))
+
+
+def test_a_file_that_has_left_the_cache_is_missed(mirror):
+    shutil.rmtree(hub.download("owner/name") / "1_Pooling")
+    mirror.refusal = (500, "")
+    with pytest.raises(FatalError, match="did not give it"):
+        hub.download("owner/name")
+
+
+def test_a_newer_commit_that_is_half_fetched_does_not_replace_a_whole_one(mirror):
+    whole, mirror.branches["main"] = hub.download("owner/name"), NEW
+    for name in ("config.json", "model.safetensors"):
+        huggingface_hub.hf_hub_download("owner/name", name)
+    mirror.refusal = (500, "")
+    assert hub.download("owner/name") == whole
+
+
+def test_the_clients_own_download_counts_and_only_the_client_writes_its_refs(mirror, tmp_path):
+    mirror.has_trees = True
+    whole = huggingface_hub.snapshot_download("owner/name")
+    hub.download("owner/name", revision="v2")
+    assert (tmp_path / "hub/models--owner--name/refs/v2").read_text() == NEW
+    mirror.has_trees, mirror.branches["v3"] = False, "c" * 40
+    hub.download("owner/name", revision="v3")
+    assert not (tmp_path / "hub/models--owner--name/refs/v3").exists()
+    mirror.refusal = (500, "")
+    assert str(hub.download("owner/name")) == whole
+
+
+def test_a_hub_that_never_answers_does_not_hold_up_a_cached_model(mirror, monkeypatch):
+    folder, mirror.stalls = hub.download("owner/name"), True
+    monkeypatch.setattr(hub, "_PATIENCE_WITH_A_COPY", 0.2, raising=False)
+    with ThreadPoolExecutor(1) as pool:
+        fetching = pool.submit(hub.download, "owner/name")
+        try:
+            assert fetching.result(30) == folder
+        finally:
+            mirror.closing.set()
+
+
+def test_a_named_revision_outranks_the_toolkits_variables(mirror, monkeypatch):
+    monkeypatch.setenv("HF_MODEL_ID", "owner/name")
+    assert hub.download("owner/name", revision="v2").name == NEW
+    monkeypatch.setenv("HF_MODEL_REVISION", "v2")
+    assert (hub.download("owner/name").name, hub.download("owner/name", revision="main").name) == (NEW, OLD)
