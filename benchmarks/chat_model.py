@@ -59,7 +59,7 @@ def _llama_server(weights: Path, threads: int, home: Path, options: str) -> Iter
 
 def _complete(server: harness.Server, ours: bool, prompts: list[str], tokens: int) -> float:
     def call(prompt: str) -> None:
-        exactly = {"min_new_tokens": tokens} if ours else {"ignore_eos": True}
+        exactly = {"min_new_tokens": tokens, "prompt_cache_key": "one user"} if ours else {"ignore_eos": True}
         reply = server.post({"prompt": prompt, "max_tokens": tokens, "temperature": 0} | exactly, "/v1/completions")
         if reply.json()["usage"]["completion_tokens"] != tokens:
             raise SystemExit(f"a reply has another length: {reply}")

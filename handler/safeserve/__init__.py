@@ -10,7 +10,7 @@ from safeserve.core.modes import Report
 if TYPE_CHECKING:
     from safeserve.local.model import Model, load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["FatalError", "Model", "Report", "RequestError", "compile", "load"]
 
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import fnmatch
+import io
 import json
 import re
+import shutil
 import signal
 import subprocess
 import tarfile
@@ -17,9 +19,11 @@ import models
 from fake_aws import BUCKET, ROLE, SCALING, deploy, package, refusal, refuse, update
 from paths import ROOT
 from safeserve.aws import images, instances
+from safeserve.checkpoint.calibration import Calibration
 from safeserve.cli import check, rollout
 from safeserve.cli import package as packaging
 from safeserve.cli.main import main
+from safeserve.core import settings
 
 OURS = "123456789012.dkr.ecr.us-east-1.amazonaws.com/safeserve:cpu"
 ROLLBACK, TEARDOWN = ["deploy", "--name=intents", "--rollback"], ["teardown", "intents"]
@@ -27,9 +31,22 @@ ROLLBACK, TEARDOWN = ["deploy", "--name=intents", "--rollback"], ["teardown", "i
 
 @pytest.fixture
 def quick(monkeypatch):
-    """Leaves out the local check and the packing, which the first test runs."""
+    """Leaves out the local check, and packs only the settings. The first test does both in full."""
+
+    def write(_, path, __, ___, chosen, **____):
+        path.with_name("safeserve.json").write_text(settings.to_file(chosen))
+        with tarfile.open(path, "w:gz") as archive:
+            archive.add(path.with_name("safeserve.json"), "safeserve.json")
+
     monkeypatch.setattr(check, "climb", lambda _: None)
-    monkeypatch.setattr(packaging, "write", lambda _, archive, *__, **___: archive.write_bytes(b"archive"))
+    monkeypatch.setattr(packaging, "write", write)
+
+
+def stored(aws):
+    """The live version's settings."""
+    body = boto3.client("s3").get_object(Bucket=BUCKET, Key=f"team/safeserve-deployments/{aws.live()}/model.tar.gz")
+    with tarfile.open(fileobj=io.BytesIO(body["Body"].read())) as archive:
+        return json.load(archive.extractfile("safeserve.json"))
 
 
 def variant(aws):
@@ -44,9 +61,8 @@ def test_deploy_then_teardown_twice(aws, tiny, tmp_path, capsys):
     )
     boto3.client("s3").download_file(BUCKET, aws.keys[0], str(tmp_path / "model.tar.gz"))
     with tarfile.open(tmp_path / "model.tar.gz") as archive:
-        stored = json.load(archive.extractfile("safeserve.json"))
         assert archive.getmember("code/safeserve-native").mode == 0o755
-    assert (stored["request_timeout"], stored["stream_timeout"]) == (55, 470)
+    assert (stored(aws)["request_timeout"], stored(aws)["stream_timeout"]) == (55, 470)
     assert len(created := aws.everything()) == 5
     assert deploy(tiny) == 1
     assert aws.everything() == created
@@ -215,20 +231,55 @@ def test_a_rollback_that_fails_says_that_the_bad_version_serves(aws, quick, tiny
     assert "may still be serving. Run: safeserve deploy --name intents --rollback" in capsys.readouterr().err
 
 
-def test_serverless_takes_its_limits(aws, quick, tiny, monkeypatch):
-    monkeypatch.setattr(
-        packaging, "write", lambda _, path, __, ___, chosen, **____: path.write_text(json.dumps(chosen))
+def test_an_update_keeps_the_settings_that_nothing_replaces(aws, quick, tiny, tmp_path, capsys):
+    def own():
+        return {name: stored(aws).get(name) for name in ("threshold", "max_texts", "device")}
+
+    assert deploy(tiny, "--threshold=0.8", "--max-texts=9", "--instance-type=ml.g4dn.xlarge") == 0
+    assert (update(tiny, "--instance-type=ml.m5.xlarge"), own()) == (
+        0,
+        {"threshold": 0.8, "max_texts": 9, "device": None},
     )
+    (folder := shutil.copytree(tiny, tmp_path / "m")).joinpath("safeserve.json").write_text('{"max_texts": 5}')
+    assert (update(folder, "--threshold=0.7"), own()) == (0, {"threshold": 0.7, "max_texts": 5, "device": None})
+    (folder / "calibration.json").write_text(Calibration(1, 0.6, 0.9, 100, "").as_text())
+    assert (update(folder), own()) == (0, {"threshold": None, "max_texts": 5, "device": None})
+    boto3.client("s3").put_object(Bucket=BUCKET, Key=f"team/safeserve-deployments/{aws.live()}/model.tar.gz", Body=b"")
+    assert (update(tiny), "would lose them" in capsys.readouterr().err) == (1, True)
+    assert (update(tiny, "--reset-settings"), set(own().values())) == (0, {None})
+
+
+def test_a_fleet_that_has_grown_is_not_shrunk_by_an_update_or_a_rollback(aws, quick, tiny):
+    assert (deploy(tiny, *SCALING), update(tiny, *SCALING[1:], "--instance-count=3"), main(ROLLBACK)) == (0, 0, 0)
+    assert [each["RetainAllVariantProperties"] for each in aws.given("UpdateEndpoint")] == [True, True]
+
+
+def test_a_rollback_to_another_type_is_refused_once_the_endpoint_autoscales(aws, quick, tiny, capsys):
+    assert (deploy(tiny), update(tiny, "--instance-type=ml.c5.xlarge", *SCALING), main(ROLLBACK)) == (0, 0, 1)
+    assert ("autoscales" in capsys.readouterr().err, len(aws.given("UpdateEndpoint"))) == (True, 1)
+
+
+@pytest.mark.parametrize("failed_before", [False, True])
+def test_the_canary_notices_a_version_that_hangs_or_refuses(aws, quick, tiny, failed_before):
+    def invoke(real, _):
+        if aws._coming["intents"] or (failed_before and aws.live() == "intents"):
+            raise refusal("ModelError", "Received client error (429)")
+        return real()
+
+    assert deploy(tiny) == 0
+    aws.instead["InvokeEndpoint"] = invoke
+    assert (update(tiny), aws.live()) == ((0, "intents--2") if failed_before else (1, "intents"))
+    assert bool(aws.given("SetAlarmState")) != failed_before
+    assert "InvocationModelErrors" in json.dumps(aws.given("PutMetricAlarm"))
+
+
+def test_serverless_takes_its_limits(aws, quick, tiny):
     assert (deploy(tiny, "--serverless", "--memory-mb=2048"), update(tiny), main(ROLLBACK)) == (0, 0, 0)
     assert variant(aws).keys() == {"VariantName", "ModelName", "ServerlessConfig"}
     assert variant(aws)["ServerlessConfig"] == {"MemorySizeInMB": 2048, "MaxConcurrency": 5}
     assert aws.given("UpdateEndpoint")[0].keys() == {"EndpointName", "EndpointConfigName"}
-    stored = json.load(boto3.client("s3").get_object(Bucket=BUCKET, Key=aws.keys[0])["Body"])
-    assert (stored["max_body_bytes"], stored["start_timeout"] < 180, stored["request_timeout"] < 60) == (
-        2**22,
-        True,
-        True,
-    )
+    kept = stored(aws)
+    assert (kept["max_body_bytes"], kept["start_timeout"] < 180, kept["request_timeout"] < 60) == (2**22, True, True)
 
 
 def test_a_multi_model_endpoint_serves_a_prefix_and_its_teardown_leaves_the_archives(aws, tiny, tmp_path, monkeypatch):
@@ -368,6 +419,7 @@ def test_the_iam_policies_allow_every_call_and_little_else(aws, quick, tiny, tmp
     assert needed <= deployer.keys()
     assert deployer.keys() - needed == {
         *("s3:AbortMultipartUpload", "s3:DeleteObjectVersion"),  # for a large archive, and a versioned bucket
+        "cloudwatch:SetAlarmState",  # for a canary that fails
         *("iam:CreateServiceLinkedRole", "sagemaker:UpdateEndpointWeightsAndCapacities"),  # Autoscaling asks for these.
     }
     assert deployer["iam:PassRole"] == ROLE

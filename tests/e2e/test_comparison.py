@@ -93,3 +93,39 @@ def test_without_the_library_package_says_that_it_did_not_compare(demo, tmp_path
     monkeypatch.setitem(sys.modules, "setfit", None)
     assert main(["package", str(demo), "-o", str(tmp_path / "demo.mar")]) == 0
     assert "not compared with those of setfit: it is not installed (pip install setfit)" in capsys.readouterr().out
+
+
+CRASHES = """
+import os, sys
+if "safeserve.comparison.reference" in sys.orig_argv:
+    os.abort()
+"""
+
+
+def test_a_comparison_that_crashes_fails_the_command(tiny, tmp_path, monkeypatch, capsys):
+    (tmp_path / "sitecustomize.py").write_text(CRASHES)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert main(["package", str(tiny), "-o", str(tmp_path / "m.mar"), "--compile=off"]) == 1
+    assert "crashed with SIGABRT (Aborted). To go on without it, add --no-compare" in capsys.readouterr().err
+    assert not (tmp_path / "m.mar").exists()
+
+
+def test_the_device_and_the_containers_memory_apply_to_the_comparison(tiny, monkeypatch):
+    def note(model):
+        raise LookupError(model.settings.device)
+
+    monkeypatch.setattr("safeserve.comparison.compare.Supervisor", note)
+    with pytest.raises(LookupError, match="cpu"):
+        compare(inspect(tiny), Settings(device="cpu"))
+    monkeypatch.setattr("safeserve.core.machine.free_memory", lambda: 10**6)
+    assert "do not fit" in compare(inspect(tiny), Settings()).skipped[0]
+
+
+def test_a_strangers_pickle_is_neither_run_nor_packed(tmp_path, request, capsys):
+    models.save_setfit(folder := tmp_path / "m", LogisticRegression())
+    (folder / "model_head.pkl").write_bytes(f"\x80\x02cos\nmkdir\n(V{tmp_path}/ran\ntR.".encode("latin-1"))
+    request.getfixturevalue("mirror").publish(folder)
+    for flags in ([], ["--no-compare"]):
+        assert main(["package", "owner/name", "-o", str(tmp_path / "m.mar"), *flags]) == 1
+        assert "names os.mkdir" in capsys.readouterr().err
+    assert not (tmp_path / "ran").exists()

@@ -202,6 +202,39 @@ def test_eval_and_calibrate_on_rows_whose_truth_is_known(tiny, labelled, tmp_pat
         safeserve.load(folder)
 
 
+def test_eval_stops_where_the_file_counts_from_another_number(tiny, tmp_path):
+    source = save(tmp_path / "in.csv", [("text", "label"), *zip(models.texts(30), [1, 2, 3] * 10, strict=True)])
+    assert "from 1 to 3, and tiny from 0 to 2" in run("eval", tiny, source, "--compile=off", code=1).stderr
+
+
+def test_eval_judges_no_two_models_by_two_truths(tiny, tmp_path):
+    source = save(tmp_path / "in.csv", [("text", "label"), *zip(models.texts(30), [0, 1] * 15, strict=True)])
+    old = models.save_classifier(tmp_path / "old", id2label={0: "card", 1: "refund"})
+    assert "different truths" in run("eval", tiny, source, "--against", old, "--compile=off", code=1).stderr
+
+
+def test_eval_reads_doccanos_cells(tmp_path):
+    model, texts = (
+        models.save_setfit(tmp_path / "m", OneVsRestClassifier(LogisticRegression()), "multi"),
+        models.texts(60),
+    )
+    cells = ["#".join(np.array(models.LABELS)[row == 1]) for row in np.asarray(model.predict(texts))]
+    source = save(tmp_path / "in.csv", [("text", "label"), *zip(texts, cells, strict=True)])
+    assert any("#" in cell for cell in cells)
+    assert json.loads(run("eval", tmp_path / "m", source, "--json", "--compile=off").stdout)["macro_f1"] == 1
+
+
+def test_a_huge_cell_and_a_full_disk_are_named(tiny, tmp_path):
+    source = save(tmp_path / "in.csv", [["text"], ["late " * 2_000_000], ["my card"]])
+    run("predict", tiny, source, "-o", tmp_path / "out.jsonl", "--compile=off")
+    errors = [json.loads(line)["error"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert errors == ["the text has 10,000,000 characters; the limit is 2,000,000 (max_text_chars).", None]
+    (tmp_path / "full.csv.writing").symlink_to("/dev/full")
+    said = run("predict", tiny, source, "-o", tmp_path / "full.csv", "--compile=off", code=1).stderr
+    assert ("full.csv cannot be written: No space left" in said, "TMPDIR" in said) == (True, False)
+    assert chunks_in(tmp_path / "full.csv") == 2
+
+
 @pytest.fixture(scope="module")
 def ray_address(tmp_path_factory):
     port, home = free_port(), tmp_path_factory.mktemp("r")
@@ -263,3 +296,21 @@ def test_on_ray_serve_a_killed_replica_is_replaced(tiny, labelled, ray_address, 
         replica.kill()
         harness.wait_for(lambda: server.status().get("engine_pid", before) != before, 300, "another replica")
         assert_right(tiny, "late", server.post({"inputs": "late"}).json()[0])
+
+
+def test_on_ray_a_worker_that_always_dies_ends_the_run(tiny, labelled, ray_address, tmp_path):
+    (source, _), (address, cluster) = labelled, ray_address
+    arguments = command("predict", tiny, source, "-o", tmp_path / "out.csv", "--ray", address)
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+
+        def has_ended():
+            for owner in owners_of_engines(cluster):
+                with contextlib.suppress(psutil.Error, AttributeError):
+                    owner.kill()
+            return process.poll() is not None
+
+        try:
+            harness.wait_for(has_ended, 300, "the run to give up")
+        finally:
+            process.kill()
+        assert (process.returncode, "workers keep dying" in process.stderr.read()) == (1, True)

@@ -19,6 +19,6 @@ def test_the_integer_precisions_pass_the_probe_and_ignore_neighbours_and_reuse(t
     folder = generators.save_native(tmp_path / "m", "qwen3", initializer_range=0.02)
     engine, long = generators.native(folder, precision=precision), " ".join(PROMPTS[:7])
     assert engine.info.precision == precision
-    alone = engine(long, max_new_tokens=12)
-    again, *_ = engine.run([generators.job(long, *PROMPTS, max_new_tokens=12)])[0].predictions
+    alone = engine(long, max_new_tokens=12, cache_key="k")
+    again, *_ = engine.run([generators.job(long, *PROMPTS, max_new_tokens=12, cache_key="k")])[0].predictions
     assert (again.text, again.cached_tokens >= 32) == (alone.text, True)

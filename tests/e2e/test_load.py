@@ -119,3 +119,55 @@ def test_a_program_may_fork_be_interrupted_and_end_in_any_way(folder, tmp_path, 
             program.kill()
     harness.wait_for(lambda: not harness.alive(processes), 10, "the processes to end")
     assert killed or (program.returncode, list(tmp_path.glob("safeserve-model-*"))) == (0, [])
+
+
+INTERRUPTED = """
+import signal, sys, safeserve
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+with safeserve.load(sys.argv[1], max_open_requests=2) as model:
+    for delay in range(1, 400):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, delay * 1e-5)
+            while True:
+                model.predict(["where is my card"] * 20)
+        except KeyboardInterrupt:
+            assert model.status()["open_requests"] == 0
+    assert model.status()["restarts"] == 0
+"""
+
+
+def test_an_interrupt_at_any_moment_leaves_no_request_open(folder):
+    subprocess.run([sys.executable, "-c", INTERRUPTED, folder], check=True, timeout=120)
+
+
+FORKED = """
+import os, sys, safeserve
+model = safeserve.load(sys.argv[1])
+engine = model.status()["engine_pid"]
+if not os.fork():
+    print(engine, flush=True)
+sys.stdin.read()
+"""
+
+
+def test_the_engine_ends_with_its_owner_though_a_forked_child_lives(folder):
+    with subprocess.Popen(
+        [sys.executable, "-c", FORKED, folder], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as program:
+        engine = psutil.Process(int(program.stdout.readline()))
+        processes = [engine, engine.parent()]
+        program.kill()
+        harness.wait_for(lambda: not harness.alive(processes), 10, "the processes to end")
+
+
+def test_half_an_emoji_is_read_as_a_server_reads_it(folder):
+    with safeserve.load(folder) as model:
+        [cut], [replaced] = (model.predict(f"card {each}", attributions=True) for each in ("\ud83d", "\ufffd"))
+    assert (cut, cut["attributions"][1]["word"]) == (replaced, "\ufffd")
+
+
+def test_an_engine_that_may_not_be_started_says_why(folder, tmp_path, monkeypatch):
+    (tmp_path / "python").touch(0o644)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    with pytest.raises(safeserve.FatalError, match=f"Permission denied: '{tmp_path}/python'"):
+        safeserve.load(folder)

@@ -17,11 +17,12 @@ from references import assert_close
 from safeserve.cache import array_file
 from safeserve.checkpoint.families import FAMILIES
 from safeserve.checkpoint.folder import inspect
-from safeserve.core import machine
+from safeserve.core import machine, tolerances
 from safeserve.engine import probing
-from safeserve.engine.kernels import build
+from safeserve.engine.kernels import build, quantize
 from safeserve.engine.native import cpu, startup, weights
 from safeserve.engine.native.answers import Answers
+from safeserve.engine.native.encoder import NativeEncoder
 from safeserve.ipc.messages import NOTHING_STORED
 
 pytestmark = pytest.mark.skipif(not build.levels_here(), reason="the kernels do not run on this CPU")
@@ -164,6 +165,24 @@ def test_wrong_numbers_do_not_pass(recorded, monkeypatch):
     monkeypatch.setitem(cpu._FUSED, "gelu", 0)
     with pytest.raises(probing.Rejected, match="wrong numbers"):
         natives.start(recorded[0])
+
+
+@pytest.mark.parametrize(("precision", "error"), [("float32", 3e-4), ("int16", 0.01)])
+def test_numbers_that_are_far_off_for_their_precision_do_not_pass(recorded, monkeypatch, precision, error):
+    """Each error is some ten times or more that of a real model, and well within what bfloat16 is allowed."""
+    assert natives.start(recorded[0], precision=precision).info.precision == precision
+    right = NativeEncoder.run
+    monkeypatch.setattr(NativeEncoder, "run", lambda *given: [each * (1 + error) for each in right(*given)])
+    with pytest.raises(probing.Rejected, match="wrong numbers"):
+        natives.start(recorded[0], precision=precision)
+
+
+def test_an_archive_whose_int16_is_too_coarse_serves_in_float32(tmp_path, monkeypatch):
+    folder = natives.save(tmp_path / "m", "bert", "SequenceClassification")
+    monkeypatch.setattr(quantize, "is_tiny", lambda _: False)
+    monkeypatch.setitem(tolerances.OF_PRECISION, "int16", tolerances.NO_DEVIATION)
+    info = natives.serve(folder, precision="auto", compile="native").info
+    assert (info.precision, [each.outcome for each in info.precisions]) == ("float32", ["failed"])
 
 
 def test_wrong_tokens_do_not_pass(recorded):

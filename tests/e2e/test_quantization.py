@@ -8,7 +8,7 @@ import models
 from answers import assert_right
 from local import Local
 from safeserve.core import machine
-from safeserve.engine import probing
+from safeserve.engine import probing, racing
 from safeserve.engine.device import Device
 from safeserve.engine.kernels import quantize
 
@@ -18,7 +18,7 @@ TEXTS = ["How to create policy?", "Send me the PDF.", *models.texts(6)]
 @pytest.fixture(autouse=True)
 def _one_round(monkeypatch):
     """Speed is not judged here."""
-    monkeypatch.setattr(probing, "race", lambda *rivals: [[1.0] * len(loads) for loads in rivals])
+    monkeypatch.setattr(racing, "race", lambda *rivals: [[1.0] * len(loads) for loads in rivals])
 
 
 needs_avx2 = pytest.mark.skipif(not Device().runs_kernels, reason="the kernel needs AVX2")
@@ -28,7 +28,7 @@ needs_avx2 = pytest.mark.skipif(not Device().runs_kernels, reason="the kernel ne
 @pytest.mark.parametrize(("timings", "chosen"), [([1, 2, 2, 1], "int16"), ([1, 2] * 3, "float32")])
 def test_one_slow_timing_does_not_settle_the_precision(tmp_path, monkeypatch, timings, chosen):
     left = iter(timings)
-    monkeypatch.setattr(probing, "race", lambda *_: [[next(left)]])
+    monkeypatch.setattr(racing, "race", lambda *_: [[next(left)]])
     monkeypatch.setattr(Device, "lower_precisions", lambda _: ["int16"])
     monkeypatch.setattr(quantize, "_FEW_WEIGHTS", 0)
     assert Local(models.save_classifier(tmp_path / "m"), precision="auto").info.precision == chosen

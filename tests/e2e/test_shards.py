@@ -1,6 +1,9 @@
 """Two shards on a CPU, over gloo on loopback, in the built-in server."""
 
+import contextlib
 import ipaddress
+import os
+import shutil
 
 import psutil
 import pytest
@@ -9,6 +12,7 @@ import generators
 import harness
 import models
 from safeserve.cli.main import main
+from served import Served
 
 LONG = " ".join(generators.PROMPTS[:7])
 
@@ -29,7 +33,9 @@ def shards_of(server):
 def assert_like_generate(server, folder):
     reference, prompts = models.Reference(folder), [*generators.PROMPTS[:5], LONG]
     for _ in range(2):
-        for prompt, [answer] in zip(prompts, server.post(ask(prompts, max_new_tokens=10)).json(), strict=True):
+        for prompt, [answer] in zip(
+            prompts, server.post(ask(prompts, max_new_tokens=10, prompt_cache_key="k")).json(), strict=True
+        ):
             ids = [token["id"] for token in answer["details"]["tokens"]]
             reference.compare(prompt, ids, answer["generated_text"], max_new_tokens=10)
     assert answer["details"]["cached_tokens"] >= 32
@@ -96,3 +102,24 @@ def test_the_other_families(tmp_path, family):
 def test_a_model_that_does_not_split_is_refused(tmp_path, capsys, family, count, cause):
     assert main(["check", str(models.save_generator(tmp_path / "m", family)), f"--num-shard={count}"]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_without_accelerate_the_message_is_our_own(llama, tmp_path, monkeypatch, capsys):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['accelerate'] = None")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert main(["check", str(llama), "--num-shard=2", "--no-compare"]) == 1
+    assert "num_shard needs accelerate. Run: pip install accelerate" in capsys.readouterr().err
+
+
+def test_layers_on_the_disk_leave_nothing_behind_and_never_answer_from_other_files(llama, tmp_path, monkeypatch):
+    folder, scratch = shutil.copytree(llama, tmp_path / "m"), tmp_path / "tmp"
+    scratch.mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    with contextlib.closing(Served(folder, model_parallel=True, max_memory="cpu=1MB")) as served:
+        assert served.ask(ask("my card", max_new_tokens=2)).status == 200
+        with (folder / "model.safetensors").open("r+b") as weights:
+            weights.seek(-4000, os.SEEK_END)
+            weights.write(bytes(4000))
+        assert b"has changed" in served.ask(ask("my card", max_new_tokens=2)).body
+    assert list(scratch.glob("safeserve-*")) == []

@@ -8,9 +8,12 @@ import torch
 import generators
 import models
 from generators import PROMPTS, Generator, job
+from local import Local
 from safeserve.checkpoint.families import why_generator_is_not_native
 from safeserve.checkpoint.folder import inspect
+from safeserve.core.options import Grammar
 from safeserve.engine.decoder.logits import Logits
+from safeserve.engine.decoder.trial import Trial
 
 LONG = " ".join(PROMPTS[:7])
 
@@ -32,10 +35,40 @@ def test_the_stock_layers_reuse_prefixes_too(tmp_path):
     generators.assert_greedy_alone_together_and_reused(Generator(folder, max_batch_prefill_tokens=24))
 
 
-def test_the_setting_turns_reuse_off(llama):
-    private = Generator(llama.folder, prefix_cache=False)
-    first, second = (private(LONG, max_new_tokens=4) for _ in range(2))
-    assert (second.cached_tokens, second.text) == (0, first.text)
+@pytest.mark.parametrize(
+    ("chosen", "reused"),
+    [
+        ({}, [False, False, False, True, False, False, False]),
+        ({"prefix_cache": True}, [False, *[True] * 6]),
+        ({"prefix_cache": False}, [False] * 7),
+    ],
+    ids=["auto", "true", "false"],
+)
+def test_only_callers_with_one_key_learn_of_each_others_prompts(llama, chosen, reused):
+    served, replies = Local(llama.folder, **chosen), []
+    for key in (None, None, "ours", "ours", "theirs", "", ""):
+        body = {"prompt": LONG, "max_tokens": 4, "temperature": 0}
+        replies.append(served(body if key is None else body | {"prompt_cache_key": key}))
+    assert [each["usage"]["prompt_tokens_details"]["cached_tokens"] > 0 for each in replies] == reused
+    assert len({each["choices"][0]["text"] for each in replies}) == 1
+
+
+def test_a_schema_is_found_compiled_only_under_the_same_key(llama, monkeypatch):
+    trials, begin = [], Trial.__init__
+    monkeypatch.setattr(Trial, "__init__", lambda *arguments: trials.append(begin(*arguments)))
+    counts = []
+    for key in (None, None, "ours", "ours", "theirs"):
+        assert llama("a", max_new_tokens=2, grammar=Grammar("regex", "[0-9]"), cache_key=key).text.isdecimal()
+        counts.append(len(trials))
+    assert counts == [1, 2, 3, 3, 4]
+
+
+def test_a_stray_switch_does_not_open_mistrals_window(tmp_path):
+    folder = generators.save_native(tmp_path / "m", "mistral", sliding_window=40)
+    models.edit_json(folder / "config.json", use_sliding_window=False)
+    engine = Generator(folder)
+    assert engine.scheduler._task.window == 40
+    engine.assert_like_generate(LONG, engine(LONG, max_new_tokens=8), max_new_tokens=8)
 
 
 def test_copies_of_one_prompt_prefill_it_once(llama):

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import models
 from local import Local
-from safeserve.engine import probing
+from safeserve.engine import racing
 from safeserve.engine.device import Device
 from safeserve.engine.kernels import activation, quantize
 from safeserve.ipc.messages import Plan
@@ -17,7 +17,7 @@ TEXTS = ["How to create policy?", "Send me the PDF.", *models.texts(6)]
 @pytest.fixture(autouse=True)
 def _one_round(monkeypatch):
     """Speed is not judged here."""
-    monkeypatch.setattr(probing, "race", lambda *rivals: [[1.0] * len(loads) for loads in rivals])
+    monkeypatch.setattr(racing, "race", lambda *rivals: [[1.0] * len(loads) for loads in rivals])
 
 
 def test_the_polynomial_is_gelu():

@@ -6,8 +6,6 @@ import joblib
 import numpy as np
 import pytest
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize
 from setfit import SetFitHead, SetFitModel
 from sklearn.ensemble import BaggingClassifier, RandomForestClassifier
@@ -22,7 +20,6 @@ from sklearn.svm import SVC, LinearSVC
 import models
 from answers import assert_right
 from local import Classifier, Local
-from properties import examples
 from safeserve.core import machine
 from safeserve.core.errors import FatalError, Kind
 from safeserve.core.options import ClassifyOptions
@@ -165,20 +162,6 @@ def test_a_long_text_is_refused_when_truncate_is_off(roberta):
     assert "limit is 64" in error.message
 
 
-@examples(60)
-@given(
-    st.lists(
-        st.tuples(st.sampled_from(["a ", " ", "xq", "😀", "日", "un", "\n", "é "]), st.integers(0, 3000)), max_size=5
-    )
-)
-def test_reading_only_a_texts_start_gives_the_same_tokens(roberta, pieces):
-    text = "".join(piece * count for piece, count in pieces)
-    prepare = roberta.scheduler._runner.encoder.tokenizer
-    [tokens], whole = prepare([text], ClassifyOptions()), prepare.stock
-    assert tokens.ids == whole(text, truncation=True, max_length=64)["input_ids"]
-    assert tokens.truncated == (len(whole(text)["input_ids"]) > 64)
-
-
 def test_an_added_token_without_a_row_is_refused_before_the_forward_pass(tmp_path):
     folder = models.save_classifier(tmp_path / "m")
     words = models.tokenizer()
@@ -197,7 +180,7 @@ def test_another_models_tokenizer_fails_the_start(tmp_path):
 
 
 def test_a_head_from_another_scikit_learn_is_tried_and_named(tmp_path):
-    models.save_setfit(tmp_path / "m", LogisticRegression())
+    models.save_setfit(tmp_path / "m", KNeighborsClassifier())
     path = tmp_path / "m/model_head.pkl"
     head = joblib.load(path)
 

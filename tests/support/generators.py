@@ -61,9 +61,9 @@ def native(folder, **chosen):
 def assert_greedy_alone_together_and_reused(engine):
     shared = " ".join(PROMPTS[:7])
     prompts = [*PROMPTS[:6], *(f"{shared} {each}" for each in PROMPTS[7:])]
-    done = engine.run([job(text, max_new_tokens=12) for text in prompts], 2)
+    done = engine.run([job(text, max_new_tokens=12, cache_key="k") for text in prompts], 2)
     for place, text in enumerate(prompts):
         engine.assert_like_generate(text, done[place].predictions[0], max_new_tokens=12)
     for text in (prompts[0], f"{shared} why"):
-        engine.assert_like_generate(text, alone := engine(text, max_new_tokens=12), max_new_tokens=12)
+        engine.assert_like_generate(text, alone := engine(text, max_new_tokens=12, cache_key="k"), max_new_tokens=12)
     assert alone.cached_tokens >= 32

@@ -48,5 +48,20 @@ def test_a_build_removes_the_entries_that_nobody_has_used_for_30_days(tmp_path):
     for name, days in ages.items():
         os.utime(tmp_path / "v1" / name, (time.time() - days * 86400,) * 2)
     assert artifacts["b" * 24].intact()  # as a start does when it uses the entry
-    build("d" * 24)
+    store.trim(build("d" * 24).path.parent, 2**30)
     assert sorted(each.name[0] for each in (tmp_path / "v1").iterdir() if each.is_dir()) == ["b", "c", "d", "n"]
+
+
+def test_the_least_recently_used_entries_go_until_the_rest_fit(tmp_path):
+    for age, name in enumerate("dacb"):
+        (entry := tmp_path / (name * 24)).mkdir()
+        (entry / "native.arrays").write_bytes(bytes(100))
+        os.utime(entry, (time.time() - age,) * 2)
+    store.trim(tmp_path / ("b" * 24), 350)  # The one that was just written stays, whatever its date.
+    assert sorted(each.name[0] for each in tmp_path.iterdir()) == ["a", "b", "d"]
+
+
+def test_another_models_verdicts_do_not_count(tmp_path):
+    store.VerdictStore(tmp_path / "a").write("precision", "int16")
+    assert store.VerdictStore(tmp_path / "a").read() == {"precision": "int16"}
+    assert store.VerdictStore((tmp_path / "a").rename(tmp_path / "b")).read() == {}

@@ -1,5 +1,6 @@
 """The figures and the fits, on scores whose truth is known."""
 
+import contextlib
 import types
 
 import numpy as np
@@ -41,7 +42,7 @@ def test_the_fit_finds_the_true_temperature_and_holds_on_new_rows(temperature):
     threshold = fitting.fit_threshold(fitting.at_temperature(seen, found).confidence, seen.right, 0.9)
     fresh = fitting.at_temperature(simulated(temperature, seed=1), found)
     assert measures.calibration_error(*measures.decisions(fresh)) < 0.03
-    assert measures.answered(fresh.confidence, fresh.right, threshold)["accuracy"] == pytest.approx(0.9, abs=0.02)
+    assert measures.answered(fresh.confidence, fresh.right, threshold)["accuracy"] == pytest.approx(0.91, abs=0.02)
 
 
 def test_a_multi_label_fit_finds_it_too():
@@ -54,21 +55,34 @@ def test_a_multi_label_fit_finds_it_too():
 def test_too_few_rows_and_an_accuracy_out_of_reach_are_said():
     with pytest.raises(FatalError, match="99 labelled rows are too few"):
         fitting.fit_temperature(simulated(1, rows=99))
-    with pytest.raises(FatalError, match="It takes 300"):
+    with pytest.raises(FatalError, match="It takes 459"):
         fitting.fit_threshold(np.linspace(0, 1, 299), np.ones(299, bool), 0.99)
-    with pytest.raises(FatalError, match=r"The best is 50\.\d+%"):
+    with pytest.raises(FatalError, match=r"The best is 4\d\.\d+%"):
         fitting.fit_threshold(np.linspace(0, 1, 1000), np.arange(1000) % 2 == 1, 0.95)
 
 
-@given(st.lists(st.tuples(st.sampled_from([0.2, 0.5, 0.7, 1.0]), st.booleans()), min_size=8, max_size=40))
-def test_the_threshold_is_the_lowest_that_reaches_the_accuracy(rows):
-    confidence, right = map(np.array, zip(*rows, strict=True))
-    reaching = [at for at in confidence if (confidence >= at).sum() >= 8 and right[confidence >= at].mean() >= 0.6]
-    if reaching:
-        assert fitting.fit_threshold(confidence, right, 0.6) == pytest.approx(min(reaching), abs=2e-6)
-    else:
-        with pytest.raises(FatalError, match="No threshold"):
-            fitting.fit_threshold(confidence, right, 0.6)
+@pytest.mark.parametrize("rows", [100, 300, 1000])
+@pytest.mark.parametrize(("shape", "accuracy"), [((5, 1), 0.95), ((5, 1), 0.9), ((2, 0.3), 0.9)])
+def test_nine_in_ten_thresholds_reach_their_accuracy_on_new_rows(rows, shape, accuracy):
+    """A row is right as often as its score says, so the accuracy on new rows is the mean score of those answered."""
+    rng, reached = np.random.default_rng(0), []
+    new = np.sort(rng.beta(*shape, 100_000))[::-1]
+    accuracies = new.cumsum() / np.arange(1, len(new) + 1)
+    for _ in range(400):
+        confidence = rng.beta(*shape, rows)
+        with contextlib.suppress(FatalError):
+            threshold = fitting.fit_threshold(confidence, rng.random(rows) < confidence, accuracy)
+            reached.append(accuracies[np.count_nonzero(new >= threshold) - 1])
+    assert sum(each >= accuracy for each in reached) >= 0.9 * len(reached)
+    if rows == 1000:  # Refusing everything, or answering almost nothing, would pass too.
+        assert len(reached) > 200
+        assert np.median(reached) < accuracy + 0.04
+
+
+def test_easy_negatives_do_not_hide_a_multi_label_models_overconfidence():
+    scores = np.tile([0.99, 0.001, 0.001, 0.001, 0.001], (100, 1))
+    model = scored(scores, [("a",)] * 50 + [()] * 50, multi_label=True)
+    assert measures.measure(model)["calibration_error"] == pytest.approx(0.49)
 
 
 def test_the_figures_are_those_of_scikit_learn():

@@ -15,8 +15,9 @@ from safeserve.aws import client
 from safeserve.checkpoint import hub
 from safeserve.checkpoint.folder import Checkpoint, inspect
 from safeserve.core.errors import FatalError
-from safeserve.core.files import scratch_folder, sha256
+from safeserve.core.files import sha256
 from safeserve.core.log import log
+from safeserve.core.scratch import scratch_folder
 from safeserve.core.settings import is_from_the_hub, trusts_code
 from safeserve.hosts import manifest
 
@@ -34,12 +35,12 @@ def open_model(model: str, flags: Mapping[str, str] = {}) -> Iterator[Source]:
     path = Path(model).expanduser()
     with contextlib.ExitStack() as stack:
         if model.startswith("s3://"):
-            scratch = stack.enter_context(scratch_folder("safeserve-download-"))
+            scratch = stack.enter_context(scratch_folder("download"))
             path = _download(client.Location.parse(model), scratch)
         if path.is_dir():
             folder = path
         elif path.is_file():
-            folder = stack.enter_context(scratch_folder("safeserve-model-"))
+            folder = stack.enter_context(scratch_folder("model"))
             _unpack(path, folder)
         elif _is_hub_id(model):
             name, _, revision = model.partition("@")
@@ -50,6 +51,12 @@ def open_model(model: str, flags: Mapping[str, str] = {}) -> Iterator[Source]:
             )
         fixed = not path.is_dir() or is_from_the_hub(folder)
         yield Source(inspect(folder.resolve()), name_of(model), fixed)
+
+
+def for_other_machines(model: str) -> str:
+    """A path has to stay one. On a machine without that folder, runs/router would pass for a Hub id."""
+    path = Path(model).expanduser()
+    return model if model.startswith("s3://") or (_is_hub_id(model) and not path.exists()) else str(path.resolve())
 
 
 def name_of(model: str) -> str:

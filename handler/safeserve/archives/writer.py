@@ -10,28 +10,22 @@ import shutil
 import subprocess
 import sys
 import tarfile
-import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from safeserve.checkpoint import archive, calibration, identity
+from safeserve.checkpoint import archive, calibration, contents, identity
 from safeserve.checkpoint.folder import LINEAR_HEAD, SETFIT_HEAD, Checkpoint
 from safeserve.core import modes, settings
 from safeserve.core.errors import FatalError
 from safeserve.core.files import sha256
 from safeserve.core.log import log
+from safeserve.core.scratch import scratch_folder
 from safeserve.hosts import manifest
 from safeserve.service import hooks
 
 MAR, TAR = ".mar", ".tar.gz"
-# What a training run leaves beside a model, and what an earlier packaging did.
-_LEFT_OUT = (
-    *(".*", "__pycache__", "checkpoint-*", "runs", "onnx", "openvino", "optimizer.pt", "scheduler.pt", "rng_state*"),
-    *("training_args.bin", "tf_model.h5", "flax_model.msgpack", "rust_model.ot", "*.mar", "*.tar.gz"),
-    *("MAR-INF", archive.STAMP),
-)
 _ENTRY = (
     '"""Written by `safeserve package`. Your own input_fn and output_fn go in hooks.py, beside this file."""\n\n'
     "from safeserve.hosts.toolkit import model_fn, transform_fn\n"
@@ -55,8 +49,8 @@ def write_archive(
     if handover := checkpoint.handover:
         log.warning("the server will need %s, because %s", handover.package, handover.reason)
     draft = output.with_name(f".{output.name}.{os.getpid()}")
-    with tempfile.TemporaryDirectory() as scratch:
-        model = _model_entries(checkpoint, Path(scratch)) | {settings.FILE_NAME: settings.to_file(chosen)}
+    with scratch_folder("export") as scratch:
+        model = _model_entries(checkpoint, chosen, scratch) | {settings.FILE_NAME: settings.to_file(chosen)}
         for folder in prepared.iterdir() if prepared else ():
             place = Path("code", folder.name)
             model = {name: content for name, content in model.items() if not Path(name).is_relative_to(place)}
@@ -69,7 +63,8 @@ def write_archive(
             entries |= _under(manifest.MODEL_FOLDER, model) | _own_code()
         else:
             stamp = archive.mark() | ({"model": {"modelVersion": version}} if version else {})
-            entries = {archive.STAMP: json.dumps(stamp) + "\n", **model}
+            # The settings come early, so that an update of an endpoint need not download the weights to read them.
+            entries = {archive.STAMP: json.dumps(stamp) + "\n", settings.FILE_NAME: model[settings.FILE_NAME], **model}
             entries |= _under("code", _own_code() | {hooks.TOOLKIT_FILE_NAME: _ENTRY})
         try:
             output.parent.mkdir(parents=True, exist_ok=True)
@@ -90,11 +85,11 @@ def _own_code() -> Entries:
     return {f"safeserve/{path.relative_to(archive.PACKAGE)}": path for path in archive.serving_code()}
 
 
-def _model_entries(checkpoint: Checkpoint, scratch: Path) -> Entries:
+def _model_entries(checkpoint: Checkpoint, chosen: dict[str, Any], scratch: Path) -> Entries:
     root, code = checkpoint.root, checkpoint.code
-    entries: Entries = {str(path.relative_to(root)): path for path in _model_files(root, code)}
-    if code.is_dir():
-        entries |= {str(path.relative_to(code.parent)): path for path in _model_files(code, code)}
+    own, in_code = _wanted(checkpoint, chosen)
+    entries: Entries = {str(path.relative_to(root)): path for path in own}
+    entries |= {str(path.relative_to(code.parent)): path for path in in_code}
     entries.pop(f"code/{hooks.TOOLKIT_FILE_NAME}", None)
     if theirs := hooks.find_hooks(code):
         log.info("the input_fn and output_fn of %s are kept, in code/%s", theirs, hooks.FILE_NAME)
@@ -126,15 +121,30 @@ def _model_entries(checkpoint: Checkpoint, scratch: Path) -> Entries:
     return entries
 
 
-def _model_files(folder: Path, code: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if path.is_relative_to(code):  # It may hold whole libraries, whose folders can have any name.
-            unwanted = path.name == "__pycache__" or path == code / "safeserve"
-        else:
-            doubled = path.name == "pytorch_model.bin" and (folder / "model.safetensors").exists()
-            unwanted = doubled or any(map(path.match, _LEFT_OUT))
-        if not unwanted:
-            yield from _model_files(path, code) if path.is_dir() else [path]
+def _wanted(checkpoint: Checkpoint, chosen: dict[str, Any]) -> tuple[set[Path], set[Path]]:
+    """The model's files, and those of its code folder."""
+    backends = [mode.partition(":")[0] for mode in chosen.get("compile", ()) if modes.is_import_path(mode)]
+    own = contents.needed_files(checkpoint) | contents.with_their_imports(checkpoint.root, backends)
+    ours = checkpoint.code / "safeserve"
+    return own, {path for path in contents.code_files(checkpoint.code) if not path.is_relative_to(ours)}
+
+
+def left_out(checkpoint: Checkpoint, chosen: dict[str, Any]) -> list[str]:
+    """What of the user's an archive does not get. A folder stands for all that is in it."""
+    root, code = checkpoint.root, checkpoint.code
+    kept = set.union(*_wanted(checkpoint.under(settings.Settings(**chosen)), chosen))
+    kept |= {root / archive.STAMP, root / "MAR-INF", code / "safeserve"}  # An earlier packaging wrote these.
+    entered = {parent for path in kept for parent in path.parents} - kept
+
+    def below(folder: Path) -> Iterator[Path]:
+        for path in sorted(folder.iterdir()):
+            if path.is_dir() and path in entered:
+                yield from below(path)
+            elif path not in kept and path.name != "__pycache__":
+                yield path
+
+    found = [*below(root), *(below(code) if code.is_dir() and code.parent != root else ())]
+    return [os.path.relpath(path, root) + "/" * path.is_dir() for path in found]
 
 
 def _opened(content: Path | str) -> tuple[IO[bytes], int]:

@@ -17,7 +17,7 @@ KEY_TAG = "safeserve-kms-key"  # for the next update, since a config with local 
 VARIANT = "AllTraffic"
 ARCHIVES = "safeserve-deployments"
 _USUAL_VOLUME = 30e9
-_ERROR_RATE = 0.01
+ERROR_RATE = 0.01
 
 
 class Instances(NamedTuple):
@@ -88,15 +88,23 @@ class Deployment:
     def alarm_call(self) -> Call:
         """It watches only the new instances, so that an update can replace a version that is failing."""
         dimensions = {"EndpointName": self.name, "VariantName": VARIANT, "EndpointConfigName": self.version}
+        described = [{"Name": name, "Value": value} for name, value in dimensions.items()]
+
+        def share(name: str, metric: str) -> dict[str, Any]:
+            source = {"Namespace": "AWS/SageMaker", "MetricName": metric, "Dimensions": described}
+            return {"Id": name, "MetricStat": {"Metric": source, "Period": 60, "Stat": "Average"}, "ReturnData": False}
+
         alarm = {
             "AlarmName": alarm_name(self.version),
-            "Namespace": "AWS/SageMaker",
-            "MetricName": "Invocation5XXErrors",
-            "Dimensions": [{"Name": name, "Value": value} for name, value in dimensions.items()],
-            "Statistic": "Average",
-            "Period": 60,
+            # Time-outs, resets and malformed replies count only among the model's errors, and so do callers' faults.
+            "Metrics": [
+                share("server", "Invocation5XXErrors"),
+                share("model", "InvocationModelErrors"),
+                share("caller", "Invocation4XXErrors"),
+                {"Id": "failed", "Expression": "MAX([FILL(server, 0), FILL(model, 0) - FILL(caller, 0)])"},
+            ],
             "EvaluationPeriods": 1,
-            "Threshold": _ERROR_RATE,
+            "Threshold": ERROR_RATE,
             "ComparisonOperator": "GreaterThanThreshold",
             "TreatMissingData": "notBreaching",
         }

@@ -1,5 +1,7 @@
 """Moves a live endpoint to a new version, or back to the one before."""
 
+import contextlib
+import tarfile
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,6 +9,7 @@ from safeserve.aws import client, endpoint, removal
 from safeserve.aws.client import Call
 from safeserve.aws.deployment import PREVIOUS_TAG, RUN_TAG, TAG, Deployment, Serverless, alarm_name, version_names
 from safeserve.aws.endpoint import Part
+from safeserve.core import settings
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 
@@ -64,6 +67,24 @@ def check_alarms(session: Any, names: list[str]) -> None:
             raise FatalError(f"The alarm {name} {problem}.")
 
 
+def stored_settings(session: Any, live: Live) -> dict[str, Any]:
+    """Those in the live version's archive, which is read only as far as they lie."""
+    place = client.Location.parse(live.model.described["PrimaryContainer"]["ModelDataUrl"])
+    if found := client.unless_absent(session.client("s3").get_object, **place.arguments):
+        with (
+            contextlib.suppress(tarfile.TarError),
+            contextlib.closing(found["Body"]) as body,
+            tarfile.open(fileobj=body, mode="r|gz") as archive,
+        ):
+            for member in archive:
+                if member.name == settings.FILE_NAME and (content := archive.extractfile(member)):
+                    return settings.from_file(content.read(), place.url)
+    raise FatalError(
+        f"The live version's settings cannot be read from {place.url}, and an update would lose them. To go on without "
+        "them, add --reset-settings."
+    )
+
+
 def update_calls(plan: Deployment, live: Live, alarms: list[str], seconds: int, keep_count: bool) -> list[Call]:
     """The last one starts the update. `seconds` is how long the alarms are watched at each step."""
     change: dict[str, Any] = {"EndpointName": plan.name, "EndpointConfigName": plan.version}
@@ -85,17 +106,22 @@ def update_calls(plan: Deployment, live: Live, alarms: list[str], seconds: int, 
     return [plan.alarm_call(), Call("sagemaker", "update_endpoint", change)]
 
 
-def rollback_call(live: Live) -> Call:
+def rollback_call(live: Live, autoscales: bool) -> Call:
     """It has no alarms: those that made someone roll back may still be firing."""
     if not live.previous:
         raise FatalError(f"No version before the live one of {live.name} is kept. Deploy that model with --update.")
     config = live.previous.described
     change: dict[str, Any] = {"EndpointName": live.name, "EndpointConfigName": config["EndpointConfigName"]}
-    if "ServerlessConfig" not in live.variant:  # What autoscaling has reached is kept, unless the update resized it.
-        sizes = ("InstanceType", "InitialInstanceCount")
-        change["RetainAllVariantProperties"] = all(
-            config["ProductionVariants"][0][each] == live.variant[each] for each in sizes
-        )
+    if "ServerlessConfig" not in live.variant:  # The count is kept, unless it is fixed and the update changed it.
+        before = config["ProductionVariants"][0]
+        same_type = before["InstanceType"] == live.variant["InstanceType"]
+        if autoscales and not same_type:
+            raise FatalError(
+                f"{live.name} autoscales, so SageMaker cannot move it back to {before['InstanceType']}. Deploy the "
+                "earlier model with --update, or under a new name."
+            )
+        same_count = before["InitialInstanceCount"] == live.variant["InitialInstanceCount"]
+        change["RetainAllVariantProperties"] = same_type and (autoscales or same_count)
     return Call("sagemaker", "update_endpoint", change)
 
 

@@ -13,8 +13,6 @@ from safeserve.core.errors import Kind, Refusal, RequestError
 from safeserve.core.log import about_model, log
 from safeserve.supervisor.processes import shared_out_memory
 
-# What a first start takes: torch's imports, and the weights in an eager engine and in a faster one beside it.
-_TORCH_BYTES, _COPIES = 600 * 2**20, 3
 _LONGEST_WAIT = 30.0  # for a model that is in use to become idle
 
 
@@ -41,7 +39,7 @@ class Memory:
         if version.weight_bytes > self.limit:
             sizes = f"{version.weight_bytes / 2**20:,.0f} MiB, and the memory limit is {self.limit / 2**20:,.0f} MiB"
             raise RequestError(Kind.NO_MEMORY, f"The weights of {name} take {sizes}. Raise --memory-limit.")
-        needed = version.memory or _TORCH_BYTES + _COPIES * version.weight_bytes
+        needed = version.memory or machine.expected_memory(version.weight_bytes)
         deadline = math.inf
         while True:
             async with self._deciding:

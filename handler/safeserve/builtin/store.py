@@ -8,11 +8,12 @@ from pathlib import Path
 
 from safeserve.archives.source import ARCHIVE_SUFFIX
 from safeserve.builtin.models import Models
+from safeserve.builtin.overwrites import Watched
 from safeserve.builtin.version import Origin, take_stamp
 from safeserve.core.log import log
 from safeserve.hosts.manifest import model_name
 
-_QUIET = 1.5  # seconds without a change, after which a copy is taken to be finished
+_QUIET = 1.5  # seconds without a change, after which the files are looked at
 _NOT_MODELS = ("lost+found", "__MACOSX")
 
 
@@ -22,6 +23,7 @@ class Store:
         self._folder, self._models = folder.absolute(), models
         self._taken = {model.name for model in models}
         self._seen: dict[str, tuple[list[Origin], float]] = {}  # by name: what has it, and since when
+        self._watched: dict[str, Watched] = {}
         self._said: set[str] = set()
         self._first_look = True
 
@@ -46,9 +48,20 @@ class Store:
                 both = " and ".join(origin.address for origin in origins)
                 complaints.add(f"{both} have one name, so no change to {name} is taken up. Remove one of them")
             elif name not in self._taken:
-                self._apply(name, origins[0] if origins else None)
+                self._apply(name, await self._judge(name, origins))
         self._say(complaints)
         self._first_look = False
+
+    async def _judge(self, name: str, origins: list[Origin]) -> Origin | None:
+        if not origins:
+            self._watched.pop(name, None)
+            return None
+        [found], watched = origins, self._watched.get(name)
+        if watched is None or watched.origin.address != found.address:
+            watched = self._watched[name] = Watched(found.address)
+        if watched.origin.stamp != found.stamp:
+            await asyncio.to_thread(watched.take_up, found)
+        return watched.origin
 
     def _apply(self, name: str, origin: Origin | None) -> None:
         model = self._models.find(name)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import os
-import tempfile
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from safeserve.checkpoint.folder import Checkpoint
 from safeserve.checkpoint.identity import file_stamp
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
+from safeserve.core.scratch import scratch_folder
 from safeserve.core.settings import SERVE_DEFAULTS, Settings, gather
 from safeserve.ipc.messages import ModelSpec
 from safeserve.launcher import snapshot
@@ -23,23 +23,26 @@ from safeserve.service.hooks import Hooks, find_hooks
 from safeserve.service.metrics import Metrics
 from safeserve.supervisor.supervisor import Status
 
+Stamp = frozenset[tuple[Path, Hashable]]  # each file, with what `file_stamp` gave
+
 
 @dataclass(frozen=True)
 class Origin:
     """Where a model's files come from."""
 
     address: str  # as MODEL on the command line
-    stamp: Hashable = None  # for one in a store: what `take_stamp` gave
+    stamp: Stamp | None = None  # for one in a store
     copy: bool = True  # whether their owner may write over them
+    fault: str | None = None  # why these files must not be served
 
 
-def take_stamp(path: Path) -> Hashable:
+def take_stamp(path: Path) -> Stamp:
     """It changes with any write to an archive or in a folder, and when a link is pointed elsewhere."""
     files = [path] if path.is_file() else []
     for folder, folders, names in os.walk(path):
         folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
         files += [Path(folder, name) for name in names if not name.startswith(".")]
-    return frozenset((str(each), file_stamp(each)) for each in files)
+    return frozenset((each, file_stamp(each)) for each in files)
 
 
 class Version:
@@ -47,22 +50,24 @@ class Version:
 
     def __init__(self, origin: Origin, flags: Mapping[str, str]) -> None:
         """Unpacks or copies the files, which takes a while. Raises FatalError or OSError."""
+        if origin.fault:
+            raise FatalError(origin.fault)
         with contextlib.ExitStack() as stack:
             source = stack.enter_context(open_model(origin.address, flags))
             checkpoint = source.checkpoint
             self.settings = _settings(checkpoint, flags)
-            root, code = checkpoint.root, checkpoint.code
+            root, code, hooks = checkpoint.root, checkpoint.code, find_hooks(checkpoint.code)
             if origin.copy and not source.fixed:
-                home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="safeserve-model-")))
+                home = stack.enter_context(scratch_folder("model"))
                 root, code = home / "model", home / "code"
-                snapshot.place(checkpoint, root, code, copy=True)
+                snapshot.place(checkpoint, root, code, copy=True, insist=origin.stamp is not None)
             if origin.stamp is not None and origin.stamp != take_stamp(Path(origin.address)):
                 raise FatalError(f"{origin.address} changed while it was being read.")
             self.spec = ModelSpec(root.resolve(), self.settings, version=checkpoint.version)
             self.shown_folder = origin.address if Path(origin.address).is_file() else str(checkpoint.root)
             self.role = main_role(checkpoint, self.settings)
             self.weight_bytes = sum(path.stat().st_size for path in checkpoint.weights.files)
-            self.hooks = Hooks(find_hooks(code), private=True)
+            self.hooks = Hooks(hooks and code / hooks.name, private=True)
             # Hooks are written for a worker that has one thread.
             self.hook_thread = stack.enter_context(contextlib.closing(Threads(1))) if self.hooks.defined else None
             self._files = stack.pop_all()

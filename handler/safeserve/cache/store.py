@@ -22,6 +22,7 @@ from safeserve.core.files import key, read_json, write_json
 
 FORMAT = "v1"
 _KEEP_SECONDS = 30 * 86400
+_LITTLE_ROOM = 10 * 2**30
 
 
 def chosen_root(cache_dir: str = "") -> Path:
@@ -35,8 +36,11 @@ def fallback_root() -> Path:
 
 
 def usable_roots(root: Path) -> list[Path]:
-    """Each is the fallback for the one before."""
-    return [each for each in (root, fallback_root()) if not problem_with(each)]
+    """Each is the fallback for the one before. The one in $TMPDIR is made only once it is likely to be needed."""
+    if problem_with(root):
+        return [] if problem_with(fallback_root()) else [fallback_root()]
+    wanted = fallback_root().exists() or shutil.disk_usage(root).free < _LITTLE_ROOM
+    return [root, fallback_root()] if wanted and not problem_with(fallback_root()) else [root]
 
 
 def problem_with(root: Path) -> str | None:
@@ -69,14 +73,18 @@ class VerdictStore:
 
     def read(self) -> dict[str, Any]:
         stored = read_json(self._path)
-        return stored["verdicts"] if "verdicts" in stored and stored.get("sum") == key(stored["verdicts"]) else {}
+        return stored["verdicts"] if "verdicts" in stored and stored.get("sum") == self._sum(stored["verdicts"]) else {}
 
     def write(self, name: str, verdict: Any) -> None:
         """A verdict of None forgets the name."""
         verdicts = {name: value for name, value in (self.read() | {name: verdict}).items() if value is not None}
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            write_json(self._path, {"verdicts": verdicts, "sum": key(verdicts)})
+            write_json(self._path, {"verdicts": verdicts, "sum": self._sum(verdicts)})
+
+    def _sum(self, verdicts: dict[str, Any]) -> str:
+        """It also covers the folder's name, so that another model's file does not pass."""
+        return key(self._path.parent.name, verdicts)
 
 
 class Artifact:
@@ -120,7 +128,6 @@ class Artifact:
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
-        evict_unused(self.path.parent.parent)
         shutil.rmtree(self.path, ignore_errors=True)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -133,10 +140,22 @@ class Artifact:
             raise
 
 
-def evict_unused(folders: Path) -> None:
-    for folder in folders.iterdir():
-        if re.fullmatch("[0-9a-f]{24}", folder.name) and time.time() - folder.stat().st_mtime > _KEEP_SECONDS:
+def trim(newest: Path, cache_size: int) -> None:
+    """Removes entries beside the one that was just written, the least recently used first, until the rest fit.
+
+    An engine that runs is not harmed, since it has read or mapped its files, and the next one makes them again.
+    """
+    entries = []
+    for folder in newest.parent.iterdir():
+        if re.fullmatch("[0-9a-f]{24}", folder.name):
+            with contextlib.suppress(OSError):  # Another process may be trimming too.
+                size = sum(path.lstat().st_size for path in folder.rglob("*") if not path.is_dir())
+                entries.append((folder.stat().st_mtime, size, folder))
+    total = sum(size for _, size, _ in entries)
+    for used_at, size, folder in sorted(entries):
+        if folder != newest and (total > cache_size or time.time() - used_at > _KEEP_SECONDS):
             shutil.rmtree(folder, ignore_errors=True)
+            total -= size
 
 
 def _checksum(path: Path) -> list[int]:

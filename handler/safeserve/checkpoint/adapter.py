@@ -11,6 +11,7 @@ from safeserve.checkpoint.weights import ADAPTER_STEMS, Weights, find_files, rea
 from safeserve.core.errors import FatalError
 
 MERGE_STEPS = "Load it with PEFT, call merge_and_unload(), and save the result and its tokenizer with save_pretrained."
+COPIED_BASE = ".safeserve-base"  # in a server's private copy of an adapter's folder
 _CLASSES = {
     "SEQ_CLS": "ForSequenceClassification",
     "TOKEN_CLS": "ForTokenClassification",
@@ -75,6 +76,8 @@ def _near(folder: Path, named: str) -> Path | None:
 
 
 def _find_base(path: Path, named: str, revision: str | None) -> Path:
+    if (copied := path.parent / COPIED_BASE).is_dir():
+        return copied.resolve()
     try:
         if named and (
             base := _near(path.parent, named) or (hub.is_id(named) and hub.cached_or_fetched(named, revision))

@@ -7,6 +7,7 @@ from safeserve.core.errors import FatalError
 from safeserve.core.settings import Settings
 
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+_HAVE_A_SWITCH = ("qwen2", "qwen3", "smollm3")  # The other families ignore use_sliding_window.
 _WITHOUT_TABLE = 2048
 _DEFAULT_LENGTH = 8192  # tokens, of one sequence
 _SEQUENCES = 64  # that can run at once, so that a larger cache would stay empty
@@ -41,7 +42,7 @@ def shortest_window(config: dict[str, Any]) -> int | None:
     config = config.get("text_config") or config
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     lengths = [config.get("attention_chunk_size")]
-    if config.get("use_sliding_window", True):
+    if config.get("use_sliding_window", True) or not str(config.get("model_type")).startswith(_HAVE_A_SWITCH):
         lengths.append(config.get("sliding_window"))
     if rope.get("rope_type", rope.get("type")) == "longrope":
         lengths.append(rope.get("original_max_position_embeddings", config.get("original_max_position_embeddings")))

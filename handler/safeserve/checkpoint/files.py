@@ -3,6 +3,7 @@
 import json
 import pickle
 import struct
+import tarfile
 import zipfile
 from pathlib import Path
 from typing import IO, Any
@@ -93,6 +94,8 @@ def _outline(file: IO[bytes]) -> Any:
 
 
 def _of_torch(path: Path) -> Shapes:
+    if tarfile.is_tarfile(path):  # torch's first format, in which versions before 2.6 cannot keep code from running
+        raise FatalError(f"{path} is a tar archive, and not weights as transformers saves them. {AGAIN}")
     with path.open("rb") as file:
         zipped = file.read(2) == b"PK"
         file.seek(0)

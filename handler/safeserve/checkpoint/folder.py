@@ -1,6 +1,8 @@
 """Recognises a model folder, and refuses a broken one before anything heavy is imported."""
 
 import dataclasses
+import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ from safeserve.checkpoint.files import AGAIN, check_present, read_config, read_s
 from safeserve.checkpoint.labels import MAP_FILE, find_labels
 from safeserve.checkpoint.locate import ADAPTER_CONFIG, find_root
 from safeserve.checkpoint.modules import SETFIT_CONFIG, module_folders, read_modules
-from safeserve.checkpoint.saved_keys import CROSS, DENSE, SPARSE, Handover
+from safeserve.checkpoint.saved_keys import CROSS, DENSE, SPARSE, TRANSFORMERS, Handover
 from safeserve.checkpoint.sentence import SentenceModel, read_kind, read_sentence_model
 from safeserve.checkpoint.torchserve_example import as_settings, read_example
 from safeserve.checkpoint.vocabulary import check_tokenizer, tokenizer_files
@@ -23,7 +25,7 @@ from safeserve.checkpoint.weights import ADAPTER_STEMS, Weights, check_against, 
 from safeserve.core import task_names
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
-from safeserve.core.settings import Settings, gather
+from safeserve.core.settings import Settings, gather, is_from_the_hub
 
 SETFIT_HEAD = "model_head.pkl"
 LINEAR_HEAD = "model_head.safetensors"  # what packaging makes of it
@@ -74,6 +76,11 @@ class Checkpoint:
     def sparse(self) -> bool:
         return self.sentence is not None and self.sentence.kind == SPARSE
 
+    @property
+    def may_unpickle(self) -> bool:
+        """Whether a pickle may name any class. A folder or an archive is its user's own, and so are its hooks."""
+        return self.trusted or not is_from_the_hub(self.root)
+
     def chosen(self, environ: Mapping[str, str], flags: Mapping[str, str] = {}) -> dict[str, Any]:
         """The settings that someone has set, once they are known to suit the model."""
         values = gather(self.root, environ, flags, as_settings(self.example))
@@ -114,6 +121,8 @@ class Checkpoint:
             if task != task_names.CAUSAL:
                 raise FatalError("num_shard is for causal generators. To use several GPUs for this model, set workers.")
             sharding.check(self.config, settings)
+        if not settings.trust_remote_code:
+            self._refuse_fetched_kernels()
         head = self.head if task == task_names.CLASSIFICATION else None
         served = dataclasses.replace(self, task=task, head=head, trusted=settings.trust_remote_code)
         calibrated = task == task_names.CLASSIFICATION and settings.calibration
@@ -123,6 +132,12 @@ class Checkpoint:
         elif task in _WITH_LABELS_OR_SPANS and not self.handover:
             return dataclasses.replace(served, labels=served._check_head())
         return served
+
+    def _refuse_fetched_kernels(self) -> None:
+        """transformers takes an implementation like owner/name for a Hub repository, and would run what it holds."""
+        configs = [self.config, *(module.config for module in read_modules(self.root) if module.kind in TRANSFORMERS)]
+        if found := re.search(r'"\w*_implementation\w*": [^,]*?"([^"/]+/[^"]+)"', json.dumps(configs)):
+            raise FatalError(f"{self.root} asks for the code of {found[1]}. If you trust that, set trust_remote_code.")
 
     def _check_head(self) -> list[str] | None:
         parts = [*([self.adapter.weights] if self.adapter else []), self.weights]
@@ -142,6 +157,8 @@ def inspect(folder: Path) -> Checkpoint:
     root = find_root(folder)
     head, version = _find_setfit_head(root), read_version(folder)
     code = (root if (root / "code").is_dir() else folder) / "code"
+    if is_from_the_hub(root):  # We fetch no such folder, but another program that shares the cache may have.
+        code = Path(os.devnull, "code")
     sentence = read_sentence_model(root) if head else _find_sentence_model(root)
     if not sentence or sentence.has_network:
         return _with_network(root, sentence, head, code, version)

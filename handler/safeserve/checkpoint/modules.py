@@ -12,7 +12,7 @@ from safeserve.core.errors import FatalError
 
 MODEL_CONFIG, SETFIT_CONFIG = "config_sentence_transformers.json", "config_setfit.json"
 # The library's first versions named this file after the architecture.
-_TRANSFORMER_CONFIGS = tuple(
+TRANSFORMER_CONFIGS = tuple(
     f"sentence_{family}_config.json"
     for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 )
@@ -26,7 +26,7 @@ class Module(NamedTuple):
     def config_path(self) -> Path:
         if self.kind not in saved_keys.TRANSFORMERS:
             return self.folder / "config.json"
-        paths = [self.folder / name for name in _TRANSFORMER_CONFIGS]
+        paths = [self.folder / name for name in TRANSFORMER_CONFIGS]
         return next(filter(Path.exists, paths), paths[0])
 
     @property
@@ -49,7 +49,8 @@ def read_modules(root: Path) -> list[Module]:
 
 
 def _kind(import_path: str) -> str:
-    return import_path.rpartition(".")[2] if import_path.startswith("sentence_transformers.") else import_path
+    found = re.fullmatch(r"sentence_transformers\.(?:\w+\.)*([A-Z]\w*)", import_path)
+    return found[1] if found else import_path
 
 
 def module_folders(modules: list[Module]) -> list[Path]:
@@ -77,6 +78,10 @@ def _handovers(root: Path, kind: str, modules: list[Module]) -> Iterator[Handove
             yield Handover(f"modules.json lists the module {module.kind}", needs_trust=True)
         elif module.kind not in (*saved_keys.TRANSFORMERS, *saved_keys.MODULES):
             yield Handover(f"modules.json lists the module {module.kind}")
+    for folder in module_folders(modules):
+        for named in _classes_named_in(folder):
+            if "." in _kind(named):
+                yield Handover(f"{folder.name} names the class {named}", needs_trust=True)
     kinds = [module.kind for module in modules]
     if not re.fullmatch(saved_keys.PIPELINES[kind], " ".join(kinds)):
         yield Handover(f"modules.json lists {', '.join(kinds)} for a {kind}")
@@ -95,6 +100,14 @@ def _handovers(root: Path, kind: str, modules: list[Module]) -> Iterator[Handove
             if not activation.startswith("torch.nn."):
                 reason = f"{module.config_path.relative_to(root)} names the activation {activation}"
                 yield Handover(reason, needs_trust=True)
+
+
+def _classes_named_in(folder: Path) -> list[str]:
+    """Older versions of the library import and call whatever a Router or a table of words names."""
+    configs = [read_config(folder / name, {}) for name in ("router_config.json", "config.json")]
+    named = [each for config in configs if isinstance(types := config.get("types"), dict) for each in types.values()]
+    named.append(read_config(folder / "wordembedding_config.json", {}).get("tokenizer_class", ""))
+    return list(map(str, named))
 
 
 def _of_architecture(root: Path, module: Module) -> Iterator[Handover]:

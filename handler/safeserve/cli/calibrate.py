@@ -8,6 +8,7 @@ from safeserve.archives.source import open_model
 from safeserve.checkpoint import calibration
 from safeserve.cli import file_flags, flags
 from safeserve.core.errors import FatalError
+from safeserve.core.files import writing
 from safeserve.core.log import log
 
 _SUSPICIOUS = 0.995  # an accuracy
@@ -47,8 +48,11 @@ def run(parsed: argparse.Namespace) -> int:
     threshold = fitting.fit_threshold(after.confidence, right, parsed.accuracy) if parsed.accuracy else None
     weights = calibration.weights_digest(before.identity.sums)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(calibration.Calibration(temperature, threshold, parsed.accuracy, len(right), weights).as_text())
-    draft.replace(path)
+    with writing(path):
+        draft.write_text(
+            calibration.Calibration(temperature, threshold, parsed.accuracy, len(right), weights).as_text()
+        )
+        draft.replace(path)
     errors = [measures.calibration_error(*measures.decisions(each)) for each in (before, after)]
     print(f"On {len(right):,} rows the accuracy is {right.mean():.2%}.")
     print(f"A temperature of {temperature:g} takes the calibration error from {errors[0]:.4f} to {errors[1]:.4f}.")

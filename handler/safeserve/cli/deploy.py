@@ -4,21 +4,20 @@ import argparse
 import contextlib
 import dataclasses
 import json
-import signal
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from safeserve.archives import registry
 from safeserve.archives.source import name_of, open_model
 from safeserve.archives.writer import TAR
-from safeserve.aws import client, update
+from safeserve.aws import client, removal, update
 from safeserve.aws.client import Call, Location
 from safeserve.aws.deployment import Deployment, Instances
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.cli import check, deploy_plan, flags, loadtest, package, rollout
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
+from safeserve.core.scratch import scratch_folder
 from safeserve.core.settings import Settings
 from safeserve.ipc.messages import ModelSpec
 from safeserve.service import hooks
@@ -44,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"how long alarms are watched (default: {_CANARY_SECONDS})",
     )
+    add("--reset-settings", action="store_true", help="keep none of the live version's settings")
     add("--rollback", action="store_true", help="move it back to the version before the last update")
     loadtest.add_load(parser)
     flags.add_settings(parser)
@@ -56,15 +56,19 @@ def run(parsed: argparse.Namespace) -> int:
             rollout.roll_back(session, parsed.name, parsed.dry_run)
             return 0
         name = deploy_plan.endpoint_name(parsed.name, name_of(parsed.model))
-        live, keep_count = update.find_live(session, name) if parsed.update else None, not parsed.instance_count
+        live = update.find_live(session, name) if parsed.update else None
+        # Autoscaling is suspended during an update, so a fleet that has grown must not start again from its least.
+        keep_count = not parsed.instance_count or bool(live and removal.autoscales(session, name))
         parsed = deploy_plan.inherit(parsed, live) if live else parsed
         address, target = _first_archive(session, parsed.model) if parsed.multi_model else (parsed.model, {})
         checkpoint = files.enter_context(open_model(address, flags.given(parsed))).checkpoint
         chosen = checkpoint.chosen({}, flags.given(parsed))
+        if live and not parsed.multi_model and not parsed.reset_settings:
+            chosen = deploy_plan.kept_settings(update.stored_settings(session, live), live, checkpoint, chosen) | chosen
         chosen = deploy_plan.default_settings(parsed, chosen) | chosen
         trial = rollout.Trial(*_read_bodies(parsed, checkpoint, chosen), target)
         plan = deploy_plan.plan(session, parsed, name, checkpoint, chosen, live)
-        archive = Path(files.enter_context(tempfile.TemporaryDirectory()), "model.tar.gz")
+        archive = files.enter_context(scratch_folder("package")) / "model.tar.gz"
         seconds = parsed.canary_seconds or _CANARY_SECONDS
         calls = plan.version_calls(archive)
         calls += update.update_calls(plan, live, parsed.alarm, seconds, keep_count) if live else [plan.endpoint_call()]
@@ -74,9 +78,6 @@ def run(parsed: argparse.Namespace) -> int:
         rollout.check_account(session, plan, live, parsed.alarm)
         _prepare(checkpoint, chosen, plan, archive)
         rollout.check_account(session, plan, live, parsed.alarm)  # Minutes may have passed.
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                signal.signal(number, signal.default_int_handler)
         if live:
             rollout.replace(session, plan, live, calls, trial, parsed)
         else:
@@ -98,8 +99,8 @@ def _check_flags(parsed: argparse.Namespace) -> None:
             raise FatalError("--rollback needs --name, and takes only --region and --dry-run besides.")
     elif not parsed.model:
         raise FatalError("Name the MODEL to deploy.")
-    if (parsed.alarm or parsed.canary_seconds) and not parsed.update:
-        raise FatalError("--alarm and --canary-seconds are for --update.")
+    if (parsed.alarm or parsed.canary_seconds or parsed.reset_settings) and not parsed.update:
+        raise FatalError("--alarm, --canary-seconds and --reset-settings are for --update.")
     if len(parsed.alarm) > _MOST_ALARMS or not 120 <= (parsed.canary_seconds or _CANARY_SECONDS) <= 3600:
         raise FatalError(f"An update takes up to {_MOST_ALARMS} alarms, and --canary-seconds from 120 to 3600.")
 

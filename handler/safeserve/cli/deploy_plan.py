@@ -12,6 +12,7 @@ from safeserve.checkpoint.folder import Checkpoint
 from safeserve.cli import flags
 from safeserve.core import modes, settings
 from safeserve.core.errors import FatalError
+from safeserve.core.log import log
 
 _TYPE = "ml.m5.xlarge"
 # SageMaker gives up on a call after 60 s, and on a stream after 8 minutes. Our 504 has to come first.
@@ -109,13 +110,33 @@ def inherit(parsed: argparse.Namespace, live: Live) -> argparse.Namespace:
     merged = {name: getattr(parsed, name) or value for name, value in kept.items()}
     tags = [(key, value) for key, value in live.config.tags.items() if not key.startswith(("safeserve-", "aws:"))]
     variables = dict(container.get("Environment", {}))
-    if not parsed.multi_model:  # Ours follow from the new model's settings.
+    if (
+        not parsed.multi_model
+    ):  # Ours follow from the settings. Trust was given to one model's code, and not the next's.
         variables.pop(_TRUST, None)
         if parsed.workers or variables.get(_WORKERS) == "1":
             variables.pop(_WORKERS, None)
     return argparse.Namespace(
         **vars(parsed) | merged | {"tag": tags + parsed.tag, "env": [*variables.items(), *parsed.env]}
     )
+
+
+def kept_settings(stored: dict[str, Any], live: Live, model: Checkpoint, chosen: dict[str, Any]) -> dict[str, Any]:
+    """The live version's, but for those that the command or the new model gives, and those that `deploy` had added."""
+    hosting = argparse.Namespace(
+        instance_type=live.variant.get("InstanceType"), serverless="ServerlessConfig" in live.variant
+    )
+    added = default_settings(hosting, {})
+    kept = {name: value for name, value in stored.items() if name not in chosen and (name, value) not in added.items()}
+    try:
+        fitted = model.under(settings.Settings(**kept | chosen)).calibration
+    except FatalError as error:
+        raise FatalError(f"{error} The live version's settings count too, unless you add --reset-settings.") from None
+    if fitted and fitted.threshold is not None:  # The setting would outrank it.
+        kept.pop("threshold", None)
+    if kept:
+        log.info("these settings are kept: %s", ", ".join(f"{name}={value}" for name, value in kept.items()))
+    return kept
 
 
 def default_settings(parsed: argparse.Namespace, chosen: dict[str, Any]) -> dict[str, Any]:

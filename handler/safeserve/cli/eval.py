@@ -9,7 +9,9 @@ from typing import Any
 from safeserve.archives.source import open_model
 from safeserve.cli import file_flags, flags, report
 from safeserve.core.errors import FatalError
+from safeserve.core.files import writing
 from safeserve.core.log import log
+from safeserve.wire.formats.media import replace_lone_surrogates
 
 _MOST_ROWS = 5  # of each list, in a terminal
 
@@ -30,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
-    from safeserve.evaluation import measures, summary  # scikit-learn would slow every other command's start.
+    from safeserve.evaluation import measures, summary, truth  # scikit-learn would slow every other command's start.
     from safeserve.evaluation.examples import Examples
 
     given = flags.given(parsed)
@@ -47,6 +49,7 @@ def run(parsed: argparse.Namespace) -> int:
             scored[key] = examples.scored_by(source, settings)
         if scored[key].multi_label != scored[""].multi_label:
             raise FatalError("A multi-label model cannot be compared with one that gives a single label.")
+        truth.check_same(scored[""].truth, scored[key].truth, model)
     figures: dict[str, Any] = measures.measure(scored[""]) | {"left_out": examples.unusable}
     figures |= {key: measures.compare(scored[""], scored[key], examples) for key in others}
     figures["failed"] = list(_unmet(parsed, figures, [figures[key] for key in others]))
@@ -56,7 +59,8 @@ def run(parsed: argparse.Namespace) -> int:
         names = {"": "this model", "against": "the old model", "against_float32": "in float32"}
         parsed.report.parent.mkdir(parents=True, exist_ok=True)
         page = render(figures, {names[key]: each for key, each in scored.items()})
-        parsed.report.write_text(page, encoding="utf-8", errors="replace")
+        with writing(parsed.report):
+            parsed.report.write_text(replace_lone_surrogates(page), encoding="utf-8")
         log.info("wrote %s", parsed.report)
     if parsed.json:
         print(json.dumps(figures, indent=2))

@@ -4,7 +4,9 @@ import argparse
 import itertools
 import math
 import re
+from typing import Any
 
+from safeserve.core import settings
 from safeserve.core.settings import FIELDS
 
 _PLACEHOLDERS: dict[type, str] = {int: "N", float: "SECONDS"}
@@ -30,10 +32,10 @@ def share(text: str) -> float:
 
 
 def size(text: str) -> int:
-    """In bytes. As on Kubernetes, G counts in thousands, and Gi in 1,024s."""
-    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])(I?)B?", text.upper())) or not float(found[1]):
-        raise argparse.ArgumentTypeError("must be like 4GiB or 500MB")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** (2 + "MGT".index(found[2])))
+    try:
+        return settings.size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"must be {error}") from None
 
 
 def version(text: str) -> str:
@@ -52,7 +54,10 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
                 group.add_argument(flag, nargs="?", const="true", metavar="BOOL", help=text)
             else:
                 text += f" (default: {field.default})" if field.default else ""
-                group.add_argument(flag, metavar=_PLACEHOLDERS.get(type(field.default), "VALUE"), help=text)
+                bare: dict[str, Any] = (
+                    {"nargs": "?", "const": "true"} if field.name == "prefix_cache" else {}
+                )  # It is a switch too.
+                group.add_argument(flag, metavar=_PLACEHOLDERS.get(type(field.default), "VALUE"), help=text, **bare)
 
 
 def given(parsed: argparse.Namespace) -> dict[str, str]:

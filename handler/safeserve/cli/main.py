@@ -1,11 +1,17 @@
 """Parses the command line, and turns a FatalError into one line and an exit code."""
 
 import argparse
+import contextlib
 import errno
 import io
 import os
 import select
+import signal
 import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
 
 from safeserve import __version__
 from safeserve.cli import (
@@ -25,6 +31,12 @@ from safeserve.cli import (
 )
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log, log_to_stderr
+
+
+class _Signalled(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.number = number
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -49,14 +61,15 @@ def main(arguments: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A report may quote a log that the terminal's charset cannot show.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        code = parsed.run(parsed)
+        with _unwinding_on_signals():
+            code = parsed.run(parsed)
         print(end="", flush=True)  # A closed pipe fails here, and not at exit, where nothing can catch it.
         return code
     except FatalError as error:
         log.error("%s", error)
         return 1
-    except KeyboardInterrupt:
-        return 130
+    except KeyboardInterrupt as interrupt:
+        return 128 + getattr(interrupt, "number", signal.SIGINT)
     except OSError as error:
         if not isinstance(error, BrokenPipeError) or not _reader_left():
             log.error("%s", _explained(error))
@@ -65,11 +78,26 @@ def main(arguments: list[str] | None = None) -> int:
         return 141  # What a shell reports for SIGPIPE.
 
 
+@contextlib.contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """SIGTERM and SIGHUP end a command as Ctrl-C does, so that it removes its copies and undoes what it has begun."""
+
+    def interrupt(number: int, _: object) -> None:
+        raise _Signalled(number)
+
+    with contextlib.ExitStack() as restore:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL and threading.current_thread() is threading.main_thread():
+                restore.callback(signal.signal, number, signal.signal(number, interrupt))
+        yield
+
+
 def _explained(error: OSError) -> str:
     """Such an error is the machine's and not ours, so a traceback would help nobody."""
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return f"{error}. Free some space, or point TMPDIR at a larger disk."
-    return str(error)
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        return str(error)
+    in_tmpdir = Path(error.filename2 or error.filename or tempfile.gettempdir()).is_relative_to(tempfile.gettempdir())
+    return f"{error}. Free some space{', or point TMPDIR at a larger disk' if in_tmpdir else ' there'}."
 
 
 def _reader_left() -> bool:

@@ -6,13 +6,12 @@ import pickle
 import shlex
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from safeserve.archives.registry import check_version
 from safeserve.archives.source import open_model
-from safeserve.archives.writer import MAR, TAR, write_archive
+from safeserve.archives.writer import MAR, TAR, left_out, write_archive
 from safeserve.cache import prebuilt
 from safeserve.cache.store import Artifact
 from safeserve.checkpoint.families import why_not_native
@@ -23,10 +22,13 @@ from safeserve.comparison.compare import compare
 from safeserve.core import modes
 from safeserve.core.errors import Failure, FatalError
 from safeserve.core.log import log
+from safeserve.core.scratch import scratch_folder
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import driver
 from safeserve.hosts.manifest import model_name
 from safeserve.ipc.messages import ModelSpec
+
+_MOST_LISTED = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,13 +73,16 @@ def write(
 ) -> None:
     """Packing can change the weights, as by merging an adapter. So what is prepared is a first archive's model."""
     settings = Settings(**chosen)
+    if others := left_out(checkpoint, chosen):
+        more = f", and {len(others) - _MOST_LISTED:,} more" if len(others) > _MOST_LISTED else ""
+        print(f"Left out, since the model does not need them: {', '.join(others[:_MOST_LISTED])}{more}.")
     merged = dataclasses.replace(checkpoint.under(settings), adapter=None)
     native = modes.NATIVE in modes.ladder("cpu", settings.compile, served=True) and not why_not_native(merged)
     native = native and settings.device != "cuda"  # What is prepared is for a CPU.
     if not native and not compiled:
         write_archive(checkpoint, output, name, version, chosen)
         return
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder("package") as scratch:
         first, prepared = Path(scratch, name + MAR), Path(scratch, "prepared")
         prepared.mkdir()
         write_archive(checkpoint, first, name, version, chosen)

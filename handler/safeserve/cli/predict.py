@@ -1,6 +1,7 @@
 """Label every row of a file. If the command is interrupted, the same command goes on where it stopped."""
 
 import argparse
+import os
 from pathlib import Path
 
 from safeserve.cli import file_flags, flags
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(parsed: argparse.Namespace) -> int:
     from safeserve.labelling.run import Order, label_file  # NumPy would slow every other command's start.
 
-    parameters = {name: forms.read_value(name, Part(value.encode())) for name, value in parsed.parameter}
+    parameters = {name: forms.read_value(name, Part(os.fsencode(value))) for name, value in parsed.parameter}
     if len(parameters) < len(parsed.parameter):
         raise FatalError("A --parameter is given twice.")
     order = Order(parsed.model, flags.given(parsed), parameters, file_flags.given(parsed), parsed.output, parsed.ray)

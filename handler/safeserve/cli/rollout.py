@@ -1,13 +1,15 @@
 """Carries out a deployment, and undoes what it has done when a step fails."""
 
 import argparse
+import contextlib
+import itertools
 import json
 import re
 from typing import Any, NamedTuple
 
 from safeserve.aws import client, endpoint, removal, update
 from safeserve.aws.client import Call
-from safeserve.aws.deployment import TAG, Deployment, Instances
+from safeserve.aws.deployment import ERROR_RATE, TAG, Deployment, Instances, alarm_name
 from safeserve.cli import load_generator as load
 from safeserve.cli import loadtest
 from safeserve.core.errors import FatalError
@@ -15,6 +17,7 @@ from safeserve.core.log import log
 
 _FIRST_ANSWER_TRIES = 10  # A stock image is healthy before its model has loaded.
 _REQUESTS_PER_POLL = 8
+_LEAST_FAILURES = 3  # Fewer may be our own network's.
 
 
 class Trial(NamedTuple):
@@ -23,6 +26,43 @@ class Trial(NamedTuple):
     bodies: list[bytes]
     content_type: str
     target: dict[str, str]  # which of a multi-model endpoint's models gets them
+
+
+class _Canary:
+    """Our own requests during an update. They give the alarm traffic, and notice what it cannot, such as a 429.
+
+    A reply does not say which version gave it, so failures count only if the live version answered beforehand.
+    """
+
+    def __init__(self, session: Any, plan: Deployment, trial: Trial) -> None:
+        self._session, self._plan, self._bodies = session, plan, itertools.cycle(trial.bodies)
+        self._send = load.to_endpoint(session, plan.name, 1, trial.content_type, trial.target)
+        self._sent, self._failures = 0, list[str]()
+        self._judges = not any(self._send(next(self._bodies)) for _ in range(_REQUESTS_PER_POLL))
+
+    @property
+    def _failed(self) -> bool:
+        failures = len(self._failures)
+        return self._judges and failures >= _LEAST_FAILURES and failures > ERROR_RATE * self._sent
+
+    def poll(self) -> None:
+        for _ in range(_REQUESTS_PER_POLL):
+            if self._failed:
+                break
+            self._sent += 1
+            self._failures += filter(None, [self._send(next(self._bodies))])
+        if self._failed and isinstance(self._plan.hosting, Instances):  # CloudWatch soon resets it, so at every poll.
+            with contextlib.suppress(*client.errors()):  # Then the update is rolled back once it has ended.
+                self._session.client("cloudwatch").set_alarm_state(
+                    AlarmName=alarm_name(self._plan.version), StateValue="ALARM", StateReason=self._cause()
+                )
+
+    def require_passed(self) -> None:
+        if self._failed:
+            raise FatalError(self._cause())
+
+    def _cause(self) -> str:
+        return f"{len(self._failures)} of {self._sent} trial requests failed, the last with {self._failures[-1][:200]}."
 
 
 def check_account(session: Any, plan: Deployment, live: update.Live | None, alarms: list[str]) -> None:
@@ -66,34 +106,30 @@ def create(session: Any, plan: Deployment, calls: list[Call], trial: Trial, pars
 def replace(
     session: Any, plan: Deployment, live: update.Live, calls: list[Call], trial: Trial, parsed: argparse.Namespace
 ) -> None:
-    send = load.to_endpoint(session, plan.name, 1, trial.content_type, trial.target)
-
-    def give_the_alarm_traffic() -> None:
-        for turn in range(_REQUESTS_PER_POLL):
-            send(trial.bodies[turn % len(trial.bodies)])
-
     for removed in removal.remove_version(session, plan.name, plan.version, plan.root, {TAG: plan.name}):
         log.info("removed %s, which an earlier run left", removed)
     if taken := endpoint.taken(session, plan.version, plan.root, ("endpoint_config", "model")):
         raise FatalError(f"{taken} exists, and is not one of {plan.name}'s. The new version needs that name.")
     try:
         endpoint.make(session, calls[:-1])
+        canary = _Canary(session, plan, trial)
     except BaseException:
         log.error("%s goes on running as it was", plan.name)
         update.clean_up(session, plan.name, plan.root)
         raise
     try:
-        update.change(session, live, calls[-1], give_the_alarm_traffic)
+        update.change(session, live, calls[-1], canary.poll)
     except update.RolledBack:
         update.clean_up(session, plan.name, plan.root)
         raise
     try:
+        canary.require_passed()
         _try_out(session, plan, trial, parsed)
     except KeyboardInterrupt:
         log.error("%s goes on running with the new version, which has not passed its load test", plan.name)
         raise
     except Exception as error:
-        log.error("the new version failed its load test, so %s is being rolled back: %s", plan.name, error)
+        log.error("the new version failed its trial, so %s is being rolled back: %s", plan.name, error)
         try:
             endpoint.wait(session.client("sagemaker"), plan.name)  # The load may have set autoscaling off.
             roll_back(session, plan.name, dry_run=False)
@@ -112,7 +148,7 @@ def replace(
 
 def roll_back(session: Any, name: str, dry_run: bool) -> None:
     live = update.find_live(session, name)
-    call = update.rollback_call(live)
+    call = update.rollback_call(live, removal.autoscales(session, name))
     if dry_run:
         print(f"{call.service} {call.operation} {json.dumps(call.arguments, indent=2)}\nNothing was changed.")
         return

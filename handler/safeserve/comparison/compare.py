@@ -8,20 +8,18 @@ import math
 import pickle
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-
-import psutil
 
 from safeserve.checkpoint.folder import LINEAR_HEAD, Checkpoint
 from safeserve.comparison.samples import Sample, samples
-from safeserve.core import modes, task_names
+from safeserve.core import machine, modes, task_names
 from safeserve.core.errors import FatalError, RequestError
 from safeserve.core.jobs import Job, Result
 from safeserve.core.log import log
+from safeserve.core.scratch import scratch_folder
 from safeserve.core.settings import Settings
+from safeserve.diagnostics import catalogue
 from safeserve.ipc.messages import ModelSpec
 from safeserve.supervisor.supervisor import Supervisor
 
@@ -54,12 +52,13 @@ def compare(checkpoint: Checkpoint, settings: Settings) -> Comparison:
     if obstacle := _obstacle(checkpoint, settings, library):
         return Comparison(library, skipped=[obstacle])
     log.info("comparing the answers with those of %s", library)
+    device = "cpu" if settings.device == "cpu" else "auto"  # An archive for a GPU may be made on a machine without one.
     settings = dataclasses.replace(
-        settings, compile=(modes.EAGER,), precision="float32", device="auto", preload=False, truncate=True
+        settings, compile=(modes.EAGER,), precision="float32", device=device, preload=False, truncate=True
     )
     settings = dataclasses.replace(settings, calibration=False, threshold=None)  # The library knows of neither.
-    with tempfile.TemporaryDirectory() as scratch:
-        verdict = Path(scratch, "verdict")
+    with scratch_folder("verdict") as scratch:
+        verdict = scratch / "verdict"
         command = [sys.executable, "-m", "safeserve.comparison.reference", str(verdict)]
         quiet = subprocess.DEVNULL
         # The child imports the library while the engine starts.
@@ -68,12 +67,18 @@ def compare(checkpoint: Checkpoint, settings: Settings) -> Comparison:
                 max_tokens, answered, refused = _our_answers(checkpoint, settings)
             except FatalError as error:
                 child.kill()
-                return Comparison(library, skipped=[f"the model does not start here in float32 ({error})"])
+                raise _not_compared(library, f"the model does not answer here in float32: {error}") from None
             child.communicate(pickle.dumps((checkpoint, settings, max_tokens, answered)))
         if child.returncode:
-            return Comparison(library, skipped=[f"its process ended with code {child.returncode}"])
+            raise _not_compared(library, catalogue.diagnose_exit(child.returncode).cause)
         found: Comparison = pickle.loads(verdict.read_bytes())
     return dataclasses.replace(found, skipped=found.skipped + refused)
+
+
+def _not_compared(library: str, cause: str) -> FatalError:
+    return FatalError(
+        f"The comparison with {library} failed: {cause.rstrip('.')}. To go on without it, add --no-compare."
+    )
 
 
 def _obstacle(checkpoint: Checkpoint, settings: Settings, library: str) -> str | None:
@@ -88,7 +93,7 @@ def _obstacle(checkpoint: Checkpoint, settings: Settings, library: str) -> str |
         return f"its version 5 has no pipeline for {settings.task}"
     if checkpoint.task == task_names.QUESTION_ANSWERING:
         return f"its version 5 has no pipeline for {checkpoint.task}"
-    if _BYTES_PER_WEIGHT * sum(map(math.prod, checkpoint.weights.shapes.values())) > psutil.virtual_memory().available:
+    if _BYTES_PER_WEIGHT * sum(map(math.prod, checkpoint.weights.shapes.values())) > machine.free_memory():
         return "two copies of the model in float32 do not fit in the free memory"
     return None
 
@@ -103,6 +108,8 @@ def _our_answers(checkpoint: Checkpoint, settings: Settings) -> tuple[int, list[
             outcome = supervisor.collect({number: None})[number]
             if isinstance(outcome, Result):
                 answered.append(sample._replace(ours=outcome.predictions[0]))
+            elif isinstance(outcome, RequestError) and outcome.kind.status >= 500:
+                raise FatalError(f"{sample.name}: {outcome.message}")
             elif isinstance(outcome, RequestError):
                 refused.append(f"{sample.name}, which safeserve refuses ({outcome.message})")
     return info.max_tokens, answered, refused

@@ -1,6 +1,7 @@
 """`python -m safeserve.comparison.reference VERDICT LIBRARY` reads safeserve's answers, and judges them.
 
-It loads the model as the library's own manual does, and uses none of safeserve's code to run it.
+It loads the model as the library's own manual does, and uses none of safeserve's code to run it. Only a
+SetFit head is unpickled by our reader, since the library's would run whatever the file names.
 """
 
 import contextlib
@@ -24,8 +25,10 @@ from safeserve.comparison.samples import NEW_TOKENS, Sample
 from safeserve.core.jobs import Completion, Embedding, Entities, LabelScores, MaskCandidates, expect
 from safeserve.core.options import ClassifyOptions, EmbedOptions, RankOptions
 from safeserve.core.settings import Settings
-from safeserve.core.tolerances import FLOAT32
+from safeserve.core.tolerances import LIBRARY
 from safeserve.diagnostics.catalogue import describe
+from safeserve.models import head_pickle
+from safeserve.models.library import weights_only
 
 Judge = Callable[[Sample], str | None]  # says how safeserve's answer differs, if it does
 
@@ -48,7 +51,8 @@ class Limit:
 def judge_all(library: str, checkpoint: Checkpoint, limit: Limit, samples: list[Sample]) -> Comparison:
     found = Comparison(library)
     try:
-        judge = _load(checkpoint, limit)
+        with weights_only(checkpoint):
+            judge = _load(checkpoint, limit)
     except Exception as error:
         return Comparison(library, skipped=[f"it cannot load the model ({_first_line(error)})"])
     for sample in samples:
@@ -79,7 +83,8 @@ def _load(checkpoint: Checkpoint, limit: Limit) -> Judge:
 def _setfit(checkpoint: Checkpoint, limit: Limit) -> Judge:
     from setfit import SetFitModel
 
-    model = SetFitModel.from_pretrained(str(checkpoint.root), device="cpu", trust_remote_code=checkpoint.trusted)
+    with head_pickle.in_place_of_joblib(checkpoint.may_unpickle):
+        model = SetFitModel.from_pretrained(str(checkpoint.root), device="cpu", trust_remote_code=checkpoint.trusted)
     limit.apply(model.model_body.float())
 
     def judge(sample: Sample) -> str | None:
@@ -196,7 +201,7 @@ def _generator(checkpoint: Checkpoint) -> Judge:
             return _differs("the number of new tokens", len(ours.tokens), len(steps))
         for token, [scores] in zip(ours.tokens, steps, strict=False):
             if token.id != (best := int(scores.argmax())):
-                tie = scores[best] - scores[token.id] <= FLOAT32.scores
+                tie = scores[best] - scores[token.id] <= LIBRARY.scores
                 return None if tie else _differs("a new token", token.id, best)
         return None
 
@@ -216,7 +221,7 @@ def _scores_differ(ours: Any, theirs: Any) -> str | None:
     if ours.shape != theirs.shape:
         return _differs("the number of scores", ours.size, theirs.size)
     errors = np.abs(ours - theirs) / np.maximum(np.abs(theirs), 1)
-    if (errors <= FLOAT32.scores).all():
+    if (errors <= LIBRARY.scores).all():
         return None
     return _differs("a score", f"{ours[errors.argmax()]:.4g}", f"{theirs[errors.argmax()]:.4g}")
 
@@ -226,7 +231,7 @@ def _vectors_differ(ours: Any, theirs: Any) -> str | None:
     if ours.shape != theirs.shape:
         return _differs("the shape", ours.shape, theirs.shape)
     distance = np.linalg.norm(ours - theirs) / max(float(np.linalg.norm(theirs)), 1e-6)
-    return None if distance <= FLOAT32.vectors else f"the embedding is off by {distance:.1%}"
+    return None if distance <= LIBRARY.vectors else f"the embedding is off by {distance:.1%}"
 
 
 if __name__ == "__main__":

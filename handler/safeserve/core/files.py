@@ -1,14 +1,15 @@
-"""Digests, and small JSON files that several processes share."""
+"""Digests, small JSON files that several processes share, and the errors of writing."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from safeserve.core.errors import FatalError
 
 
 def key(*parts: Any) -> str:
@@ -39,11 +40,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def scratch_folder(prefix: str) -> Iterator[Path]:
-    """tempfile's own would also be removed when a forked child of the program exits."""
-    folder, owner = Path(tempfile.mkdtemp(prefix=prefix)), os.getpid()
+def writing(path: Path, then: str = "") -> Iterator[None]:
+    """Names the file in an error, which a write to a full disk does not. `then` says what to do afterwards."""
     try:
-        yield folder
-    finally:
-        if os.getpid() == owner:
-            shutil.rmtree(folder, ignore_errors=True)
+        yield
+    except OSError as error:
+        remedy = f" Free some space on its disk{then}." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+        raise FatalError(f"{path} cannot be written: {error.strerror or error}.{remedy}") from None

@@ -70,6 +70,11 @@ def free_memory(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> float
     return free
 
 
+def expected_memory(weight_bytes: int) -> int:
+    """For a model that has not been measured: an engine with torch, beside one that prepares a faster mode."""
+    return 600 * 2**20 + 3 * weight_bytes
+
+
 def instruction_sets() -> list[str]:
     """The flags that a compiler may rely on. The others differ between like machines, with the kernel and microcode."""
     return [flag for flag in cpu_flags() if _INSTRUCTIONS.match(flag)]

@@ -93,6 +93,7 @@ class FillMaskOptions(EncoderOptions):
 class Grammar(NamedTuple):
     kind: str  # json or regex
     text: str  # the schema, or the expression
+    scope: str = ""  # who may find it compiled already
 
 
 @dataclass(frozen=True)
@@ -110,11 +111,14 @@ class SamplingParams:
     src_lang: str | None = None
     tgt_lang: str | None = None
     grammar: Grammar | None = None
+    cache_key: str | None = None  # the caller's prompt_cache_key
+    nonce: str = ""  # the same for the completions of one prompt, and for no others
 
     def copies(self) -> list["Options"]:
         """One for each completion. The seed is fixed here, so that a replay draws the same numbers."""
         seed = secrets.randbits(53) if self.seed is None else self.seed
-        return [dataclasses.replace(self, seed=seed, rank=rank) for rank in range(self.count)]
+        nonce = secrets.token_hex(12)
+        return [dataclasses.replace(self, seed=seed, rank=rank, nonce=nonce) for rank in range(self.count)]
 
 
 Options = EncoderOptions | SamplingParams

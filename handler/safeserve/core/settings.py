@@ -21,6 +21,7 @@ KEY_VARIABLE = "SAFESERVE_API_KEY"  # It is not a setting, so that no archive, s
 HOST_MESSAGE_LIMIT = 6_553_500  # TorchServe's default max_request_size and max_response_size
 SERVE_DEFAULTS: dict[str, Any] = {"max_reply_bytes": 64 * 2**20}  # under `safeserve serve`, which owns its host
 PROFILES = ("pipeline", "hub", "tei", "torchserve")
+_OPERATORS_OWN = ("cache_dir", "cache_size", "status_dir", "prefix_cache")
 # SageMaker's and TGI's. Ours outrank them.
 _OTHER_VARIABLES = {
     "HF_TASK": "task",
@@ -38,6 +39,26 @@ def _boolean(text: str) -> bool:
     if text.lower() not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
         raise ValueError("true or false")
     return text.lower() in ("true", "1", "yes", "on")
+
+
+def _sharing(text: str) -> str:
+    try:
+        return "auto" if text.lower() == "auto" else str(_boolean(text)).lower()
+    except ValueError:
+        raise ValueError("auto, true or false") from None
+
+
+def size(text: str) -> int:
+    """In bytes. As on Kubernetes, G counts in thousands, and Gi in 1,024s."""
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT])(I?)B?", text.upper())) or not float(found[1]):
+        raise ValueError("like 4GiB or 500MB")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** (1 + "KMGT".index(found[2])))
+
+
+def _size(text: str) -> str:
+    """It stays as it was written, since a bare number would not be taken back."""
+    size(text)
+    return text
 
 
 def _count(least: int) -> Callable[[str], int]:
@@ -144,6 +165,7 @@ class Settings:
     workers: int = _speed(0, _count(0), "copies of the model; 0 means one for each GPU, or else one")
     batch_tokens: int = _speed(0, _count(0), "tokens in one forward pass; 0 chooses for the device")
     cache_dir: str = _speed("", _path, "where compiled models are kept (default: ~/.cache/safeserve)")
+    cache_size: str = _speed("10GiB", _size, "the most that the cache holds; the least recently used goes first")
     preload: bool = _speed(True, _boolean, "keep torch imported in a second process, to recover faster from a crash")
 
     truncate: bool = _limit(True, _boolean, "truncate a text that is too long for the model, rather than refuse it")
@@ -160,7 +182,7 @@ class Settings:
     max_total_tokens: int = _generation(0, _count(0), "longest prompt plus new tokens; 0 follows the model")
     max_batch_prefill_tokens: int = _generation(0, _count(0), "prompt tokens in one step; 0 chooses for the device")
     max_batch_total_tokens: int = _generation(0, _count(0), "size of the KV cache in tokens; 0 follows the free memory")
-    prefix_cache: bool = _generation(True, _boolean, "reuse the KV cache of a prompt's start for later prompts")
+    prefix_cache: str = _generation("auto", _sharing, "share prefixes: auto (by prompt_cache_key), true or false")
     num_shard: int = _generation(1, _count(1), "split each layer over this many GPUs, or processes on a CPU")
     model_parallel: bool = _generation(False, _boolean, "spread the model's layers over the visible GPUs")
     max_memory: tuple[str, ...] = _generation((), _sizes, "with --model-parallel, each device's share: 0=9GiB,cpu=9GiB")
@@ -194,7 +216,7 @@ def gather(
     }
     models_own = {
         **_checked(inherited, lambda name: f"The value for {name} in setup_config.json or model-config.yaml"),
-        **_checked(_read_file(folder / FILE_NAME), lambda name: f'"{name}" in {folder / FILE_NAME}'),
+        **_read_file(folder / FILE_NAME),
     }
     operators = {
         **others,
@@ -206,18 +228,19 @@ def gather(
 
 def is_from_the_hub(folder: Path) -> bool:
     """The Hub's client keeps a model in models--OWNER--NAME/snapshots/COMMIT."""
-    return any(each.name == "snapshots" and each.parent.name.startswith("models--") for each in folder.parents)
+    parents = folder.resolve().parents
+    return any(each.name == "snapshots" and each.parent.name.startswith("models--") for each in parents)
 
 
 def _within_its_rights(values: dict[str, Any], folder: Path, trusted: bool) -> dict[str, Any]:
-    """A model's own files choose no code to run, and a stranger's choose no place to write to."""
+    """A model's own files choose no code to run. A stranger's have no say over the disk, or over callers' privacy."""
     values = dict(values)
     if "compile" in values and not trusted:
         named = values["compile"]
         values["compile"] = tuple(modes.Untrusted(mode) if modes.is_import_path(mode) else mode for mode in named)
     if is_from_the_hub(folder):
-        for name in [name for name in values if FIELDS[name].metadata["parse"] is _path]:
-            log.warning("%s in %s is not applied, because a model from the Hub sets no path", name, folder / FILE_NAME)
+        for name in [name for name in values if name in _OPERATORS_OWN]:
+            log.warning("%s in %s is not applied, because a model from the Hub cannot set it", name, folder / FILE_NAME)
             del values[name]
     return values
 
@@ -267,11 +290,16 @@ def _checked(values: Mapping[str, Any], where: Callable[[str], str]) -> dict[str
 
 
 def _read_file(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
     try:
-        values = json.loads(path.read_bytes() or b"{}")
-    except (OSError, ValueError) as error:
+        return from_file(path.read_bytes(), str(path)) if path.exists() else {}
+    except OSError as error:
+        raise FatalError(f"{path} cannot be read: {error}.") from None
+
+
+def from_file(content: bytes, path: str) -> dict[str, Any]:
+    try:
+        values = json.loads(content or b"{}")
+    except ValueError as error:
         raise FatalError(f"{path} cannot be read as JSON: {error}.") from None
     if not isinstance(values, dict):
         raise FatalError(f'{path} must hold one JSON object, such as {{"compile": "off"}}.')
@@ -280,4 +308,4 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise FatalError(f"{path} has version {version!r}, and this safeserve reads {FILE_VERSION}. Upgrade safeserve.")
     if "trust_remote_code" in values:
         raise FatalError(f"{path} cannot vouch for its own model's code. Set {PREFIX}TRUST_REMOTE_CODE on the server.")
-    return values
+    return _checked(values, lambda name: f'"{name}" in {path}')

@@ -15,7 +15,20 @@ class Deviation(NamedTuple):
 
 
 NO_DEVIATION = Deviation(0.0, 0.0)
-FLOAT32 = Deviation(0.002, 0.002)
-SIXTEEN_BITS = Deviation(0.045, 0.02)  # 0.045 is a cosine of 0.999
-SIXTEEN_BIT_LOGITS = 0.06  # a generator's, relative to their spread over the vocabulary
+# docs/precision.md has the errors of real models that these are drawn from.
+FLOAT32 = Deviation(1e-4, 3e-4)
+INT16 = Deviation(0.005, 0.005)
+SIXTEEN_BITS = Deviation(0.045, 0.02)  # bfloat16 and float16. 0.045 is a cosine of 0.999.
 INT8 = Deviation(0.2, 0.15)  # so coarse that it has to be asked for
+OF_PRECISION = {"float32": FLOAT32, "int16": INT16, "bfloat16": SIXTEEN_BITS, "float16": SIXTEEN_BITS, "int8": INT8}
+
+# A generator's, relative to the spread of its logits over the vocabulary.
+FLOAT32_LOGITS, SIXTEEN_BIT_LOGITS = 3e-4, 0.06
+# For float32 in code that is not ours: a library with its own order of operations, or any module of a user's.
+LIBRARY = Deviation(0.002, 0.002)
+
+
+def widened(precision: str, rounding: Deviation) -> Deviation:
+    """For a mode. Its probe has other texts than the precision's trial, and may find more of the same rounding."""
+    limit = OF_PRECISION[precision]
+    return Deviation(max(limit.vectors, 2 * rounding.vectors), max(limit.scores, 2 * rounding.scores))

@@ -20,3 +20,4 @@ LEAVE_OUT = "Leave this mode out of the compile setting, or try another torch ve
 TRUST_BACKEND = "If you trust it, set trust_remote_code, or name it yourself with --compile or SAFESERVE_COMPILE."
 TESTED_VERSIONS = "Install the versions in requirements.txt."
 NO_ACTION = "This needs no action."
+MAY_RUN_PYTHON = "The model runs in child processes, so this user must be able to start Python, and more processes."

@@ -10,7 +10,7 @@ import torch
 
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core.settings import Settings
-from safeserve.engine import probing
+from safeserve.engine import probing, racing
 from safeserve.engine.device import Device, Forward
 from safeserve.engine.heartbeat import Beat
 from safeserve.engine.kernels import library, quantize
@@ -68,7 +68,7 @@ class LoadedModel(ABC):
         """Only the scheduler is used after this."""
 
     def speedup(self, mode: Mode) -> float:
-        return probing.speedup(*probing.race(self.timed_calls(Eager(self.network)), self.timed_calls(mode)))
+        return probing.speedup(*racing.race(self.timed_calls(Eager(self.network)), self.timed_calls(mode)))
 
     def native_mode(self) -> Mode:
         raise NotImplementedError("the mode native does not implement this model")

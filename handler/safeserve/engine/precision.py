@@ -106,7 +106,7 @@ class PrecisionChooser:
             passing = catalogue.is_out_of_memory(error) or isinstance(error, OSError) or failure.storage
             lasting = failure.lasting or not passing
         else:
-            allowed = tolerances.INT8 if precision == "int8" else tolerances.SIXTEEN_BITS
+            allowed = tolerances.OF_PRECISION[precision]
             vectors, scores = (float(f"{each:.3g}") for each in deviation)
             trial = PrecisionTrial(precision, "passed", vectors, scores, gain)
             if lasting := not deviation.within(allowed):

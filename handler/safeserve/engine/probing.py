@@ -1,13 +1,13 @@
-"""What every probe shares: its texts, its verdicts and its stopwatch."""
+"""What every probe shares: its texts and its verdicts."""
 
 import math
 import random
-import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from safeserve.core.errors import Failure
 from safeserve.diagnostics import catalogue, remedies
+from safeserve.engine import racing
 
 if TYPE_CHECKING:  # The mode native probes without torch.
     from safeserve.engine.modes import Mode
@@ -55,23 +55,8 @@ def run_compiled(mode: "Mode", where: str, work: Callable[[], T]) -> T:
     return result
 
 
-def race(*rivals: Sequence[Callable[[], object]]) -> list[list[float]]:
-    """Each rival's seconds for each of its calls. They take turns, and the best run of each counts."""
-    best = [[math.inf] * len(calls) for calls in rivals]
-    began = time.perf_counter()
-    for turn in range(15):
-        if turn >= ROUNDS and time.perf_counter() - began > 1:
-            break
-        for column in range(len(rivals[0])):
-            for times, calls in zip(best, rivals, strict=True):
-                started = time.perf_counter()
-                calls[column]()
-                times[column] = min(times[column], time.perf_counter() - started)
-    return best
-
-
 def require_faster(eager: Sequence[Callable[[], object]], fast: Sequence[Callable[[], object]]) -> float:
-    return require_gain(speedup(*race(eager, fast)))
+    return require_gain(speedup(*racing.race(eager, fast)))
 
 
 def require_gain(gain: float, to_beat: float = 1.0) -> float:

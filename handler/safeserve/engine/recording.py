@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 from safeserve.checkpoint.identity import Identity
+from safeserve.core import tolerances
 from safeserve.encoders.network import NetworkEncoder
 from safeserve.engine import probing
 from safeserve.engine.encoder.model import EncoderModel
@@ -53,7 +54,7 @@ def prepare(setup: Setup, stock: EncoderModel, info: ModelInfo, found: Identity)
     files = NativeFiles(setup.checkpoint, found, setup.settings)
     answers = record(stock.task, files.subject, info.precision)
     runner = startup.load(setup.checkpoint, setup.settings, answers, info.precision, files, lambda: None, threads=1)
-    probe.prove(runner, answers, info.precision, thorough=False)
+    probe.prove(runner, answers, tolerances.widened(info.precision, info.rounding), thorough=False)
 
     stock.adopt(info)
     eager, texts = stock.runner(Eager(stock.network)), [each.tokens for each in answers.samples[:-1]]

@@ -12,7 +12,7 @@ from safeserve.cache.store import Artifact, VerdictStore
 from safeserve.checkpoint import folder, identity
 from safeserve.core import machine, modes
 from safeserve.core.errors import Failure, FatalError
-from safeserve.core.settings import Settings
+from safeserve.core.settings import Settings, size
 from safeserve.diagnostics import catalogue, driver, remedies, rules, stack
 from safeserve.engine import fingerprint, memory, probing, recording
 from safeserve.engine import shards as sharding
@@ -37,8 +37,6 @@ from safeserve.models import pretrained
 
 def import_for(checkpoint: folder.Checkpoint) -> None:
     """Does the imports that loading this model would do, for the fork server."""
-    if checkpoint.head and checkpoint.head.name == folder.SETFIT_HEAD:
-        import safeserve.tasks.setfit.pickled_head  # noqa: F401
     pretrained.import_classes(checkpoint)
 
 
@@ -101,7 +99,8 @@ def build(model: ModelSpec, plan: Plan, beat: Beat) -> Built:
         return Built(cached=False)
     if artifact.intact():
         return Built(cached=True)
-    with artifact.locked(beat):
+    with artifact.locked(beat), contextlib.ExitStack() as afterwards:
+        afterwards.callback(store.trim, artifact.path.parent, size(model.settings.cache_size))
         if artifact.intact():  # another worker was building it
             return Built(cached=True)
         with artifact.building():

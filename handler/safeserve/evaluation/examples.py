@@ -1,10 +1,7 @@
 """A file's texts with their true labels, and a model's scores for them."""
 
 import contextlib
-import json
 import os
-import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,18 +13,18 @@ from safeserve.archives.source import Source
 from safeserve.checkpoint.identity import Identity
 from safeserve.core import task_names
 from safeserve.core.errors import FatalError
-from safeserve.core.log import log
 from safeserve.core.scoring import CALIBRATED, MULTI_LABEL
 from safeserve.core.settings import Settings
+from safeserve.evaluation import truth
+from safeserve.evaluation.truth import Labels
 from safeserve.labelling.answers import answer, settings_for
 from safeserve.labelling.columns import predicted_labels
 from safeserve.labelling.progress import Progress
 from safeserve.labelling.texts import FileOptions, Input, Texts, Unusable, in_chunks
 from safeserve.local.session import Session
-from safeserve.tables.table import Wanted, listed
+from safeserve.tables.table import Wanted
 
 _USUAL_COLUMNS = ("label", "labels", "label_text", "category", "class", "intent")
-Labels = tuple[str, ...]  # a row's, in order; one, unless the model is multi-label
 
 
 @dataclass(frozen=True)
@@ -45,7 +42,7 @@ class Scored:
 
     @property
     def right(self) -> NDArray[np.bool_]:
-        return np.array([each == truth for each, truth in zip(self.predicted, self.truth, strict=True)])
+        return np.array([each == wanted for each, wanted in zip(self.predicted, self.truth, strict=True)])
 
     def indicators(self, rows: Sequence[Labels], labels: Sequence[str] = ()) -> NDArray[np.bool_]:
         """[rows, labels]: whether each row has each label."""
@@ -78,10 +75,10 @@ class Examples:
             if info.scoring not in CALIBRATED or info.task == task_names.ZERO_SHOT or len(info.labels) < 2:
                 raise FatalError(f"{source.name} does not give a probability for each of several labels of its own.")
             multi_label = info.scoring == MULTI_LABEL
-            truth = self._truth(info.labels, multi_label, source.name)
-            scores, confidence = np.zeros((len(truth), len(info.labels))), np.zeros(len(truth))
+            wanted = self._truth(info.labels, multi_label, source.name)
+            scores, confidence = np.zeros((len(wanted), len(info.labels))), np.zeros(len(wanted))
             columns, predicted = {label: place for place, label in enumerate(info.labels)}, list[Labels]()
-            progress = Progress(len(truth))
+            progress = Progress(len(wanted))
             for chunk in in_chunks(iter(self.inputs)):
                 for reply in answer(session, chunk, {"top_k": None}):
                     if isinstance(reply, Unusable):
@@ -95,6 +92,8 @@ class Examples:
                     predicted.append(tuple(sorted(predicted_labels(reply))) if multi_label else (reply[0]["label"],))
                 progress.show(len(predicted))
             status = session.status()
+        if not multi_label:
+            truth.check_numbering(self._cells, wanted, predicted, source.name)
         about = {name: status[name] for name in ("model_version", "mode", "precision", "temperature", "threshold")}
         return Scored(
             {"model": source.name, **about},
@@ -104,7 +103,7 @@ class Examples:
             scores,
             confidence,
             predicted,
-            truth,
+            wanted,
         )
 
     def _truth(self, labels: Sequence[str], multi_label: bool, model: str) -> list[Labels]:
@@ -112,49 +111,10 @@ class Examples:
             self._drop_unlabelled()
         if not self.inputs:
             raise FatalError(f"{self.path} has no row with both a text and a label.")
-        written = [_several(cell, labels) if multi_label else [_as_name(cell)] for cell in self._cells]
-        counts = Counter(name for row in written for name in row)
-        meant = _meanings(list(counts), labels)
-        if unknown := [name for name, _ in counts.most_common() if meant[name] not in labels]:
-            rows = sum(any(meant[name] not in labels for name in row) for row in written)
-            cause = f"{rows:,} of {len(written):,} rows have a label that {model} lacks: {listed(unknown)}"
-            if 2 * rows > len(written):
-                raise FatalError(f"{cause}. Its labels are {listed(labels)}. Is --label-column the right one?")
-            log.warning("%s; they count as wrong", cause)
-        return [tuple(sorted({meant[name] for name in row})) for row in written]
+        return truth.read(self._cells, labels, multi_label, model)
 
     def _drop_unlabelled(self) -> None:
-        kept = [place for place, cell in enumerate(self._cells) if _as_name(cell)]
+        kept = [place for place, cell in enumerate(self._cells) if not truth.is_blank(cell)]
         self.unusable += len(self._cells) - len(kept)
         self.lines, self.inputs = [self.lines[place] for place in kept], [self.inputs[place] for place in kept]
         self._cells = [self._cells[place] for place in kept]
-
-
-def _as_name(cell: Any) -> str:
-    """pandas writes whole numbers as 1.0 once a column has a gap."""
-    return "" if cell is None else re.sub(r"^(\d+)\.0+$", r"\1", str(cell).strip())
-
-
-def _several(cell: Any, labels: Sequence[str]) -> list[str]:
-    """A list, as JSON or Python writes one, or names with commas, semicolons or bars between them."""
-    if isinstance(cell, str) and cell not in labels:
-        try:
-            cell = json.loads(cell)
-        except (ValueError, RecursionError):
-            cell = [name.strip(" '\"") for name in re.split("[,;|]", cell.strip("[] "))]
-    items = cell if isinstance(cell, list) else [cell]
-    if len(items) == len(labels) and all(type(item) in (int, float) and item in (0, 1) for item in items):
-        return [label for label, item in zip(labels, items, strict=True) if item]  # as setfit is trained
-    return list(filter(None, map(_as_name, items)))
-
-
-def _meanings(names: list[str], labels: Sequence[str]) -> dict[str, str]:
-    """Each name in the file as the model's label, where it is one but for its case, or else as it is."""
-    folded = Counter(_as_name(label).casefold() for label in labels)
-    known = {key: label for label in labels if folded[key := _as_name(label).casefold()] == 1}
-    meant = {name: name if name in labels else known.get(name.casefold(), name) for name in names}
-    numbers = all(name.isdecimal() and len(name) < 9 and int(name) < len(labels) for name in names)
-    if names and numbers and not any(_as_name(label).isdecimal() for label in labels):
-        log.warning("the labels are numbers, and are read as places among the model's labels: 0 is %r", labels[0])
-        return {name: labels[int(name)] for name in names}
-    return meant

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
+from scipy.stats import beta
 
 from safeserve.core.errors import FatalError
 from safeserve.core.scoring import MULTI_LABEL, SINGLE_LABEL, with_temperature
@@ -14,7 +15,8 @@ from safeserve.evaluation.examples import Scored
 
 LEAST_ROWS = 100
 _TEMPERATURES = (0.001, 100.0)
-_EXPECTED_ERRORS = 3  # With fewer rows than hold this many errors at an accuracy, luck alone may reach it.
+# That a threshold which falls short still passes. It is small, because the lowest of many that pass is taken.
+_RISK = 0.01
 
 
 def fit_temperature(scored: Scored) -> float:
@@ -44,21 +46,30 @@ def at_temperature(scored: Scored, temperature: float) -> Scored:
 
 
 def fit_threshold(confidence: NDArray[Any], right: NDArray[np.bool_], accuracy: float) -> float:
-    """The lowest that reaches the accuracy, so that as many rows as possible are answered."""
-    least = math.ceil(round(_EXPECTED_ERRORS / (1 - accuracy), 6))
+    """The lowest at which new rows can be expected to reach the accuracy, so that as many as possible are answered.
+
+    Two things have to reach it: the Clopper-Pearson lower bound on the answered rows' accuracy, and their mean score.
+    With few rows, only a lucky sample passes the first, and the calibrated scores do not share its luck.
+    """
+    least = math.ceil(math.log(_RISK) / math.log(accuracy))  # without a single error
     if len(right) < least:
         raise FatalError(f"{len(right):,} rows are too few to show an accuracy of {accuracy:.2%}. It takes {least:,}.")
     thresholds, groups = np.unique(np.floor(confidence * 1e6) / 1e6, return_inverse=True)
-    answered = np.bincount(groups)[::-1].cumsum()[::-1]  # at each threshold
-    accuracies = np.bincount(groups, weights=right)[::-1].cumsum()[::-1] / answered
-    enough = answered >= least
-    if (reaching := np.flatnonzero(enough & (accuracies >= accuracy))).size:
+
+    def answered_sum(values: NDArray[Any] | None) -> NDArray[Any]:
+        """At each threshold."""
+        return np.bincount(groups, weights=values)[::-1].cumsum()[::-1]
+
+    answered, correct = answered_sum(None), answered_sum(right)
+    bounds = np.where(correct > 0, beta.ppf(_RISK, np.maximum(correct, 1), answered - correct + 1), 0)
+    shown = np.minimum(bounds, answered_sum(confidence) / answered)
+    if (reaching := np.flatnonzero(shown >= accuracy)).size:
         return float(thresholds[reaching[0]])
-    best = int(np.argmax(np.where(enough, accuracies, -1)))
+    best = int(np.argmax(shown))
     raise FatalError(
-        f"No threshold reaches an accuracy of {accuracy:.2%} on {least:,} rows or more. The best is "
-        f"{accuracies[best]:.2%}, with {answered[best] / len(right):.0%} of the rows answered. Ask for less, or train "
-        "on more examples."
+        f"No threshold shows an accuracy of {accuracy:.2%} on these {len(right):,} rows, with a margin for chance. The "
+        f"best is {math.floor(shown[best] * 1e4) / 1e4:.2%}, with {answered[best] / len(right):.0%} of the rows "
+        "answered. Ask for less, calibrate on more rows, or train on more examples."
     )
 
 

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from scipy.stats import binomtest
 from sklearn.metrics import accuracy_score, precision_recall_fscore_support
 
-from safeserve.evaluation.examples import Examples, Labels, Scored
+from safeserve.evaluation.examples import Examples, Scored
+from safeserve.evaluation.truth import Labels
 
 Figures = dict[str, Any]
 BINS = 15
@@ -57,11 +58,14 @@ def measure(scored: Scored) -> Figures:
 
 
 def decisions(scored: Scored) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    """How sure the model was of each decision, and whether it was right. A multi-label one decides on each label."""
+    """Each row's top score, and whether that label is right.
+
+    Over all of a multi-label model's labels, the many that plainly do not apply would hide any error.
+    """
     if not scored.multi_label:
         return scored.confidence, scored.right
-    scores = scored.scores.ravel()
-    return np.maximum(scores, 1 - scores), (scores >= 0.5) == scored.indicators(scored.truth).ravel()
+    best = scored.scores.argmax(axis=1)
+    return scored.confidence, scored.indicators(scored.truth)[np.arange(len(best)), best]
 
 
 def reliability(confidence: NDArray[Any], right: NDArray[np.bool_]) -> NDArray[Any]:

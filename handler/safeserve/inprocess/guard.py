@@ -136,7 +136,7 @@ def _tensors(output: Any) -> list[torch.Tensor]:
 def _probe(guarded: _Guard, target: Target, expected: list[list[torch.Tensor]], name: str) -> float:
     guarded.mode = mode = TorchCompile(name, _with_own_code(guarded.eager), Path.cwd())
     lowered = any(each.is_floating_point() and each.element_size() < 4 for each in target.module.parameters())
-    allowed = tolerances.SIXTEEN_BITS if lowered else tolerances.FLOAT32
+    allowed = tolerances.SIXTEEN_BITS if lowered else tolerances.LIBRARY
     for turn in range(probing.ROUNDS + 1):
         if turn == probing.ROUNDS:
             mode.seal()

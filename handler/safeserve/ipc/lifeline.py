@@ -8,15 +8,19 @@ import fcntl
 import os
 import signal
 
+_owned: set[int] = set()
+
 
 class Lifeline:
     """The owner's side. `end` is passed to the child, which calls `hold`."""
 
     def __init__(self) -> None:
         self.end, self._owned = os.pipe()
+        _owned.add(self._owned)
 
     def cut(self) -> None:
         # In this order, our copy of `end` carries the signal even if the child is dead and only its children remain.
+        _owned.discard(self._owned)
         os.close(self._owned)
         os.close(self.end)
 
@@ -32,3 +36,12 @@ def hold(end: int) -> None:
     except BlockingIOError:
         return
     os._exit(1)  # It was cut before we held it.
+
+
+def _let_go_in_child() -> None:
+    """A forked child of the owner would otherwise keep every lifeline whole after the owner's death."""
+    while _owned:
+        os.close(_owned.pop())
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)

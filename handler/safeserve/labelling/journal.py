@@ -5,18 +5,22 @@ Its first line has the format's version, and a key for everything that the cells
 
 import fcntl
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from safeserve.core.errors import FatalError
+from safeserve.core.files import writing
 from safeserve.tables.added import Added
 
 VERSION = 1
+AGAIN = ", and repeat the command to go on where it stopped"
 
 
 class Journal:
     def __init__(self, path: Path) -> None:
-        self.path, self._file = path, path.open("a+b")
+        with writing(path):
+            self.path, self._file = path, path.open("a+b")
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -42,17 +46,22 @@ class Journal:
             end += len(line)
         self._file.truncate(end)
         if not end:
-            self._file.write(header)
+            self._append(header)
 
     def add(self, chunk: list[Added]) -> None:
-        self._file.write(json.dumps(chunk, separators=(",", ":")).encode() + b"\n")
-        self._file.flush()
+        self._append(json.dumps(chunk, separators=(",", ":")).encode() + b"\n")
         self._count(chunk)
 
+    def _append(self, line: bytes) -> None:
+        """Past the buffer, where a line that did not fit on the disk would fail again at every later call."""
+        with writing(self.path, AGAIN):
+            while line:
+                line = line[os.write(self._file.fileno(), line) :]
+
     def read(self) -> Iterator[Added]:
-        self._file.seek(0)
-        self._file.readline()
-        return (row for line in self._file for row in json.loads(line))
+        with self.path.open("rb") as file:
+            file.readline()
+            yield from (row for line in file for row in json.loads(line))
 
     def close(self) -> None:
         """A journal without any work in it is of no use."""
@@ -61,9 +70,9 @@ class Journal:
         self._file.close()
 
     def _is_empty(self) -> bool:
-        self._file.seek(0)
-        first = self._file.readline(1000)
-        return (not first or first.startswith(b'{"version"')) and not self._file.read(1)
+        with self.path.open("rb") as file:
+            first = file.readline(1000)
+            return (not first or first.startswith(b'{"version"')) and not file.read(1)
 
     def _count(self, chunk: list[Added]) -> None:
         self.chunks += 1

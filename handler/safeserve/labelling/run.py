@@ -4,20 +4,22 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safeserve.archives.source import open_model
+from safeserve.archives.source import for_other_machines, open_model
+from safeserve.checkpoint.folder import Checkpoint
 from safeserve.checkpoint.identity import file_stamp
+from safeserve.core import machine
 from safeserve.core.errors import FatalError
-from safeserve.core.files import key, sha256
+from safeserve.core.files import key, sha256, writing
 from safeserve.core.log import log
 from safeserve.core.settings import Settings
 from safeserve.labelling.answers import answer, settings_for
 from safeserve.labelling.columns import Columns
-from safeserve.labelling.journal import Journal
+from safeserve.labelling.journal import AGAIN, Journal
 from safeserve.labelling.progress import Progress
 from safeserve.labelling.texts import Chunk, FileOptions, Texts
 from safeserve.local.session import Session
@@ -48,12 +50,14 @@ def label_file(order: Order) -> Outcome:
     partial, draft = output.with_name(f"{output.name}.partial"), output.with_name(f"{output.name}.writing")
     _check_output(path, output, partial, draft)
     with open_model(order.model, order.flags) as source, contextlib.closing(Journal(partial)) as journal:
-        checkpoint = source.checkpoint.under(Settings(**source.checkpoint.chosen(os.environ, order.flags)))
+        settings = Settings(**source.checkpoint.chosen(os.environ, order.flags))
+        checkpoint = source.checkpoint.under(settings)
         if checkpoint.generates:
             raise FatalError(f"{order.model} generates text, and predict is for encoders. Use safeserve.load.")
         stamp, texts = file_stamp(path), Texts(order.file, checkpoint.task)
         table, defaults = texts.table, settings_for(0 if order.ray_address else texts.table.count)
-        with contextlib.closing(Session(source, order.flags, defaults)) as session:
+        here = {**order.flags, "device": "cpu"} if order.ray_address else order.flags  # The GPUs are the cluster's.
+        with contextlib.closing(Session(source, here, defaults)) as session:
             columns = Columns(session.info, session.settings, order.parameters)
             named = added.beside(table.columns, columns.columns)
             writer = formats.output_for(output, table, named)
@@ -64,12 +68,19 @@ def label_file(order: Order) -> Outcome:
                 Progress(table.count, journal.rows),
                 itertools.islice(texts.chunks(), journal.chunks, None),
             )
-            for cells in _label(order, session, columns, remaining, table.count):
-                journal.add(cells)
-                progress.show(journal.rows)
+            if order.ray_address:
+                session.close()  # It has shown that the model works, and which columns it gives.
+                labelled = _on_ray(order, settings, checkpoint, session.identity.digest, remaining, table.count)
+            else:
+                labelled = (list(map(columns.cells, answer(session, each, columns.parameters))) for each in remaining)
+            with contextlib.closing(labelled):
+                for cells in labelled:
+                    journal.add(cells)
+                    progress.show(journal.rows)
         try:
             if file_stamp(path) == stamp:
-                writer.write(draft, journal.read())
+                with writing(output, AGAIN):
+                    writer.write(draft, journal.read())
             if file_stamp(path) != stamp:
                 partial.unlink()
                 raise FatalError(f"{path} changed while it was being labelled, so nothing was written.")
@@ -80,20 +91,17 @@ def label_file(order: Order) -> Outcome:
         return Outcome(journal.rows, journal.failed, [column.name for column in named])
 
 
-def _label(
-    order: Order, session: Session, columns: Columns, chunks: Iterator[Chunk], rows: int
-) -> Iterator[list[Added]]:
-    if order.ray_address is None:
-        return (list(map(columns.cells, answer(session, chunk, columns.parameters))) for chunk in chunks)
+def _on_ray(
+    order: Order, settings: Settings, model: Checkpoint, digest: str, chunks: Iterator[Chunk], rows: int
+) -> Generator[list[Added], None, None]:
     try:
         from safeserve.labelling import on_ray
     except ImportError as error:
         raise FatalError(f"--ray needs Ray ({error}). Run: pip install 'safeserve[ray]'") from None
-    session.close()  # It has shown that the model works, and which columns it gives.
-    model = str(Path(order.model).resolve()) if Path(order.model).exists() else order.model
-    settings = dataclasses.asdict(session.settings)
-    work = on_ray.Work(model, {**_shared(settings), **order.flags}, order.parameters, session.identity.digest, rows)
-    return on_ray.label(order.ray_address, work, chunks)
+    flags = {**_shared(dataclasses.asdict(settings)), **order.flags, "device": settings.device}
+    memory = machine.expected_memory(sum(path.stat().st_size for path in model.weights.files))
+    work = on_ray.Work(for_other_machines(order.model), flags, order.parameters, digest, rows, memory)
+    return on_ray.label(str(order.ray_address), work, chunks)
 
 
 def _shared(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,11 +18,13 @@ from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import settings as settings_module
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
+from safeserve.core.scratch import scratch_folder
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import driver
 from safeserve.hosts import launch, status_files
 from safeserve.launcher.address import Address
 from safeserve.launcher.jvm import Server
+from safeserve.service.hooks import find_hooks
 from safeserve.supervisor.supervisor import Status
 
 DRAIN_SECONDS = 25.0  # SageMaker and Kubernetes follow SIGTERM with SIGKILL after 30
@@ -44,6 +46,7 @@ class Launcher:
     ) -> None:
         """`chosen` holds the settings that someone has set. Owning the host lets us give the others better defaults."""
         server.check_installed()
+        find_hooks(model.code)  # The worker will see only our copy, which passes for an archive.
         self._server = server
         for address in (inference, metrics):
             address.check_free()
@@ -68,13 +71,13 @@ class Launcher:
             if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, self._on_signal)
         # The host's sockets live here, and their paths must be short and plain.
-        parent = tempfile.gettempdir() if re.fullmatch(r"[\w/.-]{1,48}", tempfile.gettempdir(), re.ASCII) else "/tmp"
+        parent = tempfile.gettempdir() if re.fullmatch(r"[\w/.-]{1,40}", tempfile.gettempdir(), re.ASCII) else "/tmp"
         if (free := shutil.disk_usage(parent).free) < _HOME_BYTES:
             raise FatalError(
                 f"{parent} has {free / 1e3:,.0f} kB free, and the host needs {_HOME_BYTES / 1e6:.0f} MB there. "
                 "Free some space, or point TMPDIR at a larger disk."
             )
-        with tempfile.TemporaryDirectory(prefix="safeserve-", dir=parent, ignore_cleanup_errors=True) as home:
+        with scratch_folder("host", parent) as home:
             self._status_dir = Path(self._settings.status_dir or Path(home, "status"))
             self._launch_file = Path(home, "launch.json")
             self._launch = launch.Launch(self._inference.port, time.time(), self._model.version)
@@ -82,7 +85,7 @@ class Launcher:
             environ = _absolute_paths(os.environ | settings_module.to_environ(self._chosen))
             environ |= {"SAFESERVE_STATUS_DIR": str(self._status_dir), launch.VARIABLE: str(self._launch_file)}
             ports = [self._inference, self._metrics]
-            host = self._server(Path(home), self._model, self._copy_model, self._name, self._settings, environ, ports)
+            host = self._server(home, self._model, self._copy_model, self._name, self._settings, environ, ports)
             try:
                 if self._start(host, on_status):
                     self._watch(host, on_open, on_status)

@@ -4,28 +4,27 @@ import contextlib
 import itertools
 import json
 import os
+import queue
 import threading
-import time
-from collections.abc import Iterator, Mapping
-from typing import Any
-
-import psutil
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from safeserve.archives.source import Source
 from safeserve.core.errors import FatalError, Kind, RequestError
-from safeserve.core.files import scratch_folder
 from safeserve.core.log import log
+from safeserve.core.scratch import scratch_folder
 from safeserve.core.settings import SERVE_DEFAULTS, Settings
 from safeserve.ipc.messages import ModelSpec
 from safeserve.launcher import snapshot
-from safeserve.service.hooks import Hooks, find_hooks
+from safeserve.local.stand_in import StandIn
+from safeserve.service.hooks import Hooks, hook_files
 from safeserve.service.metrics import Metrics
 from safeserve.service.service import Service
 from safeserve.supervisor.supervisor import Status, Supervisor
 from safeserve.wire.message import JSON, Incoming, Part, Reply
 
+T = TypeVar("T")
 _KINDS = {kind.label: kind for kind in Kind}
-_LONGEST_EXIT = 5.0  # seconds
 
 
 class Session:
@@ -35,40 +34,59 @@ class Session:
         """Returns once the model has answered. `defaults` are for the settings that nobody has set."""
         checkpoint, root = source.checkpoint, source.checkpoint.root
         self.settings = Settings(**{**SERVE_DEFAULTS, **defaults, **checkpoint.chosen(os.environ, flags)})
-        if hooks := find_hooks(checkpoint.code):
+        for hooks in hook_files(checkpoint.code)[:1]:
             log.warning("the hooks in %s are not applied, because they are for the bodies of a model server", hooks)
         self._owner, self._numbers, self._metrics = os.getpid(), itertools.count(), Metrics()
         self._changed, self._users, self._closed = threading.Condition(), 0, False
         with contextlib.ExitStack() as stack:
             if not source.fixed:  # A notebook may train and save again while this one is loaded.
-                home = stack.enter_context(scratch_folder("safeserve-model-"))
+                home = stack.enter_context(scratch_folder("model"))
                 root = home / "model"
                 snapshot.place(checkpoint, root, home / "code", copy=True)
             self._supervisor = Supervisor(ModelSpec(root.resolve(), self.settings, version=checkpoint.version))
-            stack.callback(self._end_processes)
+            stack.callback(self._supervisor.close)
             try:
                 self._service = Service(self._supervisor, self.settings, self._metrics, Hooks(None), log_failures=False)
             except FatalError as error:
                 raise FatalError(str(error).replace(str(root.resolve()), str(checkpoint.root))) from None
+            self._stand_in = stack.enter_context(contextlib.closing(StandIn()))
             self._resources = stack.pop_all()
         self.info = self._service.info
         self.model_version = self._service.model_version
         self.identity = self._supervisor.identity
 
     def send(self, incoming: Incoming) -> Reply:
+        news: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False: the caller has been interrupted
+        try:
+            return self._shielded(lambda: self._converse(incoming, news))
+        finally:
+            news.put(False)
+
+    def _converse(self, incoming: Incoming, news: queue.SimpleQueue[bool]) -> Reply:
         name = str(next(self._numbers))
-        with self._in_use():
-            try:
-                replies = self._service.open({name: incoming._replace(can_stream=False)})
-                return (replies or self._service.collect(None, name))[name]
-            finally:
-                if self._service.holds(name):  # The caller was interrupted.
-                    self._service.drop(name)
+        replies = self._service.open({name: incoming._replace(can_stream=False)}, lambda: news.put(True))
+        while not replies:
+            if not news.get():
+                self._service.drop(name)
+                raise FatalError("The caller was interrupted.")
+            replies = self._service.collect(0, name)
+        return replies[name]
+
+    def _shielded(self, work: Callable[[], T]) -> T:
+        """A signal's exception can strike the main thread between any two steps, so another thread does its work."""
+        if os.getpid() != self._owner:
+            raise FatalError("The model was loaded before a fork, which its threads did not survive. Load it after.")
+
+        def in_use() -> T:
+            with self._in_use():
+                return work()
+
+        return self._stand_in.call(in_use) if threading.current_thread() is threading.main_thread() else in_use()
 
     def ask(self, body: dict[str, Any], accept: str = JSON, profile: str = "") -> bytes:
         """Raises RequestError in place of an error's reply."""
         try:
-            content = json.dumps(body, ensure_ascii=False, default=_as_list).encode(errors="replace")
+            content = json.dumps(body, ensure_ascii=False, default=_as_list).encode(errors="surrogatepass")
         except (TypeError, ValueError) as error:
             raise RequestError(Kind.INVALID_INPUT, f"The request cannot be written as JSON: {error}.") from None
         headers = {"content-type": JSON, "accept": accept, "x-safeserve-profile": profile}
@@ -79,8 +97,7 @@ class Session:
         return reply.body
 
     def status(self) -> Status:
-        with self._in_use():
-            return self._supervisor.status() | {"requests": self._metrics.requests}
+        return self._shielded(lambda: self._supervisor.status() | {"requests": self._metrics.requests})
 
     def close(self) -> None:
         """Requests that other threads have open fail."""
@@ -95,8 +112,6 @@ class Session:
 
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[None]:
-        if os.getpid() != self._owner:
-            raise FatalError("The model was loaded before a fork, which its threads did not survive. Load it after.")
         with self._changed:
             if self._closed:
                 raise FatalError("The model is closed.")
@@ -107,20 +122,6 @@ class Session:
             with self._changed:
                 self._users -= 1
                 self._changed.notify_all()
-
-    def _end_processes(self) -> None:
-        """A forked child of the program holds the lifelines open too, so cutting them may not be enough."""
-        processes = []
-        for pid in self._supervisor.pids():
-            with contextlib.suppress(psutil.Error):
-                processes.append(psutil.Process(pid))
-        self._supervisor.close()
-        deadline = time.monotonic() + _LONGEST_EXIT
-        for process in processes:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-                while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                    time.sleep(0.005)
 
 
 def _as_list(value: Any) -> Any:

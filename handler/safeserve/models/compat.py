@@ -1,7 +1,6 @@
 """Smooths over the differences between transformers 4 and 5."""
 
 import copy
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import transformers
 from safeserve.checkpoint import bounds
 from safeserve.core.files import read_json, write_json
 from safeserve.core.jobs import ChatMessage
+from safeserve.core.scratch import scratch_folder
 from safeserve.diagnostics.stack import release
 from safeserve.models import tokenizer_json
 
@@ -49,7 +49,7 @@ def load_tokenizer(source: Path | str, **options: Any) -> Any:
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
     if (template := folder / "chat_template.jinja").is_file():
         config["chat_template"] = template.read_text(encoding="utf-8")
-    with tempfile.TemporaryDirectory() as older:
+    with scratch_folder("tokenizer") as older:
         for path in folder.iterdir():
             Path(older, path.name).symlink_to(path.resolve())
         write_json(Path(older, "tokenizer.json"), described)

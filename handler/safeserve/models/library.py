@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import inspect
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +18,9 @@ from safeserve.checkpoint.sentence import SentenceModel
 from safeserve.core.errors import FatalError
 from safeserve.diagnostics.catalogue import describe
 from safeserve.diagnostics.stack import release
-from safeserve.models import compat, pretrained
+from safeserve.models import compat, head_pickle, pretrained
+
+_WEIGHTS_ONLY = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
 
 
 def load(checkpoint: Checkpoint) -> Any:
@@ -35,7 +38,7 @@ def load(checkpoint: Checkpoint) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        with _refusing_random_weights():
+        with _refusing_random_weights(), weights_only(checkpoint):
             model = (
                 _setfit_body(package, checkpoint) if handover.package == "setfit" else _sentence(package, checkpoint)
             )
@@ -52,6 +55,19 @@ def load(checkpoint: Checkpoint) -> Any:
         )
     compat.keep_sparse_attention(model)
     return model.eval().requires_grad_(False)
+
+
+@contextlib.contextmanager
+def weights_only(checkpoint: Checkpoint) -> Iterator[None]:
+    """With torch before 2.6, older versions of the library run whatever a module's pytorch_model.bin names."""
+    forcing = not checkpoint.trusted and _WEIGHTS_ONLY not in os.environ
+    if forcing:
+        os.environ[_WEIGHTS_ONLY] = "1"
+    try:
+        yield
+    finally:
+        if forcing:
+            del os.environ[_WEIGHTS_ONLY]
 
 
 def _check_version(sentence: SentenceModel, needs: str) -> None:
@@ -77,7 +93,10 @@ def _sentence(package: Any, checkpoint: Checkpoint) -> Any:
 def _setfit_body(setfit: Any, checkpoint: Checkpoint) -> Any:
     """safeserve runs the head itself, so it can serve only where setfit, too, makes nothing of the new keys."""
     path = checkpoint.root / SETFIT_CONFIG
-    model = setfit.SetFitModel.from_pretrained(str(checkpoint.root), device="cpu", trust_remote_code=checkpoint.trusted)
+    with head_pickle.in_place_of_joblib(checkpoint.may_unpickle):
+        model = setfit.SetFitModel.from_pretrained(
+            str(checkpoint.root), device="cpu", trust_remote_code=checkpoint.trusted
+        )
     for name in saved_keys.unimplemented(read_config(path), saved_keys.SETFIT):
         if hasattr(model, name):
             raise FatalError(f"{path} sets {name}, which setfit applies and safeserve does not. Upgrade safeserve.")

@@ -13,9 +13,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from safeserve.checkpoint.archive import is_packaged
 from safeserve.core.errors import FatalError, Kind, RequestError
 from safeserve.core.log import log
 from safeserve.diagnostics.catalogue import describe
+from safeserve.service.hook_state import may_share_state
 from safeserve.wire import render
 from safeserve.wire.formats import media
 from safeserve.wire.message import CSV, JSON, TEXT, Incoming, Part, Reply
@@ -27,16 +29,22 @@ _importing = threading.Lock()
 _LONGEST_IMPORT = 60  # seconds
 
 
+def hook_files(code: Path) -> list[Path]:
+    """Those of a model's code folder that are its user's. They are only parsed, since they may import anything."""
+    paths = (code / FILE_NAME, code / TOOLKIT_FILE_NAME)
+    return [path for path in paths if path.is_file() and b"safeserve.hosts.toolkit" not in path.read_bytes()]
+
+
 def find_hooks(code: Path) -> Path | None:
-    """In a model's code folder: hooks.py, or else an inference.py. It is only parsed, since it may import anything."""
-    for path in (code / FILE_NAME, code / TOOLKIT_FILE_NAME):
-        if not path.is_file() or b"safeserve.hosts.toolkit" in path.read_bytes():
-            continue
+    """hooks.py, or else an inference.py. Refuses a file with a part that could change an answer and would not run."""
+    for path in hook_files(code):
         names = defined_in(path)
         if "transform_fn" in names:
             raise FatalError(
                 f"{path} defines transform_fn, which leaves no place for ours. Use input_fn and output_fn."
             )
+        if not is_packaged(code.parent):  # An archive has answered without these since it was made.
+            _refuse_dropped_parts(path, names)
         for name in sorted(names & {"model_fn", "predict_fn"}):
             log.warning("%s in %s is not used: safeserve loads and runs the model itself", name, path)
         if names & {"input_fn", "output_fn", "*"}:
@@ -44,34 +52,67 @@ def find_hooks(code: Path) -> Path | None:
     return None
 
 
-def defined_in(path: Path) -> set[str]:
+def _refuse_dropped_parts(path: Path, names: set[str]) -> None:
+    if "predict_fn" in names:
+        raise FatalError(
+            f"{path} defines predict_fn, and safeserve runs the model itself, so any rule in it would be lost. Move "
+            "its rules into input_fn or output_fn. Then, or if it only calls the model, delete predict_fn."
+        )
+    for node in _nodes(path):
+        loads = isinstance(node, ast.FunctionDef) and node.name == "model_fn"
+        if loads and any(isinstance(each, ast.Global) for each in ast.walk(node)):
+            raise FatalError(
+                f"model_fn in {path} sets a global variable, and safeserve does not call it. Set what the hooks need "
+                "at the top of the file, and delete model_fn."
+            )
+
+
+def defined_in(path: Path, beside: bool = True) -> set[str]:
+    """With `beside`, also what it takes from another file there by `import *`."""
+    names = set()
+    for node in _nodes(path):
+        match node:
+            case ast.FunctionDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
+                names.add(name)
+            case ast.alias():
+                names.add(node.asname or node.name)
+            case ast.ImportFrom(module=module, names=[ast.alias(name="*")]) if beside:
+                names.update(*(defined_in(other, beside=False) for other in path.parent.glob(f"{module}.py")))
+    return names
+
+
+def _nodes(path: Path) -> list[ast.AST]:
     try:
-        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+        return list(ast.walk(ast.parse(path.read_bytes())))
     except (SyntaxError, ValueError) as error:
         raise FatalError(f"{path} is not valid Python: {error}.") from None
-    return (
-        {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-        | {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
-        | {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    )
 
 
 class Hooks:
     def __init__(self, path: Path | None, private: bool = False) -> None:
         """With `private`, the modules beside the file are forgotten once it is imported. Other models have theirs."""
-        module = None
+        module, self.one_at_a_time = None, False
         if path:
             with _forgetting(path.parent) if private else contextlib.nullcontext():
                 module = _import(path)
+                self.one_at_a_time = may_share_state(module, path)
+        if self.one_at_a_time:
+            log.info("requests run one at a time, since input_fn may leave a value for output_fn outside the context")
         self._input, self._output = (_with_context(getattr(module, name, None)) for name in ("input_fn", "output_fn"))
         self.defined = bool(self._input or self._output)
 
+    def apply_to(self, incoming: Incoming) -> bool:
+        """Not to a request for the status, or for tokens."""
+        body = incoming.parts.get("body")
+        for_status = incoming.headers.get("describe") == "True" or (body and _STATUS.fullmatch(body.content))
+        return self.defined and not incoming.wants_tokens and not for_status
+
     def before(self, incoming: Incoming) -> Incoming:
         """Whatever input_fn returns is read as a JSON body would be."""
-        headers, body = dict(incoming.headers), incoming.parts.get("body")
-        if incoming.wants_tokens:
+        if not self.apply_to(incoming):
             return incoming
-        if body is None or _STATUS.fullmatch(body.content) or headers.get("describe") == "True":
+        headers, body = dict(incoming.headers), incoming.parts.get("body")
+        if body is None:
             return incoming._replace(headers=headers | ({"accept": JSON} if self._output else {}))
         if self._input:
             content_type = headers.get("content-type") or body.content_type
@@ -95,7 +136,8 @@ class Hooks:
             body = self._output(json.loads(reply.body), accept, context)
             body, content_type = body if isinstance(body, tuple) else (body, accept)
             if not isinstance(body, bytes | bytearray):
-                body = (body if isinstance(body, str) else json.dumps(body, default=_plain)).encode(errors="replace")
+                text = body if isinstance(body, str) else json.dumps(body, default=_plain)
+                body = media.replace_lone_surrogates(text).encode()
         except (Exception, SystemExit) as error:
             raise RequestError(Kind.INTERNAL, f"output_fn raised {type(error).__name__}.", str(error)) from None
         render.check_size(len(body), limit)

@@ -37,6 +37,17 @@ class _Call:
     sent: int | None  # a stream's tokens so far
 
 
+@dataclass
+class _InLine:
+    """A request for hooks that take one at a time."""
+
+    incoming: Incoming
+    name: str
+    headers: dict[str, str]
+    started: float
+    on_news: Callable[[], None] | None
+
+
 class Service:
     """Requests are known by the host's ids. No method raises, since a host would fail a whole batch for it.
 
@@ -67,27 +78,29 @@ class Service:
         self.admission = Admission(settings, self.info.max_tokens)
         self._admitting = threading.Lock()
         self._calls: dict[str, _Call] = {}
+        self._line: dict[str, _InLine] = {}  # It is the first one's turn, until that has its reply.
 
     def holds(self, request_id: str) -> bool:
-        return request_id in self._calls
+        return request_id in self._calls or request_id in self._line
 
     def keep_only(self, ids: Collection[str]) -> None:
         """The host has dropped the others, because their callers have left."""
-        for request_id in self._calls.keys() - ids:
+        for request_id in {*self._calls, *self._line}.difference(ids):
             self.abandon(request_id)
 
     def drop(self, request_id: str) -> None:
         """Stops work on a request. The host counts and logs it."""
-        self._supervisor.cancel(self._close(request_id).number)
+        if call := self._close(request_id):
+            self._supervisor.cancel(call.number)
 
     def abandon(self, request_id: str) -> Reply:
         """For a request whose caller has left. The reply is for a host that has to be given one."""
-        call = self._calls[request_id]
+        held = self._calls.get(request_id) or self._line[request_id]
         self.drop(request_id)
-        self._metrics.count_request(ABANDONED, call.started)
-        log_departure(call.name, call.started)
+        self._metrics.count_request(ABANDONED, held.started)
+        log_departure(held.name, held.started)
         return self._error_reply(
-            call.headers, Refusal("The request was dropped, because its connection had closed.", 1)
+            held.headers, Refusal("The request was dropped, because its connection had closed.", 1)
         )
 
     def refuse_the_rest(self) -> None:
@@ -96,9 +109,48 @@ class Service:
 
     def open(self, batch: dict[str, Incoming], on_news: Callable[[], None] | None = None) -> dict[str, Reply]:
         """Returns the replies that need no model. The others come from `collect`, and `on_news` says when."""
-        started, replies, admitted = time.monotonic(), {}, {}
+        started, replies, at_once = time.monotonic(), {}, {}
         for request_id, incoming in batch.items():
-            request = _guarded(self._admit, request_id, incoming)
+            if not (self._hooks.one_at_a_time and self._hooks.apply_to(incoming)):
+                at_once[request_id] = incoming
+                continue
+            waiting = _InLine(incoming, incoming.name or request_id, incoming.headers, started, on_news)
+            if error := _guarded(self._join_line, request_id, waiting):
+                replies[request_id] = self._error_reply(incoming.headers, self._failed(waiting.name, error, started))
+        return replies | self._begin(at_once, on_news, started) | self._take_turns(batch)
+
+    def _join_line(self, request_id: str, waiting: _InLine) -> None:
+        with self._admitting:
+            self.admission.admit(request_id, waiting.incoming.size, 0, None, waiting.started)
+            self._line[request_id] = waiting
+
+    def _take_turns(self, own: Collection[str]) -> dict[str, Reply]:
+        """Begins the first request in line, if it is the caller's own. Returns the replies that need no model."""
+        replies: dict[str, Reply] = {}
+        while True:
+            with self._admitting:
+                request_id = next(iter(self._line), None)
+                if request_id is None or request_id not in own or request_id in self._calls:
+                    return replies
+                first = self._line[request_id]
+            replies |= self._begin({request_id: first.incoming}, first.on_news, first.started)
+            if request_id not in self._calls:
+                self._close(request_id)
+            elif self._calls[request_id].sent is not None:  # A stream does not pass through output_fn.
+                self._leave_line(request_id)
+
+    def _leave_line(self, request_id: str) -> None:
+        with self._admitting:
+            following = self._line.pop(request_id, None) and next(iter(self._line.values()), None)
+        if following and following.on_news:
+            following.on_news()
+
+    def _begin(
+        self, batch: dict[str, Incoming], on_news: Callable[[], None] | None, started: float
+    ) -> dict[str, Reply]:
+        replies, admitted = {}, {}
+        for request_id, incoming in batch.items():
+            request = _guarded(self._admit, request_id, incoming, started)
             if isinstance(request, RequestError):
                 error = self._failed(incoming.name or request_id, request, started)
                 replies[request_id] = self._error_reply(incoming.headers, error)
@@ -118,10 +170,10 @@ class Service:
 
     def collect(self, seconds: float | None, only: str | None = None) -> dict[str, Reply]:
         """Waits this long for a reply, or for a stream's next part: to any request, or `only` to one."""
-        calls = dict(self._calls) if only is None else {only: self._calls[only]}
+        replies = self._take_turns(set(self._line) if only is None else [only])
+        calls = dict(self._calls) if only is None else {only: self._calls[only]} if only in self._calls else {}
         wanted = {call.number: call.sent for call in calls.values()}
-        news = self._supervisor.collect(wanted, seconds) if wanted else {}
-        replies = {}
+        news = self._supervisor.collect(wanted, 0 if replies else seconds) if wanted else {}
         for request_id, call in [each for each in calls.items() if each[1].number in news]:
             reply = _guarded(self._reply, call, news[call.number])
             if isinstance(reply, RequestError):
@@ -136,13 +188,19 @@ class Service:
             replies[request_id] = reply
         return replies
 
-    def _close(self, request_id: str, result: Result | None = None) -> _Call:
+    def _close(self, request_id: str, result: Result | None = None) -> _Call | None:
         with self._admitting:
             self.admission.release(request_id, time.monotonic(), result)
-        return self._calls.pop(request_id)
+        self._leave_line(request_id)
+        return self._calls.pop(request_id, None)
 
-    def _admit(self, request_id: str, incoming: Incoming) -> Request:
-        if (size := incoming.size) <= self._settings.max_body_bytes:  # A larger body would not fit later either.
+    def _admit(self, request_id: str, incoming: Incoming, started: float) -> Request:
+        in_line, limit = request_id in self._line, self._settings.request_timeout
+        if in_line and self.admission.out_of_time(time.monotonic()):
+            raise Stopping("The server stopped before the request was begun.", 1)
+        if in_line and time.monotonic() - started > limit:
+            raise RequestError(Kind.TIMEOUT, "The request's turn at the hooks did not come in time (request_timeout).")
+        if (size := incoming.size) <= self._settings.max_body_bytes and not in_line:  # A larger one would never fit.
             with self._admitting:
                 self.admission.check_bytes(size, self._supervisor.speed, time.monotonic())
         request = parse_request(self._hooks.before(incoming), self._settings, self.info.task, self.info.sparse)
@@ -150,9 +208,10 @@ class Service:
             return request
         if not self.generates:
             render.check_reply_can_fit(request, self.info.labels, self._settings.max_reply_bytes, self.info.dimensions)
-        work = self.admission.estimate_work(request)
-        with self._admitting:
-            self.admission.admit(request_id, size, work, self._supervisor.speed, time.monotonic())
+        if not in_line:  # Such a one was admitted when it joined the line.
+            work = self.admission.estimate_work(request)
+            with self._admitting:
+                self.admission.admit(request_id, size, work, self._supervisor.speed, time.monotonic())
         return request
 
     def _error_reply(self, headers: dict[str, str], error: RequestError) -> Reply:

@@ -144,4 +144,4 @@ def _digest(job: Job) -> bytes:
 
 
 def _unseeded(options: Options) -> Options:
-    return dataclasses.replace(options, seed=None, rank=0) if isinstance(options, SamplingParams) else options
+    return dataclasses.replace(options, seed=None, rank=0, nonce="") if isinstance(options, SamplingParams) else options

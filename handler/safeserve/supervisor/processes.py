@@ -1,6 +1,7 @@
 """Starts, watches and ends engine processes. It decides nothing."""
 
 import contextlib
+import errno
 import os
 import select
 import socket
@@ -14,6 +15,9 @@ from typing import NamedTuple
 
 import psutil
 
+from safeserve.core import scratch
+from safeserve.core.errors import Failure
+from safeserve.diagnostics import remedies
 from safeserve.ipc.channel import Channel
 from safeserve.ipc.lifeline import Lifeline
 from safeserve.ipc.messages import FORK_ORDER, Cancel, EngineMessage, Exited, Forked, ModelSpec, Plan, Start, Work
@@ -30,7 +34,9 @@ _DEFAULTS = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # an import that asks for CUDA must not initialise it
     "TORCH_DISABLE_NATIVE_JIT": "1",  # recent torch sends even some eager operations through Triton
 }
+_PASSING = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _EXIT_CODE_WAIT = 0.3
+_LONGEST_EXIT = 5.0
 _RESPAWN_WAIT = 5.0
 _IDLE_WAIT = 1.0  # for a fork server to reap its last engine
 
@@ -57,6 +63,7 @@ class _Engine:
     pid: int | None = None
     code: int | None = None
     closed_at: float | None = None
+    failure: Failure | None = None  # why it could not be ordered
 
 
 class Processes:
@@ -65,6 +72,8 @@ class Processes:
         self._fork_servers: dict[bool, _ForkServer] = {}  # by whether it has torch
         self._spawned_at = 0.0
         self._engines: dict[int, _Engine] = {}
+        self._ended: list[psutil.Process] = []  # engines that were told to go, and may not have yet
+        scratch.sweep()
 
     def start(self, number: int, plan: Plan) -> None:
         ours, theirs = socket.socketpair()
@@ -74,7 +83,12 @@ class Processes:
         with theirs, contextlib.suppress(OSError):
             if (server := self._fork_servers.get(engine.with_torch)) is None or server.process.poll() is not None:
                 self._end_fork_server(engine.with_torch)
-                server = self._spawn(engine.with_torch)
+                try:
+                    server = self._spawn(engine.with_torch)
+                except OSError as error:
+                    cause = f"no process could be started for the engine: {error}"
+                    engine.failure = Failure(cause, remedies.MAY_RUN_PYTHON, outside=error.errno in _PASSING)
+                    raise
             socket.send_fds(server.channel.socket, [FORK_ORDER.pack(number)], [theirs.fileno(), engine.lifeline.end])
         engine.channel.send(Start(self._model, plan))
 
@@ -83,16 +97,23 @@ class Processes:
 
     def stop(self, number: int, hung: bool = False) -> None:
         engine = self._engines.pop(number)
+        with contextlib.suppress(psutil.Error):
+            self._ended = [*filter(_is_alive, self._ended), *([psutil.Process(engine.pid)] if engine.pid else [])]
         engine.channel.socket.close()
         engine.lifeline.cut()
         if hung and engine.pid is None:  # It was never forked, so the fork server is what hangs.
             self._end_fork_server(engine.with_torch)
 
     def close(self) -> None:
+        """Returns once the engines' memory is free, and what they had in $TMPDIR is gone."""
         for number in list(self._engines):
             self.stop(number)
         for with_torch in list(self._fork_servers):
             self._end_fork_server(with_torch)
+        deadline = time.monotonic() + _LONGEST_EXIT
+        while any(map(_is_alive, self._ended)) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        scratch.sweep()
 
     def pid(self, number: int) -> int | None:
         return self._engines[number].pid
@@ -144,7 +165,7 @@ class Processes:
             if number not in self._engines or engine.closed_at is None:
                 continue
             if engine.code is not None or now - engine.closed_at > _EXIT_CODE_WAIT:
-                yield number, Exited(number, engine.code)
+                yield number, engine.failure or Exited(number, engine.code)
 
     def _tend_fork_server(self, with_torch: bool, now: float) -> None:
         """It stays for as long as it has engines, or is the only one. So torch's memory is freed once native serves."""
@@ -175,7 +196,9 @@ class Processes:
         lifeline = Lifeline()
         command = [sys.executable, "-c", _BOOT.format(root=str(Path(__file__).parents[2]))]
         command += [str(theirs.fileno()), str(lifeline.end), "torch" if with_torch else "native"]
-        with theirs:
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.callback(ours.close)
+            on_failure.callback(lifeline.cut)
             process = subprocess.Popen(
                 command + ([str(self._model.folder)] if self._model.settings.preload else []),
                 stdin=subprocess.DEVNULL,
@@ -183,6 +206,7 @@ class Processes:
                 pass_fds=(theirs.fileno(), lifeline.end),
                 env=_DEFAULTS | dict(os.environ),
             )
+            on_failure.pop_all()
         server = self._fork_servers[with_torch] = _ForkServer(process, Channel(ours), lifeline, self._spawned_at)
         return server
 
@@ -203,6 +227,13 @@ def shared_out_memory(pids: list[int]) -> int:
         with contextlib.suppress(psutil.Error):
             total += psutil.Process(pid).memory_full_info().pss
     return total
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
 def _usage(pid: int, with_children: bool) -> Usage:

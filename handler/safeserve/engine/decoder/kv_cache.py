@@ -1,7 +1,7 @@
 """The KV cache: the keys and values of every sequence, in blocks of slots, with one slot for each token.
 
-A full block is known by a digest of all the tokens up to its end. So sequences that begin alike share their blocks, and
-a later prompt finds those of an earlier one until their room is needed.
+A full block is known by a digest of its scope and of all the tokens up to its end. So sequences of one scope that begin
+alike share their blocks, and a later prompt finds those of an earlier one until their room is needed.
 """
 
 import hashlib
@@ -31,6 +31,7 @@ class CacheEntry:
     ids: list[int]  # grows as the sequence does
     source: list[int]
     shares: bool = False  # it may take other sequences' blocks, and they its own
+    scope: str = ""  # It shares only with those of the same.
     cached: int = 0  # how many of the ids have their keys and values in the cache
     reused: int = 0  # how many of those it took from others
     blocks: list[int] = field(default_factory=list)
@@ -53,7 +54,7 @@ class CacheEntry:
 
     def digest(self, block: int) -> bytes:
         while (start := len(self.digests) * BLOCK) <= block * BLOCK:
-            before = self.digests[-1] if self.digests else b""
+            before = self.digests[-1] if self.digests else hashlib.sha256(ascii(self.scope).encode()).digest()
             self.digests.append(hashlib.sha256(before + np.array(self.ids[start : start + BLOCK]).tobytes()).digest())
         return self.digests[block]
 

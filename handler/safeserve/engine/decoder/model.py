@@ -16,7 +16,7 @@ from safeserve.core.layouts import GENERATE, POOLED
 from safeserve.core.modes import EAGER, Need
 from safeserve.core.options import SamplingParams
 from safeserve.core.tolerances import Deviation
-from safeserve.engine import memory, probing, watch
+from safeserve.engine import memory, probing, racing, watch
 from safeserve.engine.decoder import placement
 from safeserve.engine.decoder.attention import CachedStepper, Stepper
 from safeserve.engine.decoder.kv_cache import SPARE_SLOTS, KVCache
@@ -115,7 +115,7 @@ class DecoderModel(LoadedModel):
         return self._probe.measure()
 
     def seconds(self) -> list[float]:
-        return probing.race([self._probe.timed_call()])[0]
+        return racing.race([self._probe.timed_call()])[0]
 
     def restore(self) -> None:
         del self.network, self.task.model  # frees the old weights first
@@ -128,6 +128,7 @@ class DecoderModel(LoadedModel):
         if not self._setup.settings.model_parallel and not task.sharded:
             task.model.to(self._setup.device.target)
         memory.detach_from_files(task.model)
+        placement.guard_layers_on_disk(task.model, self._setup.checkpoint.weights.files)
         return task
 
     def _convert(self, precision: str) -> None:

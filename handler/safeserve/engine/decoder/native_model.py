@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from safeserve.engine import memory, probing
+from safeserve.engine import memory, probing, racing
 from safeserve.engine.decoder.kv_cache import KVCache
 from safeserve.engine.decoder.model import DecoderModel
 from safeserve.engine.decoder.native_runners import KernelRunner, Native, TorchRunner
@@ -21,7 +21,7 @@ class NativeDecoderModel(DecoderModel):
     def native_mode(self) -> Mode:
         # Moving the layers onto our kernels would speed eager up too, so it is timed first.
         calls = self._probe.timed_calls(self._runner) if self._runner else self._probe.calls_without_cache()
-        [self._eager_seconds] = probing.race(calls)
+        [self._eager_seconds] = racing.race(calls)
         del calls
         self._runner, self.state, self.network = None, [], self.task.model  # frees its KV cache
         memory.give_back()
@@ -40,7 +40,7 @@ class NativeDecoderModel(DecoderModel):
 
     def speedup(self, mode: Mode) -> float:
         assert self._runner
-        return probing.speedup(self._eager_seconds, probing.race(self._probe.timed_calls(self._runner))[0])
+        return probing.speedup(self._eager_seconds, racing.race(self._probe.timed_calls(self._runner))[0])
 
     def _make_native_runner(self, parts: StockParts, kv_cache: KVCache) -> Runner:
         device, sizes = self._setup.device, parts.sizes

@@ -1,16 +1,21 @@
 """In which number type a generator is loaded, and onto which devices."""
 
+import contextlib
+import importlib.util
 import math
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from safeserve.checkpoint.families import why_generator_is_not_native
+from safeserve.checkpoint.identity import file_stamp
 from safeserve.core import machine, modes
 from safeserve.core.errors import FatalError
+from safeserve.core.scratch import scratch_folder
 from safeserve.engine.interface import Setup
 from safeserve.models import compat
+
+_for_the_engines_life = contextlib.ExitStack()
 
 
 def natural_dtype(setup: Setup) -> str:
@@ -53,21 +58,32 @@ def free_memory(setup: Setup) -> float:
 
 def placement(setup: Setup) -> dict[str, Any]:
     settings = setup.settings
-    if not settings.model_parallel:
-        return compat.tensor_parallel(settings.num_shard) if setup.shards else {}
-    try:
-        import accelerate  # noqa: F401
-    except ImportError:
-        raise FatalError("model_parallel needs accelerate. Run: pip install accelerate") from None
+    if not settings.model_parallel and not setup.shards:
+        return {}
+    if not importlib.util.find_spec("accelerate"):
+        raise FatalError(
+            f"{'num_shard' if setup.shards else 'model_parallel'} needs accelerate. Run: pip install accelerate"
+        )
+    if setup.shards:
+        return compat.tensor_parallel(settings.num_shard)
     limits: dict[int | str, Any] = {
         int(place) if place.isdecimal() else place: size
         for place, _, size in (each.partition("=") for each in settings.max_memory)
     }
     if setup.device.name == "cpu":
         limits = {"cpu": limits.get("cpu", int(setup.device.free_memory()))}
-    # Named after the fork server, so that an engine writes over what the one before it left.
-    offload = Path(tempfile.gettempdir(), f"safeserve-offload-{os.getppid()}")
-    offload.mkdir(mode=0o700, exist_ok=True)
-    if offload.is_symlink() or offload.stat().st_uid != os.getuid():
-        raise FatalError(f"{offload} belongs to someone else. Set TMPDIR to a private folder.")
+    offload = _for_the_engines_life.enter_context(scratch_folder("offload"))
     return {"device_map": "auto", "max_memory": limits or None, "offload_folder": str(offload)}
+
+
+def guard_layers_on_disk(model: Any, files: list[Path]) -> None:
+    """Those layers are read from the model's own files at every step, so a step counts only if these are unchanged."""
+    if "disk" not in getattr(model, "hf_device_map", {}).values():
+        return
+    stamps = list(map(file_stamp, files))
+
+    def check(*_: Any) -> None:
+        if list(map(file_stamp, files)) != stamps:
+            os._exit(1)  # The next engine names the file that has changed.
+
+    model.register_forward_hook(check)

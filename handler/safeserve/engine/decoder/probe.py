@@ -12,7 +12,7 @@ import torch
 
 from safeserve.core.errors import FatalError, RequestError
 from safeserve.core.options import SamplingParams
-from safeserve.core.tolerances import FLOAT32, SIXTEEN_BIT_LOGITS, Deviation
+from safeserve.core.tolerances import FLOAT32_LOGITS, SIXTEEN_BIT_LOGITS, Deviation
 from safeserve.engine import probing
 from safeserve.engine.decoder.kv_cache import BLOCK, MAX_BATCH_SIZE, CacheEntry
 from safeserve.engine.decoder.logits import Logits
@@ -181,7 +181,7 @@ class Probe:
 
     def _compare(self, logits: torch.Tensor, expected: torch.Tensor, where: str) -> None:
         (error, offset), dtype = _distance(logits, expected), self._task.model.dtype
-        allowed = max(FLOAT32.vectors if dtype == torch.float32 else SIXTEEN_BIT_LOGITS, 3 * self.rounding)
+        allowed = max(FLOAT32_LOGITS if dtype == torch.float32 else SIXTEEN_BIT_LOGITS, 3 * self.rounding)
         if (error > allowed + 2 * torch.finfo(dtype).eps * offset).any():
             raise probing.wrong_numbers(where, f"the logits differ from the stock model's by {error.max():.2%}")
 

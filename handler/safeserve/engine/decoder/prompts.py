@@ -9,7 +9,7 @@ from safeserve.checkpoint.budgets import Budgets
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.jobs import Chat, ChatMessage, Input, expect
-from safeserve.core.options import EncoderOptions, SamplingParams
+from safeserve.core.options import EncoderOptions, Grammar, SamplingParams
 from safeserve.core.settings import Settings
 from safeserve.engine.decoder import chat, sampling, saved_config
 from safeserve.engine.decoder.chat_template import ChatTemplate
@@ -65,7 +65,7 @@ class GenerationTask:
         self.sharded = settings.num_shard > 1  # Then nothing can go through generate().
         if self.sharded and self.window:
             self.target = budgets.Positions(min(self.window, self.target.most), fixed=True)
-        self.shares_prefixes = settings.prefix_cache and not self.seq2seq
+        self._prefix_cache = settings.prefix_cache
         self.specials = dict(zip(self.tokenizer.all_special_ids, self.tokenizer.all_special_tokens, strict=True))
         self.specials |= {
             id_: each.content for id_, each in self.tokenizer.added_tokens_decoder.items() if each.special
@@ -89,6 +89,20 @@ class GenerationTask:
         self._new_tokens = settings.max_new_tokens or stated.get("max_new_tokens") or (length and length - 1)
         # generate() fills in from here whatever a call leaves unset, and we want it to add nothing.
         self.model.generation_config = compat.bare_generation_config(self._defaults.get("decoder_start_token_id"))
+
+    def scope(self, options: SamplingParams) -> str:
+        """Prompts of one scope share work, and so can tell from the time taken what the others have sent."""
+        if self._prefix_cache == "true":
+            return ""
+        keyed = self._prefix_cache == "auto" and options.cache_key
+        return f"key {options.cache_key}" if keyed else f"prompt {options.nonce}"
+
+    def shares_prefixes(self, options: SamplingParams) -> bool:
+        has_company = self._prefix_cache == "true" or bool(options.cache_key) or options.count > 1
+        return has_company and self._prefix_cache != "false" and not self.seq2seq
+
+    def grammar(self, options: SamplingParams) -> Grammar | None:
+        return options.grammar and options.grammar._replace(scope=self.scope(options))
 
     def prepare(self, text: Input, options: SamplingParams) -> Prompt:
         """Raises RequestError. Prompt plus budget never exceeds the model's positions."""
@@ -150,10 +164,10 @@ class GenerationTask:
         implied: dict[str, Any] = {}
         if (isinstance(text, Chat) or options.grammar) and self._turn_ends:
             implied["eos_token_id"] = self._turn_ends
-        if options.grammar:
+        if grammar := self.grammar(options):
             if self.seq2seq:
                 raise RequestError(Kind.INVALID_PARAMETER, "A schema or grammar needs a causal model.")
-            self.grammars.check(options.grammar)
+            self.grammars.check(grammar)
             implied |= {"num_beams": 1, "stop_strings": None}
         if (language := self._languages.target_id(options.tgt_lang)) is not None:
             if language >= self.vocabulary:

@@ -115,9 +115,9 @@ class Scheduler:
                 try:
                     options, patience = expect(SamplingParams, job.options[place]), 0 if self._running else 0.01
                     if (
-                        options.grammar
+                        (grammar := self._task.grammar(options))
                         and not self._task.seq2seq
-                        and not self._task.grammars.is_tried(options.grammar, patience)
+                        and not self._task.grammars.is_tried(grammar, patience)
                     ):
                         break
                     request.waiting.append((place, self._task.prepare(job.texts[place], options)))
@@ -179,7 +179,8 @@ class Scheduler:
     def _lane(self, sequence: Sequence) -> CacheEntry | GenerateFallback:
         prompt, window = sequence.prompt, self._task.window
         if self._runner and prompt.beams == 1 and (window is None or len(prompt.ids) + prompt.budget <= window):
-            return CacheEntry(sequence.ids, prompt.source, self._task.shares_prefixes)
+            shares, scope = self._task.shares_prefixes(prompt.options), self._task.scope(prompt.options)
+            return CacheEntry(sequence.ids, prompt.source, shares, scope)
         return GenerateFallback(self._task, sequence, self._device)
 
     def _fill(self) -> list[tuple[_Running, CacheEntry, int]]:

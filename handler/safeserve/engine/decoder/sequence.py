@@ -39,7 +39,8 @@ class Sequence:
         seed = f"{options.seed}:{options.rank}"
         self.sampler = Sampler(prompt.config, prompt.source, len(prompt.ids), prompt.budget, seed)
         self._row = row
-        self._matcher = task.grammars.matcher(options.grammar) if options.grammar else None
+        grammar = task.grammar(options)
+        self._matcher = task.grammars.matcher(grammar) if grammar else None
         self._specials = task.specials
         self._pieces = Detokenizer(task.decode, prompt.ids if prompt.continued else [])
         self._text = ""

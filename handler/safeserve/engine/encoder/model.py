@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from safeserve.checkpoint import bounds
-from safeserve.core import machine, modes
+from safeserve.core import machine, modes, tolerances
 from safeserve.core.errors import Failure
 from safeserve.core.layouts import ENCODER_LAYOUTS, PACKED, SINGLE
 from safeserve.core.modes import Need
@@ -17,7 +17,7 @@ from safeserve.core.options import EncoderOptions
 from safeserve.core.tolerances import FLOAT32, SIXTEEN_BITS, Deviation
 from safeserve.diagnostics import catalogue, remedies
 from safeserve.encoders.network import NetworkEncoder
-from safeserve.engine import probing, watch
+from safeserve.engine import racing, watch
 from safeserve.engine.encoder import loading
 from safeserve.engine.encoder.packing import NARROWEST, Packer, TokenBuckets
 from safeserve.engine.encoder.probe import Probe
@@ -144,7 +144,7 @@ class EncoderModel(LoadedModel):
 
     def seconds(self) -> list[float]:
         # Only the batch counts: a lone text in eager mode measures Python, at any precision.
-        return probing.race(self._probe.timed_calls(self._eager())[1:])[0]
+        return racing.race(self._probe.timed_calls(self._eager())[1:])[0]
 
     def restore(self) -> None:
         self._encoder.model = None  # frees the old weights first
@@ -192,11 +192,7 @@ class EncoderModel(LoadedModel):
         return seen.taken
 
     def _allowed(self) -> Deviation:
-        rounding = self.info.rounding
-        if self.info.precision == "float32":
-            return FLOAT32
-        # A mode's probe has more texts than the precision's trial had, so it finds larger errors of the same rounding.
-        return Deviation(max(SIXTEEN_BITS.vectors, 2 * rounding.vectors), max(SIXTEEN_BITS.scores, 2 * rounding.scores))
+        return tolerances.widened(self.info.precision, self.info.rounding)
 
     def _automatic_precisions(self, suits_kernels: bool) -> list[str]:
         device = self._setup.device

@@ -6,12 +6,12 @@ import os
 import shlex
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 from safeserve.core import machine
 from safeserve.core.files import key
+from safeserve.core.scratch import scratch_folder
 
 _BUILD_SECONDS = 900  # Its few seconds of work take minutes at the lowest priority on a busy machine.
 _FLAGS = "-s -O2 -ffp-contract=fast -fno-math-errno -shared -fPIC"
@@ -63,7 +63,7 @@ def build(command: str, options: str, *links: str, seconds: float = _BUILD_SECON
     words = shlex.split(command)
     if not shutil.which(words[0]):
         raise FileNotFoundError(f"No working C++ compiler found: {command}")
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder("build") as scratch:
         library = Path(scratch, "kernel.so")
         sources = [word for path in _SOURCES if path.suffix == ".c" for word in ("-xc", str(path))]
         words += [*_FLAGS.split(), *options.split(), *sources, *links, "-o", str(library)]

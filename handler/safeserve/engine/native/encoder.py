@@ -39,7 +39,9 @@ class NativeEncoder(TokenizingEncoder):
         if checkpoint.sentence and not self._task and not self.per_token:
             self.pooling = Pooling(checkpoint.sentence.modules[1:])
         self.kernels = cpu.load_kernels(files.kernels())
-        self._weights = files.weights(precision, lambda: self._lay_out(precision))
+        ordinary = self.tokenizer(panels.ORDINARY_TEXTS, EncoderOptions()) if precision == "int8" else []
+        texts = [each for each in ordinary if isinstance(each, Encoding)]
+        self._weights = files.weights(precision, [each.ids for each in texts], lambda: self._lay_out(precision, texts))
         self._network = self._network_on(cpu.CpuOperations, self._weights.arrays)
 
     def run(self, texts: list[Encoding], after_layer: Beat) -> list[NDArray[Any]]:
@@ -73,11 +75,11 @@ class NativeEncoder(TokenizingEncoder):
             operations(self.kernels, arrays, epsilon), layers, heads, "types" in arrays, self._task, activation
         )
 
-    def _lay_out(self, precision: str) -> Arrays:
+    def _lay_out(self, precision: str, texts: list[Encoding]) -> Arrays:
         saved = weights.read(self._checkpoint, self._architecture.layers)
-        return cpu.lay_out(saved, precision, self._calibrate(saved) if precision == "int8" else {})
+        return cpu.lay_out(saved, precision, self._calibrate(saved, texts) if precision == "int8" else {})
 
-    def _calibrate(self, saved: weights.Weights) -> Arrays:
+    def _calibrate(self, saved: weights.Weights, texts: list[Encoding]) -> Arrays:
         """What each linear layer is given for ordinary texts, in float32."""
         seen: Arrays = {}
 
@@ -86,7 +88,6 @@ class NativeEncoder(TokenizingEncoder):
                 seen[layer] = x.copy()
                 return super().linear(x, layer, activation)
 
-        texts = [each for each in self.tokenizer(panels.ORDINARY_TEXTS, EncoderOptions()) if isinstance(each, Encoding)]
         batch = lay_out([texts], 1, sum(len(text.ids) for text in texts), self.tokenizer.bounds)
         self._network_on(Noting, cpu.lay_out(saved, "float32"))(self._tokens(batch), lambda: None)
         return seen

@@ -17,11 +17,12 @@ import numpy as np
 
 from safeserve.cache import array_file, prebuilt, store
 from safeserve.cache.array_file import ArrayFile, Arrays
+from safeserve.checkpoint.families import head_of
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.checkpoint.identity import Identity
 from safeserve.core import machine
 from safeserve.core.files import key
-from safeserve.core.settings import Settings
+from safeserve.core.settings import Settings, size
 from safeserve.engine import fingerprint
 from safeserve.engine.kernels import build
 from safeserve.engine.kernels.build import Level
@@ -40,8 +41,13 @@ class NativeFiles:
         self.subject = answers.subject(checkpoint, files, settings)
         self._carried = checkpoint.code / prebuilt.NATIVE_FOLDER
         self._roots = store.usable_roots(store.chosen_root(settings.cache_dir))
-        self._here = (self.subject, fingerprint.code_digest(), machine.instruction_sets())
-        self._answers_key = key("answers", self._here, settings.precision, importlib.metadata.version("transformers"))
+        self._cache_size = size(settings.cache_size)
+        here = (fingerprint.code_digest(), machine.instruction_sets())
+        transformers = importlib.metadata.version("transformers")
+        self._answers_key = key("answers", self.subject, here, settings.precision, transformers)
+        # Only what the layout depends on, so that versions with another head, calibration or limit share one file.
+        weights = [files.sums[path] for path in checkpoint.weights.files]
+        self._weights_key = key("weights", weights, checkpoint.config, head_of(checkpoint), here)
 
     def cached_answers(self) -> Answers | None:
         file = self._from_cache(self._answers_key, array_file.read)
@@ -60,7 +66,7 @@ class NativeFiles:
         for level in build.levels_here()[:1]:
             about = _about_kernels(level)
             file = self._from_cache(key(about), array_file.read) or array_file.read(self._carried / kernels_name(level))
-            if file and file.about == about:
+            if file and file.about.items() >= about.items():
                 return file.arrays["library"].tobytes()
         return None
 
@@ -74,16 +80,20 @@ class NativeFiles:
             file = ArrayFile(about, {"library": np.frombuffer(build.portable(level), dtype=np.uint8)})
             with contextlib.suppress(OSError):
                 self._keep(key(about), file)
-        return file
+        return ArrayFile(about, file.arrays)
 
-    def weights(self, precision: str, lay_out: Callable[[], Arrays]) -> ArrayFile:
-        """Mapped from the cache. Where that cannot be written, they stay in this process's memory."""
-        name = key("weights", self._here, precision)
+    def weights(self, precision: str, calibration: list[list[int]], lay_out: Callable[[], Arrays]) -> ArrayFile:
+        """Mapped from the cache. Where that has no room, they stay in this process's memory.
+
+        `calibration` has the tokens that the precision is fitted to, if any.
+        """
+        name = key(self._weights_key, precision, calibration)
         if found := self._from_cache(name, array_file.mapped):
             return found
         fresh = ArrayFile({}, lay_out())
-        with contextlib.suppress(OSError):
-            self._keep(name, fresh)
+        if sum(each.nbytes for each in fresh.arrays.values()) < self._cache_size:
+            with contextlib.suppress(OSError):
+                self._keep(name, fresh)
         return self._from_cache(name, array_file.mapped) or fresh
 
     def _paths(self, name: str) -> Iterator[Path]:
@@ -91,7 +101,7 @@ class NativeFiles:
 
     def _from_cache(self, name: str, read: Callable[[Path], ArrayFile | None]) -> ArrayFile | None:
         for path in self._paths(name):
-            if file := read(path):
+            if (file := read(path)) and file.about.get("key") == name:  # Its place alone does not make it ours.
                 with contextlib.suppress(OSError):
                     os.utime(path.parent)  # so that it is not evicted
                 return file
@@ -101,8 +111,8 @@ class NativeFiles:
         problem = OSError("there is no usable cache folder")
         for path in self._paths(name):
             try:
-                store.evict_unused(path.parent.parent)
-                return array_file.write(path, file.about, file.arrays)
+                array_file.write(path, file.about | {"key": name}, file.arrays)
+                return store.trim(path.parent, self._cache_size)
             except OSError as error:
                 problem = error
         raise problem

@@ -4,7 +4,6 @@ import json
 import time
 from typing import Any, NamedTuple
 
-from safeserve.core import tolerances
 from safeserve.core.errors import Failure
 from safeserve.core.jobs import Text
 from safeserve.core.options import EncoderOptions
@@ -16,7 +15,7 @@ from safeserve.engine.native.answers import Answers
 from safeserve.engine.native.encoder import NativeRunner
 from safeserve.models.tokenizer import Encoding, Tokenizer
 
-ALLOWED = {"float32": tolerances.FLOAT32, "int16": tolerances.SIXTEEN_BITS, "int8": tolerances.INT8}
+PRECISIONS = ("float32", "int16", "int8")
 AWKWARD_TEXTS: list[Text] = [
     "",
     "  Spaces\taround,\nand CAPITALS.  ",
@@ -46,7 +45,7 @@ def trace(tokenizer: Tokenizer, text: Text) -> list[Any]:
     return json.loads(json.dumps([found, encoding.offsets, encoding.word_ids, words, decoded]))
 
 
-def prove(runner: NativeRunner, answers: Answers, precision: str, thorough: bool) -> Proven:
+def prove(runner: NativeRunner, answers: Answers, allowed: Deviation, thorough: bool) -> Proven:
     """Raises Rejected. Without `thorough`, it leaves out the longest text, since requests are waiting."""
     tokenizer = runner.encoder.tokenizer
     # Only token-level tasks use more than the ids, and versions of the tokenizers library differ in those details.
@@ -65,5 +64,5 @@ def prove(runner: NativeRunner, answers: Answers, precision: str, thorough: bool
         started = time.perf_counter()
         found = runner([each.tokens for each in samples])
         slowest = max(slowest, time.perf_counter() - started)
-        deviations.append(compare(runner.task, found, samples, scale, ALLOWED[precision]))
+        deviations.append(compare(runner.task, found, samples, scale, allowed))
     return Proven(Deviation(*map(max, zip(*deviations, strict=True))), slowest)

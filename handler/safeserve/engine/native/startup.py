@@ -9,7 +9,7 @@ from safeserve.cache import store
 from safeserve.checkpoint import folder, identity
 from safeserve.checkpoint.families import why_generator_is_not_native, why_not_native
 from safeserve.checkpoint.folder import Checkpoint
-from safeserve.core import machine, modes
+from safeserve.core import machine, modes, tolerances
 from safeserve.core.errors import Failure
 from safeserve.core.layouts import PACKED
 from safeserve.core.settings import Settings
@@ -39,8 +39,8 @@ def obstacle(checkpoint: Checkpoint, device: str, precision: str) -> Failure | N
         cause = "on a GPU it has no int8" if precision == "int8" else None
     elif not build.levels_here():
         cause = "it needs a CPU with AVX2, or an Arm CPU with dot products"
-    elif precision not in probe.ALLOWED:
-        cause = f"it has {', '.join(probe.ALLOWED)}, and the model runs in {precision}"
+    elif precision not in probe.PRECISIONS:
+        cause = f"it has {', '.join(probe.PRECISIONS)}, and the model runs in {precision}"
     elif precision == "int8" and panels.library_has_faster_int8():
         cause = "oneDNN's int8 is faster on this CPU"
     return Failure(cause, remedies.NO_ACTION, modes.Need.NATIVE) if cause else None
@@ -64,7 +64,8 @@ def start(
         if (answers := files.cached_answers() or files.carried_answers()) is None:
             raise probing.Rejected(Failure("its stored answers are damaged", "Check the cache's disk.", stale=True))
         runner = load(checkpoint, settings, answers, report.info.precision, files, beat, report.threads)
-    proven = probe.prove(runner, answers, report.info.precision, thorough=plan.timed)
+    allowed = tolerances.widened(report.info.precision, report.info.rounding)
+    proven = probe.prove(runner, answers, allowed, thorough=plan.timed)
     return Scheduler(runner, beat, settings), Ready(report, answers.speedup, proven.slowest_step)
 
 
@@ -97,11 +98,25 @@ def _start_first(model: ModelSpec, beat: Beat) -> tuple[Scheduler, Ready]:
     precision = answers.precision if settings.precision == "auto" else settings.precision
     if obstacle(checkpoint, "cpu", precision):
         raise probing.Rejected(NOTHING_STORED)
-    with identity.unchanged(found):
-        runner = load(checkpoint, settings, answers, precision, files, beat, threads)
-    deviation, slowest_step = probe.prove(runner, answers, precision, thorough=True)
 
-    described = info.describe(runner.task, checkpoint, settings, precision, PACKED)
+    def load_and_prove(precision: str) -> tuple[NativeRunner, probe.Proven]:
+        with identity.unchanged(found):
+            runner = load(checkpoint, settings, answers, precision, files, beat, threads)
+        return runner, probe.prove(runner, answers, tolerances.OF_PRECISION[precision], thorough=True)
+
+    trials = []
+    try:
+        runner, (deviation, slowest_step) = load_and_prove(precision)
+    except probing.Rejected as rejected:
+        if settings.precision != "auto" or precision == "float32" or files.cached_answers():
+            raise
+        # An archive proposes int16 without having tried it, and its server may have no compiler to find another way.
+        trials, precision = [PrecisionTrial(precision, "failed", cause=rejected.failure.cause)], "float32"
+        runner, (deviation, slowest_step) = load_and_prove(precision)
+
+    described = dataclasses.replace(
+        info.describe(runner.task, checkpoint, settings, precision, PACKED), precisions=trials
+    )
     if precision != "float32":
         vectors, scores = (float(f"{each:.3g}") for each in deviation)
         trial = PrecisionTrial(precision, "passed", vectors, scores)

@@ -16,14 +16,13 @@ from safeserve.tasks.base import softmax
 from safeserve.tasks.scores import Scores
 
 FORMAT = "1"
-LINKS = ("softmax", "sigmoid", "normalised-sigmoid")  # A head is multi-label if, and only if, it has the sigmoid.
 
 
 @dataclass(frozen=True)
 class Linear:
     weight: NDArray[Any]  # [classes, size]
     bias: NDArray[Any]
-    link: str
+    link: str  # softmax, normalised-sigmoid, or for a multi-label head sigmoid
     classes: list[Any]
 
     def __call__(self, vectors: NDArray[Any]) -> Scores:
@@ -41,14 +40,11 @@ class Linear:
         save_file(tensors, str(path), {"safeserve": described})
 
 
-def load_linear(path: Path, size: int) -> Linear:
+def load_linear(path: Path) -> Linear:
     with safe_open(str(path), "np") as file:
         described = json.loads((file.metadata() or {}).get("safeserve", "{}"))
         if described.get("format") != FORMAT:
             raise FatalError(
                 f"{path} has format {described.get('format')}, and this safeserve reads {FORMAT}. Upgrade."
             )
-        head = Linear(file.get_tensor("weight"), file.get_tensor("bias"), described["link"], described["classes"])
-    if head.weight.shape[1] != size:
-        raise FatalError(f"{path} takes vectors of {head.weight.shape[1]} numbers, and the body gives {size}.")
-    return head
+        return Linear(file.get_tensor("weight"), file.get_tensor("bias"), described["link"], described["classes"])

@@ -1,13 +1,13 @@
 """SetFit: a sentence embedding, then a head. It needs neither setfit nor sentence-transformers installed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from safeserve.checkpoint.files import read_config
-from safeserve.checkpoint.folder import LINEAR_HEAD, SETFIT_HEAD, Checkpoint
+from safeserve.checkpoint.folder import LINEAR_HEAD, Checkpoint
 from safeserve.checkpoint.modules import SETFIT_CONFIG
 from safeserve.core.errors import FatalError, Kind, RequestError
 from safeserve.core.jobs import LabelScores, Text
@@ -16,9 +16,12 @@ from safeserve.core.scoring import MULTI_LABEL, MULTI_OUTPUT, SINGLE_LABEL
 from safeserve.core.settings import Settings
 from safeserve.encoders.base import Encoder
 from safeserve.encoders.stages import normalized
+from safeserve.models import head_pickle
 from safeserve.tasks.base import TRIAL, TokenizedInput
 from safeserve.tasks.scores import Classifier, Labeller, Scores
+from safeserve.tasks.setfit.linear_forms import as_linear
 from safeserve.tasks.setfit.linear_head import Linear, load_linear
+from safeserve.tasks.setfit.other_head import Head, load_head
 
 _SPANS = (
     "This is one half of an aspect-based model (span_context). It reads `span:sentence`, where the span is an aspect "
@@ -40,16 +43,9 @@ class SetFit(Classifier):
         self._normalizes, self._prompt = config.get("normalize_embeddings"), checkpoint.sentence.prompt
         if "span_context" in config:
             self.encoder.warnings.append(_SPANS.format(config["span_context"]))
-        self.head: Callable[[NDArray[Any]], Scores]
-        if linear or checkpoint.head.name == LINEAR_HEAD:
-            self.head = linear = linear or load_linear(checkpoint.head, self.dimensions)
-            classes = linear.classes
-        else:
-            from safeserve.tasks.setfit import pickled_head  # only a pickle needs scikit-learn
-
-            pickled = pickled_head.load_head(checkpoint.root / SETFIT_HEAD, self.dimensions)
-            self.head, classes = pickled.score, pickled.classes
-            self.encoder.warnings += pickled.warnings
+        head = _read_head(checkpoint, self.dimensions, linear)
+        self.head, classes = head.score, head.classes
+        self.encoder.warnings += head.warnings
         self._per_output = isinstance(classes[0], tuple)
         self.labels = (_name_outputs if self._per_output else _name_classes)(classes, config.get("labels"))
         self.smooth = isinstance(self.head, Linear)
@@ -93,6 +89,17 @@ class SetFit(Classifier):
         if self._per_output:
             return predicted.tolist()
         return [label for label, chosen in zip(self.labels, predicted, strict=True) if chosen]
+
+
+def _read_head(checkpoint: Checkpoint, size: int, stored: Linear | None) -> Head:
+    path = checkpoint.head
+    assert path
+    linear = stored or (load_linear(path) if path.name == LINEAR_HEAD else as_linear(head_pickle.outline(path)))
+    if linear is None:
+        return load_head(path, size, checkpoint.may_unpickle)
+    if linear.weight.shape[1] != size:
+        raise FatalError(f"{path} takes vectors of {linear.weight.shape[1]} numbers, and the body gives {size}.")
+    return Head(linear, linear.classes, [])
 
 
 def _name_outputs(columns: list[tuple[int, Any]], labels: list[Any] | None) -> list[str]:

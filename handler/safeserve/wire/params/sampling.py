@@ -15,6 +15,7 @@ _MOST_STOPS, _LONGEST_STOP = 16, 256
 _MOST_COPIES = 16
 _MOST_IDS = 1024
 _MOST_VARIABLES, _LONGEST_VARIABLE = 16, 4096
+_LONGEST_KEY = 256
 
 
 def _ids(given: dict[str, Any], name: str) -> list[int]:
@@ -32,6 +33,16 @@ def _language(given: dict[str, Any], name: str) -> str | None:
     if name in given and not (isinstance(given[name], str) and 0 < len(given[name]) <= 32):
         raise RequestError(Kind.INVALID_PARAMETER, f"{name} must be one of the model's language codes.", given[name])
     return given.get(name)
+
+
+def _cache_key(given: dict[str, Any]) -> str | None:
+    """An empty one is what a client sends when it has none, and must not join all such callers."""
+    key = given.get("prompt_cache_key", "")
+    if not isinstance(key, str) or len(key) > _LONGEST_KEY:
+        raise RequestError(
+            Kind.INVALID_PARAMETER, f"prompt_cache_key must be a string of up to {_LONGEST_KEY} characters."
+        )
+    return key or None
 
 
 def _template_variables(value: Any) -> dict[str, Any]:
@@ -82,7 +93,7 @@ _CONFIG: dict[str, Callable[[dict[str, Any], str], Any]] = {
 }
 _OTHERS = (
     *("seed", "stop", "num_return_sequences", "truncate", "add_special_tokens"),
-    *("chat_template_kwargs", "src_lang", "tgt_lang", *grammar.NAMES),
+    *("chat_template_kwargs", "src_lang", "tgt_lang", "prompt_cache_key", *grammar.NAMES),
     *("return_full_text", "details", "stream", "clean_up_tokenization_spaces"),
 )
 ALIASES = {
@@ -116,6 +127,7 @@ def read_sampling_params(given: dict[str, Any], default: SamplingParams, style: 
         "src_lang": _language(given, "src_lang"),
         "tgt_lang": _language(given, "tgt_lang"),
         "grammar": grammar.read_grammar(given),
+        "cache_key": _cache_key(given),
     }
     if "chat_template_kwargs" in given:
         changes["template_variables"] = _template_variables(given["chat_template_kwargs"])
@@ -147,7 +159,8 @@ def _by_our_names(given: dict[str, Any]) -> dict[str, Any]:
             raise RequestError(Kind.INVALID_PARAMETER, message, written)
         if value is None:
             continue
-        if name in _IDLE and value not in _IDLE[name]:
+        # To OpenAI's completions, a logprobs of 0 asks for the chosen tokens' values.
+        if name in _IDLE and (value not in _IDLE[name] or (name == "logprobs" and value is not False)):
             raise RequestError(Kind.INVALID_PARAMETER, f"{name} is not supported. Leave it out.", value)
         if found.setdefault(name, value) is not value and found[name] != value:
             raise RequestError(Kind.INVALID_PARAMETER, f"{written} and {name} are one parameter. Send it once.")
