@@ -249,6 +249,15 @@ def test_an_update_keeps_the_settings_that_nothing_replaces(aws, quick, tiny, tm
     assert (update(tiny, "--reset-settings"), set(own().values())) == (0, {None})
 
 
+def test_resetting_also_drops_the_settings_that_are_variables(aws, quick, tiny):
+    assert deploy(tiny, "--workers=3", "--env=SAFESERVE_MAX_TEXTS=9", "--env=TEAM=a") == 0
+    assert update(tiny, "--reset-settings") == 0
+    model = boto3.client("sagemaker").describe_model(ModelName=aws.live())
+    variables = model["PrimaryContainer"]["Environment"]
+    names = ("SAGEMAKER_MODEL_SERVER_WORKERS", "SAFESERVE_MAX_TEXTS", "TEAM")
+    assert list(map(variables.get, names)) == ["1", None, "a"]
+
+
 def test_a_fleet_that_has_grown_is_not_shrunk_by_an_update_or_a_rollback(aws, quick, tiny):
     assert (deploy(tiny, *SCALING), update(tiny, *SCALING[1:], "--instance-count=3"), main(ROLLBACK)) == (0, 0, 0)
     assert [each["RetainAllVariantProperties"] for each in aws.given("UpdateEndpoint")] == [True, True]

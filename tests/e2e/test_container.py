@@ -40,7 +40,7 @@ def test_start_ping_invoke_batch_transform_and_sigterm(tiny, tmp_path, java):
         others = {port for host, port in listening if host.endswith("127.0.0.1")} - {container.server.port}
         assert others <= set(range(19000, 19100))
 
-        warned = container.invoke(b"inputs\nmy card\n\nis late\n", Content_Type="text/csv")
+        warned = container.invoke(b"id,inputs\n1,my card\n\n2,is late\n", Content_Type="text/csv")
         assert "line" in warned.headers["X-Amzn-SageMaker-Custom-Attributes"]
 
         texts = [text + " please" * 40 for text in TEXTS] * 80

@@ -174,25 +174,11 @@ def test_eval_and_calibrate_on_rows_whose_truth_is_known(tiny, labelled, tmp_pat
     assert (figures["accuracy"], figures["left_out"]) == ((160 - (199 not in unsure)) / 200, 2)
     page = (tmp_path / "r.html").read_text()
     assert (page.count("<svg"), "<img" in page, "&lt;img src=x&gt;" in page) == (2, False, True)
-    assert (
-        "No threshold"
-        in run(
-            "calibrate",
-            folder,
-            save(
-                tmp_path / "few.csv",
-                [
-                    ("text", "label"),
-                    *((text, min(each, key=each.get)) for text, each in zip(texts, scores, strict=True)),
-                ],
-            ),
-            "--accuracy",
-            "90%",
-            code=1,
-        ).stderr
-    )
+    all_wrong = [(text, min(each, key=each.get)) for text, each in zip(texts, scores, strict=True)]
+    hopeless = save(tmp_path / "wrong.csv", [("text", "label"), *all_wrong])
+    assert "No threshold" in run("calibrate", folder, hopeless, "--accuracy", "90%", code=1).stderr
     assert not (folder / "calibration.json").exists()
-    run("calibrate", folder, source, "--accuracy", 0.95)
+    run("calibrate", folder, source, "--accuracy", 0.85)
     done = run("eval", folder, source, "--json", "--against", tiny, "--no-worse", "--min-macro-f1", 0.99, code=1)
     after = json.loads(done.stdout)
     assert (after["answered"]["accuracy"] >= 0.95, after["against"]["changed"], len(after["failed"])) == (True, 0, 1)
@@ -314,3 +300,25 @@ def test_on_ray_a_worker_that_always_dies_ends_the_run(tiny, labelled, ray_addre
         finally:
             process.kill()
         assert (process.returncode, "workers keep dying" in process.stderr.read()) == (1, True)
+
+
+def test_on_ray_idle_workers_that_are_lost_together_do_not_end_the_run(ray_address):
+    script = """
+import ray, sys
+from safeserve.labelling import on_ray
+
+class Worker(on_ray._Worker):  # without a model, so that many fit
+    def start(self, work): pass
+    def label(self, chunk): return [chunk]
+
+ray.init(sys.argv[1])
+pool = on_ray._Pool(on_ray.Work("", {"device": "cpu"}, {}, "", 1, 1))
+pool._actor = ray.remote(num_cpus=0)(Worker)
+pool._idle = [pool._actor.remote() for _ in range(6)]
+for worker in pool._idle:
+    ray.kill(worker)
+pool.waiting.append(on_ray._Task(0, "text"))
+while not pool.done:
+    pool.step()
+"""
+    subprocess.run([harness.BIN / "python", "-c", script, ray_address[0]], check=True, timeout=120)

@@ -202,7 +202,7 @@ def test_chat_through_the_openai_and_hub_clients(tmp_path):
         assert server.wait(settled=True)["mode"] == "native"
         url = f"http://127.0.0.1:{server.port}/predictions/m"
         client, body = openai.OpenAI(base_url=f"{url}/v1", api_key="dummy"), {"model": "m", "max_tokens": 16}
-        body["prompt_cache_key"] = "one user"
+        body["extra_body"] = {"prompt_cache_key": "one user"}
         reply = client.chat.completions.create(messages=CHAT, **body)
         assert reply.choices[0].message.content == expected
         assert reply.usage.prompt_tokens == len(reference.tokenizer(prompt).input_ids)

@@ -51,8 +51,8 @@ def test_what_does_not_fit_is_refused_and_counted_and_the_status_still_comes(ser
     assert served.outcomes() == {"overloaded": 2, "abandoned": 2, "too_large": 1, "ok": 1}
 
 
-def test_a_skipped_row_and_a_cut_text_are_both_in_the_warning(served):
-    reply = served.ask(f"id,text\n1,a\n,\n3,{'card ' * 100}", CSV)
+def test_a_skipped_line_and_a_cut_text_are_both_in_the_warning(served):
+    reply = served.ask(f"id,text\n1,a\n\n3,{'card ' * 100}", CSV)
     assert len(json.loads(reply.body)) == 2
     assert "line 3" in reply.warning
     assert "1 of the 2 texts were cut" in reply.warning

@@ -107,12 +107,12 @@ def test_a_model_that_does_not_split_is_refused(tmp_path, capsys, family, count,
 def test_without_accelerate_the_message_is_our_own(llama, tmp_path, monkeypatch, capsys):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['accelerate'] = None")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert main(["check", str(llama), "--num-shard=2", "--no-compare"]) == 1
+    assert main(["check", str(llama[1]), "--num-shard=2", "--no-compare"]) == 1
     assert "num_shard needs accelerate. Run: pip install accelerate" in capsys.readouterr().err
 
 
 def test_layers_on_the_disk_leave_nothing_behind_and_never_answer_from_other_files(llama, tmp_path, monkeypatch):
-    folder, scratch = shutil.copytree(llama, tmp_path / "m"), tmp_path / "tmp"
+    folder, scratch = shutil.copytree(llama[1], tmp_path / "m"), tmp_path / "tmp"
     scratch.mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
     monkeypatch.setattr("tempfile.tempdir", None)

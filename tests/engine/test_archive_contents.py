@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import transformers
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Router, Transformer
 
 import models
 from safeserve.cli.main import main
@@ -55,6 +57,25 @@ def test_the_models_own_classes_go_along_with_what_they_import(tiny, tmp_path):
     add(folder, {"train.py": "import modeling", "backend.py": ""})
     found = packed(folder, tmp_path / "m.mar", "--compile=backend:compile,eager")
     assert {name for name in found if name.endswith(".py")} == {"modeling.py", "layers.py", "norms.py", "backend.py"}
+
+
+def test_a_vocabulary_that_the_models_own_tokenizer_reads_goes_along(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "m")
+    models.edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.Tokenizer", None]})
+    add(folder, {"own.py": "FILES = ['pieces.tsv', '.env']", "pieces.tsv": "a", ".env": "a", "train.tsv": "a"})
+    assert packed(folder, tmp_path / "m.mar") & {"pieces.tsv", ".env", "train.tsv"} == {"pieces.tsv"}
+
+
+@pytest.mark.parametrize("config", ["router_config.json", "config.json"], ids=["new", "before version 5"])
+def test_a_routers_modules_go_along(tmp_path, config):
+    body = Transformer(str(models.save_classifier(tmp_path / "body")))
+    router = Router.for_query_document([body, Pooling(32)], [body, Pooling(32), Dense(32, 32)])
+    router.save_in_root = False
+    SentenceTransformer(modules=[router], device="cpu").save(str(folder := tmp_path / "m"))
+    [path] = folder.rglob("router_config.json")
+    path.rename(path.with_name(config))
+    saved = {str(each.relative_to(folder)) for each in folder.rglob("*") if each.is_file()}
+    assert saved - packed(folder, tmp_path / "m.mar") == {"README.md"}
 
 
 def test_every_name_that_a_tokenizer_saves_is_known():

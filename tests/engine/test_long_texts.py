@@ -52,7 +52,8 @@ def own_ids(kind, text, side, **cutting):
 
 
 PIECES = ["a ", "the card is late. ", " ", "\n", "-", "=-", "x", "un", "7", "12", "日本", "😀", "é", "\u0301", "\u200b"]
-PIECES += ["<mask>", "[MASK]", "'s"]
+CHINESE = "我的卡还没有到。请问什么时候可以收到。"
+PIECES += [CHINESE, "ภาษาไทย", "\U0002f800", "<mask>", "[MASK]", "'s"]
 COUNTS = st.one_of(st.integers(0, 40), st.integers(0, 12_000))
 TEXTS = st.lists(st.tuples(st.sampled_from(PIECES), COUNTS), min_size=1, max_size=4).map(
     lambda runs: "".join(piece * count for piece, count in runs)
@@ -94,8 +95,11 @@ def test_the_tokens_kept_are_the_tokenizers_own(kind, text, limit, side, strateg
 
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("kind", KINDS[:5])
-@pytest.mark.parametrize(("piece", "most"), [("the card is late. ", 0.1), ("-", 1.3), ("x", 1.3)])
+@pytest.mark.parametrize(("piece", "most"), [("the card is late. ", 0.1), (CHINESE, 0.1), ("-", 1.3), ("x", 1.3)])
 def test_a_long_text_is_tokenized_in_part_or_at_worst_once(monkeypatch, kind, side, piece, most):
+    is_one_word = piece == CHINESE or kind.endswith("without words")
+    if is_one_word and kind.startswith("Unigram") and side == "left":  # Its end depends on all that went before.
+        most = 1.3
     text, read, call = (piece * 200_000)[:200_000], [], type(stock(kind)).__call__
 
     def counting(self, texts, *arguments, **options):

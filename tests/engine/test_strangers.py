@@ -19,6 +19,7 @@ from sklearn import (
     discriminant_analysis,
     ensemble,
     linear_model,
+    metrics,
     model_selection,
     multiclass,
     multioutput,
@@ -29,6 +30,7 @@ from sklearn import (
     preprocessing,
     svm,
 )
+from sklearn.gaussian_process import kernels
 
 import models
 from local import Classifier
@@ -119,9 +121,33 @@ def test_setfit_itself_is_not_given_the_pickle(mirror, folder, tmp_path):
 )
 def test_a_listed_name_cannot_be_turned_against_us(mirror, folder, content):
     (folder / "model_head.pkl").write_bytes(content)
-    with pytest.raises(FatalError, match=r"not callable|alters a class"):
+    with pytest.raises(FatalError, match=r"not a class or a function|alters a class"):
         Classifier(fetched(mirror, folder))
     assert not hasattr(pipeline.Pipeline, "a")
+
+
+def stack_that_saves_an_array(proof):
+    stack = ensemble.StackingClassifier([])
+    vars(stack).update(estimators_=[np.array(["text"])], stack_method_=["tofile"], final_estimator_=Logistic())
+    return Calls(metrics.check_scoring(Logistic()), stack, str(proof), 0)
+
+
+def chain_that_saves_an_array(_):
+    chain = multioutput.ClassifierChain(Logistic())
+    vars(chain).update(estimators_=[np.array(["text"])], chain_method_="tofile")
+    return chain
+
+
+def kernel_that_is_called(_):
+    return Calls(kernels.RBF(), np.ones((1, 1)))
+
+
+@pytest.mark.parametrize("make", [stack_that_saves_an_array, chain_that_saves_an_array, kernel_that_is_called])
+def test_a_head_cannot_choose_what_its_parts_call(mirror, folder, tmp_path, make):
+    (folder / "model_head.pkl").write_bytes(pickle.dumps(make(tmp_path / "written")))
+    with pytest.raises(FatalError, match="could run code of the model's choosing"):
+        Classifier(fetched(mirror, folder))
+    assert not (tmp_path / "written").exists()
 
 
 LINEAR = [
@@ -151,6 +177,7 @@ OTHERS = [
     (ensemble.VotingClassifier([("a", Logistic()), ("b", naive_bayes.GaussianNB())], voting="soft"), "index"),
     (linear_model.SGDClassifier("modified_huber"), "index"),
     (model_selection.GridSearchCV(Logistic(), {"C": [1, 2]}, cv=2), "index"),
+    (model_selection.RandomizedSearchCV(svm.SVC(), {"C": [1, 2]}, n_iter=2, cv=2, scoring="accuracy"), "index"),
     (multioutput.ClassifierChain(Logistic()), "multi"),
     (neighbors.KNeighborsClassifier(algorithm="kd_tree"), "index"),
     (neural_network.MLPClassifier(4, max_iter=3), "index"),

@@ -79,6 +79,10 @@ def test_nine_in_ten_thresholds_reach_their_accuracy_on_new_rows(rows, shape, ac
         assert np.median(reached) < accuracy + 0.04
 
 
+def test_many_right_answers_outweigh_modest_scores():
+    assert fitting.fit_threshold(np.full(1000, 0.6), np.arange(1000) >= 10, 0.95) == pytest.approx(0.6, abs=1e-5)
+
+
 def test_easy_negatives_do_not_hide_a_multi_label_models_overconfidence():
     scores = np.tile([0.99, 0.001, 0.001, 0.001, 0.001], (100, 1))
     model = scored(scores, [("a",)] * 50 + [()] * 50, multi_label=True)

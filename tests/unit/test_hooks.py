@@ -1,6 +1,7 @@
 """Which hooks are refused, and which have to take one request at a time."""
 
 import json
+import shutil
 
 import pytest
 
@@ -10,6 +11,8 @@ from safeserve.service.hooks import Hooks, find_hooks
 
 def hooks_with(tmp_path, top="", before="pass", after="pass"):
     (tmp_path / "helper.py").write_text("box = {}\ndef keep(value): box['last'] = value")
+    (tmp_path / "bare_folder").mkdir()
+    shutil.copy(tmp_path / "helper.py", tmp_path / "bare_folder")
     (tmp_path / "hooks.py").write_text(
         f"import json, logging, os, re\n{top}\n"
         f"def input_fn(body, kind, context=None):\n    {before}\n    return json.loads(body)\n"
@@ -33,6 +36,9 @@ def hooks_with(tmp_path, top="", before="pass", after="pass"):
         {"top": "import helper", "before": "helper.keep(body)"},
         {"top": "from helper import keep", "before": "keep(body)"},
         {"before": "from helper import keep; keep(body)"},
+        {"top": "import bare_folder.helper", "before": "bare_folder.helper.keep(body)"},
+        {"before": "import math; math.last = body"},
+        {"top": "import numpy", "before": "numpy.savetxt('last', [1])"},
         {"before": "input_fn.last = body"},
         {"before": "os.environ.update(LAST=body)"},
         {"before": "open('last', 'w').write(body)"},
@@ -63,6 +69,9 @@ def test_hooks_that_plainly_share_nothing_run_side_by_side(tmp_path, parts):
         ("def predict_fn(data, model): ...", "Move its rules .* delete predict_fn"),
         ("from rules import *", "delete predict_fn"),
         ("def model_fn(folder):\n    global limit\n    limit = 1", "delete model_fn"),
+        ("limits = {}\ndef model_fn(folder):\n    limits['a'] = 1", "delete model_fn"),
+        ("limits = {}\ndef model_fn(folder):\n    limits.update(a=1)", "delete model_fn"),
+        ("class Limits: ...\ndef model_fn(folder):\n    Limits.a = 1", "delete model_fn"),
     ],
 )
 def test_a_part_that_would_be_dropped_is_refused_except_in_an_archive_that_exists(tmp_path, source, step):
@@ -73,3 +82,9 @@ def test_a_part_that_would_be_dropped_is_refused_except_in_an_archive_that_exist
         find_hooks(code)
     (tmp_path / "safeserve-archive.json").write_text(json.dumps({"safeserve": {"format": 1, "version": "0.1.0"}}))
     assert find_hooks(code) == code / "inference.py"
+
+
+def test_a_model_fn_that_only_loads_is_passed_over(tmp_path):
+    source = "import os\nmodel = None\ndef model_fn(folder):\n    model = {}\n    model['a'] = os.environ['A'] = '1'"
+    (tmp_path / "inference.py").write_text(f"{source}\ndef input_fn(body, kind): ...")
+    assert find_hooks(tmp_path) == tmp_path / "inference.py"

@@ -70,6 +70,13 @@ def test_in_a_single_column_a_blank_line_is_a_row_and_a_comma_is_text(tmp_path):
     assert cells(opened(tmp_path, 'Text\nlate, again\n\n"a ""b"""\n\n')) == [["late, again"], [""], ['a "b"']]
 
 
+@pytest.mark.parametrize("text", ["Hi,\nplease refund me", "Hi,\n\nrefund me\nAnn", "Hi\nsorry, it is late"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_letter_is_one_text(tmp_path, text, order):
+    content = "".join(",".join(row[::order]) + "\n" for row in (("id", "text"), ("1", f'"{text}"')))
+    assert cells(opened(tmp_path, content)) == [["1", text][::order]]
+
+
 def test_quotes_can_be_plain_characters(tmp_path):
     assert cells(opened(tmp_path, 'id\ttext\n1\t"Hello" she said\n', quotes=False)) == [["1", '"Hello" she said']]
 
@@ -92,6 +99,9 @@ def test_quotes_can_be_plain_characters(tmp_path):
         ("a.tsv", 'id\ttext\n1\t"Great film\n2\tdull\n3\ta screen of 27"\n4\tok\n', "line 2 .*--quotes .*--no-quotes"),
         ("a.csv", 'id,text\n1,"Great film\n2,dull\n3,a screen of 27"\n4,ok\n', "line 2 .*--quotes"),
         ("a.csv", 'id;text\n1;"Great film\n\n2\n3;a screen of 27"\n', "line 2 .*--quotes"),
+        ("a.csv", 'id,text\n0,"two\nlines"\n1,"Great film\n2,dull\n3,of 27"\n', "line 4 .*--quotes"),
+        ("a.csv", 'id;text\n1;"Great film\n2;a wide, flat 27"\n', "line 2 .*--quotes"),
+        ("a.tsv", 'id\ttext\tnote\n1\t"Great film\n2\tdull\ta\n3\tof 27"\tb\n', "line 2 .*--quotes"),
         ("a.txt", 'text\n"Great film\ndull\na screen of 27"\nok\n', "line 2 .*--quotes"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "Line 2 "),
         ("a.jsonl", '{"text": "a", "text": "b"}', "twice"),
@@ -115,7 +125,9 @@ ANY_CELL = st.text(st.sampled_from('ab ,;\t|"\r\n=é😀'), max_size=6)
 def test_every_cell_survives_any_separator(tmp_path, rows, delimiter, as_tsv):
     source = io.StringIO(newline="")
     csv.writer(source, delimiter=delimiter).writerows([("id", "text", "note"), *rows])
-    path = written(opened(tmp_path, source.getvalue()), tmp_path / ("out.tsv" if as_tsv else "out.csv"))
+    path = written(
+        opened(tmp_path, source.getvalue(), sure_of_quotes=True), tmp_path / ("out.tsv" if as_tsv else "out.csv")
+    )
     with path.open(newline="", encoding="utf-8") as file:
         assert list(csv.reader(file, delimiter="\t" if as_tsv else ","))[1:] == [[*row, "a"] for row in rows]
 

@@ -22,6 +22,7 @@ NEWS = ["World", "Sports", "Tech", "C#", "Arts, crafts"]
         "['World' 'Tech']",
         '{"choices": ["World", "Tech"]}',
         {"World": 1.0, "Sports": 0.0, "Tech": 1.0},
+        {"World": 0.9, "Sports": 0.02, "Tech": 1},
         "1,0,1,0,0",
         "[1. 0. 1. 0. 0.]",
         [True, False, True, False, False],
@@ -37,6 +38,12 @@ def test_several_labels_in_a_cell(cell):
 def test_a_label_may_hold_a_separator_and_an_unknown_one_keeps_its_neighbours():
     cells = ["C##World", "Arts, crafts,Tech", "Tech#Weather"]
     assert truth.read(cells, NEWS, True, "m") == [("C#", "World"), ("Arts, crafts", "Tech"), ("Tech", "Weather")]
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+@pytest.mark.parametrize("other", ["C#", "C++", "C-"])
+def test_a_label_is_not_taken_for_one_that_it_starts_with(other, multi_label):
+    assert truth.read(["C", other], ["C", "Go"], multi_label, "m") == [("C",), (other,)]
 
 
 def test_flags_are_not_taken_for_places():
@@ -57,6 +64,7 @@ def test_a_single_label_may_come_as_a_list_but_not_with_another():
         (["1.0", "2.0", "3.0", "4.0"], NEWS[:4]),
         ([1, 2, 3, 4], [f"LABEL_{place}" for place in range(4)]),
         ([0, 1, 2, 3], list("1234")),
+        ([1, 2, 3, 4, "unknown"], list("0123")),
         ([-1, 0, 1], NEWS[:3]),
     ],
 )
@@ -76,6 +84,8 @@ def test_numbers_in_another_order_show_in_the_answers():
     truth.check_numbering(cells, wanted, [("World",)] * 60, "m")  # A model may simply be poor.
     with pytest.raises(FatalError, match=r"its 0 is read as 'World', and the model calls those rows 'Sports'.* 100%"):
         truth.check_numbering(cells, wanted, [(NEWS[cell + 1],) for cell in cells], "m")
+    with pytest.raises(FatalError, match="in another order"):
+        truth.check_numbering([*cells, "?"], [*wanted, ("?",)], [(NEWS[cell + 1],) for cell in [*cells, 0]], "m")
 
 
 def test_two_models_are_judged_by_one_truth():

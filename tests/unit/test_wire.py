@@ -227,6 +227,7 @@ def test_a_line_without_an_answer_is_named(body, content_type, named):
         ("id,text\n1,a\n,\n3,b", "Line 3 of the CSV is an empty row"),
         ("id,text\n,\n3,b", "Line 2 of the CSV is an empty row"),
         ("text\na\n\nb", "Line 3 of the CSV is an empty row"),
+        (",\na,\nb,", "Line 1 of the CSV is an empty row"),
         ("a\n \nb", "Line 2 of the CSV is an empty row"),
         ("id,text\n1,a\n\ufeffid,text\n2,b", "Line 3 of the CSV repeats the header"),
         ("call, text\nme, later", "may be a header or a text"),

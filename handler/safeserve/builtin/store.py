@@ -53,8 +53,7 @@ class Store:
         self._first_look = False
 
     async def _judge(self, name: str, origins: list[Origin]) -> Origin | None:
-        if not origins:
-            self._watched.pop(name, None)
+        if not origins:  # It stays watched, since removing a folder may be the first step of replacing it.
             return None
         [found], watched = origins, self._watched.get(name)
         if watched is None or watched.origin.address != found.address:

@@ -10,6 +10,7 @@ from safeserve.checkpoint.files import read_config
 from safeserve.checkpoint.folder import LINEAR_HEAD, SETFIT_HEAD, Checkpoint
 from safeserve.checkpoint.locate import ADAPTER_CONFIG
 from safeserve.checkpoint.modules import MODEL_CONFIG, SETFIT_CONFIG, TRANSFORMER_CONFIGS, module_folders, read_modules
+from safeserve.checkpoint.vocabulary import tokenizer_files
 from safeserve.checkpoint.weights import ADAPTER_STEMS, find_files
 from safeserve.core import settings
 
@@ -63,7 +64,10 @@ def _of_one_folder(folder: Path, whole: bool) -> set[Path]:
             continue  # Only the weights that are read count, and not a second copy in another format.
         if is_model_file(path.name) or _LICENCE.fullmatch(path.name) or (whole and not path.name.startswith(".")):
             files.add(path)
-    return {path for path in files if path.is_file()} | _own_python(folder)
+    python = _own_python(folder)
+    named = {text for path in python for text in _strings(path) if not text.startswith(".")}
+    files |= {*tokenizer_files(folder)[:1], *(path for path in folder.iterdir() if path.name in named)}
+    return {path for path in files if path.is_file()} | python
 
 
 def _own_python(folder: Path) -> set[Path]:
@@ -93,12 +97,20 @@ def with_their_imports(folder: Path, modules: list[str]) -> set[Path]:
     return found
 
 
-def _imports(path: Path) -> Iterator[str]:
+def _nodes(path: Path) -> list[ast.AST]:
     try:
-        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+        return list(ast.walk(ast.parse(path.read_bytes())))
     except (SyntaxError, ValueError):  # Running it says so, if it is ever run.
-        return
-    for node in nodes:
+        return []
+
+
+def _strings(path: Path) -> set[str]:
+    """Among them are the names of the files that it reads, such as a tokenizer's vocabulary."""
+    return {node.value for node in _nodes(path) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+
+
+def _imports(path: Path) -> Iterator[str]:
+    for node in _nodes(path):
         if isinstance(node, ast.ImportFrom) and node.module:
             yield node.module
         elif isinstance(node, ast.Import | ast.ImportFrom):

@@ -57,8 +57,14 @@ def module_folders(modules: list[Module]) -> list[Path]:
     """With those of a Router's own modules, which only its config lists."""
     folders = [module.folder for module in modules]
     for folder in list(folders):
-        folders += [folder / name for name in read_config(folder / "router_config.json", {}).get("types", ())]
+        folders += [folder / name for name in _routes(folder) if "/" not in name and name != ".."]
     return folders
+
+
+def _routes(folder: Path) -> dict[str, Any]:
+    """A Router's modules, each by its folder's name. Before version 5, the library kept them in config.json."""
+    listed = [read_config(folder / name, {}).get("types") for name in ("config.json", "router_config.json")]
+    return {name: kind for types in listed if isinstance(types, dict) for name, kind in types.items()}
 
 
 def find_handover(root: Path, kind: str, modules: list[Module]) -> Handover | None:
@@ -104,8 +110,7 @@ def _handovers(root: Path, kind: str, modules: list[Module]) -> Iterator[Handove
 
 def _classes_named_in(folder: Path) -> list[str]:
     """Older versions of the library import and call whatever a Router or a table of words names."""
-    configs = [read_config(folder / name, {}) for name in ("router_config.json", "config.json")]
-    named = [each for config in configs if isinstance(types := config.get("types"), dict) for each in types.values()]
+    named = [*_routes(folder).values()]
     named.append(read_config(folder / "wordembedding_config.json", {}).get("tokenizer_class", ""))
     return list(map(str, named))
 

@@ -110,9 +110,10 @@ def inherit(parsed: argparse.Namespace, live: Live) -> argparse.Namespace:
     merged = {name: getattr(parsed, name) or value for name, value in kept.items()}
     tags = [(key, value) for key, value in live.config.tags.items() if not key.startswith(("safeserve-", "aws:"))]
     variables = dict(container.get("Environment", {}))
-    if (
-        not parsed.multi_model
-    ):  # Ours follow from the settings. Trust was given to one model's code, and not the next's.
+    if parsed.reset_settings:
+        variables = {name: value for name, value in variables.items() if not name.startswith(("SAFESERVE_", _WORKERS))}
+    # Ours follow from the settings. Trust was given to one model's code, and not the next's.
+    if not parsed.multi_model:
         variables.pop(_TRUST, None)
         if parsed.workers or variables.get(_WORKERS) == "1":
             variables.pop(_WORKERS, None)

@@ -67,7 +67,8 @@ class LoadedModel(ABC):
     def scheduler(self, mode: Mode, beat: Beat) -> Scheduler:
         """Only the scheduler is used after this."""
 
-    def speedup(self, mode: Mode) -> float:
+    def speedup(self, mode: Mode) -> float | None:
+        """Over eager. None where a neighbour's load has spoilt the comparison, and it cannot be repeated."""
         return probing.speedup(*racing.race(self.timed_calls(Eager(self.network)), self.timed_calls(mode)))
 
     def native_mode(self) -> Mode:

@@ -29,14 +29,18 @@ def race(*rivals: Calls) -> list[list[float]]:
     """Each rival's seconds for each of its calls. They take turns, and the best run of each counts."""
     import torch  # Only an engine that has it races.
 
-    threads = torch.get_num_threads()
-    if threads > 1 and not _Cores.shared:
+    if torch.get_num_threads() > 1 and not _Cores.shared:
         times = _best_times(rivals, _if_undisturbed)
         if not any(math.inf in each for each in times):
             return times
         _Cores.shared = True
     with _one_thread():
-        return [[seconds / threads for seconds in each] for each in _best_times(rivals, _without_waiting)]
+        return _best_times(rivals, _without_waiting)
+
+
+def found_cores_busy() -> bool:
+    """If this changes between two races, the second one's times are too long to compare with the first's."""
+    return _Cores.shared
 
 
 def _best_times(rivals: Sequence[Calls], stopwatch: Callable[[Callable[[], object]], float]) -> list[list[float]]:

@@ -84,7 +84,9 @@ def _start(
         loaded.prove(mode, thorough=True)
         mode.seal()
     loaded.prove(mode)
-    speedup = probing.require_gain(loaded.speedup(mode), plan.to_beat) if plan.timed else None
+    speedup = loaded.speedup(mode) if plan.timed else None
+    if speedup is not None:
+        probing.require_gain(speedup, plan.to_beat)
     return loaded.scheduler(mode, beat), Ready(plan.startup_report, speedup, loaded.slowest_step)
 
 

@@ -17,6 +17,7 @@ LEAST_ROWS = 100
 _TEMPERATURES = (0.001, 100.0)
 # That a threshold which falls short still passes. It is small, because the lowest of many that pass is taken.
 _RISK = 0.01
+_RISK_WITHOUT_SCORES = 1e-6
 
 
 def fit_temperature(scored: Scored) -> float:
@@ -49,7 +50,8 @@ def fit_threshold(confidence: NDArray[Any], right: NDArray[np.bool_], accuracy: 
     """The lowest at which new rows can be expected to reach the accuracy, so that as many as possible are answered.
 
     Two things have to reach it: the Clopper-Pearson lower bound on the answered rows' accuracy, and their mean score.
-    With few rows, only a lucky sample passes the first, and the calibrated scores do not share its luck.
+    With few rows, only a lucky sample passes the first, and the calibrated scores do not share its luck. A far
+    stricter bound suffices alone, for a model that is right more often than any temperature makes it say.
     """
     least = math.ceil(math.log(_RISK) / math.log(accuracy))  # without a single error
     if len(right) < least:
@@ -61,8 +63,12 @@ def fit_threshold(confidence: NDArray[Any], right: NDArray[np.bool_], accuracy: 
         return np.bincount(groups, weights=values)[::-1].cumsum()[::-1]
 
     answered, correct = answered_sum(None), answered_sum(right)
-    bounds = np.where(correct > 0, beta.ppf(_RISK, np.maximum(correct, 1), answered - correct + 1), 0)
-    shown = np.minimum(bounds, answered_sum(confidence) / answered)
+
+    def lower_bound(risk: float) -> NDArray[Any]:
+        return np.where(correct > 0, beta.ppf(risk, np.maximum(correct, 1), answered - correct + 1), 0)
+
+    with_scores = np.minimum(lower_bound(_RISK), answered_sum(confidence) / answered)
+    shown = np.maximum(with_scores, lower_bound(_RISK_WITHOUT_SCORES))
     if (reaching := np.flatnonzero(shown >= accuracy)).size:
         return float(thresholds[reaching[0]])
     best = int(np.argmax(shown))

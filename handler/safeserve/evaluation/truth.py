@@ -4,7 +4,7 @@ import ast
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from scipy.stats import binomtest
@@ -15,7 +15,7 @@ from safeserve.tables.table import listed
 
 Labels = tuple[str, ...]  # a row's, in order; one, unless the model is multi-label
 
-_SEPARATORS = "[,;|#\n]"  # doccano writes #
+_SEPARATORS = r"[,;|\n]|#(?=\w)"  # doccano writes #, with which a label such as C# may also end
 _NUMBER = re.compile(r"(?:label_)?(-?\d{1,8})", re.IGNORECASE)
 _BY_NAME = "Give the labels by name, or count as the model does."
 _NO_COINCIDENCE = 1e-6
@@ -35,7 +35,7 @@ def read(cells: Sequence[Any], labels: Sequence[str], multi_label: bool, model: 
     elif not multi_label and (several := next((row for row in written if len(row) != 1), None)) is not None:
         raise FatalError(f"A row has the labels {listed(several)}, and {model} gives exactly one label to a text.")
     counts = Counter(name for row in written for name in row)
-    meant = _meanings(list(counts), labels, model)
+    meant = _meanings(counts, labels, model)
     if unknown := [name for name, _ in counts.most_common() if meant[name] not in labels]:
         rows = sum(any(meant[name] not in labels for name in row) for row in written)
         cause = f"{rows:,} of {len(written):,} rows have a label that {model} lacks: {listed(unknown)}"
@@ -47,7 +47,7 @@ def read(cells: Sequence[Any], labels: Sequence[str], multi_label: bool, model: 
 
 def check_numbering(cells: Sequence[Any], truth: Sequence[Labels], predicted: Sequence[Labels], model: str) -> None:
     """Numbers that all fit may still be in another order than the model's. Then its answers show which that is."""
-    if not all(_NUMBER.fullmatch(_as_name(cell)) for cell in cells):
+    if not _are_mostly_numbers(Counter(map(_as_name, cells))):
         return
     usual: dict[Labels, Labels] = {}
     for (wanted, got), _ in Counter(zip(truth, predicted, strict=True)).most_common():
@@ -82,14 +82,14 @@ def _as_name(cell: Any) -> str:
 
 def _any_of(labels: Sequence[str]) -> re.Pattern[str]:
     names = "|".join(map(re.escape, sorted(labels, key=len, reverse=True)))
-    return re.compile(rf"(?<!\w)(?:{names})(?!\w)", re.IGNORECASE)
+    return re.compile(rf"(?<!\w)(?:{names})(?!\w|#(?!\w))", re.IGNORECASE)
 
 
 def _names_in(cell: Any, labels: Sequence[str], known: re.Pattern[str], multi_label: bool) -> list[str]:
     if isinstance(cell, str) and cell.strip()[:1] in ("[", "{", "(") and cell not in labels:
         cell = _parsed(cell.strip())
     if isinstance(cell, dict):  # Label Studio's {"choices": [...]}, or spaCy's score for each label
-        cell = cell["choices"] if "choices" in cell else [name for name, applies in cell.items() if applies]
+        cell = cell["choices"] if "choices" in cell else [name for name, score in cell.items() if _applies(score)]
     if isinstance(cell, list | tuple | set):
         return list(filter(None, map(_as_name, cell)))
     text = _as_name(cell)
@@ -98,10 +98,14 @@ def _names_in(cell: Any, labels: Sequence[str], known: re.Pattern[str], multi_la
     if multi_label and re.fullmatch(r"[\d\W]*", text):
         return list(map(_as_name, re.findall(r"-?\d+(?:\.\d*)?", text)))
     # A label may itself hold a separator, so the model's own are looked for first.
-    if (found := known.findall(text)) and not re.search(r"\w", known.sub("", text)):
+    if (found := known.findall(text)) and re.fullmatch(r"""[][\s,;|#/'"]*""", known.sub("", text)):
         return found
     names = re.split(_SEPARATORS, text.strip("[] ")) if multi_label else [text]
     return list(filter(None, (name.strip(" '\"") for name in names)))
+
+
+def _applies(score: Any) -> bool:
+    return score >= 0.5 if isinstance(score, float) else bool(score)
 
 
 def _parsed(text: str) -> Any:
@@ -120,15 +124,15 @@ def _are_flags(rows: list[list[str]], labels: Sequence[str]) -> bool:
     return bool(filled) and all(len(row) == len(labels) and set(row) <= {"0", "1", "True", "False"} for row in filled)
 
 
-def _meanings(names: list[str], labels: Sequence[str], model: str) -> dict[str, str]:
+def _meanings(names: Counter[str], labels: Sequence[str], model: str) -> dict[str, str]:
     """Each name in the file as the model's label, where it is one but for its case, or else as it is."""
     folded = Counter(_as_name(label).casefold() for label in labels)
     known = {key: label for label in labels if folded[key := _as_name(label).casefold()] == 1}
     meant = {name: name if name in labels else known.get(name.casefold(), name) for name in names}
     numbers, own = _numbers(names), _numbers(labels)
-    if not numbers or set(meant.values()) <= set(labels):
+    if not _are_mostly_numbers(names) or all(meant[name] in labels for name in numbers):
         return meant
-    if not own:
+    if len(own) < len(labels):
         own = dict(zip(labels, range(len(labels)), strict=True))
         log.warning("the labels are numbers, and are read as places among the model's labels: 0 is %r", labels[0])
     by_number, used = {number: label for label, number in own.items()}, set(numbers.values())
@@ -139,10 +143,14 @@ def _meanings(names: list[str], labels: Sequence[str], model: str) -> dict[str, 
             f"The file counts its labels from {min(used)} to {max(used)}, and {model} from {min(by_number)} to "
             f"{max(by_number)}, so they seem to be shifted by {abs(shift)}. {_BY_NAME}"
         )
-    return {name: by_number.get(number, name) for name, number in numbers.items()}
+    return meant | {name: by_number.get(number, name) for name, number in numbers.items()}
 
 
-def _numbers(names: Sequence[str]) -> dict[str, int]:
-    """Empty unless all are numbers, or are named after one, as LABEL_2 is."""
-    found = {name: int(number[1]) for name in names if (number := _NUMBER.fullmatch(_as_name(name)))}
-    return found if len(found) == len(names) else {}
+def _numbers(names: Iterable[str]) -> dict[str, int]:
+    """Of those that are numbers, or are named after one, as LABEL_2 is."""
+    return {name: int(number[1]) for name in names if (number := _NUMBER.fullmatch(_as_name(name)))}
+
+
+def _are_mostly_numbers(names: Counter[str]) -> bool:
+    """A few rows may say "unknown"."""
+    return 2 * sum(names[name] for name in _numbers(names)) > names.total()

@@ -21,7 +21,7 @@ from safeserve.tables.added import Added
 
 _AHEAD = 512  # chunks that are read and not yet written, which bounds this machine's memory
 _MOST_DEATHS = 4  # of the workers that held one chunk, or of each one that is starting while none answers
-_CLOSING_SECONDS = 10
+_PATIENCE = 10  # seconds for a worker to show that it is alive, or to close
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,20 @@ class _Worker:
         except FatalError as error:
             return error
 
+    def ping(self) -> None:
+        pass
+
     def close(self) -> None:
         self._resources.close()
+
+
+def _is_alive(worker: Any) -> bool:
+    try:
+        ray.get(worker.ping.remote(), timeout=_PATIENCE)
+    except ray.exceptions.RayError:
+        ray.kill(worker)
+        return False
+    return True
 
 
 class _Task(NamedTuple):
@@ -76,9 +88,8 @@ class _Pool:
         # Ray does not hide a node's GPUs from a worker that has reserved none.
         self._work = dataclasses.replace(work, flags={**work.flags, "device": device if on_gpus else "cpu"})
         self._idle: list[Any] = []
-        self._calls: dict[
-            Any, tuple[Any, _Task | None]
-        ] = {}  # by Ray's reference. A worker without a task is starting.
+        # By Ray's reference. A worker without a task is starting.
+        self._calls: dict[Any, tuple[Any, _Task | None]] = {}
         self._failed_starts = 0
         self.waiting: deque[_Task] = deque()
         self.done: dict[int, list[Added]] = {}
@@ -95,7 +106,7 @@ class _Pool:
     def close(self) -> None:
         """So that the workers remove their copies of the model."""
         workers = [*self._idle, *(worker for worker, task in self._calls.values() if task)]
-        ray.wait([each.close.remote() for each in workers], num_returns=len(workers), timeout=_CLOSING_SECONDS)
+        ray.wait([each.close.remote() for each in workers], num_returns=len(workers), timeout=_PATIENCE)
 
     def _grow(self) -> None:
         """A few more than have a place now, since an autoscaler adds nodes only for workers that wait for one."""
@@ -114,6 +125,8 @@ class _Pool:
         except ray.exceptions.RayError as death:
             ray.kill(worker)
             self._count_death(task, death)
+            # A lost node takes its idle workers along, and those must not count against the chunk too.
+            self._idle = list(filter(_is_alive, self._idle))
             return
         if isinstance(result, FatalError):
             raise result

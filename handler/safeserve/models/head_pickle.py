@@ -5,6 +5,7 @@ their own, which NumPy and torch would read without any restriction, so they go 
 """
 
 import contextlib
+import inspect
 import io
 import math
 import pickle
@@ -17,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safeserve.core.errors import FatalError
-from safeserve.models.head_classes import LISTED
+from safeserve.models.head_classes import CHAIN_METHODS, IMPORTED, NEVER_IMPORTED
 
 _STORAGES = {"FloatStorage": "<f4", "DoubleStorage": "<f8", "HalfStorage": "<f2"}
 _PARAMETER = ("torch._utils", "_rebuild_parameter")
@@ -174,18 +175,27 @@ class _Reader(pickle._Unpickler):
             return _OURS[key]
         if key == _PARAMETER:
             return _as_parameter if self._imports else lambda numbers, *_: numbers
-        if key not in LISTED:
+        if key not in IMPORTED and key not in NEVER_IMPORTED:
             raise NotListed(f"names {module}.{name}, which is not a known part of a head")
-        return super().find_class(module, name) if self._imports else type(name, (Outline,), {})
+        return super().find_class(module, name) if self._imports and key in IMPORTED else type(name, (Outline,), {})
+
+    def load_reduce(self) -> None:
+        """Calls what is below the top of the stack."""
+        if not _is_named(self.stack[-2]):
+            raise NotListed("calls something that is not a class or a function")
+        super().load_reduce()  # type: ignore[misc]
 
     def load_build(self) -> None:
         """Gives the object below the top of the stack its state."""
         target, state = self.stack[-2:]
-        if isinstance(target, type) or hasattr(target, "__qualname__"):
+        if _is_named(target):
             raise NotListed("alters a class or a function")
         if isinstance(target, np.ndarray):
             self.stack[-1] = tuple(each.dtype if isinstance(each, _Dtype) else each for each in state)
         super().load_build()  # type: ignore[misc]
+        method = getattr(target, "chain_method_", "predict")
+        if not isinstance(method, str) or method not in CHAIN_METHODS:
+            raise NotListed("has a chain that calls something else than a prediction")
         if isinstance(target, _StoredArray):
             self.stack[-1] = self._read_array(target)
 
@@ -198,4 +208,13 @@ class _Reader(pickle._Unpickler):
         content = self._file.read(math.prod(stored.shape) * dtype.itemsize)
         return _from_bytes(content, stored.dtype, stored.shape, stored.order)
 
-    dispatch: ClassVar[dict[int, Any]] = pickle._Unpickler.dispatch | {pickle.BUILD[0]: load_build}
+    dispatch: ClassVar[dict[int, Any]] = pickle._Unpickler.dispatch | {
+        pickle.BUILD[0]: load_build,
+        pickle.REDUCE[0]: load_reduce,
+    }
+    del dispatch[pickle.OBJ[0]], dispatch[pickle.INST[0]]  # Python 2's other ways to call something
+
+
+def _is_named(thing: Any) -> bool:
+    """Whether it is a class or a function, as opposed to an object that the file has made."""
+    return inspect.isclass(thing) or inspect.isroutine(thing)

@@ -2,10 +2,12 @@
 
 Tokenizing a megabyte takes most of a second, and a model reads a few hundred tokens of it. But a cut can change every
 token of the word that it falls in, and a word may be of any length. So a part counts only once the kept tokens lie in
-words that the cut cannot have reached. Where there is no such part, the whole text is tokenized, once.
+words that the cut cannot have reached, or beyond a seam that no token can cross. Where there is no such part, the whole
+text is tokenized, once.
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,9 +18,8 @@ MARGIN = 128  # tokens beside a cut. WordPiece gives a word at most 100, and an 
 _CHARACTERS_PER_TOKEN = 8  # a first guess, which grows for a text that needs more
 _CUTS_TRIED = 32
 _LONGEST_RUN = 100_000  # characters without the end of a word, where a tokenizer is too slow to read on
-_SPACE_AFTER_WORD = re.compile(r"(?<=\w) ")
 _END_OF_WORD = re.compile(r"(?<=\w)\W|(?<=\S)\s")
-_JOINS_WORDS = re.compile(r"\w[▁ ]|[^ĠĊĉč]Ġ")  # as SentencePiece and byte-level vocabularies write a space
+_NOT_LETTERS = re.compile(r"<.+>")  # a token for a byte, or for what the vocabulary lacks
 
 
 def parts(text: str, limit: int, side: str) -> Iterator[str]:
@@ -91,7 +92,8 @@ class Shortener:
         edge = len(part[: encoding.token_to_chars(len(encoding) - MARGIN)[0]].rstrip())
         if encoding.word_to_chars(encoding.token_to_word(limit))[1] < edge:
             return True
-        return bool(_SPACE_AFTER_WORD.search(part, encoding.token_to_chars(limit)[1], edge)) and self._parts_at_spaces
+        after = range(limit, min(limit + MARGIN, len(encoding)))
+        return self._has_seam(encoding, [at for at in after if encoding.token_to_chars(at)[1] < edge])
 
     def _end_is_settled(self, part: str, encoding: Any, limit: int) -> bool:
         # Digits may be split in threes from their start, and white space into added tokens. A cut shifts such a run.
@@ -102,7 +104,10 @@ class Shortener:
             return False
         if encoding.word_to_chars(encoding.token_to_word(first))[0] > edge:
             return True
-        return bool(_SPACE_AFTER_WORD.search(part, edge, start)) and self._parts_at_spaces
+        # Unigram sums scores from the word's start, so rounding may break a tie otherwise once that has moved.
+        is_bpe = type(self._stock.backend_tokenizer.model).__name__ == "BPE"
+        before = range(max(first - MARGIN, 0), first + 1)
+        return is_bpe and self._has_seam(encoding, [at for at in before if encoding.token_to_chars(at)[0] > edge])
 
     def _smallest(self, text: str, limit: int, side: str) -> str:
         """The same, for a text that will be read many times. Once the kept tokens are known, a cut can be tried."""
@@ -123,10 +128,21 @@ class Shortener:
                 return part
         return text
 
+    def _has_seam(self, encoding: Any, places: list[int]) -> bool:
+        """Whether two of these tokens meet at letters that no token has side by side.
+
+        Chinese has no spaces, and Llama's tokenizer takes any text for one word, but both have such seams everywhere.
+        """
+        backend, ids = self._stock.backend_tokenizer, encoding.ids
+        if getattr(backend.model, "continuing_subword_prefix", None):
+            return False
+        tokens = [backend.id_to_token(ids[at]) for at in places]
+        pairs = (pair for pair in itertools.pairwise(tokens) if not any(map(_NOT_LETTERS.fullmatch, pair)))
+        return any(letters not in self._vocabulary for letters in {left[-1] + right[0] for left, right in pairs})
+
     @functools.cached_property
-    def _parts_at_spaces(self) -> bool:
-        """Llama's tokenizer takes a whole text for one word, and yet has no token that reaches into the next word."""
-        return not any(map(_JOINS_WORDS.search, self._stock.backend_tokenizer.get_vocab()))
+    def _vocabulary(self) -> str:
+        return "\0".join(self._stock.backend_tokenizer.get_vocab())
 
     @functools.cached_property
     def _added(self) -> set[int]:

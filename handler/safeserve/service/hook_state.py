@@ -18,8 +18,10 @@ _UNCHANGING = (str, bytes, int, float, type(None), range, re.Pattern, PurePath, 
 _STORES = {
     *("globals", "vars", "setattr", "exec", "eval", "open", "putenv", "environ", "modules", "__dict__"),
     *("write_text", "write_bytes", "save", "dump", "to_csv", "to_json", "to_pickle", "connect"),
+    *("savetxt", "savez", "tofile", "builtins"),
 }
 _LOOKUPS = ("get", "items", "keys", "values", "index")
+_CHANGES = ("update", "setdefault", "append", "extend", "insert", "add")
 
 
 def may_share_state(module: ModuleType, path: Path) -> bool:
@@ -33,9 +35,34 @@ def may_share_state(module: ModuleType, path: Path) -> bool:
     )
 
 
+def sets_a_global(path: Path, function: str) -> bool:
+    """Whether that function assigns to a variable at the top of the file, or fills one."""
+    statements = ast.parse(path.read_bytes()).body
+    functions = [each for each in statements if isinstance(each, ast.FunctionDef)]
+    top = {name for each in statements if each not in functions for name in _assigned(each)}
+    for found in (each for each in functions if each.name == function):
+        outer = top - _assigned(found)
+        for node in ast.walk(found):
+            match node:
+                case ast.Global():
+                    return True
+                case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()) if _root_name(node) in outer:
+                    return True
+                case ast.Attribute(attr=name) if name in _CHANGES and _root_name(node) in outer:
+                    return True
+    return False
+
+
+def _assigned(tree: ast.AST) -> set[str]:
+    nodes = list(ast.walk(tree))
+    variables = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    return variables | {node.name for node in nodes if isinstance(node, ast.ClassDef)}
+
+
 def _signs_of_state(function: ast.AST, module: ModuleType, folder: Path) -> Iterator[bool]:
     nodes = list(ast.walk(function))
     looked_up = {table for node in nodes for table in _looked_up(node)}
+    imported = {(node.asname or node.name).partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
     for node in nodes:
         match node:
             case ast.Global() | ast.Nonlocal():
@@ -43,7 +70,7 @@ def _signs_of_state(function: ast.AST, module: ModuleType, folder: Path) -> Iter
             case ast.Name(id=name) | ast.Attribute(attr=name) if name in _STORES:
                 yield True
             case ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
-                yield _root_name(node) in vars(module)
+                yield _root_name(node) in {*vars(module), *imported}
             case ast.Name(id=name) if name in vars(module):
                 value = vars(module)[name]
                 yield not (_is_inert(value, module, folder) or (node in looked_up and _is_flat_table(value)))
@@ -75,9 +102,11 @@ def _is_inert(value: Any, module: ModuleType, folder: Path) -> bool:
         defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
         return not value.__closure__ and not vars(value) and _is_constant(defaults)
     if inspect.ismodule(value) or inspect.isfunction(value) or inspect.isclass(value):
-        source = getattr(inspect.getmodule(value), "__file__", None)
-        is_own = getattr(value, "__module__", None) == module.__name__ or inspect.getmodule(value) is None
-        return not is_own and not (source and Path(source).is_relative_to(folder))
+        home = inspect.getmodule(value)
+        if home is None or getattr(value, "__module__", None) == module.__name__:
+            return False
+        places = [getattr(home, "__file__", None), *getattr(home, "__path__", ())]  # A bare folder has no file.
+        return not any(place and Path(place).is_relative_to(folder) for place in places)
     return _is_constant(value)
 
 

@@ -17,13 +17,14 @@ from safeserve.checkpoint.archive import is_packaged
 from safeserve.core.errors import FatalError, Kind, RequestError
 from safeserve.core.log import log
 from safeserve.diagnostics.catalogue import describe
-from safeserve.service.hook_state import may_share_state
+from safeserve.service.hook_state import may_share_state, sets_a_global
 from safeserve.wire import render
 from safeserve.wire.formats import media
 from safeserve.wire.message import CSV, JSON, TEXT, Incoming, Part, Reply
 
 FILE_NAME = "hooks.py"
 TOOLKIT_FILE_NAME = "inference.py"
+_HOOKS = {"input_fn", "output_fn", "*"}  # An import of everything may bring them.
 _STATUS = re.compile(rb'\s*\{\s*"safeserve"\s*:\s*"status"\s*\}\s*')
 _importing = threading.Lock()
 _LONGEST_IMPORT = 60  # seconds
@@ -47,7 +48,7 @@ def find_hooks(code: Path) -> Path | None:
             _refuse_dropped_parts(path, names)
         for name in sorted(names & {"model_fn", "predict_fn"}):
             log.warning("%s in %s is not used: safeserve loads and runs the model itself", name, path)
-        if names & {"input_fn", "output_fn", "*"}:
+        if names & _HOOKS:
             return path
     return None
 
@@ -58,13 +59,11 @@ def _refuse_dropped_parts(path: Path, names: set[str]) -> None:
             f"{path} defines predict_fn, and safeserve runs the model itself, so any rule in it would be lost. Move "
             "its rules into input_fn or output_fn. Then, or if it only calls the model, delete predict_fn."
         )
-    for node in _nodes(path):
-        loads = isinstance(node, ast.FunctionDef) and node.name == "model_fn"
-        if loads and any(isinstance(each, ast.Global) for each in ast.walk(node)):
-            raise FatalError(
-                f"model_fn in {path} sets a global variable, and safeserve does not call it. Set what the hooks need "
-                "at the top of the file, and delete model_fn."
-            )
+    if names & _HOOKS and sets_a_global(path, "model_fn"):
+        raise FatalError(
+            f"model_fn in {path} sets a global variable, and safeserve does not call it. Set what the hooks need at "
+            "the top of the file, and delete model_fn."
+        )
 
 
 def defined_in(path: Path, beside: bool = True) -> set[str]:

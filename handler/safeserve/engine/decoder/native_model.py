@@ -22,6 +22,7 @@ class NativeDecoderModel(DecoderModel):
         # Moving the layers onto our kernels would speed eager up too, so it is timed first.
         calls = self._probe.timed_calls(self._runner) if self._runner else self._probe.calls_without_cache()
         [self._eager_seconds] = racing.race(calls)
+        self._cores_were_busy = racing.found_cores_busy()
         del calls
         self._runner, self.state, self.network = None, [], self.task.model  # frees its KV cache
         memory.give_back()
@@ -38,9 +39,11 @@ class NativeDecoderModel(DecoderModel):
         if thorough:
             self._probe.check_shapes(self._runner, self._reference, thorough)
 
-    def speedup(self, mode: Mode) -> float:
+    def speedup(self, mode: Mode) -> float | None:
         assert self._runner
-        return probing.speedup(self._eager_seconds, racing.race(self._probe.timed_calls(self._runner))[0])
+        [seconds] = racing.race(self._probe.timed_calls(self._runner))
+        comparable = self._cores_were_busy == racing.found_cores_busy()
+        return probing.speedup(self._eager_seconds, seconds) if comparable else None
 
     def _make_native_runner(self, parts: StockParts, kv_cache: KVCache) -> Runner:
         device, sizes = self._setup.device, parts.sizes

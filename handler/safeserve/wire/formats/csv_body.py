@@ -84,7 +84,8 @@ def _table(body: str, delimiter: str, header_line: int, width: int, skipped: Ski
     for line, cells in _all_rows(body, delimiter):
         if not _is_filled(cells):
             skipped.add(line)
-            gap = gap or (line if begun and (width == 1 or len(cells) > 1) else None)
+            is_row = line > header_line if len(cells) > 1 else begun and width == 1
+            gap = gap or (line if is_row else None)
         elif gap:
             message = (
                 f"Line {gap} of the CSV is an empty row. It would get no answer, and shift the later ones. Remove it."

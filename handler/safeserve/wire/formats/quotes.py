@@ -9,7 +9,6 @@ import re
 from collections.abc import Sequence
 
 _LINE_BREAK = re.compile(r"[\r\n]+")
-_PROSE = re.compile(r"[,;] ")
 
 
 def allow_cells_of(characters: int) -> None:
@@ -21,26 +20,33 @@ class StrayQuotes:
     def __init__(self, delimiter: str, width: int, tabbed: bool, spaced: bool = False) -> None:
         """Many writers of TSV know no quoting. CSV has it by definition, so there it takes more to doubt a quote."""
         self._delimiter, self._width, self._tabbed, self._spaced = delimiter, width, tabbed, spaced
-        self._first: int | None = None
+        self._likely: int | None = None
+        self._possible: int | None = None
         self._has_true_breaks = False
 
     def look_at(self, line: int, cells: Sequence[str]) -> None:
         row = self._delimiter.join(cells)
         if "\n" not in row and "\r" not in row:
             return
-        if self._could_be_rows(_LINE_BREAK.split(row)):
-            self._first = self._first or line
-        else:
+        lines = _LINE_BREAK.split(row)
+        fits = [each.count(self._delimiter) == self._width - 1 for each in lines]
+        if self._tabbed:
+            if self._width == 1 or (any(fits) and any(self._delimiter in cell for cell in cells)):
+                self._likely = self._likely or line
+        # A stray quote opens in one row and closes in another, so at least those two lines fit the header.
+        elif self._width == 1 or not (fits[0] and fits[-1]) or self._is_prose(lines[-1]):
             self._has_true_breaks = True
+        elif len(lines) > 2 and all(fits):
+            self._likely = self._likely or line
+        elif lines[0].endswith(self._delimiter) and not lines[-1].endswith(self._delimiter):  # as after "Hello,"
+            self._has_true_breaks = True
+        else:
+            self._possible = self._possible or line
 
     @property
     def line(self) -> int | None:
-        """Where the first doubtful row starts, once all have been looked at."""
-        return self._first if self._tabbed or not self._has_true_breaks else None
+        """Where a doubtful row starts, once all have been looked at. True breaks show that the writer knew quoting."""
+        return self._likely or (None if self._has_true_breaks else self._possible)
 
-    def _could_be_rows(self, lines: list[str]) -> bool:
-        """A stray quote opens in one row and closes in another, so at least those two lines fit the header."""
-        if not all(each.count(self._delimiter) == self._width - 1 for each in (lines[0], lines[-1])):
-            return False
-        is_prose = not self._spaced and self._delimiter in ",;" and bool(_PROSE.search(lines[-1]))
-        return self._tabbed or (self._width > 1 and not is_prose)
+    def _is_prose(self, line: str) -> bool:
+        return not self._spaced and self._delimiter in ",;" and f"{self._delimiter} " in line
