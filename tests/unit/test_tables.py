@@ -70,7 +70,7 @@ def test_in_a_single_column_a_blank_line_is_a_row_and_a_comma_is_text(tmp_path):
     assert cells(opened(tmp_path, 'Text\nlate, again\n\n"a ""b"""\n\n')) == [["late, again"], [""], ['a "b"']]
 
 
-@pytest.mark.parametrize("text", ["Hi,\nplease refund me", "Hi,\n\nrefund me\nAnn", "Hi\nsorry, it is late"])
+@pytest.mark.parametrize("text", ["Hi,\nrefund me", "Hi,\n\nrefund me\nAnn", "Hi\nsorry, it is late", "No, thanks\n"])
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_letter_is_one_text(tmp_path, text, order):
     content = "".join(",".join(row[::order]) + "\n" for row in (("id", "text"), ("1", f'"{text}"')))

@@ -34,7 +34,7 @@ class StrayQuotes:
             if self._width == 1 or (any(fits) and any(self._delimiter in cell for cell in cells)):
                 self._likely = self._likely or line
         # A stray quote opens in one row and closes in another, so at least those two lines fit the header.
-        elif self._width == 1 or not (fits[0] and fits[-1]) or self._is_prose(lines[-1]):
+        elif self._width == 1 or not (fits[0] and fits[-1]) or any(map(self._is_prose, (lines[0], lines[-1]))):
             self._has_true_breaks = True
         elif len(lines) > 2 and all(fits):
             self._likely = self._likely or line
