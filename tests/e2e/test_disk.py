@@ -87,3 +87,16 @@ def test_the_copy_of_a_predict_that_is_ended_goes_at_once_or_at_the_next_start(t
         with safeserve.load(tiny, compile="off"):
             assert len(list(scratch.glob("safeserve-model-*"))) == 1
     assert list(scratch.glob("safeserve-*")) == []
+
+
+@pytest.mark.parametrize("mode", ["native", "aot"])
+def test_what_a_killed_compiler_leaves_goes_too(tiny, tmp_path, mode):
+    (scratch := tmp_path / "tmp").mkdir()
+    compiler, ran = tmp_path / "g++", tmp_path / "ran"
+    compiler.write_text(
+        f'#!/bin/sh\ncase "$*" in *" -o "*) touch "$TMPDIR/cc.s" {ran}; kill -9 $$;; esac\nexec /usr/bin/g++ "$@"\n'
+    )
+    compiler.chmod(0o755)
+    env = os.environ | {"TMPDIR": str(scratch), "CXX": str(compiler), "SAFESERVE_CACHE_DIR": str(tmp_path / "cache")}
+    subprocess.run([SAFESERVE, "check", tiny, "--no-compare", f"--compile={mode},eager"], env=env, timeout=600)
+    assert (ran.exists(), list(scratch.rglob("cc.s"))) == (True, [])

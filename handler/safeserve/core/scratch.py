@@ -30,6 +30,18 @@ def scratch_folder(purpose: str, parent: str | None = None) -> Iterator[Path]:
             os.close(lock)
 
 
+@contextlib.contextmanager
+def scratch_for_children() -> Iterator[None]:
+    """Makes one the $TMPDIR of the programs that are started meanwhile, since a killed compiler leaves its files."""
+    usual = tempfile.gettempdir()
+    with scratch_folder("build") as folder:
+        os.environ["TMPDIR"] = str(folder)
+        try:
+            yield
+        finally:
+            os.environ["TMPDIR"] = usual
+
+
 def sweep(parent: str | None = None) -> None:
     """Removes what dead processes have left."""
     for folder in Path(parent or tempfile.gettempdir()).glob("safeserve-*.tmp"):

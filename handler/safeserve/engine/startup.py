@@ -12,6 +12,7 @@ from safeserve.cache.store import Artifact, VerdictStore
 from safeserve.checkpoint import folder, identity
 from safeserve.core import machine, modes
 from safeserve.core.errors import Failure, FatalError
+from safeserve.core.scratch import scratch_for_children
 from safeserve.core.settings import Settings, size
 from safeserve.diagnostics import catalogue, driver, remedies, rules, stack
 from safeserve.engine import fingerprint, memory, probing, recording
@@ -105,7 +106,7 @@ def build(model: ModelSpec, plan: Plan, beat: Beat) -> Built:
         afterwards.callback(store.trim, artifact.path.parent, size(model.settings.cache_size))
         if artifact.intact():  # another worker was building it
             return Built(cached=True)
-        with artifact.building():
+        with artifact.building(), scratch_for_children():
             if report.prebuilt and plan.mode == modes.AOT:
                 report.prebuilt.copy_to(artifact.path.parent)
                 return Built(cached=True)

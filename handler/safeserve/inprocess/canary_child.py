@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from safeserve.core import modes, tolerances
-from safeserve.core.scratch import scratch_folder
+from safeserve.core.scratch import scratch_folder, scratch_for_children
 from safeserve.diagnostics import catalogue
 from safeserve.diagnostics.canary import MARK
 
@@ -21,7 +21,7 @@ def _run_tiny_network(mode: str, wanted: str) -> dict[str, Any]:
     torch.manual_seed(0)
     network = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.GELU(), torch.nn.LayerNorm(16)).to(device.target)
     examples = torch.randn(3, 4, 16, device=device.target)
-    with torch.no_grad(), scratch_folder("canary") as scratch:
+    with torch.no_grad(), scratch_folder("canary") as scratch, scratch_for_children():
         forward = _make_mode(mode, network, examples[0], device, Path(scratch))
         for example in examples:
             expected = network(example).cpu()

@@ -68,7 +68,9 @@ def build(command: str, options: str, *links: str, seconds: float = _BUILD_SECON
         sources = [word for path in _SOURCES if path.suffix == ".c" for word in ("-xc", str(path))]
         words += [*_FLAGS.split(), *options.split(), *sources, *links, "-o", str(library)]
         try:
-            done = subprocess.run(words, capture_output=True, timeout=seconds)
+            done = subprocess.run(
+                words, capture_output=True, timeout=seconds, env=os.environ | {"TMPDIR": str(scratch)}
+            )
         except subprocess.TimeoutExpired:
             raise TimeoutError(f"{command} did not finish in {seconds} s") from None
         if done.returncode:
