@@ -32,7 +32,7 @@ def write(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("order", itertools.permutations(FILES))
+@pytest.mark.parametrize("order", list(itertools.permutations(FILES)))
 def test_a_copy_over_a_model_counts_only_once_it_is_whole(write, order):
     assert write(FILES) is None
     assert [write({name: FILES[name]}) is None for name in order] == [False, False, False, True]
@@ -56,7 +56,7 @@ def remove_all(folder):
         (folder / name).unlink()
 
 
-@pytest.mark.parametrize("order", itertools.permutations(["config.json", "model_head.pkl", "code/hooks.py"]))
+@pytest.mark.parametrize("order", list(itertools.permutations(["config.json", "model_head.pkl", "code/hooks.py"])))
 def test_a_copy_into_an_emptied_folder_counts_only_once_it_is_whole(write, tmp_path, order):
     write(FILES)
     remove_all(tmp_path)
