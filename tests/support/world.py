@@ -29,7 +29,7 @@ class World:
 
     def __init__(self, cache, device="cpu", room=True, native=None, remember=True, **chosen):
         """`native` is None for a model that the mode cannot run, or else whether its answers are stored."""
-        folders = [cache / "first", cache / "second"]
+        folders = [cache / "v1/first", cache / "fallback/v1/second"]
         info = ModelInfo("text-classification", "float32", "packed", 64)
         obstacles = [Failure("it is a t5", rules_out=Need.NATIVE)] if native is None else []
         self.startup_report = StartupReport(info, device, 2, {}, obstacles, [], folders, room)

@@ -22,7 +22,6 @@ from safeserve.core.files import key, read_json, write_json
 
 FORMAT = "v1"
 _KEEP_SECONDS = 30 * 86400
-_LITTLE_ROOM = 10 * 2**30
 
 
 def chosen_root(cache_dir: str = "") -> Path:
@@ -35,12 +34,9 @@ def fallback_root() -> Path:
     return Path(tempfile.gettempdir(), f"safeserve-cache-{os.getuid()}")
 
 
-def usable_roots(root: Path) -> list[Path]:
-    """Each is the fallback for the one before. The one in $TMPDIR is made only once it is likely to be needed."""
-    if problem_with(root):
-        return [] if problem_with(fallback_root()) else [fallback_root()]
-    wanted = fallback_root().exists() or shutil.disk_usage(root).free < _LITTLE_ROOM
-    return [root, fallback_root()] if wanted and not problem_with(fallback_root()) else [root]
+def usable_roots(root: Path) -> Iterator[Path]:
+    """Each is the fallback for the one before, and is made only once it is asked for."""
+    return (each for each in (root, fallback_root()) if not problem_with(each))
 
 
 def problem_with(root: Path) -> str | None:

@@ -38,6 +38,8 @@ def take(weights: str, stack: Stack, device: str, threads: int, settings: Settin
 
 
 def cache_folders(fingerprint: Fingerprint, stack: Stack, root: Path) -> list[Path]:
-    """The usable ones, best first. Their key also covers the build tools, since failures are remembered there."""
+    """A usable one, and its fallback. Their key also covers the build tools, since failures are remembered there."""
     tools = dataclasses.asdict(stack) | {"cache_dir": None, "cache_problem": None, "CXX": os.environ.get("CXX")}
-    return [each / store.FORMAT / key(fingerprint, tools) for each in store.usable_roots(root)]
+    first = next(store.usable_roots(root), None)
+    roots = dict.fromkeys([first, store.fallback_root()] if first else [])
+    return [each / store.FORMAT / key(fingerprint, tools) for each in roots]

@@ -53,9 +53,9 @@ def serve_forks() -> None:
             try:
                 order, descriptors, *_ = socket.recv_fds(control.socket, FORK_ORDER.size, 2)
             except ConnectionResetError:  # The supervisor has hung up before reading of an engine's exit.
-                return
+                break
             if not order:
-                return
+                break
             if (pid := os.fork()) == 0:
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -65,6 +65,7 @@ def serve_forks() -> None:
             engines[pid] = FORK_ORDER.unpack(order)[0]
             for descriptor in descriptors:
                 os.close(descriptor)
+    signal.set_wakeup_fd(-1)  # Its socket is about to close, and an engine may end after that.
 
 
 def _preload(with_torch: bool, folder: Path) -> None:

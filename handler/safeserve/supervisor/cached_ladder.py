@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from safeserve.cache.store import Artifact, VerdictStore
+from safeserve.cache.store import Artifact, VerdictStore, problem_with
 from safeserve.core import modes
 from safeserve.core.errors import Failure
 from safeserve.core.log import log
@@ -65,7 +65,7 @@ class CachedLadder(Ladder):
         if failure.outside and self._kills[mode] < _KILLS_FORGIVEN:
             self._kills[mode] += 1
             log.warning("%s is tried again: %s", mode, failure)
-        elif failure.storage and len(self._folders) > 1:
+        elif failure.storage and len(self._folders) > 1 and not problem_with(self._folders[1].parents[1]):
             self._folders.pop(0)
             self._built.clear()
             log.warning("%s is tried again in %s: %s", mode, self._folders[0], failure)

@@ -9,7 +9,7 @@ code/safeserve-native/kernels-<level>.arrays
 import contextlib
 import importlib.metadata
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,9 @@ class NativeFiles:
     def __init__(self, checkpoint: Checkpoint, files: Identity, settings: Settings) -> None:
         self.subject = answers.subject(checkpoint, files, settings)
         self._carried = checkpoint.code / prebuilt.NATIVE_FOLDER
-        self._roots = store.usable_roots(store.chosen_root(settings.cache_dir))
+        self._root = store.chosen_root(settings.cache_dir)
+        existing = filter(os.path.exists, (self._root, store.fallback_root()))
+        self._readable = [each for each in existing if not store.problem_with(each)]
         self._cache_size = size(settings.cache_size)
         here = (fingerprint.code_digest(), machine.instruction_sets())
         transformers = importlib.metadata.version("transformers")
@@ -96,11 +98,8 @@ class NativeFiles:
                 self._keep(name, fresh)
         return self._from_cache(name, array_file.mapped) or fresh
 
-    def _paths(self, name: str) -> Iterator[Path]:
-        return (root / store.FORMAT / name / "native.arrays" for root in self._roots)
-
     def _from_cache(self, name: str, read: Callable[[Path], ArrayFile | None]) -> ArrayFile | None:
-        for path in self._paths(name):
+        for path in (_path(root, name) for root in self._readable):
             if (file := read(path)) and file.about.get("key") == name:  # Its place alone does not make it ours.
                 with contextlib.suppress(OSError):
                     os.utime(path.parent)  # so that it is not evicted
@@ -109,13 +108,20 @@ class NativeFiles:
 
     def _keep(self, name: str, file: ArrayFile) -> None:
         problem = OSError("there is no usable cache folder")
-        for path in self._paths(name):
+        for root in store.usable_roots(self._root):
+            if root not in self._readable:
+                self._readable.append(root)
+            path = _path(root, name)
             try:
                 array_file.write(path, file.about | {"key": name}, file.arrays)
                 return store.trim(path.parent, self._cache_size)
             except OSError as error:
                 problem = error
         raise problem
+
+
+def _path(root: Path, name: str) -> Path:
+    return root / store.FORMAT / name / "native.arrays"
 
 
 def _about_kernels(level: Level) -> dict[str, Any]:
