@@ -20,12 +20,12 @@ from safetensors.numpy import load_file, save_file
 import drill
 import harness
 import rounds
+from harness import free_port
 from rounds import Lead
 from safeserve.core.jobs import Job
 from safeserve.core.options import ClassifyOptions
 from safeserve.core.settings import Settings
 from safeserve.ipc.messages import ModelSpec
-from safeserve.launcher.address import free_port
 from safeserve.supervisor.supervisor import Supervisor
 
 _SECONDS, _MODELS = 2, 50

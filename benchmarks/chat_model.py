@@ -17,13 +17,13 @@ import transformers
 
 import harness
 import rounds
+from harness import free_port
 from rounds import Lead
 from safeserve.checkpoint import hub
 from safeserve.core.settings import Settings
-from safeserve.engine import startup
-from safeserve.engine.decoder.kv_cache import CacheEntry
+from safeserve.engine.generator.kv_cache import CacheEntry
+from safeserve.engine.main import start_engine
 from safeserve.ipc.messages import ModelSpec, Plan
-from safeserve.launcher.address import free_port
 from safeserve.supervisor.supervisor import Supervisor
 
 _MODEL, _TOKENS, _OURS = "HuggingFaceTB/SmolLM2-135M-Instruct", 48, "safeserve, int8"
@@ -150,15 +150,16 @@ def perplexity(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
     rows = [["llama.cpp, Q8_0", re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1]]]
     for precision in ("float32", "int16", "int8"):
         served = ModelSpec(model, Settings(precision=precision, threads=options.threads))
-        report = startup.start(served, Plan("eager"), int)[1].startup_report
-        runner, losses = startup.start(served, Plan("native", report), int)[0]._runner, []
+        report = start_engine(served, Plan("eager"), int).ready.startup_report
+        native = start_engine(served, Plan("native", report), int)
+        runner, losses = native.scheduler._runner, []
         for start in range(0, _CHUNKS * _CONTEXT, _CONTEXT):
             entry = CacheEntry(ids[start : start + _CONTEXT], [])
             while entry.pending > 1:
                 [logits] = runner([(entry, 1 if entry.cached else _CONTEXT // 2 + 1)])
-                losses.append(logits.total - float(logits.on_device[entry.ids[entry.cached]]))
+                losses.append(logits.total - float(logits.whole()[entry.ids[entry.cached]]))
             runner.kv_cache.release(entry)
-        rows.append([f"safeserve, {report.info.precision}", f"{math.exp(statistics.fmean(losses)):.2f}"])
+        rows.append([f"safeserve, {native.ready.info.precision}", f"{math.exp(statistics.fmean(losses)):.2f}"])
     rounds.print_table("SmolLM2-135M: perplexity", ["", ""], rows)
     return []
 

@@ -3,8 +3,10 @@
 import contextlib
 import csv
 import http.client
+import itertools
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -16,9 +18,10 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from safeserve.launcher.address import free_port
-from safeserve.launcher.jvm import JVM_OPTIONS, LOG_CONFIG
+from safeserve.hosts.address import LOOPBACK, Address
+from safeserve.hosts.jvm.command import JVM_OPTIONS, LOG_CONFIG
 
+_PORT_OFFSETS = itertools.cycle(random.SystemRandom().sample(range(0, 1_000, 4), 250))
 BIN = Path(sys.executable).parent
 
 
@@ -78,6 +81,17 @@ def alive(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
             if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                 found.append(process)
     return found
+
+
+def free_port() -> int:
+    """A server binds its port only once its model has loaded, so each worker of pytest has its own range.
+
+    These lie below the ports that safeserve and Ray pick, and leave room for the metrics port two above. They
+    stop short of 5,060, which browsers refuse.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "0").removeprefix("gw"))
+    ports = (2_000 + 1_000 * (worker % 3) + offset for offset in _PORT_OFFSETS)
+    return next(port for port in ports if not Address(LOOPBACK, port).why_unusable())
 
 
 class Server:

@@ -144,7 +144,7 @@ def safeserve(model: Path, threads: int, home: Path, variant: str) -> Run:
     """The engine that a server would settle on, without the processes around it. `variant` is a precision, or aot."""
     from safeserve.cli.check import climb
     from safeserve.core import jobs, options, settings, task_names
-    from safeserve.engine.main import import_startup
+    from safeserve.engine.main import start_engine
     from safeserve.ipc import messages
 
     asked = {"compile": (variant,)} if variant == "aot" else {"precision": variant}
@@ -153,7 +153,7 @@ def safeserve(model: Path, threads: int, home: Path, variant: str) -> Run:
     status, report = climb(served)
     mode = status["mode"]
     plan = messages.Plan(mode, report, next(iter(report.cache_folders), None))
-    scheduler = import_startup(plan.needs_torch).start(served, plan, lambda: None)[0]
+    scheduler = start_engine(served, plan, lambda: None)[0]
 
     def run(texts: list[str], batch: int) -> Any:
         scheduler.add({0: jobs.Job(texts, [options.EmbedOptions(pooled=True)] * len(texts))})
@@ -161,7 +161,7 @@ def safeserve(model: Path, threads: int, home: Path, variant: str) -> Run:
             pass
         return [each.vector for each in done[0].predictions]
 
-    run.__doc__ = f"{report.info.precision}, {mode}"
+    run.__doc__ = f"{status['precision']}, {mode}"
     return run
 
 

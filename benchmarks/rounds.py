@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from safeserve.engine.device import Device
-from safeserve.engine.kernels import library, linear
+from safeserve.engine.stock.on_kernels import library, linear
 
 PEERS = Path(__file__).resolve().parent.parent / ".venv-peers" / "bin"
 QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import harness
 import rounds
+from harness import free_port
 from rounds import Lead, Rival
 from safeserve.checkpoint import hub
-from safeserve.launcher.address import free_port
 
 _OURS, _SECONDS = "safeserve", 2
 _PLAIN = {"plain, unbatched": (1, 1), "plain, 16 in 1 ms": (16, 1), "plain, 16 in 5 ms": (16, 5)}

@@ -16,6 +16,7 @@ import engines
 import harness
 import rounds
 import serving
+import under_load
 from safeserve.engine.device import Device
 
 PARTS = {
@@ -27,6 +28,10 @@ PARTS = {
     "builtin": builtin_server.rate,
     "burst": builtin_server.burst,
     "models": builtin_server.many_models,
+    "overload": under_load.overload,
+    "neighbours": under_load.neighbours,
+    "workers": under_load.workers,
+    "event-loop": under_load.event_loop,
     "engine": engines.starts_and_memory,
     "scaling": engines.two_threads,
     "generation": decoders.distilgpt2,
@@ -34,7 +39,18 @@ PARTS = {
     "perplexity": chat_model.perplexity,
     "chat-start": chat_model.first_start,
 }
-NEED_SETFIT = ("serving", "start", "builtin", "burst", "models", "engine")
+NEED_SETFIT = (
+    "serving",
+    "start",
+    "builtin",
+    "burst",
+    "models",
+    "overload",
+    "neighbours",
+    "workers",
+    "event-loop",
+    "engine",
+)
 
 
 def main() -> None:

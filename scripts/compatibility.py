@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from safeserve.diagnostics import tables
-from safeserve.diagnostics.offline import doctor, what_if
+from safeserve.diagnostics import tables, what_if
+from safeserve.tools.diagnosis import doctor
 
 PAGE = Path(__file__).parent.parent / "docs" / "compatibility.md"
 MARK = "<!-- The rest is written by scripts/compatibility.py. -->\n"

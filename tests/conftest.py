@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -25,6 +26,12 @@ hypothesis.settings.register_profile("quick", hypothesis.settings.get_profile("s
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    """Walking torch's objects in every collection would double the time that a tokenizer takes to load."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """The quick tests must start no compiler, so they and their fixtures find none."""
@@ -33,6 +40,23 @@ def pytest_runtest_protocol(item):
             patch.setenv("CC", "/nonexistent")
             patch.setenv("CXX", "/nonexistent")
         return (yield)
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """The same for every worker of one run."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_builds(shared_folder):
+    (shared_folder / "builds").mkdir(exist_ok=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHARED_BUILDS", str(shared_folder / "builds"))
+        patch.setenv("PATH", str(ROOT / "tests/support/shared_builds"), prepend=":")
+        patch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # Or every build first compiles a trial for each vector width.
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -59,16 +83,38 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def demo(tmp_path_factory):
+def archive(tiny, tmp_path_factory):
+    """The tiny classifier at version 0. It starts in the mode native."""
+    from safeserve.cli.main import main
+
+    path = tmp_path_factory.mktemp("archive") / "tiny.mar"
+    assert main(["package", str(tiny), "-o", str(path), "--model-version=0", "--no-compare"]) == 0
+    return path
+
+
+@pytest.fixture(scope="session")
+def demo(shared_folder):
     """The README's SetFit model, on all-MiniLM-L6-v2. The workers of one run share it."""
     import filelock
 
     sys.path.append(str(ROOT / "scripts"))
-    own = tmp_path_factory.getbasetemp()
-    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "trained" / "demo"
+    folder = shared_folder / "trained" / "demo"
     with filelock.FileLock(folder.parent.with_suffix(".lock")):
         if not folder.exists():
             import train_demo
 
             train_demo.train(str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shallow(demo, tmp_path_factory):
+    """The demo with only its first layer, for torch's compilers, whose time grows with every layer."""
+    from setfit import SetFitModel
+
+    model = SetFitModel.from_pretrained(str(demo))
+    bert = model.model_body[0].auto_model
+    bert.encoder.layer, bert.config.num_hidden_layers = bert.encoder.layer[:1], 1
+    model.generate_model_card = str
+    model.save_pretrained(folder := tmp_path_factory.mktemp("models") / "shallow")
     return folder

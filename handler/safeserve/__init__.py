@@ -8,7 +8,7 @@ from safeserve.core.errors import FatalError, RequestError
 from safeserve.core.modes import Report
 
 if TYPE_CHECKING:
-    from safeserve.local.model import Model, load
+    from safeserve.hosts.local.model import Model, load
 
 __version__ = "0.2.0"
 __all__ = ["FatalError", "Model", "Report", "RequestError", "compile", "load"]
@@ -28,11 +28,11 @@ def compile(model: Any, example_inputs: list[Any] | None = None, modes: str | Se
         example_inputs = [example_inputs]
     named = modes.replace(",", " ").split() if isinstance(modes, str) else modes
     # By name, so that importing safeserve never imports torch.
-    return importlib.import_module("safeserve.inprocess.guard").guard(model, example_inputs, named)
+    return importlib.import_module("safeserve.tools.compile.guard").guard(model, example_inputs, named)
 
 
 def __getattr__(name: str) -> Any:
     """These are imported at their first use, since an engine has no need of them and an archive does not hold them."""
     if name in ("Model", "load"):
-        return getattr(importlib.import_module("safeserve.local.model"), name)
+        return getattr(importlib.import_module("safeserve.hosts.local.model"), name)
     raise AttributeError(f"module 'safeserve' has no attribute {name!r}")

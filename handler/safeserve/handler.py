@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from safeserve.hosts.worker import Worker
+from safeserve.hosts.jvm.worker import Worker
 
 _worker: Worker | None = None
 

@@ -1,97 +1,87 @@
 """A Ray Serve application: `serve run safeserve.ray:app model=./my-model max_replicas=8`."""
 
-import contextlib
+import asyncio
+import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
 
-import anyio
 from ray import serve
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp
 
-from safeserve.archives.source import for_other_machines, open_model
-from safeserve.builtin import parts
-from safeserve.builtin.version import server_settings
-from safeserve.core.errors import FatalError, Kind, RequestError
+from safeserve.archives.source import for_other_machines, name_of
+from safeserve.core.errors import FatalError
+from safeserve.core.log import log, log_to_stderr
 from safeserve.core.settings import KEY_VARIABLE
-from safeserve.local.session import Session
-from safeserve.wire import render
-from safeserve.wire.message import Incoming, Reply
+from safeserve.hosts.builtin import guard
+from safeserve.hosts.builtin.app import App, prepare_process
+from safeserve.hosts.builtin.keeper import Keeper
+from safeserve.hosts.builtin.options import Options
+from safeserve.hosts.builtin.version import server_settings
 
 __all__ = ["app"]
 
-_OPEN_REQUESTS = 32  # in a replica, where they share forward passes
+_TARGET_REQUESTS = 8  # in a replica, where they share forward passes
 
 
 def app(args: Mapping[str, Any]) -> serve.Application:
     """Takes `model`, Ray's `min_replicas`, `max_replicas`, `num_cpus` and `num_gpus`, and any setting."""
     flags = dict(args)
-    if not (model := flags.pop("model", None)):
+    if not (model := str(flags.pop("model", ""))):
         raise FatalError("Name the model, as in: serve run safeserve.ray:app model=./my-model")
-    _refuse_a_key()
-    gpus = float(flags.pop("num_gpus", 0))
-    # Ray does not hide a node's GPUs from a replica that has reserved none, so all of them would crowd onto the first.
-    defaults: dict[str, Any] = {} if gpus else {"device": "cpu"}
-    least, cores = int(flags.pop("min_replicas", 1)), float(flags.pop("num_cpus", 1))
+    gpus, cores = float(flags.pop("num_gpus", 0)), float(flags.pop("num_cpus", 1))
+    least = int(flags.pop("min_replicas", 1))
     most = int(flags.pop("max_replicas", max(least, 4)))
+    hosts, origins = _listed(flags.pop("allowed_host", [])), _listed(flags.pop("cors_origin", []))
+    options = Options(
+        models={name_of(model): for_other_machines(model)},
+        flags=flags,
+        # Ray does not hide a node's GPUs from a replica that has reserved none, so all would crowd onto the first.
+        defaults={"threads": max(1, int(cores))} | ({} if gpus else {"device": "cpu"}),
+        key_digest=guard.digest_of(os.environ.get(KEY_VARIABLE)),
+        allowed_hosts=guard.host_names(hosts),
+        cors_origins=guard.origins(origins),
+        any_path=True,
+    )
+    most_open = server_settings(flags).max_open_requests
     deployment = serve.deployment(
-        _Replica,
+        serve.ingress()(_Replica),
         name="safeserve",
-        autoscaling_config={
-            "min_replicas": least,
-            "max_replicas": most,
-            "target_ongoing_requests": _OPEN_REQUESTS // 4,
-        },
-        max_ongoing_requests=_OPEN_REQUESTS,
-        # Those in Ray's proxy are outside our admission and our time-out.
-        max_queued_requests=server_settings(flags).max_open_requests,
+        autoscaling_config={"min_replicas": least, "max_replicas": most, "target_ongoing_requests": _TARGET_REQUESTS},
+        # Requests that wait in Ray's proxy are outside our admission and our time-out.
+        max_ongoing_requests=most_open,
+        max_queued_requests=most_open,
         health_check_period_s=2,
         ray_actor_options={"num_cpus": cores, "num_gpus": gpus},
     )
-    return deployment.bind(for_other_machines(str(model)), flags, defaults | {"threads": max(1, int(cores))})
+    return deployment.bind(options)
 
 
-def _refuse_a_key() -> None:
-    if KEY_VARIABLE in os.environ:
-        raise FatalError(f"{KEY_VARIABLE} is set, and Ray Serve cannot check it. Use safeserve serve --server builtin.")
+def _listed(value: Any) -> list[str]:
+    return value.split(",") if isinstance(value, str) else list(value)
 
 
 class _Replica:
     """Ray sends it no request until the model has answered, and replaces it if the model no longer can."""
 
-    def __init__(self, model: str, flags: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-        self._resources = contextlib.ExitStack()
-        _refuse_a_key()
-        source = self._resources.enter_context(open_model(model, flags))
-        self._session = self._resources.enter_context(contextlib.closing(Session(source, flags, defaults)))
+    async def __init__(self, options: Options) -> None:  # type: ignore[misc]
+        own_key = guard.digest_of(os.environ.pop(KEY_VARIABLE, None))  # No engine, hook or compiler needs it.
+        options = dataclasses.replace(options, key_digest=options.key_digest or own_key)
+        log_to_stderr()
+        if not options.key_digest:  # With a config file, Ray runs none of our code where its user set the variable.
+            log.warning("%s is not set on the cluster, so anyone who can reach Ray's proxy is answered", KEY_VARIABLE)
+        prepare_process()
+        self._keeper = Keeper(options)
+        self._application = App(self._keeper, options)
+        await self._keeper.load()
+        self._watching = asyncio.create_task(self._keeper.watch())
 
-    def __del__(self) -> None:
-        self._resources.close()
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._application
 
-    def check_health(self) -> None:
-        if not (status := self._session.status())["ready"]:
-            raise FatalError(status["error"])
+    async def __del__(self) -> None:
+        await self._keeper.models.close()
 
-    async def __call__(self, request: Request) -> Response:
-        route = request.url.path.rstrip("/").split("/")
-        if route[-1] in ("ping", "health"):
-            ready = self._session.status()["ready"]
-            return JSONResponse({"status": "Healthy" if ready else "Unhealthy"}, 200 if ready else 503)
-        headers = dict(request.headers) | ({"explain": "True"} if "explanations" in route[-2:] else {})
-        try:
-            reply = await self._answer(request, headers)
-        except RequestError as error:
-            reply = render.error_for_caller(error, headers, self._session.settings, busy_status=503)
-        ours = {"X-Safeserve-Model": self._session.model_version, "X-Safeserve-Warning": reply.warning}
-        sent = {name: value for name, value in {**reply.headers, **ours}.items() if value}
-        return Response(reply.body, reply.status, sent, reply.content_type)
-
-    async def _answer(self, request: Request, headers: dict[str, str]) -> Reply:
-        body, most = bytearray(), self._session.settings.max_body_bytes
-        async for piece in request.stream():
-            body += piece
-            if len(body) > most:
-                raise RequestError(Kind.TOO_LARGE, f"The body has more than {most:,} bytes (max_body_bytes). Split it.")
-        found = parts.split(body, headers.get("content-type", ""), request.scope["query_string"])
-        return await anyio.to_thread.run_sync(self._session.send, Incoming(found, headers))
+    async def check_health(self) -> None:
+        if self._watching.done():
+            self._watching.result()

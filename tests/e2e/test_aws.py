@@ -145,11 +145,12 @@ def test_a_failure_at_any_call_strips_no_endpoint_hides_none_and_can_be_cleared_
         "teardown": lambda: main(TEARDOWN),
     }
     before = [] if command == "deploy" else ["deploy", "update"]
+    assert [steps[each]() for each in before] == [0] * len(before)
+    restore, at_first = aws.save(), aws.everything()
 
     def run(failing):
-        aws.reset()
-        assert [steps[each]() for each in before] == [0] * len(before)
-        aws.calls.clear()
+        restore()
+        assert aws.everything() == at_first
         capsys.readouterr()
         aws.instead["*"] = lambda real, _: fault(real) if len(aws.calls) - 1 == failing else real()
         code = steps[command]()

@@ -3,11 +3,8 @@
 import contextlib
 import itertools
 import shutil
-import socket
-import ssl
 import subprocess
 import threading
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -15,7 +12,6 @@ import pytest
 
 import builtin
 import harness
-import hosts
 import models
 from answers import assert_right
 from builtin import call
@@ -283,6 +279,7 @@ def test_the_ping_fails_during_a_drain_while_requests_are_still_answered(folders
             server.wait(30, open_requests=1)
             server.process.terminate()
             harness.wait_for(lambda: call(server, "/health").status == 503, 10, "the ping to fail")
+            assert call(server, "/").status == 503
             engine.resume()
         assert_answers_as(folders[0], waiting.result())
         assert server.process.wait(30) == 0
@@ -322,60 +319,3 @@ def test_sagemakers_multi_model_routes(folders, archives, tmp_path):
         harness.wait_for(lambda: not harness.alive([engine]), 2, "its engine to end")
         call(server, "/models/2", method="DELETE")
         assert load(refused).status == 200
-
-
-def test_tls(archives, tmp_path):
-    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
-    subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
-    command = [
-        "openssl",
-        "req",
-        "-x509",
-        "-newkey",
-        "rsa:2048",
-        "-nodes",
-        "-out",
-        certificate,
-        "-keyout",
-        key,
-        *subject,
-    ]
-    subprocess.run(command, check=True, capture_output=True)
-    with builtin.serve(tmp_path, archives[0], "--ssl-certfile", certificate, "--ssl-keyfile", key) as server:
-        url, trusting = f"https://127.0.0.1:{server.port}", ssl.create_default_context(cafile=certificate)
-        assert urllib.request.urlopen(f"{url}/predict", b'{"inputs": "a"}', context=trusting).status == 200
-        assert (url in server.log, server.get("/ping").status) == (True, 0)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "variables", "cause"),
-    [
-        (["a", "b", "--server=torchserve"], {}, "More than one model needs the built-in server"),
-        (["a", "--server=mms"], {"SAFESERVE_API_KEY": "k"}, "SAFESERVE_API_KEY needs the built-in server"),
-        (["a", "--api-key="], {}, "must not be empty"),
-        (["a"], {"SAFESERVE_API_KEY": ""}, "must not be empty"),
-        (["x/a", "y/a"], {}, "would both be called a"),
-        (["a", "b", "--name=c"], {}, "Write NAME=MODEL"),
-        (["--model-store=missing"], {}, "is not a folder"),
-        (["a", "--ssl-certfile=missing"], {}, "must be a certificate"),
-        (["a", "--server=builtin", "--metrics-port=9"], {}, "/metrics"),
-        (["./a", "./b"], {}, "None of the models can serve"),
-        (["TINY", "--memory-limit=1MB"], {}, "Raise --memory-limit"),
-        (["TINY"], {"PATH": "", "JAVA_HOME": ""}, "Add --server builtin"),
-    ],
-)
-def test_a_command_that_cannot_work_says_why(tiny, tmp_path, arguments, variables, cause):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [harness.BIN / "safeserve", "serve", *(tiny if each == "TINY" else each for each in arguments)]
-    with harness.Server([*command, "--port", port], port, tmp_path, variables) as server:
-        assert server.process.wait(60) == 1
-    assert cause in server.log.splitlines()[-1]
-
-
-def test_the_key_is_not_packaged_and_a_host_that_cannot_check_it_refuses(tiny, tmp_path, monkeypatch):
-    monkeypatch.setenv("SAFESERVE_API_KEY", builtin.KEY)
-    folder = hosts.unpacked(tiny, tmp_path, "--compile=off")
-    assert not any(builtin.KEY.encode() in path.read_bytes() for path in folder.rglob("*") if path.is_file())
-    with hosts.toolkit("safeserve.handler:handle", tmp_path) as server:
-        harness.wait_for(lambda: "this host cannot check it" in server.log, 120, "the refusal")

@@ -1,10 +1,13 @@
 """The routes that clients call, on one built-in server with a model of each kind, behind a key."""
 
 import base64
+import gzip
 import json
 import re
 import socket
 import subprocess
+import urllib.error
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
@@ -21,10 +24,11 @@ from builtin import AUTHORIZED, KEY, call
 from paths import ROOT
 from references import assert_close
 from release import calls, test_release, user
-from safeserve.builtin.client_routes import ROUTES
+from safeserve.hosts.builtin.client_routes import ROUTES
 from sentence_models import from_sparse
 
 QUERY, TEXTS = "where is my card", ["my card is lost", "the fee was late", "café 日本"]
+APP, OTHER = "https://app.example.com", "https://other.example.com"
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +38,7 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folders, tmp_path_factory):
-    home, flags = tmp_path_factory.mktemp("routes"), ("--compile=off", "--precision=float32")
+    home, flags = tmp_path_factory.mktemp("routes"), ("--compile=off", "--precision=float32", f"--cors-origin={APP}/")
     with builtin.serve(home, *folders.values(), *flags, env={"SAFESERVE_API_KEY": f"{KEY}\n"}) as server:
         yield server
     assert KEY not in server.log
@@ -89,6 +93,7 @@ def test_tokenize(server, folders, name):
     assert all(token["text"] == text[token["start"] : token["stop"]] for token in tokens if not token["special"])
     bare = call(server, "/tokenize", {"model": name, "inputs": ["a", "b"], "add_special_tokens": False}).json()
     assert list(map(len, bare)) == [1, 1]
+    assert call(server, "/tokenize", {"model": name, "inputs": "a", "parameters": {"max_new_tokens": 5}}).status == 200
     assert call(server, "/tokenize", {"model": name, "inputs": "a" * 200_001}).status == 413
     assert "truncate" in call(server, "/tokenize", {"model": name, "inputs": "a", "truncate": True}).message
 
@@ -134,6 +139,7 @@ def test_the_hubs_client_at_the_root(server, embedder):
     assert_close(client.feature_extraction(QUERY, normalize=True).tolist(), embedder.encode(QUERY).tolist())
     streamed = "".join(client.text_generation(QUERY, max_new_tokens=4, stream=True))
     assert client.text_generation(QUERY, max_new_tokens=4, stream=False, return_full_text=False) == streamed
+    assert client.chat_completion([{"role": "user", "content": QUERY}], max_tokens=2).usage.completion_tokens == 2
 
 
 @pytest.mark.parametrize("route", [each for each in ROUTES if each.roles], ids=lambda route: route.path)
@@ -252,21 +258,64 @@ def test_callers_who_share_a_request_id_get_their_own_answers(server, folders):
             assert_right(folders["classifier"], text, reply.json()[0])
 
 
-def test_a_body_is_refused_before_it_is_read(server):
-    head = f"POST /embed HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\nContent-Length: %d\r\n\r\n".encode()
-    connections = [socket.create_connection(("127.0.0.1", server.port), timeout=60) for _ in range(7)]
-    *admitted, refused, too_large = connections
-    for connection in (*admitted, refused):
-        connection.sendall(head % 6_000_000)
-        call(server, "/ping")  # so that they arrive in this order
-    too_large.sendall(head % 10**12)
-    assert too_large.recv(12) == b"HTTP/1.1 413"
-    refusal = refused.recv(4096)
-    assert (refusal[:12], b"retry-after: 1" in refusal) == (b"HTTP/1.1 429", True)
-    assert call(server, "/embed", {"inputs": "A small one still fits."}).status == 200
-    for connection in connections:
-        connection.close()
-    harness.wait_for(lambda: call(server, "/embed", b'{"inputs": "a"}'.ljust(6_000_000)).status == 200, 10, "room")
+def test_a_body_that_is_too_large_is_refused_before_it_is_read(server):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+        connection.sendall(f"POST /embed HTTP/1.1\r\nAuthorization: {KEY}\r\nContent-Length: {10**12}\r\n\r\n".encode())
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+@pytest.mark.parametrize(("key", "status"), [("wrong", 401), (KEY, 413)])
+def test_a_caller_who_will_close_the_connection_sees_an_early_refusal(server, key, status):
+    request = urllib.request.Request(f"http://127.0.0.1:{server.port}/embed", bytes(30_000_000), {"Authorization": key})
+    with pytest.raises(urllib.error.HTTPError, match=str(status)):
+        urllib.request.urlopen(request)
+
+
+def test_an_offer_of_http_2_is_declined_and_the_request_answered(server):
+    offer = AUTHORIZED | {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAA"}
+    body, client = json.dumps({"inputs": QUERY}).encode(), harness.Client(server.port)
+    for sent in (body, body.ljust(500_000), iter([body[:5], body[5:]])):
+        assert client.send("POST", "/embed", sent, offer).body == call(server, "/embed", body).body
+
+
+def test_openais_routes_give_every_client_openais_errors(server):
+    for path, cause in (
+        ("/v1/chat/completions", "takes a body like"),
+        ("/predictions/generator/v1/chat/completions", "has no"),
+        ("/v1/responses", "/v1/chat/completions"),
+        ("/predictions/generator/v1/responses", "/v1/chat/completions"),
+        ("/v1/moderations", "no such route"),
+    ):
+        assert cause in call(server, path, {}).json()["error"]["message"]
+    assert call(server, "/v1/models", headers={}).json()["error"]["code"] == "unauthorized"
+    assert isinstance(call(server, "/generate", {}).json()["error"], str)
+
+
+def test_a_compressed_body_is_called_that(server):
+    zipped = call(server, "/embed", gzip.compress(b"{}"), headers=AUTHORIZED | {"Content-Encoding": "gzip"})
+    assert (zipped.status, "uncompressed" in zipped.message) == (415, True)
+
+
+def test_a_listed_origin_may_call_and_a_password_is_no_key_for_other_pages(server):
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    allowed, other = (call(server, "/embed", None, "OPTIONS", asking | {"Origin": each}) for each in (APP, OTHER))
+    assert (allowed.status, allowed.headers["Access-Control-Allow-Origin"], other.status) == (200, APP, 400)
+    refused = call(server, "/embed", {}, headers={"Origin": APP})
+    assert (refused.status, refused.headers["Access-Control-Allow-Origin"]) == (401, APP)
+    password = {"Authorization": "Basic " + base64.b64encode(f":{KEY}".encode()).decode(), "Origin": OTHER}
+    assert call(server, "/embed", {"inputs": "a"}, headers=password).status == 403
+
+
+def test_tgis_routes_sample_as_tgi_does(server):
+    def seed(path, agent="hf_hub/2.8.0", **parameters):
+        body = {"inputs": "a", "model": "generator", "parameters": {"max_new_tokens": 1, "details": True, **parameters}}
+        reply = call(server, path, body, headers=AUTHORIZED | {"User-Agent": agent}).json()
+        return (reply if path == "/generate" else reply[0])["details"]["seed"]
+
+    langchain = {"do_sample": False, "temperature": 0.8, "seed": 7}
+    assert [seed(path, **langchain) for path in ("/generate", "/", "/invocations")] == [7, 7, None]
+    assert seed("/", "curl", **langchain) is None
+    assert [seed(path, temperature=1, seed=7) for path in ("/generate", "/invocations")] == [None, 7]
 
 
 def test_slow_and_endless_senders_are_dropped(server):
@@ -278,6 +327,13 @@ def test_slow_and_endless_senders_are_dropped(server):
     with silent, in_headers, in_body, endless:
         assert (endless.recv(12), in_body.recv(12)) == (b"HTTP/1.1 400", b"HTTP/1.1 408")
         assert (silent.recv(1), in_headers.recv(1)) == (b"", b"")
+
+
+def test_endless_trailers_are_dropped(server):
+    with socket.create_connection(("127.0.0.1", server.port), 60) as connection, pytest.raises(ConnectionError):
+        connection.sendall(b"POST /embed HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n")
+        for _ in range(1000):
+            connection.sendall(b"X-Long: " + b"a" * 60_000 + b"\r\n")
 
 
 def test_a_chunked_body_is_read_up_to_the_limit(server):

@@ -54,6 +54,7 @@ def test_a_truncated_cache_on_a_full_disk_is_built_again_elsewhere(filled, tiny,
     assert list(tmp_path.glob("safeserve-cache-*/v1/*/aot-*/*.so"))
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_written_gives_way_to_a_temporary_one(filled, tiny, tmp_path):
     shutil.copytree(filled[0], tmp_path / store.fallback_root().name)  # spares this test a build
     output, log = check(tiny, "/proc/safeserve", env=os.environ | {"TMPDIR": str(tmp_path)}).communicate(timeout=900)

@@ -14,14 +14,14 @@ from sklearn.multiclass import OneVsRestClassifier
 import models
 from safeserve.checkpoint.folder import inspect
 from safeserve.cli.main import main
-from safeserve.comparison.compare import compare
 from safeserve.core.settings import Settings
+from safeserve.tools.comparison.compare import compare
 from saved_models import save_setfit
 from sentence_models import save, transformer
 
 # It reaches every process, and makes safeserve's own pooling wrong, but only for a long text.
 WRONG_POOLING = """
-from safeserve.encoders.pooling import Pooling
+from safeserve.engine.encoder.pooling import Pooling
 right = Pooling.__call__
 Pooling.__call__ = lambda self, states, batch, *more: right(self, states, batch, *more) + (batch.counts[:, None] > 40)
 """
@@ -97,7 +97,7 @@ def test_without_the_library_package_says_that_it_did_not_compare(demo, tmp_path
 
 CRASHES = """
 import os, sys
-if "safeserve.comparison.reference" in sys.orig_argv:
+if "safeserve.tools.comparison.reference" in sys.orig_argv:
     os.abort()
 """
 
@@ -114,7 +114,7 @@ def test_the_device_and_the_containers_memory_apply_to_the_comparison(tiny, monk
     def note(model):
         raise LookupError(model.settings.device)
 
-    monkeypatch.setattr("safeserve.comparison.compare.Supervisor", note)
+    monkeypatch.setattr("safeserve.tools.comparison.compare.Supervisor", note)
     with pytest.raises(LookupError, match="cpu"):
         compare(inspect(tiny), Settings(device="cpu"))
     monkeypatch.setattr("safeserve.core.machine.free_memory", lambda: 10**6)

@@ -86,8 +86,11 @@ def test_hadolint_passes_the_dockerfile():
     assert (done.returncode, done.stdout) == (0, "")
 
 
-def test_the_manifest_fits_kubernetes_schema_and_is_unprivileged():
-    done = subprocess.run([harness.BIN / "kubernetes-validate", "--strict", MANIFEST], capture_output=True, text=True)
-    assert (done.returncode, done.stdout.count("passed for resource")) == (0, 3), done
-    pod = next(yaml.safe_load_all(MANIFEST.read_text()))["spec"]["template"]["spec"]
+@pytest.mark.parametrize(("name", "count"), [("kubernetes.yaml", 3), ("kubernetes-builtin.yaml", 5)])
+def test_the_manifest_fits_kubernetes_schema_and_is_unprivileged(name, count):
+    path = ROOT / "docs" / name
+    done = subprocess.run([harness.BIN / "kubernetes-validate", "--strict", path], capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count("passed for resource")) == (0, count), done
+    [deployment] = [each for each in yaml.safe_load_all(path.read_text()) if each["kind"] == "Deployment"]
+    pod = deployment["spec"]["template"]["spec"]
     assert pod["securityContext"].items() >= {"runAsNonRoot": True, "runAsUser": 1000}.items()

@@ -4,7 +4,7 @@ import pytest
 
 import hosts
 import models
-from paths import ROOT
+from paths import ANY_SPEED, ROOT
 
 pytestmark = pytest.mark.old_stack
 
@@ -15,11 +15,17 @@ def stock_image(home, **env):
 
 
 @pytest.mark.parametrize(
-    "mode", ["native", *(pytest.param(each, marks=pytest.mark.slow) for each in ("aot", "default"))]
+    ("mode", "model", "env"),
+    [
+        ("native", "demo", {}),
+        pytest.param("aot", "shallow", ANY_SPEED, marks=pytest.mark.slow),
+        pytest.param("default", "shallow", ANY_SPEED, marks=pytest.mark.slow),
+    ],
 )
-def test_setfit_from_todays_libraries_serves(demo, tmp_path, mode):
+def test_setfit_from_todays_libraries_serves(request, tmp_path, mode, model, env):
+    demo = request.getfixturevalue(model)
     hosts.unpacked(demo, tmp_path)
-    with stock_image(tmp_path, SAFESERVE_COMPILE=mode) as server:
+    with stock_image(tmp_path, SAFESERVE_COMPILE=mode, **env) as server:
         hosts.assert_serves(server, demo)
         status = server.wait(1200, settled=True)
         assert (status["stack"]["torch"][:5], status["mode"]) == ("2.6.0", mode), status["attempts"]

@@ -1,9 +1,12 @@
 """The GPU's cases and scripts/test-gpu on the fake GPU, and the checks that need no GPU on each stack."""
 
+import itertools
 import json
 import os
 import subprocess
 import sys
+import time
+import types
 
 import pytest
 
@@ -53,9 +56,11 @@ def test_the_script_fails_when_the_named_mode_did_not_serve_and_reports_why(tmp_
 
 def test_the_benchmark_compares_answers_and_gives_its_figures(fake, tmp_path, monkeypatch):
     monkeypatch.setenv("ANY_SPEED", "1")
+    ticks = itertools.accumulate(itertools.cycle([0, 3, 1]))  # The peer's turn takes 3 s, and ours 1 s.
+    monkeypatch.setattr(race, "time", types.SimpleNamespace(monotonic=time.monotonic, perf_counter=ticks.__next__))
     status = race.run(tmp_path, "cpu", width=32, layers=1, seconds=0.3, batch_tokens=128)
     assert (status["mode"], status["figures"]["against"]) == ("native", "sentence-transformers in float16")
-    assert status["figures"]["one text"]["times_as_fast"] > 0
+    assert status["figures"]["one text"] == {"times_as_fast": 3, "milliseconds": 1000}
 
 
 @pytest.mark.old_stack

@@ -23,7 +23,7 @@ def cached(cache, least=0):
 
 
 def weights_in(cache):
-    return [path for path in cache.rglob("native.arrays") if "words" in array_file.read(path).arrays]
+    return [path for path in cache.rglob("*.arrays") if "words" in array_file.read(path).arrays]
 
 
 def nudge(folder):

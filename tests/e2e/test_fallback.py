@@ -75,7 +75,7 @@ def test_a_backend_that_the_model_names_is_imported_only_if_it_is_trusted(tiny, 
     folder = shutil.copytree(tiny, tmp_path / "model")
     (folder / name).write_text(text)
     (folder / "mine.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w').close()")
-    with harness.safeserve(folder, tmp_path, *flags) as server:
+    with harness.safeserve(folder, tmp_path, "--server=builtin", *flags) as server:
         attempt = server.wait(settled=True)["attempts"][0]
     assert (tmp_path / "imported").exists() == imported
     assert (attempt["outcome"] == "skipped" and "trust_remote_code" in attempt["remedy"]) != imported

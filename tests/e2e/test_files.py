@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import functools
 import json
 import os
 import secrets
@@ -16,12 +17,13 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
 
+import builtin
 import harness
 import models
 import safeserve
 from answers import assert_right, reference_for
+from harness import free_port
 from local import Local
-from safeserve.launcher.address import free_port
 
 
 def command(*arguments):
@@ -179,10 +181,25 @@ def test_eval_and_calibrate_on_rows_whose_truth_is_known(tiny, labelled, tmp_pat
     assert "No threshold" in run("calibrate", folder, hopeless, "--accuracy", "90%", code=1).stderr
     assert not (folder / "calibration.json").exists()
     run("calibrate", folder, source, "--accuracy", 0.85)
-    done = run("eval", folder, source, "--json", "--against", tiny, "--no-worse", "--min-macro-f1", 0.99, code=1)
+    done = run(
+        "eval",
+        folder,
+        source,
+        "--json",
+        "--against",
+        tiny,
+        "--no-worse",
+        "--min-macro-f1",
+        0.99,
+        "--report",
+        tmp_path / "r.html",
+        code=1,
+    )
     after = json.loads(done.stdout)
     assert (after["answered"]["accuracy"] >= 0.95, after["against"]["changed"], len(after["failed"])) == (True, 0, 1)
     assert "--min-macro-f1" in done.stderr
+    page = (tmp_path / "r.html").read_text()
+    assert [each for each in (after["failed"][0], source.name, "Their rows count as wrong") if each not in page] == []
     models.save_classifier(folder, initializer_range=0.3)
     with pytest.raises(safeserve.FatalError, match=f"{folder}/calibration.json is stale"):
         safeserve.load(folder)
@@ -268,11 +285,20 @@ def test_on_ray_serve_a_killed_replica_is_replaced(tiny, labelled, ray_address, 
     (address, cluster), port = ray_address, free_port()
     application = {"name": "tickets", "import_path": "safeserve.ray:app"}
     application["args"] = {"model": str(tiny), "max_replicas": 2, "threshold": 1, "max_body_bytes": 1000}
-    config = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
+    without_key = application | {"name": "open", "route_prefix": "/open"}
+    application["runtime_env"] = {"env_vars": {"SAFESERVE_API_KEY": builtin.KEY}}
+    config = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application, without_key]}
     (tmp_path / "serve.yaml").write_text(json.dumps(config))
     serving = [harness.BIN / "serve", "run", "--address", address, "serve.yaml"]
     with harness.Server(serving, port, tmp_path) as server:
+        harness.wait_for(lambda: server.post({"inputs": "a"}).status == 401, 400, "a replica")
+        harness.wait_for(lambda: server.post({"inputs": "a"}, "/open/predict").status == 200, 400, "the other")
+        assert server.post({"inputs": "a"}, "/open/predict", {"Host": "rebound.example.org"}).status == 403
+        server.post = functools.partial(server.post, headers=builtin.AUTHORIZED)
         before = server.wait(400)["engine_pid"]
+        assert_right(tiny, "fee", server.post({"inputs": "fee"}, "/predict").json()[0])
+        assert_right(tiny, "fee", server.post({"inputs": "fee"}, "/any/path").json()[0])
+        assert builtin.metric(server, "safeserve_requests_total", outcome="ok") >= 2
         assert server.get("/ping").json() == {"status": "Healthy"}
         [answer] = server.post({"inputs": "my card", "id": 1}, "/explanations/tickets").json()
         assert_right(tiny, "my card", answer)
@@ -305,14 +331,14 @@ def test_on_ray_a_worker_that_always_dies_ends_the_run(tiny, labelled, ray_addre
 def test_on_ray_idle_workers_that_are_lost_together_do_not_end_the_run(ray_address):
     script = """
 import ray, sys
-from safeserve.labelling import on_ray
+from safeserve.tools.predict import on_ray
 
 class Worker(on_ray._Worker):  # without a model, so that many fit
     def start(self, work): pass
     def label(self, chunk): return [chunk]
 
 ray.init(sys.argv[1])
-pool = on_ray._Pool(on_ray.Work("", {"device": "cpu"}, {}, "", 1, 1))
+pool = on_ray._Pool(on_ray.Assignment("", {"device": "cpu"}, {}, "", 1, 1))
 pool._actor = ray.remote(num_cpus=0)(Worker)
 pool._idle = [pool._actor.remote() for _ in range(6)]
 for worker in pool._idle:

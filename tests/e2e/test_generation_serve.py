@@ -20,6 +20,7 @@ import harness
 import hosts
 import models
 import references
+from paths import ANY_SPEED
 from safeserve.checkpoint.archive import PACKAGE
 from safeserve.cli.main import main
 
@@ -61,12 +62,9 @@ def host(request):
 
 @pytest.fixture(scope="module")
 def server(host, tmp_path_factory):
-    """TorchServe's runs the stock layers, compiled, and the built-in server's the native ones."""
-    mode = "aot" if "torchserve" in host else "native"
-    with harness.safeserve(
-        models.DISTILGPT2, tmp_path_factory.mktemp("gpt2"), host, f"--compile={mode},eager"
-    ) as server:
-        assert server.wait(settled=True)["mode"] == mode, server.status()["attempts"]
+    home = tmp_path_factory.mktemp("gpt2")
+    with harness.safeserve(models.DISTILGPT2, home, host, "--compile=native,eager") as server:
+        assert server.wait(settled=True)["mode"] == "native", server.status()["attempts"]
         yield server
 
 
@@ -84,14 +82,23 @@ def long_stream(home, *flags):
 
 @pytest.mark.slow
 def test_eager_text_is_generates(gpt2, tmp_path):
-    with harness.safeserve(models.DISTILGPT2, tmp_path, "--compile=off") as server:
+    with harness.safeserve(models.DISTILGPT2, tmp_path, "--server=builtin", "--compile=off") as server:
         server.wait()
         check_prompts(server, gpt2, 6, streamed=False)
         references.assert_manual_holds(lambda body: server.post(body).json(), models.DISTILGPT2)
 
 
+@pytest.mark.slow
+def test_a_family_that_is_not_native_gives_generates_text_once_compiled(tmp_path):
+    folder = models.save_generator(tmp_path / "m", "gpt_neox", num_hidden_layers=1, max_position_embeddings=128)
+    with harness.safeserve(folder, tmp_path, env=ANY_SPEED) as server:
+        assert server.wait(settled=True)["mode"] == "aot", server.status()["attempts"]
+        for clients, streamed in ((1, False), (6, True)):
+            check_prompts(server, models.Reference(folder), clients, streamed)
+
+
 @pytest.mark.parametrize(("clients", "streamed"), [(1, False), (6, False), (6, True)])
-def test_compiled_text_is_generates(server, gpt2, clients, streamed):
+def test_native_text_is_generates(server, gpt2, clients, streamed):
     assert server.wait(settled=True)["mode"] != "eager"
     check_prompts(server, gpt2, clients, streamed)
 

@@ -13,16 +13,16 @@ import safeserve
 from paths import FAULTS
 from safeserve.core.errors import Failure
 from safeserve.diagnostics import canary, rules
-from safeserve.engine import probing
+from safeserve.engine.stock import racing
 
 TEXTS = [*models.texts(9), "", "word " * 400]
 
 
-@pytest.mark.parametrize("compiler", [False, True])
+@pytest.mark.parametrize("compiler", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_setfit_gives_the_same_answers_and_its_compiled_code_really_runs(tmp_path, monkeypatch, compiler):
     if not compiler:
         monkeypatch.setenv("CXX", "/nonexistent")
-    monkeypatch.setattr(probing, "_WORTH_SWITCHING", 0)  # Speed is for the benchmarks.
+    monkeypatch.setattr(racing, "_WORTH_SWITCHING", 0)  # Speed is for the benchmarks.
     models.save_setfit(tmp_path / "m", LogisticRegression())
     model = SetFitModel.from_pretrained(str(tmp_path / "m"))
     expected, report = model.predict_proba(TEXTS), safeserve.compile(model)
@@ -39,7 +39,7 @@ def test_setfit_gives_the_same_answers_and_its_compiled_code_really_runs(tmp_pat
 
 def test_bad_backends_are_passed_over_and_a_later_failure_falls_to_eager(tiny, monkeypatch):
     monkeypatch.syspath_prepend(FAULTS)
-    monkeypatch.setattr(probing, "_WORTH_SWITCHING", 0)
+    monkeypatch.setattr(racing, "_WORTH_SWITCHING", 0)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(tiny)
     inputs = dict(transformers.AutoTokenizer.from_pretrained(tiny)(TEXTS[:3], padding=True, return_tensors="pt"))
     expected = model.base_model(**inputs).last_hidden_state

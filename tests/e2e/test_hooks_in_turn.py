@@ -9,7 +9,7 @@ import pytest
 import harness
 import models
 from answers import assert_right
-from safeserve.launcher.address import free_port
+from harness import free_port
 
 WITH_A_GLOBAL = """
 import json

@@ -12,7 +12,7 @@ import scipy.special
 
 from paths import ROOT
 from safeserve.core import machine
-from safeserve.engine.kernels import build, panels
+from safeserve.engine.native.kernels import build, panels
 
 LINEAR, ATTENTION, NORM, RMS_NORM, GATE, CACHED_ATTENTION = range(6)
 ARM_TOOLS = ("aarch64-linux-gnu-gcc", "qemu-aarch64")

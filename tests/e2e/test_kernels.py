@@ -22,9 +22,10 @@ from properties import examples
 from safeserve.core import machine
 from safeserve.diagnostics import catalogue
 from safeserve.engine.device import Device
-from safeserve.engine.kernels import attention, library, linear, panels
-from safeserve.engine.kernels.int8 import Int8Linear
-from safeserve.engine.modes import Aot
+from safeserve.engine.native.kernels import panels
+from safeserve.engine.stock.compiled import Aot
+from safeserve.engine.stock.on_kernels import attention, library, linear
+from safeserve.engine.stock.on_kernels.int8 import Int8Linear
 
 needs_avx2 = pytest.mark.skipif(not Device().runs_kernels, reason="the kernels need AVX2")
 
@@ -168,7 +169,7 @@ def test_attention_shows_a_nan_and_leaves_to_torch_what_the_kernel_cannot_do():
 @needs_avx2
 @pytest.mark.parametrize(("compiler", "threads"), [("g++", "-pthread"), ("g++ -mno-avx512f -mno-sse4a", "-fopenmp")])
 def test_the_kernels_are_clean_under_the_sanitizers(compiler, threads, tmp_path):
-    sources = [ROOT / "tests/support/run_kernels.c", *Path(library.__file__).parent.glob("*.c")]
+    sources = [ROOT / "tests/support/run_kernels.c", *Path(panels.__file__).parent.glob("*.c")]
     in_c = [word for path in sources for word in ("-xc", path)]
     flags = (
         f"-O1 -g -march=native {threads} -fsanitize=address,undefined -fno-sanitize-recover=all -fno-math-errno -no-pie"

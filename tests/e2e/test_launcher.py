@@ -128,7 +128,7 @@ def test_sigterm_answers_the_open_requests_and_leaves_no_process(tiny, tmp_path,
         engine.suspend()
         connections = [socket.create_connection(("127.0.0.1", server.port), timeout=60) for _ in range(40)]
         for connection in connections:
-            connection.sendall(b"POST /invocations HTTP/1.1\r\nHost: a\r\nContent-Length: 6\r\n\r\npolicy")
+            connection.sendall(b"POST /invocations HTTP/1.1\r\nHost: localhost\r\nContent-Length: 6\r\n\r\npolicy")
         server.process.terminate()
         harness.wait_for(lambda: "stopping once" in server.log, 10, "the drain")
         with pytest.raises(subprocess.TimeoutExpired):
@@ -139,3 +139,16 @@ def test_sigterm_answers_the_open_requests_and_leaves_no_process(tiny, tmp_path,
                 assert connection.recv(12) == b"HTTP/1.1 200"
         assert server.process.wait(30) == 0
         harness.wait_for(lambda: not harness.alive(family), 10, "every process to end")
+
+
+def test_a_server_that_takes_the_port_meanwhile_is_not_mistaken_for_our_own(tiny, tmp_path):
+    with harness.safeserve(tiny, tmp_path / "late", "--compile=off") as late:
+        harness.wait_for(lambda: late.find("java"), 60, "the host")  # It has found the port free by then.
+        (launcher := late.family()[0]).suspend()
+        command = [harness.BIN / "safeserve", "serve", tiny, "--server=builtin", "--compile=off", "--port", late.port]
+        with harness.Server(command, late.port, tmp_path / "early") as early:
+            early.wait()
+            launcher.resume()
+            assert late.process.wait(120) == 1
+    assert "serving on" not in late.log
+    assert f"in use by another safeserve (pid {early.process.pid})" in late.log.splitlines()[-1]

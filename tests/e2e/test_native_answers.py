@@ -9,21 +9,25 @@ import transformers
 from safetensors.torch import load_file, save_file
 from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm, Normalize, Pooling
 
+import generators
 import models
 import natives
 import sentence_models
 from local import Local
 from references import assert_close
 from safeserve.cache import array_file
-from safeserve.checkpoint.families import FAMILIES
 from safeserve.checkpoint.folder import inspect
 from safeserve.core import machine, tolerances
+from safeserve.core.modes import Backend
+from safeserve.core.settings import Settings
 from safeserve.engine import probing
-from safeserve.engine.kernels import build, quantize
-from safeserve.engine.native import cpu, startup, weights
+from safeserve.engine.native import backends, on_kernels, startup
 from safeserve.engine.native.answers import Answers
-from safeserve.engine.native.encoder import NativeEncoder
-from safeserve.ipc.messages import NOTHING_STORED
+from safeserve.engine.native.kernels import build
+from safeserve.engine.native.on_numpy import NumpyOperations
+from safeserve.engine.stock.on_kernels import quantize
+from safeserve.families import FAMILIES, mpnet
+from safeserve.ipc.messages import NOTHING_STORED, ModelInfo
 
 pytestmark = pytest.mark.skipif(not build.levels_here(), reason="the kernels do not run on this CPU")
 TEXTS = [*models.texts(9), "", " It's Zoë <pad> [PAD] 我住在东京 😀 ", " ".join(models.texts(30))]
@@ -34,37 +38,46 @@ def pipeline(task, folder):
     return transformers.pipeline(task, str(folder), device="cpu", dtype=torch.float32)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_classifies_texts_and_pairs(family, tmp_path):
-    served = natives.serve(folder := natives.save(tmp_path / "m", family, "SequenceClassification"))
-    inputs = [*TEXTS, *({"text": "why", "text_pair": text} for text in FITTING)]
-    library = pipeline("text-classification", folder)
-    if family == "distilbert":
-        library.tokenizer.model_input_names = ["input_ids", "attention_mask"]
-    assert_close(served({"inputs": inputs, "top_k": None}), library(inputs, top_k=None, truncation=True))
+def _asked_of_the_library(folder, head):
+    """Bodies, each with the answer of transformers' pipeline. It has none left for questions, so eager stands in."""
+    if head == "SequenceClassification":
+        inputs = [*TEXTS, *({"text": "why", "text_pair": text} for text in FITTING)]
+        library = pipeline("text-classification", folder)
+        if not getattr(library.model.config, "type_vocab_size", 0):
+            library.tokenizer.model_input_names = ["input_ids", "attention_mask"]
+        yield {"inputs": inputs, "top_k": None}, library(inputs, top_k=None, truncation=True)
+    elif head == "MaskedLM":
+        library = pipeline("fill-mask", folder)
+        texts = [f"It's my {library.tokenizer.mask_token} , isn't it? {text}" for text in FITTING[:3]]
+        yield {"inputs": texts}, library(texts)
+    elif head == "TokenClassification":
+        library = pipeline("token-classification", folder)
+        for strategy in ("none", "simple"):
+            yield {"inputs": FITTING, "aggregation_strategy": strategy}, library(FITTING, aggregation_strategy=strategy)
+    elif head == "QuestionAnswering":
+        body = {"question": "where", "context": " ".join(TEXTS), "top_k": 3}
+        yield body, Local(folder)(body)
+    else:
+        yield {"inputs": FITTING}, pipeline("feature-extraction", folder)(FITTING)
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "mpnet"])
-def test_each_kind_of_head_fills_masks(family, tmp_path):
-    tied = family != "bert"
-    served = natives.serve(folder := natives.save(tmp_path / "m", family, "MaskedLM", tie_word_embeddings=tied))
-    library = pipeline("fill-mask", folder)
-    texts = [f"It's my {library.tokenizer.mask_token} , isn't it? {text}" for text in FITTING[:3]]
-    assert_close(served({"inputs": texts}), library(texts))
+@pytest.mark.parametrize(
+    ("family", "head"), [(family, head) for family, (*_, heads) in natives.ENCODERS.items() for head in heads]
+)
+def test_each_family_gives_transformers_answers(family, head, tmp_path):
+    engines = natives.on_each_backend(folder := natives.save(tmp_path / "m", family, head))
+    for body, expected in _asked_of_the_library(folder, head):
+        for served in engines:
+            assert_close(served(body), expected)
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta"])
-def test_each_kind_of_tokenizer_finds_entities(family, tmp_path):
-    served = natives.serve(folder := natives.save(tmp_path / "m", family, "TokenClassification"))
-    for strategy in ("none", "simple"):
-        expected = pipeline("token-classification", folder)(FITTING, aggregation_strategy=strategy)
-        assert_close(served({"inputs": FITTING, "aggregation_strategy": strategy}), expected)
+def test_no_family_goes_untested():
+    assert FAMILIES.keys() == natives.ENCODERS.keys() | generators.NATIVE.keys()
 
 
 @pytest.mark.parametrize(
     ("head", "changes", "body"),
     [
-        ("QuestionAnswering", {}, {"question": "where", "context": " ".join(TEXTS), "top_k": 3}),
         (
             "SequenceClassification",
             {"id2label": {0: "entailment", 1: "no"}},
@@ -72,7 +85,6 @@ def test_each_kind_of_tokenizer_finds_entities(family, tmp_path):
         ),
         ("SequenceClassification", {"id2label": {0: "score"}}, {"query": "where", "texts": FITTING}),
         ("SequenceClassification", {}, {"inputs": TEXTS, "max_length": 9, "truncation_direction": "left"}),
-        ("", {}, {"inputs": TEXTS}),
     ],
 )
 def test_the_other_tasks_answer_as_they_do_in_eager_mode(head, changes, body, tmp_path):
@@ -124,7 +136,7 @@ def test_odd_sizes_and_files(changes, rewrite, tmp_path):
 
 @pytest.mark.parametrize(("precision", "least"), [("float32", 0.999999), ("int16", 0.99999), ("int8", 0.99)])
 def test_minilm_in_each_precision(precision, least, tmp_path, monkeypatch):
-    monkeypatch.setattr(startup.panels, "library_has_faster_int8", lambda: False)
+    monkeypatch.setattr(backends.panels, "library_has_faster_int8", lambda: False)
     library = sentence_models.sentence_transformers.SentenceTransformer(models.MINILM, device="cpu")
     library.save(str(tmp_path / "m"), create_model_card=False)
     served = natives.serve(tmp_path / "m", precision=precision, threads=2)
@@ -134,25 +146,35 @@ def test_minilm_in_each_precision(precision, least, tmp_path, monkeypatch):
 
 def test_mpnets_buckets_are_those_of_transformers():
     stock = transformers.models.mpnet.modeling_mpnet.MPNetEncoder.relative_position_bucket(torch.arange(-600, 601))
-    assert weights.distance_buckets(600) == stock.tolist()
+    assert mpnet.distance_buckets(600) == stock.tolist()
 
 
 @pytest.mark.parametrize(
-    ("changes", "device", "precision", "cause"),
+    ("changes", "cause"),
     [
-        ({"hidden_act": "gelu_new"}, "cpu", "float32", "hidden_act"),
-        ({"position_embedding_type": "relative_key"}, "cpu", "float32", "position_embedding_type"),
-        ({"is_decoder": True}, "cpu", "float32", "is_decoder"),
-        ({"model_type": "electra"}, "cpu", "float32", "electra"),
-        ({}, "cuda", "int8", "on a GPU it has no int8"),
-        ({}, "cpu", "bfloat16", "runs in bfloat16"),
+        ({"hidden_act": "gelu_new"}, "hidden_act"),
+        ({"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ({"is_decoder": True}, "is_decoder"),
+        ({"model_type": "funnel"}, "funnel"),
     ],
 )
-def test_what_is_not_implemented_goes_down_the_ladder(tiny, changes, device, precision, cause):
+def test_a_config_that_is_not_implemented_goes_down_the_ladder(tiny, changes, cause):
     checkpoint = inspect(tiny)
-    assert startup.obstacle(checkpoint, "cpu", "float32") is None
-    changed = dataclasses.replace(checkpoint, config=checkpoint.config | changes)
-    assert cause in startup.obstacle(changed, device, precision).cause
+    assert backends.why_not(checkpoint, Settings()) is None
+    assert cause in backends.why_not(dataclasses.replace(checkpoint, config=checkpoint.config | changes), Settings())
+
+
+@pytest.mark.parametrize(
+    ("device", "precision", "has_kernels", "cause"),
+    [
+        ("cuda", "int8", True, "no int8"),
+        ("cpu", "bfloat16", True, "runs in bfloat16"),
+        ("cpu", "float32", False, "compiler"),
+    ],
+)
+def test_so_does_a_precision_or_a_machine_that_it_has_no_operations_for(tiny, device, precision, has_kernels, cause):
+    with pytest.raises(NotImplementedError, match=cause):
+        backends.choose(inspect(tiny), device, ModelInfo("text-classification", precision, "packed", 64), has_kernels)
 
 
 @pytest.fixture
@@ -162,7 +184,7 @@ def recorded(tmp_path):
 
 
 def test_wrong_numbers_do_not_pass(recorded, monkeypatch):
-    monkeypatch.setitem(cpu._FUSED, "gelu", 0)
+    monkeypatch.setitem(on_kernels._FUSED, "gelu", 0)
     with pytest.raises(probing.Rejected, match="wrong numbers"):
         natives.start(recorded[0])
 
@@ -171,8 +193,8 @@ def test_wrong_numbers_do_not_pass(recorded, monkeypatch):
 def test_numbers_that_are_far_off_for_their_precision_do_not_pass(recorded, monkeypatch, precision, error):
     """Each error is some ten times or more that of a real model, and well within what bfloat16 is allowed."""
     assert natives.start(recorded[0], precision=precision).info.precision == precision
-    right = NativeEncoder.run
-    monkeypatch.setattr(NativeEncoder, "run", lambda *given: [each * (1 + error) for each in right(*given)])
+    right = NumpyOperations.run
+    monkeypatch.setattr(NumpyOperations, "run", lambda *given: right(*given) * (1 + error))
     with pytest.raises(probing.Rejected, match="wrong numbers"):
         natives.start(recorded[0], precision=precision)
 
@@ -185,14 +207,31 @@ def test_an_archive_whose_int16_is_too_coarse_serves_in_float32(tmp_path, monkey
     assert (info.precision, [each.outcome for each in info.precisions]) == ("float32", ["failed"])
 
 
+def test_with_no_kernels_an_archive_runs_on_numpy_unless_torch_is_there(recorded, monkeypatch):
+    expected = Local(recorded[0], compile="off")({"inputs": FITTING})
+    monkeypatch.setattr(build, "levels_here", list)
+    with pytest.raises(probing.Rejected, match=NOTHING_STORED.cause):
+        natives.start(recorded[0])
+    monkeypatch.setattr(startup.importlib.util, "find_spec", lambda _: None)
+    served = natives.start(recorded[0], precision="auto")
+    assert served.startup_report.backend is Backend.NUMPY
+    assert_close(served({"inputs": FITTING}), expected)
+
+
+def test_a_fault_in_recording_the_answers_costs_only_the_mode(tiny, monkeypatch):
+    monkeypatch.setattr(Answers, "record", lambda *_: 1 / 0)
+    served = Local(tiny)
+    assert "could not be recorded: ZeroDivisionError" in served.startup_report.obstacles[0].cause
+    assert served({"inputs": "my card"})[0]["label"] in models.LABELS
+
+
 def test_wrong_tokens_do_not_pass(recorded):
     folder, path = recorded
-    answers = Answers.from_file(array_file.read(path))
-    cased = answers.tokenizer.replace(b'"lowercase":true', b'"lowercase":false')
-    file = dataclasses.replace(answers, tokenizer=cased).as_file()
-    array_file.write(path, file.about, file.arrays)
+    file = array_file.read(path)
+    cased = file.arrays["tokenizer"].tobytes().replace(b'"lowercase":true', b'"lowercase":false')
+    array_file.write(path, file.about, file.arrays | {"tokenizer": np.frombuffer(cased, np.uint8)})
     with pytest.raises(probing.Rejected, match="wrong tokens"):
-        natives.start(folder)
+        natives.start(folder, cache_dir=f"{folder}-cache")
 
 
 @pytest.mark.parametrize("change", ["weights", "max_input_tokens", "task", "AMX"])

@@ -7,12 +7,15 @@ import zipfile
 import psutil
 import pytest
 
+import generators
 import harness
 import hosts
 import models
+import safeserve
 from answers import assert_all_right, assert_right
 from safeserve.cli.main import main
-from safeserve.engine.kernels import build
+from safeserve.engine.native.kernels import build
+from safeserve.supervisor.processes import Processes
 
 pytestmark = pytest.mark.skipif(not build.levels_here(), reason="the kernels do not run on this CPU")
 TEXTS = models.texts(40)
@@ -46,8 +49,8 @@ def warm_cache(demo, tmp_path_factory):
         with harness.load(server.port, 1, TEXTS) as calls:
             status = server.wait(settled=True)
             answers_after(calls)
-        assert (status["mode"], status["restarts"], status["attempts"][0]["speedup"] > 1) == ("native", 0, True)
-        assert "eager passed its probe" in server.log
+        assert (status["mode"], status["precision"], status["restarts"]) == ("native", "int16", 0)
+        assert "runs in the mode eager" in server.log
         assert_all_right(demo, calls)
         harness.wait_for(lambda: not heavy_libraries(server), 20, "torch to leave")
     return flags
@@ -62,7 +65,7 @@ def server(demo, warm_cache, tmp_path):
 
 def cached_files(flags):
     """The kernels, the answers and the weights."""
-    return sorted(flags[-1].rglob("native.arrays"), key=lambda path: path.stat().st_size)
+    return sorted(flags[-1].rglob("*.arrays"), key=lambda path: path.stat().st_size)
 
 
 def test_a_second_start_needs_no_torch_and_neither_do_killed_engines_or_damaged_weights(server, demo, warm_cache):
@@ -85,7 +88,7 @@ def test_a_second_start_needs_no_torch_and_neither_do_killed_engines_or_damaged_
     assert_right(demo, TEXTS[0], server.post({"inputs": TEXTS[0]}).json()[0])
     assert_all_right(demo, calls)
     assert (server.status()["mode"], heavy_libraries(server)) == ("native", set())
-    assert "eager passed its probe" not in server.log
+    assert "runs in the mode eager" not in server.log
 
 
 @pytest.mark.slow
@@ -116,6 +119,26 @@ def test_a_native_engine_that_crashes_on_a_request_gives_way_to_eager(demo, warm
             status = server.wait(mode="eager", settled=True)
         assert_all_right(demo, calls)
         assert (status["attempts"][0]["outcome"], "SIGSEGV" in status["attempts"][0]["cause"]) == ("dropped", True)
+
+
+def test_a_generator_takes_two_engines_at_its_first_start_and_no_torch_after_that(tmp_path, monkeypatch):
+    folder, started, begin = generators.save_native(tmp_path / "m", "qwen3"), [], Processes.start
+    monkeypatch.setattr(Processes, "start", lambda *given: started.append(given[2].mode) or begin(*given))
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}\n{% endfor %}")
+    with safeserve.load(folder, cache_dir=tmp_path / "cache", wait_for_compile=True):
+        assert started == ["eager", "native"]
+
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules.update(torch=None, transformers=None)")
+    flags, reference = ["--server=builtin", "--cache-dir", tmp_path / "cache"], models.Reference(folder)
+    with harness.safeserve(folder, tmp_path, *flags, env={"PYTHONPATH": str(tmp_path)}) as server:
+        assert server.wait()["mode"] == "native"
+        for beams in (1, 3):
+            [answer] = server.post({"inputs": "my card", "max_new_tokens": 6, "num_beams": beams}).json()
+            ids = reference.generate("my card", max_new_tokens=6, num_beams=beams)[0]
+            assert answer["generated_text"] == "my card" + reference.tokenizer.decode(ids)
+        chat = {"messages": [{"role": "user", "content": "my card"}], "max_tokens": 4, "temperature": 0.9, "top_p": 0.5}
+        reply = server.post(chat | {"response_format": {"type": "json_object"}}, "/v1/chat/completions").json()
+        assert reply["choices"][0]["message"]["content"].startswith("{")
 
 
 def test_an_archive_starts_natively_with_no_compiler_and_no_cache(demo, tmp_path):

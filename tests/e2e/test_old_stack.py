@@ -21,7 +21,7 @@ import hosts
 import models
 import natives
 from local import Local
-from paths import ROOT
+from paths import ANY_SPEED, ROOT
 from references import assert_close
 from safeserve.engine.device import Device
 from saved_models import close
@@ -60,12 +60,12 @@ from safeserve.core.errors import FatalError
 from safeserve.core.jobs import Job
 from safeserve.core.options import ClassifyOptions
 from safeserve.core.settings import Settings
-from safeserve.engine import startup
+from safeserve.engine.main import start_engine
 from safeserve.ipc.messages import ModelSpec, Plan
 texts, found = json.loads(sys.argv[1]), {}
 for folder in sys.argv[2:]:
     try:
-        scheduler, _ = startup.start(ModelSpec(pathlib.Path(folder), Settings(precision="float32")), Plan("eager"), int)
+        scheduler = start_engine(ModelSpec(pathlib.Path(folder), Settings(precision="float32")), Plan("eager"), int)[0]
     except FatalError as error:
         found[folder] = str(error)
         continue
@@ -85,19 +85,20 @@ def stock_image(home, **env):
 
 
 @pytest.mark.parametrize(
-    ("env", "mode"),
+    ("mode", "model", "env"),
     [
-        ({"CXX": "/nonexistent"}, "native"),
-        pytest.param({"SAFESERVE_COMPILE": "default"}, "default", marks=pytest.mark.slow),
+        ("native", "demo", {"CXX": "/nonexistent"}),
+        pytest.param("default", "shallow", {"SAFESERVE_COMPILE": "default"} | ANY_SPEED, marks=pytest.mark.slow),
     ],
 )
-def test_setfit_from_todays_libraries_is_native_without_a_compiler_and_compiles_with_one(demo, tmp_path, env, mode):
+def test_todays_setfit_is_native_without_a_compiler_and_compiles_with_one(request, tmp_path, mode, model, env):
+    demo = request.getfixturevalue(model)
     hosts.unpacked(demo, tmp_path)
     with stock_image(tmp_path, SAFESERVE_CACHE_DIR=str(tmp_path / "cache"), **env) as server:
         hosts.assert_serves(server, demo)
         status = server.wait(1200, settled=True)
         assert (status["stack"]["torch"][:5], status["mode"]) == ("2.1.0", mode), status["attempts"]
-        assert ("eager passed its probe" in server.log) == (mode != "native")
+        assert ("runs in the mode eager" in server.log) == (mode != "native")
         hosts.assert_serves(server, demo)
 
 
@@ -128,6 +129,8 @@ import dataclasses, json, sys
 import safeserve
 from setfit import SetFitModel
 model = SetFitModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+encoder = model.model_body[0].auto_model.encoder
+encoder.layer = encoder.layer[:1]  # A compile takes longer with every layer.
 texts = json.loads(sys.argv[1])
 model.model_head.fit(model.encode(texts), [place % 2 for place in range(len(texts))])
 before = model.predict_proba(texts)
@@ -139,8 +142,8 @@ print(json.dumps([dataclasses.asdict(report), max(float((a - b).abs().max()) for
 
 @pytest.mark.parametrize("compiler", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_safeserve_compile_in_a_handler_of_ones_own(monkeypatch, compiler):
-    if not compiler:
-        monkeypatch.setenv("CXX", "/nonexistent")
+    for name, value in (ANY_SPEED if compiler else {"CXX": "/nonexistent"}).items():
+        monkeypatch.setenv(name, value)
     report, error = run(OLD, GUARDED, json.dumps(TEXTS))
     assert error < 1e-4
     assert (report["mode"], report["compiled_calls"]) == (("default", len(TEXTS)) if compiler else ("eager", 0)), report

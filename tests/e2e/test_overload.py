@@ -19,8 +19,8 @@ import drill
 import harness
 import models
 from answers import assert_all_right, assert_right
+from harness import free_port
 from paths import FAULTS
-from safeserve.launcher.address import free_port
 
 REFUSALS = {"torchserve": (503, 507), "builtin": (429,)}
 HOOKS = """
@@ -124,7 +124,7 @@ def test_the_work_of_callers_who_left_is_dropped_and_counted(server, tiny):
     with ThreadPoolExecutor(1) as pool, paused_engine(server):
         connections = [socket.create_connection(("127.0.0.1", server.port), timeout=60) for _ in range(30)]
         for connection in connections:
-            connection.sendall(b"POST /invocations HTTP/1.1\r\nHost: a\r\nContent-Length: 4\r\n\r\ncard")
+            connection.sendall(b"POST /invocations HTTP/1.1\r\nHost: localhost\r\nContent-Length: 4\r\n\r\ncard")
         server.wait(30, open_requests=30)
         patient = pool.submit(server.post, {"inputs": "refund"})
         server.wait(30, open_requests=31)
@@ -248,7 +248,7 @@ def test_a_new_worker_refuses_other_files_under_the_same_version(tiny, tmp_path)
         shutil.copyfile(other / "model.safetensors", folder / "model.safetensors")
         server.find("model_service_worker").kill()
         assert server.process.wait(120) == 1
-    assert "files have changed since the server started" in server.log.splitlines()[-1]
+    assert "files have changed since it was proven" in server.log.splitlines()[-1]
 
 
 @pytest.mark.slow

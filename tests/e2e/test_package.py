@@ -14,11 +14,11 @@ import pytest
 
 import harness
 from answers import assert_right
+from harness import free_port
 from paths import ROOT
 from safeserve.archives.source import open_model
 from safeserve.cli.main import main
 from safeserve.core.errors import FatalError
-from safeserve.launcher.address import free_port
 
 
 def without_safeserve(folder):

@@ -16,8 +16,9 @@ from safeserve.cache import prebuilt, store
 from safeserve.cli.main import main
 from safeserve.core import machine
 from safeserve.engine.device import Device
-from safeserve.engine.kernels import quantize
+from safeserve.engine.stock.on_kernels import quantize
 
+pytestmark = pytest.mark.slow
 NO_COMPILER = {"CXX": "/no/such/g++"}
 PRECISION = "int16" if Device().runs_kernels else "float32"
 

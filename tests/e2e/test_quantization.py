@@ -8,30 +8,13 @@ import models
 from answers import assert_right
 from local import Local
 from safeserve.core import machine
-from safeserve.engine import probing, racing
 from safeserve.engine.device import Device
-from safeserve.engine.kernels import quantize
+from safeserve.engine.stock.on_kernels import quantize
 
 TEXTS = ["How to create policy?", "Send me the PDF.", *models.texts(6)]
 
 
-@pytest.fixture(autouse=True)
-def _one_round(monkeypatch):
-    """Speed is not judged here."""
-    monkeypatch.setattr(racing, "race", lambda *rivals: [[1.0] * len(loads) for loads in rivals])
-
-
 needs_avx2 = pytest.mark.skipif(not Device().runs_kernels, reason="the kernel needs AVX2")
-
-
-@needs_avx2
-@pytest.mark.parametrize(("timings", "chosen"), [([1, 2, 2, 1], "int16"), ([1, 2] * 3, "float32")])
-def test_one_slow_timing_does_not_settle_the_precision(tmp_path, monkeypatch, timings, chosen):
-    left = iter(timings)
-    monkeypatch.setattr(racing, "race", lambda *_: [[next(left)]])
-    monkeypatch.setattr(Device, "lower_precisions", lambda _: ["int16"])
-    monkeypatch.setattr(quantize, "_FEW_WEIGHTS", 0)
-    assert Local(models.save_classifier(tmp_path / "m"), precision="auto").info.precision == chosen
 
 
 @needs_avx2
@@ -46,10 +29,11 @@ def test_one_slow_timing_does_not_settle_the_precision(tmp_path, monkeypatch, ti
 )
 def test_auto_puts_int16_before_bfloat16_except_on_amx(tmp_path, monkeypatch, flag, compiler, weights, tried):
     monkeypatch.setattr(machine, "cpu_flags", lambda: ["avx2", "fma", flag])
-    monkeypatch.setattr(probing, "speedup", lambda *_: 2)
     monkeypatch.setattr(quantize, "_FEW_WEIGHTS", 0)
     monkeypatch.setenv("CXX", compiler)
-    info = Local(models.save_classifier(tmp_path / "m", initializer_range=weights), precision="auto").info
+    info = Local(
+        models.save_classifier(tmp_path / "m", initializer_range=weights), precision="auto", compile="aot"
+    ).info
     assert ([each.precision for each in info.precisions], info.precision) == (tried, tried[-1])
 
 

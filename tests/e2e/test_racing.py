@@ -6,7 +6,7 @@ import sys
 
 RACE = """
 import os, sys, torch
-from safeserve.engine import probing
+from safeserve.engine.stock import racing
 
 torch.set_num_threads(2)
 small, large = torch.ones(40_000), torch.ones(4_000_000)
@@ -22,7 +22,7 @@ def fast():
 fast()  # starts the second thread
 for thread in os.listdir("/proc/self/task"):  # Left to itself, the kernel puts them together only now and then.
     os.sched_setaffinity(int(thread), [int(sys.argv[1])])
-print(min(probing.require_faster([eager], [fast]) for _ in range(3)))
+print(min(racing.require_faster([eager], [fast]) for _ in range(3)))
 """
 
 

@@ -19,7 +19,6 @@ from safeserve.checkpoint import identity
 from safeserve.checkpoint.folder import inspect
 from safeserve.core import machine
 from safeserve.core.options import ClassifyOptions
-from safeserve.engine import probing
 
 TEXTS = [*models.texts(24), "", "   ", "word " * 400, "Ünïcödé 😀 مرحبا"]
 
@@ -37,23 +36,13 @@ def test_a_real_classifier_from_the_hub():
             )
 
 
-@pytest.mark.parametrize(
-    ("head", "gain", "chosen"),
-    [
-        (LogisticRegression(), 2, "bfloat16"),
-        (LogisticRegression(), 1, "float32"),
-        (KNeighborsClassifier(), 2, "float32"),
-    ],
-)
-def test_auto_lowers_precision_only_where_it_pays_and_the_head_is_smooth(
-    demo, tmp_path, monkeypatch, head, gain, chosen
-):
+@pytest.mark.parametrize(("head", "chosen"), [(LogisticRegression(), "bfloat16"), (KNeighborsClassifier(), "float32")])
+def test_auto_lowers_precision_only_where_the_head_is_smooth(demo, tmp_path, monkeypatch, head, chosen):
     folder = shutil.copytree(demo, tmp_path / "m")
     reference = SetFitModel.from_pretrained(str(folder))
     reference.model_head = head.fit(reference.encode(models.texts(20)), [0, 1] * 10)
     joblib.dump(head, folder / "model_head.pkl")
     monkeypatch.setattr(machine, "cpu_flags", lambda: ["amx_bf16"])
-    monkeypatch.setattr(probing, "speedup", lambda *_: gain)
     engine = Classifier(folder, precision="auto")
     assert engine.info.precision == chosen
     assert engine.scheduler._runner.task.encoder.model.dtype == getattr(torch, chosen)

@@ -9,13 +9,14 @@ import subprocess
 import sys
 
 import joblib
+import pytest
 from sklearn.linear_model import LogisticRegression
 
 import builtin
 import harness
 import models
+from harness import free_port
 from paths import ROOT
-from safeserve.launcher.address import free_port
 
 
 def prepare(home):
@@ -32,13 +33,14 @@ def prepare(home):
     models.save_classifier(home / "ranker", id2label={0: "LABEL_0"})
 
 
+@pytest.mark.slow
 def test_every_recipe_works(tmp_path):
     prepare(tmp_path)
     port, printed = free_port(), ""
     env = os.environ | {
         "PATH": f"{harness.BIN}:{os.environ['PATH']}",
         "TMPDIR": str(tmp_path),
-        "SAFESERVE_COMPILE": "off",
+        "SAFESERVE_COMPILE": "native,eager",
     }
     page = (ROOT / "docs/recipes.md").read_text().replace("8080", str(port))
     with contextlib.ExitStack() as stack:

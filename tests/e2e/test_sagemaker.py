@@ -14,9 +14,9 @@ import harness
 import hosts
 import models
 from answers import assert_right
+from harness import free_port
 from paths import ROOT
 from safeserve.cli.main import main
-from safeserve.launcher.address import free_port
 
 TEXTS = models.texts(50)
 

@@ -10,10 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sentence_transformers.sentence_transformer.modules import Pooling, Router
 
+import generators
 import harness
 import hosts
+import natives
 from paths import FAULTS
-from safeserve.checkpoint.families import why_generator_is_not_native, why_not_native
 from safeserve.checkpoint.folder import inspect
 from safeserve.cli.main import main
 from saved_models import CASES, TEXTS, close
@@ -26,9 +27,13 @@ class Settled:
         self._served = served
         info = served.supervisor.wait_until_ready()
         harness.wait_for(lambda: served.supervisor.status()["settled"], 900, "the ladder to settle")
-        self.status = served.supervisor.status() | dataclasses.asdict(info)
-        why_not = why_generator_is_not_native if checkpoint.generates else why_not_native
-        best = "eager" if info.obstacle else "aot" if why_not(checkpoint) else "native"
+        self.status = served.supervisor.status()
+        self.status = dataclasses.asdict(info) | self.status
+        families = generators.NATIVE if checkpoint.generates else natives.ENCODERS
+        if info.obstacle:
+            best = "eager"
+        else:
+            best = "native" if checkpoint.config["model_type"] in families and not checkpoint.sparse else "aot"
         assert self.status["mode"] == best, self.status["attempts"]
 
     def __call__(self, body, status=200):

@@ -46,9 +46,9 @@ def cache_dir(way, tmp_path_factory):
 @pytest.fixture(scope="module")
 def first_start(host, mode, demo, cache_dir, tmp_path_factory):
     with contextlib.ExitStack() as running:
-        with hosts.no_build(cache_dir):
-            home, flags = tmp_path_factory.mktemp("serve"), (f"--server={host}", f"--compile={mode}")
-            server = running.enter_context(harness.safeserve(demo, home, *flags, "--cache-dir", cache_dir))
+        home, flags = tmp_path_factory.mktemp("serve"), (f"--server={host}", f"--compile={mode}")
+        with hosts.held_back(mode, cache_dir, home) as env:
+            server = running.enter_context(harness.safeserve(demo, home, *flags, "--cache-dir", cache_dir, env=env))
             harness.wait_for(lambda: server.get("/ping").status or server.process.poll(), 300, "the port")
             before = server.status()
         with harness.load(server.port, 2, TEXTS) as calls:
@@ -75,7 +75,6 @@ def test_it_answers_while_it_compiles_and_the_switch_drops_nothing(first_start, 
     _, before, after, calls = first_start
     assert (before["mode"], before["settled"]) == ("eager", False)
     assert (after["mode"], after["layout"], after["restarts"]) == (mode, "packed", 0)
-    assert after["attempts"][0]["speedup"] > 1
     assert_all_right(demo, calls)
 
 

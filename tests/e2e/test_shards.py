@@ -85,7 +85,8 @@ def test_a_shard_that_dies_while_idle_is_replaced_before_any_request(llama):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3"])
 def test_the_other_families(tmp_path, family):
-    folder = generators.save_native(tmp_path / "m", family, num_attention_heads=4, num_key_value_heads=2)
+    own = {"sliding_window": 128} if family == "mistral" else {}  # Shards take no more tokens than the window.
+    folder = generators.save_native(tmp_path / "m", family, num_attention_heads=4, num_key_value_heads=2, **own)
     with sharded(folder, tmp_path) as server:
         server.wait()
         assert_like_generate(server, folder)

@@ -13,8 +13,8 @@ import harness
 import models
 from answers import assert_right
 from builtin import call
-from safeserve.builtin.version import Origin, Version, take_stamp
 from safeserve.core.errors import FatalError
+from safeserve.hosts.builtin.version import Origin, Version, take_stamp
 
 ASK = {"inputs": "where is my card"}
 
@@ -62,4 +62,4 @@ def test_a_folder_of_any_size_outlives_its_files(tiny, tmp_path):
 def test_a_folder_that_cannot_be_copied_is_refused(tiny, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=10**6))
     with pytest.raises(FatalError, match="TMPDIR has 1 MB free"):
-        Version(Origin(str(tiny), take_stamp(tiny)), {})
+        Version(Origin(str(tiny), take_stamp(tiny)), {}, {})

@@ -90,7 +90,7 @@ def test_an_attribution_is_what_the_librarys_score_loses_without_the_word(folder
         assert TEXT[each["start"] : each["end"]] == each["word"]
         without = reference(TEXT[: each["start"]] + TEXT[each["end"] :])[answer["label"]]
         assert each["score"] == pytest.approx(reference(TEXT)[answer["label"]] - without, abs=1e-4)
-    found = ask({"inputs": ["", "card", TEXT], "return_all_scores": True}, explain="True")
+    found = ask({"inputs": ["", "card", TEXT], "return_all_scores": True}, route={"wants_attributions": True})
     assert [[len(each["attributions"]) for each in row if "attributions" in each] for row in found] == [[0], [1], [5]]
 
 

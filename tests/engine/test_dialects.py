@@ -16,10 +16,12 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
 
 import models
+import sentence_models
 from local import Local
 from properties import examples
 from references import assert_close
-from safeserve.models import windows
+from safeserve.engine.tokens import windows
+from safeserve.wire.message import RouteRules
 from safeserve.wire.params import encoder
 
 TEXTS = models.texts(9)
@@ -296,3 +298,30 @@ _BODY = st.sampled_from(_FORMS).flatmap(lambda keys: st.fixed_dictionaries(dict.
 def test_any_body_gets_an_answer_or_a_4xx(served, kind, lines, profile, accept):
     reply = served(kind).send("\n".join(map(json.dumps, lines)), x_safeserve_profile=profile, accept=accept)
     assert reply.status < 500, reply
+
+
+def test_coheres_limits_for_a_document(served):
+    ask, documents = served("classifier"), ["my card is lost and the fee was late", "a", "card " * 200]
+
+    def scores(documents, status=200, **more):
+        reply = ask({"query": "where is my card", "documents": documents, **more}, status)
+        return sorted(
+            (each["index"], each["relevance_score"], "truncated" in each) for each in reply.get("results", [])
+        )
+
+    assert scores(documents, max_tokens_per_doc=4096, priority=1, a_later_field=None) == scores(documents)
+    cut = [list(each) for each in scores(documents, max_tokens_per_doc=1)]
+    [first_token] = transformers.AutoTokenizer.from_pretrained(ask.folder).tokenize("my")[:1]
+    by_hand = scores([first_token, "a", transformers.AutoTokenizer.from_pretrained(ask.folder).tokenize("card")[0]])
+    assert_close(cut, [[index, score, index != 1] for index, score, _ in by_hand])
+    assert scores(documents[:2], max_chunks_per_doc=10) == scores(documents[:2])
+    scores(documents, 400, max_chunks_per_doc=10)
+
+
+def test_teis_similarity_route_is_a_cosine_whatever_the_model_was_saved_with(tmp_path):
+    sentence_models.save(
+        tmp_path / "m", [sentence_models.transformer(tmp_path / "m"), Pooling(32, "mean")], similarity_fn_name="dot"
+    )
+    ask, body = Local(tmp_path / "m"), {"inputs": {"source_sentence": "my card", "sentences": ["my card"]}}
+    assert ask(body)[0] > 2
+    assert ask(body, route={"rules": RouteRules(cosine=True)}) == [pytest.approx(1)]

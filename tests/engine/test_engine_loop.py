@@ -12,8 +12,9 @@ from safeserve.checkpoint.folder import inspect
 from safeserve.core.jobs import Job
 from safeserve.core.options import ClassifyOptions
 from safeserve.core.settings import Settings
-from safeserve.engine import loop, startup
+from safeserve.engine import loop
 from safeserve.engine.heartbeat import Heartbeat
+from safeserve.engine.main import start_engine
 from safeserve.engine.threads import ThreadGovernor
 from safeserve.ipc.messages import Cancel, ModelSpec, Plan, StepResult, Work
 
@@ -21,7 +22,7 @@ from safeserve.ipc.messages import Cancel, ModelSpec, Plan, StepResult, Work
 class Endless:
     """A scheduler that never finishes a job, and takes a step only when it is let."""
 
-    full_step_tokens = None
+    full_step_tokens = shared_step_tokens = None
 
     def __init__(self):
         self.jobs, self.steps, self.turns = {}, [], threading.Semaphore(0)
@@ -97,7 +98,7 @@ def test_heartbeats_are_spaced_out(monkeypatch):
 def test_an_eager_encoder_sends_a_heartbeat_from_every_layer(tmp_path):
     folder, beats = models.save_classifier(tmp_path / "m", num_hidden_layers=12), []
     settings = Settings(precision="float32", threads=1, cache_dir=str(tmp_path / "cache"))
-    scheduler, ready = startup.start(
+    scheduler, ready, _ = start_engine(
         ModelSpec(inspect(folder).root, settings), Plan("eager"), lambda: beats.append(None)
     )
     scheduler.add({1: Job(["my card"], [ClassifyOptions()])})

@@ -11,7 +11,7 @@ import transformers
 from sklearn.linear_model import LogisticRegression
 
 import models
-from safeserve.diagnostics.offline.explain import explain
+from safeserve.tools.diagnosis.explain import explain
 
 
 def load(folder):

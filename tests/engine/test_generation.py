@@ -1,6 +1,7 @@
 """Generators of many families against generate(), through the engine's real start and scheduler."""
 
 import functools
+import json
 
 import pytest
 import torch
@@ -10,12 +11,14 @@ from hypothesis import strategies as st
 
 import models
 from generators import PROMPTS, Generator, job
+from local import Local
 from properties import examples
 from safeserve.core.errors import FatalError, RequestError
 from safeserve.core.options import SamplingParams
-from safeserve.engine.decoder.generate_fallback import GenerateFallback
-from safeserve.engine.decoder.sampling import Sampler
-from safeserve.engine.decoder.sequence import Detokenizer, Sequence
+from safeserve.engine.generator.sampling import Sampler
+from safeserve.engine.generator.sequence import Detokenizer, Sequence
+from safeserve.engine.stock.generator.generate_fallback import GenerateFallback
+from safeserve.wire.message import RouteRules
 
 
 @pytest.fixture(scope="module")
@@ -291,7 +294,7 @@ def test_a_sampler_that_raises_fails_only_its_own_request(gpt2, monkeypatch):
     choose = Sampler.choose
 
     def faulty(sampler, *given):
-        if sampler.rules:
+        if sampler._rules:
             raise ValueError("the caller's text")
         return choose(sampler, *given)
 
@@ -345,3 +348,53 @@ def test_model_parallel_places_layers_through_accelerate(tmp_path, limit, places
     assert {"disk" if each.is_meta else "cpu" for each in parameters} == places
     assert "model_parallel" in engine.info.obstacle.cause
     engine.assert_like_generate(PROMPTS[0], engine(PROMPTS[0], max_new_tokens=6), max_new_tokens=6)
+
+
+@pytest.fixture(scope="module")
+def sampler_by_default(tmp_path_factory):
+    folder = models.save_generator(tmp_path_factory.mktemp("sampling") / "m", "llama")
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
+    saved = json.loads((folder / "generation_config.json").read_text())
+    (folder / "generation_config.json").write_text(json.dumps(saved | {"do_sample": True, "repetition_penalty": 3.0}))
+    return Local(folder)
+
+
+def test_tgis_routes_take_no_way_of_decoding_from_the_checkpoint(sampler_by_default):
+    body = {"inputs": "my card", "parameters": {"max_new_tokens": 12, "details": True}}
+    [ours], [tgis] = (
+        sampler_by_default(body, route={"rules": RouteRules(tgi_sampling=each)}) for each in (False, True)
+    )
+    [plain] = sampler_by_default(body | {"do_sample": False, "repetition_penalty": 1})
+    assert (ours["details"]["seed"] is None, tgis) == (False, plain)
+
+
+def test_openais_bodies_draw_from_the_whole_vocabulary(sampler_by_default):
+    hot = {"temperature": 100, "max_tokens": 1, "n": 16, "seed": 1}
+    drawn = sampler_by_default({"prompt": "a", "logprobs": 0, **hot})["choices"]
+    [cut] = sampler_by_default({"inputs": ["a"], "details": True, **hot})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(sampler_by_default.folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(sampler_by_default.folder)
+    fiftieth = (
+        model(tokenizer("a", return_tensors="pt").input_ids).logits[0, -1].log_softmax(0).topk(50).values[-1].item()
+    )
+    assert min(each["details"]["tokens"][0]["logprob"] for each in cut) > fiftieth - 1e-4
+    assert min(value for each in drawn for value in each["logprobs"]["token_logprobs"]) < fiftieth - 1e-4
+
+
+def test_logprobs_are_the_models_own_in_each_apis_shape(sampler_by_default):
+    ask, greedy = sampler_by_default, {"temperature": 0, "max_tokens": 4, "repetition_penalty": 1}
+    [tgi] = ask({"inputs": "my card", "details": True, "top_n_tokens": 3, **greedy})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(ask.folder)
+    ids = tokenizer("my card").input_ids + [token["id"] for token in tgi["details"]["tokens"]]
+    model = transformers.AutoModelForCausalLM.from_pretrained(ask.folder)
+    best = model(torch.tensor([ids])).logits[0, -5:-1].log_softmax(1).topk(3)
+    assert [[each["id"] for each in place] for place in tgi["details"]["top_tokens"]] == best.indices.tolist()
+    expected = pytest.approx(best.values[:, 0].tolist(), abs=1e-4)
+    [choice] = ask({"prompt": "my card", "logprobs": 3, **greedy})["choices"]
+    assert (choice["logprobs"]["token_logprobs"], choice["logprobs"]["text_offset"][0]) == (expected, len("my card"))
+    chat = {"messages": [{"role": "user", "content": "my card"}], "logprobs": True, "top_logprobs": 3, **greedy}
+    content = ask(chat)["choices"][0]["logprobs"]["content"]
+    assert ([each["logprob"] for each in content], len(content[0]["top_logprobs"])) == (expected, 3)
+    events = [json.loads(line[5:]) for line in ask.send(chat | {"stream": True}).body.splitlines() if b"{" in line]
+    assert [each for event in events for each in (event["choices"][0]["logprobs"] or {}).get("content", [])] == content
+    assert "beam search" in ask(chat | {"num_beams": 2, "do_sample": False}, 400)["message"]

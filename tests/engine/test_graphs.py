@@ -29,16 +29,19 @@ def gpu(monkeypatch):
     return device.Cuda(0)
 
 
-@pytest.mark.parametrize(
-    ("family", "head", "body"),
-    [
-        ("bert", "SequenceClassification", {"inputs": [*TEXTS, {"text": "my card", "text_pair": "is late"}]}),
-        ("mpnet", "", {"inputs": TEXTS}),
-        ("distilbert", "TokenClassification", {"inputs": TEXTS[:5]}),
-        ("roberta", "MaskedLM", {"inputs": ["It's my <mask>, isn't it?", "A <mask>."]}),
-    ],
-)
-def test_the_native_encoder_on_torch_answers_as_the_stock_model_does(gpu, tmp_path, family, head, body):
+BODIES = {
+    "SequenceClassification": {"inputs": [*TEXTS, {"text": "my card", "text_pair": "is late"}]},
+    "TokenClassification": {"inputs": TEXTS[:5]},
+    "MaskedLM": {"inputs": ["It's my <mask>, isn't it?", "A <mask>."]},
+    "": {"inputs": TEXTS},
+}
+HEADS = {"mpnet": "", "distilbert": "TokenClassification", "roberta": "MaskedLM"}  # The others take their first.
+
+
+@pytest.mark.parametrize("family", natives.ENCODERS)
+def test_the_native_encoder_on_torch_answers_as_the_stock_model_does(gpu, tmp_path, family):
+    head = HEADS.get(family, natives.ENCODERS[family][2][0])
+    body = BODIES[head]
     folder = natives.save(tmp_path / "model", family, head)
     chosen = {"device": "cuda", "batch_tokens": 256}
     stock = Local(folder, **chosen)
@@ -56,9 +59,9 @@ def test_only_a_replay_counts_as_a_run(gpu):
     graphs = CudaGraphs(Eager(torch.neg), gpu)
     graphs(torch.ones(2))
     graphs.seal()
-    assert probing.run_compiled(graphs, "two", lambda: graphs(torch.zeros(2) + 5)).tolist() == [-5, -5]
+    assert graphs.run_compiled("two", lambda: graphs(torch.zeros(2) + 5)).tolist() == [-5, -5]
     with pytest.raises(probing.Rejected):
-        probing.run_compiled(graphs, "three", lambda: graphs(torch.ones(3)))
+        graphs.run_compiled("three", lambda: graphs(torch.ones(3)))
 
 
 def test_all_captures_share_one_stream_and_cudnn_attention_is_off(gpu, monkeypatch):

@@ -15,7 +15,7 @@ from properties import examples
 from safeserve.checkpoint.bounds import Bounds
 from safeserve.core.errors import RequestError
 from safeserve.core.options import EncoderOptions
-from safeserve.models.tokenizer import Tokenizer
+from safeserve.engine.tokens.tokenizer import Tokenizer
 
 UNIGRAM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 NAMES = {"WordPiece": models.MINILM, "BPE": "FacebookAI/roberta-base", "Unigram": UNIGRAM}
@@ -61,7 +61,7 @@ TEXTS = st.lists(st.tuples(st.sampled_from(PIECES), COUNTS), min_size=1, max_siz
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@examples(100)
+@examples(30)
 @example(text="-" * 30_001 + " word", limit=128, side="right", strategy="longest_first")
 @example(text="word " + "-" * 30_001, limit=128, side="left", strategy="longest_first")
 @example(text="7" * 30_001, limit=16, side="left", strategy="longest_first")

@@ -6,18 +6,11 @@ from torch.nn import functional
 
 import models
 from local import Local
-from safeserve.engine import racing
 from safeserve.engine.device import Device
-from safeserve.engine.kernels import activation, quantize
+from safeserve.engine.stock.on_kernels import activation, quantize
 from safeserve.ipc.messages import Plan
 
 TEXTS = ["How to create policy?", "Send me the PDF.", *models.texts(6)]
-
-
-@pytest.fixture(autouse=True)
-def _one_round(monkeypatch):
-    """Speed is not judged here."""
-    monkeypatch.setattr(racing, "race", lambda *rivals: [[1.0] * len(loads) for loads in rivals])
 
 
 def test_the_polynomial_is_gelu():

@@ -23,7 +23,7 @@ from sklearn.linear_model import LogisticRegression
 import models
 from local import Local
 from safeserve.checkpoint import saved_keys
-from safeserve.engine.decoder import saved_config
+from safeserve.engine.stock.generator import saved_config
 from saved_models import close, save_setfit
 from sentence_models import alone, from_sparse, save, static, transformer
 

@@ -1,6 +1,8 @@
 """The scheduler over a real model, with faults put into its forward pass."""
 
 import dataclasses
+import itertools
+import math
 
 import pytest
 import torch
@@ -11,9 +13,9 @@ from safeserve.core.errors import Kind
 from safeserve.core.jobs import Job, Result
 from safeserve.core.options import ClassifyOptions
 from safeserve.core.settings import Settings
-from safeserve.engine.encoder.scheduler import Scheduler
+from safeserve.engine.encoder.scheduler import EncoderScheduler
 from safeserve.engine.modes import Eager
-from safeserve.models import compat
+from safeserve.engine.stock import compat
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +28,7 @@ def job(*texts):
 
 
 def schedule(runner):
-    return Scheduler(runner, lambda: None, Settings())
+    return EncoderScheduler(runner, lambda: None, Settings())
 
 
 def with_network(runner, network, compiled=False):
@@ -109,3 +111,16 @@ def test_running_out_of_memory_while_choosing_the_layout_is_reported(tiny, monke
     info = Engine(tiny).info
     assert info.layout == "padded"
     assert "The packed layout ran out of memory" in info.warnings[0]
+
+
+def test_a_large_request_keeps_a_quarter_of_the_steps_however_many_small_ones_come(runner):
+    def steps_beside(small_ones):
+        scheduler, numbers = schedule(runner), itertools.count(1)
+        scheduler.add({0: job(*["my card is late"] * 250)})
+        for step in range(1, 500):
+            scheduler.add({next(numbers): job(*["my card is late"] * 5) for _ in range(small_ones)})
+            if 0 in scheduler.step().outcomes:
+                return step
+        return math.inf
+
+    assert steps_beside(20) <= 4 * steps_beside(0) + 4

@@ -188,9 +188,9 @@ OTHERS = [
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("head", "kind"), LINEAR + OTHERS, ids=lambda each: type(each).__name__.replace("str", ""))
 def test_an_ordinary_head_needs_no_flag_and_a_linear_one_no_library(tmp_path, head, kind):
-    from safeserve.models import head_pickle
-    from safeserve.tasks.setfit.linear_forms import as_linear
-    from safeserve.tasks.setfit.other_head import load_head
+    from safeserve.engine.tasks.setfit import head_pickle
+    from safeserve.engine.tasks.setfit.linear_forms import as_linear
+    from safeserve.engine.tasks.setfit.other_head import load_head
 
     rng, index = np.random.default_rng(0), np.arange(60) % 3
     names = np.array(models.LABELS, dtype=object)[index]

@@ -23,9 +23,8 @@ from local import Classifier, Local
 from safeserve.core import machine
 from safeserve.core.errors import FatalError, Kind
 from safeserve.core.options import ClassifyOptions
-from safeserve.engine import probing
 from safeserve.engine.device import Device
-from safeserve.engine.kernels import quantize
+from safeserve.engine.stock.on_kernels import quantize
 
 TEXTS = [*models.texts(24), "", "   ", "word " * 400, "Ünïcödé 😀 مرحبا"]
 
@@ -197,16 +196,14 @@ def test_a_head_from_another_scikit_learn_is_tried_and_named(tmp_path):
         Classifier(tmp_path / "m")
 
 
-def test_no_timing_moves_a_tiny_model_out_of_float32(tiny, monkeypatch):
+def test_a_tiny_model_stays_in_float32(tiny, monkeypatch):
     monkeypatch.setattr(Device, "lower_precisions", lambda _: ["bfloat16"])
-    monkeypatch.setattr(probing, "speedup", lambda *_: 2)
     assert Classifier(tiny, precision="auto").info.precision == "float32"
 
 
 def test_auto_keeps_float32_where_rounding_would_change_the_scores(tmp_path, monkeypatch):
     folder = models.save_classifier(tmp_path / "m", initializer_range=2.0)
     monkeypatch.setattr(machine, "cpu_flags", lambda: ["amx_bf16"])
-    monkeypatch.setattr(probing, "speedup", lambda *_: 2)
     monkeypatch.setattr(quantize, "_FEW_WEIGHTS", 0)
     info = Classifier(folder, precision="auto").info
     assert (info.precision, info.precisions[0].outcome) == ("float32", "failed")
@@ -226,3 +223,19 @@ def test_the_load_tests_check_would_notice_an_answer_for_another_text(tiny):
         assert_right(tiny, text, own)
         with pytest.raises(AssertionError):
             assert_right(tiny, text, other)
+
+
+@pytest.mark.parametrize(
+    ("head", "labels", "body"),
+    [
+        ("SequenceClassification", "ab", {"inputs": ["my card", "late"], "top_k": 2, "attributions": True}),
+        ("SequenceClassification", ("entailment", "no"), {"inputs": "my card", "candidate_labels": "a,b"}),
+        ("TokenClassification", "ab", {"inputs": "my card is late", "aggregation_strategy": "simple"}),
+        ("QuestionAnswering", "ab", {"question": "where", "context": "my card is late", "top_k": 2}),
+        ("MaskedLM", "ab", {"inputs": "my [MASK]"}),
+        ("", "ab", {"inputs": ["my card"]}),
+    ],
+)
+def test_a_caller_in_this_process_gets_the_very_values_that_json_would_give(tmp_path, head, labels, body):
+    served = Local(models.save_classifier(tmp_path / "m", head=head, id2label=dict(enumerate(labels))))
+    assert repr(served.send(body, route={"wants_value": True}).value) == repr(served(body))

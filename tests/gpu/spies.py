@@ -17,18 +17,20 @@ from torch.utils._pytree import tree_flatten
 from safeserve.checkpoint.folder import inspect
 from safeserve.core.settings import Settings
 from safeserve.diagnostics.driver import Gpu
-from safeserve.engine.decoder.model import DecoderModel
-from safeserve.engine.decoder.stock_parts import StockParts
 from safeserve.engine.device import Cuda, Device
-from safeserve.engine.encoder.model import EncoderModel
-from safeserve.engine.interface import Setup
-from safeserve.engine.modes import TorchCompile
+from safeserve.engine.generator.probe import made_up_step
+from safeserve.engine.native.generator import slot_shapes
+from safeserve.engine.native.loading import read_weights
 from safeserve.engine.native.on_torch import attention
 from safeserve.engine.native.on_torch.cached_attention import CachedAttention
 from safeserve.engine.native.on_torch.encoder import GraphEncoder
 from safeserve.engine.native.on_torch.operations import TorchOperations
-from safeserve.engine.precision import PrecisionChooser
-from safeserve.engine.recording import architecture_of
+from safeserve.engine.stock.compiled import TorchCompile
+from safeserve.engine.stock.encoder.model import StockEncoderModel
+from safeserve.engine.stock.generator.model import StockGeneratorModel
+from safeserve.engine.stock.interface import Setup
+from safeserve.engine.stock.precision import PrecisionChooser
+from safeserve.families import FAMILIES
 from small_models import save_generator, save_setfit
 
 aten = torch.ops.aten
@@ -113,45 +115,40 @@ def _compiled(network):
 
 def encoder(family, folder):
     save_setfit(folder, family)
-    model = _decided(EncoderModel, folder)
-    model.adopt(model.info)
+    model = _decided(StockEncoderModel, folder)
+    network = FAMILIES[family](model.record().config, None, 0)
+    model.follow(model.info, "eager")
     runner, texts = model._eager(), model._probe.typical()
     batch = runner.lay_out(texts, next(runner.arrange(texts)))
     found = {"inductor": given_to_inductor(_compiled(model.network), runner.grid(batch))} if family == "mpnet" else {}
-    stock = runner.encoder
-    native = GraphEncoder(inspect(folder), architecture_of(stock), stock.pooling, Meta(), torch.float16)
+    native = GraphEncoder(network, read_weights(inspect(folder), network), runner.encoder, Meta(), torch.float16)
     found["native"] = host_traffic(native, torch.from_numpy(native.planes(batch)))
     return found | {"stock": host_traffic(model.network.to("meta"), runner.grid(batch))}
 
 
 def generator(family, folder):
     save_generator(folder, family)
-    model = _decided(DecoderModel, folder)
-    found = {}
+    model = _decided(StockGeneratorModel, folder)
+    found, network = {}, FAMILIES[family](model.record().config, None, 64)
     if model._runner:  # transformers 4.37 has no way to share the KV cache.
         grid, table, _ = map(
             torch.from_numpy,
-            model._runner.lay_out(model._probe.made_up_step(model._runner, model._probe.past(model._runner), 5, 64, 0)),
+            model._runner.lay_out(made_up_step(model._runner, model._probe.past(model._runner), 5, 64, 0)),
         )
         found["inductor"] = given_to_inductor(_compiled(model.network), grid, table)
         found["stock"] = host_traffic(model.network.to("meta"), grid, table)
-    parts = StockParts(_decided(DecoderModel, folder).task.model, 64)
-    others = {name: each.to("meta") for name, each in parts.others.items()}
-    operations = TorchOperations({name: each.to("meta") for name, each in parts.linears.items()}, others, parts.epsilon)
-    cache = [torch.zeros(64, *shape, device="meta") for shape in parts.sizes.slot_shapes]
-    native = CachedAttention(parts.network(operations), cache, others.get("rotations"), lambda *given: given[2] + 0)
+    operations = TorchOperations(read_weights(inspect(folder), network), Meta(), torch.float32)
+    cache = [torch.zeros(64, *shape, device="meta") for shape in slot_shapes(network)]
+    native = CachedAttention(network, operations, cache, lambda *given: given[2] + 0)
     indices = torch.zeros(3, 4, dtype=torch.long), torch.zeros(64, dtype=torch.long), torch.zeros(5, dtype=torch.int32)
     return found | {"native": host_traffic(native.decode, *indices)}
 
 
 def precision(folder):
-    """The clock gives every precision the same time, as on a GPU, where a small step waits only for Python."""
+    """The choice on a GPU, and how often the weights are loaded for it."""
     save_setfit(folder)
-    with (
-        mock.patch.object(EncoderModel, "seconds", lambda _: [0.004]),
-        mock.patch.object(EncoderModel, "_load", autospec=True, side_effect=EncoderModel._load) as load,
-    ):
-        return [_decided(EncoderModel, folder, "auto").info.precision, load.call_count]
+    with mock.patch.object(StockEncoderModel, "_load", autospec=True, side_effect=StockEncoderModel._load) as load:
+        return [_decided(StockEncoderModel, folder, "auto").info.precision, load.call_count]
 
 
 def kernels():

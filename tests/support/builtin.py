@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import harness
 import models
-from safeserve.launcher.address import free_port
+from harness import free_port
 
 KEY = "s3cret-Key"
 AUTHORIZED = {"Authorization": f"Bearer {KEY}"}

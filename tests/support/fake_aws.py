@@ -1,5 +1,6 @@
 """moto on a local port, with what it lacks of SageMaker: time, updates, and the refusals that the API documents."""
 
+import copy
 import functools
 import re
 
@@ -16,9 +17,9 @@ from moto.sagemaker.models import sagemaker_backends
 from moto.server import ThreadedMotoServer
 
 import harness
+from harness import free_port
 from safeserve.aws import endpoint
 from safeserve.cli.main import main
-from safeserve.launcher.address import free_port
 
 ROLE = "arn:aws:iam::123456789012:role/SageMaker"
 REGION, BUCKET = "us-east-1", "my-bucket"
@@ -66,6 +67,29 @@ class Aws:
         self.instead, self.calls, self.stripped, self.rolls_back = {}, [], [], False
         self._coming, self._now, self._changes = {}, {}, 0  # by endpoint: the descriptions to come, and the last
         boto3.client("s3").create_bucket(Bucket=BUCKET)
+
+    def save(self):
+        """Returns a function that brings this state back, which is quicker than deploying again."""
+        kept = [
+            self.sagemaker,
+            s3_backends[ACCOUNT]["aws"],
+            applicationautoscaling_backends[ACCOUNT][REGION],
+            cloudwatch_backends[ACCOUNT][REGION],
+        ]
+        holders = [*map(vars, kept), self._coming, self._now]
+
+        def copied(states):
+            return copy.deepcopy(states, {id(backend): backend for backend in kept})
+
+        saved = copied(holders)
+
+        def restore():
+            for holder, state in zip(holders, copied(saved), strict=True):
+                holder.clear()
+                holder.update(state)
+            self.calls.clear()
+
+        return restore
 
     def call(self, client, operation, arguments):
         _check_values(arguments, client.meta.service_model.operation_model(operation).input_shape)

@@ -1,6 +1,8 @@
 """A generator's engine in the test's own process, and what each way of running one has to do."""
 
+import dataclasses
 import functools
+import os
 
 import torch
 import transformers
@@ -37,8 +39,15 @@ class Generator(Engine):
 NATIVE = {
     "gpt2": {},
     "llama": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1000.0, "factor": 2.0}, "attention_bias": True},
-    "mistral": {"sliding_window": 128},
-    "qwen2": {},
+    "mistral": {"sliding_window": 24},
+    "qwen2": {
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1000.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 32,
+        }
+    },
     "qwen3": {"head_dim": 80},
 }
 
@@ -53,9 +62,15 @@ def save_native(folder, family, **changes):
     return folder
 
 
-def native(folder, **chosen):
-    chosen = {"max_batch_prefill_tokens": 24, "max_batch_total_tokens": 600} | chosen
-    return Generator(folder, Plan("native", Generator(folder, **chosen).startup_report), **chosen)
+def native(folder, backend=None, **chosen):
+    """On the backend that an eager engine chooses, unless one is named."""
+    chosen = {
+        "max_batch_prefill_tokens": 24,
+        "max_batch_total_tokens": 600,
+        "cache_dir": os.environ["SAFESERVE_CACHE_DIR"],
+    } | chosen
+    report = Generator(folder, **chosen).startup_report
+    return Generator(folder, Plan("native", dataclasses.replace(report, backend=backend or report.backend)), **chosen)
 
 
 def assert_greedy_alone_together_and_reused(engine):

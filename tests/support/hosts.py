@@ -9,10 +9,10 @@ import psutil
 
 import harness
 from answers import assert_right
+from harness import free_port
 from paths import ROOT
 from safeserve.cache.store import FORMAT, Artifact
 from safeserve.cli.main import main
-from safeserve.launcher.address import free_port
 
 HOOKS = """
 import json
@@ -75,10 +75,20 @@ def plain_torchserve(home, *arguments):
 
 
 @contextlib.contextmanager
-def no_build(cache_dir):
-    """Holds the cache's lock, so that a server stays eager for as long as the block runs."""
-    with Artifact(cache_dir / FORMAT / "key", "aot", "float32").locked(lambda: None):
-        yield
+def held_back(mode, cache_dir, home):
+    """A server with a cold cache and these variables stays eager for as long as the block runs."""
+    if mode != "native":  # A build waits for the cache's lock.
+        with Artifact(cache_dir / FORMAT / "key", mode, "float32").locked(lambda: None):
+            yield {}
+        return
+    (hold := home / "hold").touch()  # Its kernels wait for their compiler.
+    waits = f'[ "$1" = --version ] || while [ -e {hold} ]; do sleep 0.02; done'
+    (home / "g++").write_text(f'#!/bin/sh\n{waits}\nexec /usr/bin/g++ "$@"\n')
+    (home / "g++").chmod(0o755)
+    try:
+        yield {"PATH": f"{home}:{os.environ['PATH']}"}
+    finally:
+        hold.unlink()
 
 
 def assert_no_port_manages_models(server, name):
@@ -97,7 +107,7 @@ def assert_no_port_manages_models(server, name):
 
 def assert_serves(server, model, text="How to create policy?"):
     """The same answers and the same errors, on every host."""
-    before = server.wait()["engine_pid"]
+    before = server.wait()
     for body, content_type in (
         ({"inputs": [text]}, "application/json"),
         (b"\xef\xbb\xbf" + json.dumps({"inputs": text}).encode(), "Application/JSON; charset=utf-8"),
@@ -123,7 +133,7 @@ def assert_serves(server, model, text="How to create policy?"):
     assert (answer["id"], answer["unsure"], len(answer["attributions"])) == ("007", True, len(text.split()))
     status = server.status()
     assert status["restarts"] == 0
-    assert status["engine_pid"] == before or status["mode"] != "eager"
+    assert (status["engine_pid"] == before["engine_pid"]) == (status["mode"] == before["mode"])
 
 
 def assert_hooks_apply(server, label):

@@ -11,7 +11,7 @@ from safeserve.checkpoint.folder import inspect
 from safeserve.core.jobs import Job, Result
 from safeserve.core.options import ClassifyOptions
 from safeserve.core.settings import Settings
-from safeserve.engine.main import import_startup
+from safeserve.engine.main import start_engine
 from safeserve.ipc.messages import ModelSpec, Plan
 from safeserve.service.hooks import Hooks
 from safeserve.service.metrics import Metrics
@@ -29,10 +29,8 @@ class Engine:
         self.settings = Settings(**checkpoint.chosen({}, defaults | chosen))
         self.model = ModelSpec(checkpoint.root, self.settings)
         plan = plan or Plan("eager")
-        self.scheduler, ready = import_startup(plan.needs_torch).start(
-            self.model, plan, lambda: self.beats.append(None)
-        )
-        self.startup_report, self.info = ready.startup_report, ready.startup_report.info
+        self.scheduler, ready, _ = start_engine(self.model, plan, lambda: self.beats.append(None))
+        self.startup_report, self.info = ready.startup_report, ready.info or ready.startup_report.info
 
     def run(self, jobs, every=1):
         """One job joins every so many steps. The outcomes come back by place, in the order that they were finished."""
@@ -48,7 +46,7 @@ class Engine:
 class _InProcessSupervisor:
     """What the service needs of a supervisor. A job is run when it is collected."""
 
-    model_version, speed = "local", None
+    model_version, files_version, speed, pace = "local", "local", None, None
 
     def __init__(self, engine):
         self._engine, self._jobs, self._numbers = engine, {}, itertools.count(1)
@@ -77,10 +75,11 @@ class Local(Engine):
         self.status = dataclasses.asdict(self.info)
         self._service = Service(_InProcessSupervisor(self), self.settings, Metrics(), Hooks(None))
 
-    def send(self, body, content_type=JSON, **headers):
+    def send(self, body, content_type=JSON, route={}, **headers):  # noqa: B006
+        """`route` holds what a host says about the request, by Incoming's names."""
         body = body if isinstance(body, str) else json.dumps(body)
         headers = {"content-type": content_type} | {name.replace("_", "-"): value for name, value in headers.items()}
-        replies = self._service.open({"id": Incoming({"body": Part(body.encode())}, headers)})
+        replies = self._service.open({"id": Incoming({"body": Part(body.encode())}, headers, **route)})
         return (replies or self._service.collect(None))["id"]
 
     def __call__(self, body, status=200, **options):

@@ -1,7 +1,10 @@
 """Small models of real architectures, saved by the real libraries."""
 
+import functools
 import json
 import random
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,6 +19,7 @@ LABELS = ["refund", "card", "other"]
 _WORDS = "card refund late policy where my why bank report lost fee transfer please good terrible today ? café 日本"
 
 
+@functools.cache
 def downloaded(name):
     return hub.download(name)
 
@@ -26,7 +30,20 @@ def texts(count, seed=0, longest=30):
 
 
 def tokenizer(limit=64):
-    return transformers.AutoTokenizer.from_pretrained(MINILM, model_max_length=limit)
+    return transformers.AutoTokenizer.from_pretrained(downloaded(MINILM), model_max_length=limit)
+
+
+def save_tokenizer(folder, name, **options):
+    for file, content in _saved_tokenizer(name, json.dumps(options)).items():
+        (folder / file).write_bytes(content)
+
+
+@functools.cache
+def _saved_tokenizer(name, options):
+    """Loading and saving one takes far longer than making a tiny model."""
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.AutoTokenizer.from_pretrained(name, **json.loads(options)).save_pretrained(folder)
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
 def config(family="bert", **changes):
@@ -41,10 +58,7 @@ def save_classifier(folder, family="bert", limit=64, head="SequenceClassificatio
     changes.setdefault("id2label", dict(enumerate(LABELS)))
     model = getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel").from_config(config(family, **changes))
     model.save_pretrained(folder)
-    words = tokenizer(limit)
-    words.model_input_names = ["input_ids", "attention_mask"]
-    words.init_kwargs["model_input_names"] = words.model_input_names
-    words.save_pretrained(folder)
+    save_tokenizer(folder, MINILM, model_max_length=limit, model_input_names=["input_ids", "attention_mask"])
     return folder
 
 
@@ -56,7 +70,7 @@ def save_setfit(folder, head, targets="index", family="bert", pooling="mean", st
     torch.manual_seed(0)
     body = folder.with_name(folder.name + "-body")
     transformers.AutoModel.from_config(config(family)).save_pretrained(body)
-    tokenizer(48).save_pretrained(body)
+    save_tokenizer(body, MINILM, model_max_length=48)
     sentence = SentenceTransformer(modules=[Transformer(str(body)), Pooling(32, pooling), *stages], device="cpu")
     model = SetFitModel(model_body=sentence, model_head=head, **{"labels": LABELS} | options)
     if not isinstance(head, torch.nn.Module):
@@ -99,7 +113,10 @@ def save_generator(folder, family, words=None, **changes):
     described = transformers.AutoConfig.for_model(family, **sizes | ids | _FAMILIES[family] | changes)
     auto = transformers.AutoModelForSeq2SeqLM if described.is_encoder_decoder else transformers.AutoModelForCausalLM
     auto.from_config(described).save_pretrained(folder)
-    (words or transformers.AutoTokenizer.from_pretrained(DISTILGPT2)).save_pretrained(folder)
+    if words:
+        words.save_pretrained(folder)
+    else:
+        save_tokenizer(folder, DISTILGPT2)
     return folder
 
 

@@ -4,11 +4,9 @@ Its arguments are a function's name, the server's URL and its key. It prints tha
 """
 
 import json
-import shutil
 import sys
 
 QUERY, TEXTS = "where is my card", ["my card is lost", "the fee was late", "café 日本"]
-HOSTILE = '<img src=x onerror="document.title=1"> & </pre><script>document.title=2</script>'
 
 
 def langchain(url, key):
@@ -61,49 +59,11 @@ def cohere(url, key):
 
     asked = {"model": "reranker", "query": QUERY, "documents": TEXTS}
     old = cohere.Client(key, base_url=url).rerank(**asked, return_documents=True).results
-    new = cohere.ClientV2(key, base_url=url).rerank(**asked, top_n=3).results
+    new = cohere.ClientV2(key, base_url=url).rerank(**asked, top_n=3, max_tokens_per_doc=4096).results
     return {
         "ranks": [[TEXTS[each.index], each.relevance_score] for each in new],
         "old ranks": [[each.document.text, each.relevance_score] for each in old],
     }
-
-
-def browser(url, key):
-    """It leaves page.png in the current folder."""
-    from playwright.sync_api import sync_playwright
-
-    requests, complaints = [], []
-    with sync_playwright() as driver:
-        chromium = driver.chromium.launch(executable_path=shutil.which("chromium"))
-        page = chromium.new_page(http_credentials={"username": "", "password": key})
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("pageerror", lambda error: complaints.append(str(error)))
-        page.on("console", lambda line: "Content Security" in line.text and complaints.append(line.text))
-        page.goto(url)
-        replies = {}
-        for model, text in (
-            ("generator", HOSTILE),
-            ("classifier", json.dumps({HOSTILE[:40]: 1})),
-            ("classifier", QUERY),
-        ):
-            page.select_option("#model", model)
-            page.fill("#text", text)
-            with page.expect_response(f"{url}/predictions/{model}"):
-                page.click("button")
-            replies[text] = page.wait_for_selector("#reply:not(:empty)").inner_text()
-        page.check("#explain")
-        page.fill("#text", f"😀 {HOSTILE}")
-        page.click("button")
-        explained = page.wait_for_selector("#words:not(:empty)").inner_text()
-        page.screenshot(path="page.png", full_page=True)
-        return {
-            "replies": list(replies.values()),
-            "explained": explained,
-            "cards": page.locator("section").all_inner_texts(),
-            "injected": page.locator("img").count() + (page.title() != "safeserve"),
-            "elsewhere": [each for each in requests if not each.startswith(url)],
-            "complaints": complaints,
-        }
 
 
 if __name__ == "__main__":

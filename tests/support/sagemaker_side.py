@@ -7,8 +7,8 @@ import tarfile
 
 import builtin
 import harness
+from harness import free_port
 from paths import ROOT
-from safeserve.launcher.address import free_port
 
 _HEALTHY_WITHIN, _KILLED_AFTER = 480, 30  # seconds
 

@@ -80,12 +80,12 @@ class World:
         """The engine does its next piece of work."""
         plan = self.plans[number]
         if plan.build:
-            self.stored = self.stored or plan.mode == "native"
             self.tell(number, Built(cached=False))
         elif number not in self.serving and plan.mode == "native" and not self.stored:
             self.tell(number, NOTHING_STORED)
         elif number not in self.serving:
             self.serving.add(number)
+            self.stored = True  # An eager engine records them.
             report = self.startup_report
             if plan.mode == "native":
                 report = plan.startup_report or dataclasses.replace(report, without_torch=True, room_for_two=True)

@@ -13,8 +13,8 @@ from safeserve.core.jobs import Result
 from safeserve.core.options import ClassifyOptions, EntityOptions, SamplingParams
 from safeserve.core.settings import Settings
 from safeserve.engine.speed import Speedometer
-from safeserve.hosts import callers
-from safeserve.hosts.callers import Callers
+from safeserve.hosts.jvm import callers
+from safeserve.hosts.jvm.callers import Callers
 from safeserve.service.admission import Admission
 from safeserve.wire.message import Record, Request
 
@@ -73,9 +73,9 @@ def test_one_huge_request_shuts_nobody_out():
     assert not refusal(admission, "large", work=1000, speed=100)
 
 
-def test_the_speed_is_known_only_during_a_backlog_of_some_seconds_and_follows_it():
+def test_the_speed_is_known_only_during_a_backlog_of_a_second_and_follows_it():
     speedometer = Speedometer()
-    assert [speedometer.after_step(50, 0.5) for _ in range(5)] == [None, None, None, 100, 100]
+    assert [speedometer.after_step(50, 0.5) for _ in range(5)] == [None, 100, 100, 100, 100]
     assert [speedometer.after_step(500, 0.5) for _ in range(25)][-1] == 1000
     assert (speedometer.after_step(None, 0.5), speedometer.after_step(1, 0.5)) == (None, None)
 
@@ -173,3 +173,13 @@ def test_a_port_that_the_kernel_does_not_list_tells_nothing():
     with socket.socket() as unused, pytest.raises(OSError, match="kernel"):
         unused.bind(("127.0.0.1", 0))
         Callers(unused.getsockname()[1])
+
+
+def test_a_streams_wait_is_held_against_its_own_limit():
+    admission = Admission(Settings(request_timeout=1, stream_timeout=100), 2000, generates=True)
+    admission.admit("first", 10, 1000, None, 0)
+    assert "request_timeout" in refusal(admission, "plain", work=1000, speed=100).message
+    admission.admit("stream", 10, 1000, 100, 0, streamed=True)
+    admission.admit("another", 10, 1000, 100, 0, streamed=True)
+    with pytest.raises(Refusal, match="stream_timeout"):
+        admission.admit("too slow", 10, 1000, 10, 0, streamed=True)

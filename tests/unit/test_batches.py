@@ -8,7 +8,7 @@ from ts.context import Context, RequestProcessor
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.jobs import LabelScores, Result
 from safeserve.core.settings import Settings
-from safeserve.hosts.batches import BatchHandler
+from safeserve.hosts.jvm.batches import BatchHandler
 from safeserve.ipc.messages import ModelInfo
 from safeserve.service.hooks import Hooks
 from safeserve.service.metrics import Metrics
@@ -18,7 +18,7 @@ from safeserve.service.service import Service
 class Played:
     """Labels each text with itself. It fails the text "bad", and holds back those in `slow`."""
 
-    model_version, speed = "7", None
+    model_version, files_version, speed, pace = "7", None, None, None
 
     def __init__(self):
         self.texts, self.slow, self.cancelled = [], set(), []

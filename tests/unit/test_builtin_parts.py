@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from urllib3 import encode_multipart_formdata
 
-from safeserve.builtin import parts
 from safeserve.cli import flags
 from safeserve.core.errors import RequestError
+from safeserve.hosts.builtin import parts
 
 FORM = "application/x-www-form-urlencoded"
 FIELDS = st.dictionaries(st.text("abcé_", min_size=1), st.binary(), min_size=1, max_size=5)

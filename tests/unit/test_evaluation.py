@@ -13,8 +13,8 @@ from sklearn.metrics import accuracy_score, f1_score
 from safeserve.checkpoint.identity import Identity
 from safeserve.core import words
 from safeserve.core.errors import FatalError
-from safeserve.evaluation import fitting, measures
-from safeserve.evaluation.examples import Scored
+from safeserve.tools.evaluation import fitting, measures
+from safeserve.tools.evaluation.examples import Scored
 
 LABELS = list("abcde")
 
@@ -27,10 +27,10 @@ def scored(scores, truth, multi_label=False):
     return Scored({"threshold": None}, Identity(), LABELS, multi_label, scores, scores.max(axis=1), predicted, truth)
 
 
-def simulated(temperature, rows=4000, seed=0):
+def simulated(temperature, rows=4000, seed=0, spread=3):
     """The labels are drawn from the logits, which the model reports times the temperature."""
     rng = np.random.default_rng(seed)
-    logits = 3 * rng.normal(size=(rows, len(LABELS)))
+    logits = spread * rng.normal(size=(rows, len(LABELS)))
     truth = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
     return scored(softmax(logits * temperature, axis=1), [(LABELS[place],) for place in truth])
 
@@ -62,20 +62,21 @@ def test_too_few_rows_and_an_accuracy_out_of_reach_are_said():
 
 
 @pytest.mark.parametrize("rows", [100, 300, 1000])
-@pytest.mark.parametrize(("shape", "accuracy"), [((5, 1), 0.95), ((5, 1), 0.9), ((2, 0.3), 0.9)])
-def test_nine_in_ten_thresholds_reach_their_accuracy_on_new_rows(rows, shape, accuracy):
-    """A row is right as often as its score says, so the accuracy on new rows is the mean score of those answered."""
-    rng, reached = np.random.default_rng(0), []
-    new = np.sort(rng.beta(*shape, 100_000))[::-1]
-    accuracies = new.cumsum() / np.arange(1, len(new) + 1)
-    for _ in range(400):
-        confidence = rng.beta(*shape, rows)
+@pytest.mark.parametrize(("spread", "accuracy"), [(3, 0.8), (3, 0.9), (3, 0.95), (6, 0.9), (6, 0.95)])
+def test_nine_in_ten_thresholds_reach_their_accuracy_on_new_rows(rows, spread, accuracy):
+    """At a temperature of 1, a new row is right as often as its score says."""
+    new, reached = simulated(1, 5000, 400, spread), []
+    for seed in range(200):
+        seen = simulated(1, rows, seed, spread)
+        temperature = fitting.fit_temperature(seen)
         with contextlib.suppress(FatalError):
-            threshold = fitting.fit_threshold(confidence, rng.random(rows) < confidence, accuracy)
-            reached.append(accuracies[np.count_nonzero(new >= threshold) - 1])
+            confidence = fitting.at_temperature(seen, temperature).confidence
+            threshold = fitting.fit_threshold(confidence, seen.right, accuracy)
+            answered = softmax(np.log(new.scores) / temperature, axis=1).max(axis=1) >= threshold
+            reached.append(new.confidence[answered].mean())
     assert sum(each >= accuracy for each in reached) >= 0.9 * len(reached)
     if rows == 1000:  # Refusing everything, or answering almost nothing, would pass too.
-        assert len(reached) > 200
+        assert len(reached) > 100
         assert np.median(reached) < accuracy + 0.04
 
 

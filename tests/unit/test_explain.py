@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import harness
 from safeserve.cli.main import main
 from safeserve.diagnostics.failures import ENTRIES
-from safeserve.diagnostics.offline import logs
-from safeserve.diagnostics.offline.explain import explain
+from safeserve.tools.diagnosis import logs
+from safeserve.tools.diagnosis.explain import explain
 
 HEALTHY = [
     "Model intents loaded.",
@@ -233,6 +233,8 @@ def test_safeserves_own_error_is_the_cause():
     found = read([*lines, f"2026-01-02T10:00:00 safeserve: error: {cause}"])
     assert (found.root.entry.cause, found.root.entry.sure, found.root.hit.line) == (cause, "certain", 3)
     assert read(lines).root.hit.line == 2
+    in_json = json.dumps({"time": "2026-01-02T10:00:00.000+00:00", "level": "error", "message": cause, "model": "m"})
+    assert read([in_json]).root.entry.cause == cause
 
 
 def test_a_known_cause_in_safeserves_own_error_keeps_its_remedy():

@@ -8,8 +8,8 @@ import struct
 
 import pytest
 
-from safeserve.builtin.overwrites import Watched
-from safeserve.builtin.version import Origin, take_stamp
+from safeserve.hosts.builtin.overwrites import Watched
+from safeserve.hosts.builtin.version import Origin, take_stamp
 
 _HEADER = json.dumps({"w": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}}).encode()
 WEIGHTS = struct.pack("<Q", len(_HEADER)) + _HEADER + b"0"

@@ -355,12 +355,12 @@ def _started(world):
 
 
 def test_native_starts_in_eagers_place_once_its_answers_are_stored(tmp_path):
-    assert _started(World(tmp_path, native=False).settle()) == ["native", "eager", "native build", "native"]
+    assert _started(World(tmp_path, native=False).settle()) == ["native", "eager", "native"]
     warm = World(tmp_path, native=True).settle()
     assert (_started(warm), warm.outcomes) == (["native"], {"native": "passed"})
 
 
-@pytest.mark.parametrize(("kills", "modes"), [(1, ["native"]), (2, ["native", "eager", "native build", "native"])])
+@pytest.mark.parametrize(("kills", "modes"), [(1, ["native"]), (2, ["native", "eager", "native"])])
 def test_a_killed_native_engine_needs_torch_only_if_a_request_sees_two_deaths(tmp_path, kills, modes):
     world = World(tmp_path, native=True).settle()
     world.submit("a")

@@ -14,10 +14,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from safeserve.core.errors import FatalError
-from safeserve.labelling.journal import Journal
-from safeserve.tables import formats
-from safeserve.tables.added import Column, Content, beside
-from safeserve.tables.table import Reading, Wanted
+from safeserve.tools.predict.journal import Journal
+from safeserve.tools.tables import formats
+from safeserve.tools.tables.added import Column, Content, beside
+from safeserve.tools.tables.table import Reading, Wanted
 
 TEXT = Wanted("--text-column", ("text", "inputs"))
 CLEAN = 'id,text\n007,"late, again"\n8,café\n'

@@ -50,3 +50,13 @@ def test_the_wait_for_a_core_is_seen():
     finally:
         os.sched_setaffinity(0, allowed)
     assert waited > 0.05
+
+
+def test_an_engine_keeps_to_its_share_and_takes_the_cores_back_afterwards():
+    counts = []
+    governor = ThreadGovernor(8, counts.append, lambda: 0.0)
+    for share in (0.5, 0.01, 1):
+        governor.limit_to(share)
+        for _ in range(10):
+            governor.after_step(0.1)
+    assert counts == [4, 1, 8]

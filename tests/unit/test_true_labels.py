@@ -3,7 +3,7 @@
 import pytest
 
 from safeserve.core.errors import FatalError
-from safeserve.evaluation import truth
+from safeserve.tools.evaluation import truth
 
 NEWS = ["World", "Sports", "Tech", "C#", "Arts, crafts"]
 

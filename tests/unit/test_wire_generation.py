@@ -8,15 +8,34 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeserve.core.errors import RequestError
-from safeserve.core.jobs import Completion, GeneratedToken
+from safeserve.core.jobs import Completion, GeneratedToken, Likelihood
 from safeserve.core.settings import Settings
 from safeserve.wire import render
 from safeserve.wire.dialects import tgi
-from safeserve.wire.message import CSV, EVENTS, JSON, JSON_LINES, TEXT, Incoming, Part
+from safeserve.wire.message import CSV, EVENTS, JSON, JSON_LINES, TEXT, Envelope, Incoming, Part
 from safeserve.wire.params import sampling
 from safeserve.wire.parse import parse_request
 
 CAUSAL, SEQ2SEQ = "text-generation", "text2text-generation"
+CHAT = [{"role": "user", "content": "a"}]
+CHANGING = {
+    **{name: {"a": 1} for name in ("audio", "moderation", "web_search_options", "logit_bias", "tool_choice")},
+    **{name: [{"a": 1}] for name in ("tools", "functions")},
+    "modalities": ["audio"],
+    "reasoning_effort": "high",
+    "verbosity": "low",
+    "function_call": {"name": "a"},
+}
+HARMLESS = {
+    **dict.fromkeys(("user", "safety_identifier", "tool_prompt", "prompt_cache_retention", "service_tier"), "a"),
+    **{name: {"a": "b"} for name in ("metadata", "prediction", "prompt_cache_options")},
+    "store": True,
+    "parallel_tool_calls": False,
+    "modalities": ["text"],
+    "logprobs": False,
+    "a_later_field": None,
+    "stream_options": {"include_obfuscation": False},
+}
 
 
 def reply(body, task=CAUSAL, accept="", content_type=JSON, **chosen):
@@ -24,12 +43,15 @@ def reply(body, task=CAUSAL, accept="", content_type=JSON, **chosen):
     body = body if isinstance(body, str) else json.dumps(body)
     incoming = Incoming({"body": Part(body.encode())}, {"content-type": content_type, "accept": accept})
     request = parse_request(incoming, Settings(**chosen), task)
+    token = GeneratedToken(0, 5, "!", -0.5, False)
+    explained = token._replace(likelihoods=(Likelihood(5, "!", -0.5, False),))
     done = [
-        Completion([GeneratedToken(0, 5, "!", -0.5, False)], "length", 1, False, [], None) for _ in request.job().texts
+        Completion([token if options.alternatives is None else explained], "length", 1, False, [], None)
+        for options in request.job().options
     ]
     if request.reply_type == EVENTS:
-        return tgi.events(request.records[0], done[0].tokens, 0, done[0], "id").body.decode()
-    return tgi.reply(request, done, "id", 10**6).body.decode()
+        return tgi.events(request.records[0], done[0].tokens, 0, done[0], Envelope("id", "1")).body.decode()
+    return tgi.reply(request, done, Envelope("id", "1"), 10**6).body.decode()
 
 
 @pytest.mark.parametrize(
@@ -68,6 +90,12 @@ def test_reply_shapes(body, options, expected):
         ({"inputs": "a", "parameters": {"temperature": -1}}, "temperature must be a number from 0"),
         ({"prompt": "a", "max_tokens": 1, "max_new_tokens": 2}, "are one parameter"),
         ({"messages": [{"role": "tool", "content": "a"}]}, r"messages\[0\].role"),
+        ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "tool_calls is not supported"),
+        *[({"messages": CHAT, name: value}, f"{name} is not supported") for name, value in CHANGING.items()],
+        ({"messages": CHAT, "top_logprobs": 2}, "needs logprobs"),
+        ({"messages": CHAT, "logprobs": True, "top_logprobs": 21}, "from 0 to 20"),
+        ({"inputs": "a", "logprobs": True}, "Send top_n_tokens"),
+        ({"prompt": "a", "logprobs": 1, "echo": True}, "Leave echo out"),
         ({"prompt": [1, 2]}, r"prompt\[0\] must be a string"),
     ],
 )
@@ -129,3 +157,8 @@ def test_the_body_outranks_the_url_under_any_name_and_a_stop_string_stays_text()
     parts = {"max_new_tokens": Part(b"5"), "stop": Part(b"1"), "body": Part(b'{"prompt": "a", "max_tokens": 3}')}
     [options] = parse_request(Incoming(parts, {"content-type": JSON}), Settings(), CAUSAL).job().options
     assert (options.config, options.stop) == ({"max_new_tokens": 3}, ("1",))
+
+
+def test_openais_fields_that_cannot_change_an_answer_do_not():
+    plain, with_all = (json.loads(reply({"messages": CHAT} | more)) for more in ({}, HARMLESS))
+    assert plain["choices"] == with_all["choices"]

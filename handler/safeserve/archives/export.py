@@ -10,16 +10,16 @@ from pathlib import Path
 from safeserve.checkpoint.folder import LINEAR_HEAD, Checkpoint, inspect
 from safeserve.core.errors import FatalError
 from safeserve.core.settings import Settings
-from safeserve.encoders.load import load_encoder
-from safeserve.models import pretrained
-from safeserve.tasks.setfit.linear_head import Linear
-from safeserve.tasks.setfit.task import SetFit
+from safeserve.engine.stock import pretrained
+from safeserve.engine.stock.encoder.load import load_encoder
+from safeserve.engine.tasks.setfit.linear_head import LinearHead
+from safeserve.engine.tasks.setfit.task import SetFit
 
 
 def export(checkpoint: Checkpoint, settings: Settings, folder: Path) -> None:
     if checkpoint.head:
         head = SetFit(checkpoint, settings, load_encoder(checkpoint, settings)).head
-        if isinstance(head, Linear):
+        if isinstance(head, LinearHead):
             head.save(folder / LINEAR_HEAD)
     if not checkpoint.adapter:
         return

@@ -16,19 +16,17 @@ from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import machine
 from safeserve.core.errors import FatalError
 from safeserve.core.settings import Settings
-from safeserve.encoders.load import load_encoder
-from safeserve.engine import recording
-from safeserve.engine.kernels import build, quantize
+from safeserve.engine.device import Device
 from safeserve.engine.native.files import ANSWERS, NativeFiles, kernels_name
-from safeserve.tasks.load import load_task
+from safeserve.engine.native.kernels import build
+from safeserve.engine.stock.encoder.model import StockEncoderModel
+from safeserve.engine.stock.interface import Setup
 
 
 def export(checkpoint: Checkpoint, settings: Settings, folder: Path) -> None:
     torch.set_num_threads(1)  # so that equal inputs give equal bytes
     files = NativeFiles(checkpoint, identity.take(checkpoint), settings)
-    task = load_task(checkpoint, settings, load_encoder(checkpoint, settings))
-    precision = "int16" if task.smooth and not quantize.is_tiny(task.encoder.model) else "float32"
-    answers = recording.record(task, files.subject, precision).as_file()
+    answers = StockEncoderModel(Setup(checkpoint, Device(), settings, bytes)).record().as_file(files.subject)
     array_file.write(folder / ANSWERS, answers.about, answers.arrays)
     try:
         with ThreadPoolExecutor(machine.cpu_limit()) as pool:

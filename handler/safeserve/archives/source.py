@@ -19,7 +19,7 @@ from safeserve.core.files import sha256
 from safeserve.core.log import log
 from safeserve.core.scratch import scratch_folder
 from safeserve.core.settings import is_from_the_hub, trusts_code
-from safeserve.hosts import manifest
+from safeserve.hosts.jvm import manifest
 
 ARCHIVE_SUFFIX = re.compile(r"\.(mar|zip|tar|tgz|tar\.gz)$")
 

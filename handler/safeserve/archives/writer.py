@@ -22,7 +22,7 @@ from safeserve.core.errors import FatalError
 from safeserve.core.files import sha256
 from safeserve.core.log import log
 from safeserve.core.scratch import scratch_folder
-from safeserve.hosts import manifest
+from safeserve.hosts.jvm import manifest
 from safeserve.service import hooks
 
 MAR, TAR = ".mar", ".tar.gz"

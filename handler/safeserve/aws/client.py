@@ -12,7 +12,7 @@ _ABSENT = re.compile(
 )
 
 
-class Call(NamedTuple):
+class AwsCall(NamedTuple):
     service: str
     operation: str
     arguments: dict[str, Any]

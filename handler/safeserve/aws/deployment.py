@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from safeserve.aws import instances
-from safeserve.aws.client import Call, Location
+from safeserve.aws.client import AwsCall, Location
 
 # Every part bears the first two: the endpoint's name, and the run that made it. An update's parts also name the run
 # whose version they replace.
@@ -77,15 +77,15 @@ class Deployment:
     def own_tags(self) -> dict[str, str]:
         return {TAG: self.name, RUN_TAG: self.run}
 
-    def version_calls(self, archive: Path) -> list[Call]:
+    def version_calls(self, archive: Path) -> list[AwsCall]:
         calls = [] if self.multi_model else [self._upload(archive)]
         return [*calls, self._model(), self._config()]
 
-    def endpoint_call(self) -> Call:
+    def endpoint_call(self) -> AwsCall:
         names = {"EndpointName": self.name, "EndpointConfigName": self.version}
-        return Call("sagemaker", "create_endpoint", names | self._tags())
+        return AwsCall("sagemaker", "create_endpoint", names | self._tags())
 
-    def alarm_call(self) -> Call:
+    def alarm_call(self) -> AwsCall:
         """It watches only the new instances, so that an update can replace a version that is failing."""
         dimensions = {"EndpointName": self.name, "VariantName": VARIANT, "EndpointConfigName": self.version}
         described = [{"Name": name, "Value": value} for name, value in dimensions.items()]
@@ -108,14 +108,14 @@ class Deployment:
             "ComparisonOperator": "GreaterThanThreshold",
             "TreatMissingData": "notBreaching",
         }
-        return Call("cloudwatch", "put_metric_alarm", alarm | self._tags())
+        return AwsCall("cloudwatch", "put_metric_alarm", alarm | self._tags())
 
-    def tagging_calls(self, endpoint_arn: str) -> list[Call]:
+    def tagging_calls(self, endpoint_arn: str) -> list[AwsCall]:
         """For an update, since the endpoint is what the bill names."""
         tags = [{"Key": key, "Value": value} for key, value in self.users_tags.items()]
-        return [Call("sagemaker", "add_tags", {"ResourceArn": endpoint_arn, "Tags": tags})] if tags else []
+        return [AwsCall("sagemaker", "add_tags", {"ResourceArn": endpoint_arn, "Tags": tags})] if tags else []
 
-    def scaling_calls(self) -> list[Call]:
+    def scaling_calls(self) -> list[AwsCall]:
         hosting = self.hosting
         if isinstance(hosting, Serverless) or hosting.most is None:
             return []
@@ -131,21 +131,23 @@ class Deployment:
                 "TargetTrackingScalingPolicyConfiguration": tracking,
             },
         }
-        return [Call("application-autoscaling", name, scalable(self.name) | given) for name, given in arguments.items()]
+        return [
+            AwsCall("application-autoscaling", name, scalable(self.name) | given) for name, given in arguments.items()
+        ]
 
     def _tags(self) -> dict[str, Any]:
         notes = {PREVIOUS_TAG: self.previous, KEY_TAG: self.kms_key}
         tags = self.users_tags | self.own_tags | {key: value for key, value in notes.items() if value}
         return {"Tags": [{"Key": key, "Value": value} for key, value in tags.items()]}
 
-    def _upload(self, archive: Path) -> Call:
+    def _upload(self, archive: Path) -> AwsCall:
         extra = {"Tagging": urlencode(self.own_tags), "ChecksumAlgorithm": "SHA256"}
         if self.kms_key:
             extra |= {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": self.kms_key}
         place = archive_place(self.root, self.version)
-        return Call("s3", "upload_file", {"Filename": str(archive), **place.arguments, "ExtraArgs": extra})
+        return AwsCall("s3", "upload_file", {"Filename": str(archive), **place.arguments, "ExtraArgs": extra})
 
-    def _model(self) -> Call:
+    def _model(self) -> AwsCall:
         container: dict[str, Any] = {"Image": self.image, "Environment": self.environment}
         if self.multi_model:
             container |= {"Mode": "MultiModel", "ModelDataUrl": self.root.url.rstrip("/") + "/"}
@@ -160,9 +162,9 @@ class Deployment:
             model["VpcConfig"] = self.vpc
         if self.isolated:
             model["EnableNetworkIsolation"] = True
-        return Call("sagemaker", "create_model", model | self._tags())
+        return AwsCall("sagemaker", "create_model", model | self._tags())
 
-    def _config(self) -> Call:
+    def _config(self) -> AwsCall:
         hosting = self.hosting
         variant: dict[str, Any] = {"VariantName": VARIANT, "ModelName": self.version}
         config: dict[str, Any] = {"EndpointConfigName": self.version, "ProductionVariants": [variant]}
@@ -172,7 +174,7 @@ class Deployment:
             variant |= self._on_instances(hosting)
         if self.kms_key and (isinstance(hosting, Serverless) or not instances.has_local_disk(hosting.type)):
             config["KmsKeyId"] = self.kms_key
-        return Call("sagemaker", "create_endpoint_config", config | self._tags())
+        return AwsCall("sagemaker", "create_endpoint_config", config | self._tags())
 
     def _on_instances(self, hosting: Instances) -> dict[str, Any]:
         variant: dict[str, Any] = {"InstanceType": hosting.type, "InitialInstanceCount": hosting.number}

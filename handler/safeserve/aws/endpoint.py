@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from safeserve.aws import client
-from safeserve.aws.client import Call, Location, unless_absent
+from safeserve.aws.client import AwsCall, Location, unless_absent
 from safeserve.aws.deployment import archive_place
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
@@ -17,7 +17,7 @@ _PATIENCE = 9 * 3600.0  # SageMaker gives an update 8 hours at most.
 _FAILED_POLLS = 40  # in a row, which is 10 minutes without a network
 
 
-class Part(NamedTuple):
+class Described(NamedTuple):
     described: dict[str, Any]
     tags: dict[str, str]
 
@@ -29,11 +29,11 @@ def describe(sagemaker: Any, kind: str, name: str) -> Any:
     return unless_absent(getattr(sagemaker, f"describe_{kind}"), **{f"{_TITLES[kind]}Name": name})
 
 
-def find(sagemaker: Any, kind: str, name: str) -> Part | None:
+def find(sagemaker: Any, kind: str, name: str) -> Described | None:
     if not (found := describe(sagemaker, kind, name)):
         return None
     pages = sagemaker.get_paginator("list_tags").paginate(ResourceArn=found[f"{_TITLES[kind]}Arn"])
-    return Part(found, {tag["Key"]: tag["Value"] for page in pages for tag in page["Tags"]})
+    return Described(found, {tag["Key"]: tag["Value"] for page in pages for tag in page["Tags"]})
 
 
 def taken(session: Any, version: str, root: Location | None, kinds: tuple[str, ...] = tuple(_TITLES)) -> str | None:
@@ -47,7 +47,7 @@ def taken(session: Any, version: str, root: Location | None, kinds: tuple[str, .
     return None
 
 
-def make(session: Any, calls: list[Call]) -> None:
+def make(session: Any, calls: list[AwsCall]) -> None:
     for service, operation, arguments in calls:
         log.info("%s", operation.replace("_", " "))
         call = getattr(session.client(service), operation)

@@ -5,8 +5,7 @@ import re
 
 from safeserve.aws.images import is_stock, tag_of
 from safeserve.core.errors import FatalError
-from safeserve.diagnostics import rules, tables
-from safeserve.diagnostics.offline import what_if
+from safeserve.diagnostics import rules, tables, what_if
 from safeserve.diagnostics.stack import cuda_of_tag, release
 
 _OUR_TORCH = "2.13.0"  # for an image whose tag names none

@@ -9,7 +9,7 @@ from typing import Any
 from safeserve.aws import client, endpoint
 from safeserve.aws.client import Location, unless_absent
 from safeserve.aws.deployment import ARCHIVES, PREVIOUS_TAG, TAG, alarm_name, archive_place, scalable, version_names
-from safeserve.aws.endpoint import Part
+from safeserve.aws.endpoint import Described
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 
@@ -77,13 +77,13 @@ def remove_alarm(session: Any, version: str) -> None:
     unless_absent(session.client("cloudwatch").delete_alarms, AlarmNames=[alarm_name(version)])
 
 
-def root_of(model: Part) -> Location | None:
+def root_of(model: Described) -> Location | None:
     """What `deploy` was given as --bucket. A multi-model endpoint has none."""
     root, found, _ = model.described["PrimaryContainer"]["ModelDataUrl"].rpartition(f"/{ARCHIVES}/")
     return Location.parse(root) if found else None
 
 
-def _is_ours(part: Part | None, what: str, wanted: dict[str, str]) -> bool:
+def _is_ours(part: Described | None, what: str, wanted: dict[str, str]) -> bool:
     if part and not part.bears(wanted):
         log.warning("%s does not bear our tag, so it stays", what)
     return bool(part and part.bears(wanted))

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from safeserve.aws import client, endpoint, removal
-from safeserve.aws.client import Call
+from safeserve.aws.client import AwsCall
 from safeserve.aws.deployment import PREVIOUS_TAG, RUN_TAG, TAG, Deployment, Serverless, alarm_name, version_names
-from safeserve.aws.endpoint import Part
+from safeserve.aws.endpoint import Described
 from safeserve.core import settings
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
@@ -23,9 +23,9 @@ class Live(NamedTuple):
 
     name: str
     endpoint: dict[str, Any]
-    config: Part
-    model: Part
-    previous: Part | None  # the config of the version that this one replaced, while that is kept
+    config: Described
+    model: Described
+    previous: Described | None  # the config of the version that this one replaced, while that is kept
 
     @property
     def version(self) -> str:
@@ -85,11 +85,11 @@ def stored_settings(session: Any, live: Live) -> dict[str, Any]:
     )
 
 
-def update_calls(plan: Deployment, live: Live, alarms: list[str], seconds: int, keep_count: bool) -> list[Call]:
+def update_calls(plan: Deployment, live: Live, alarms: list[str], seconds: int, keep_count: bool) -> list[AwsCall]:
     """The last one starts the update. `seconds` is how long the alarms are watched at each step."""
     change: dict[str, Any] = {"EndpointName": plan.name, "EndpointConfigName": plan.version}
     if isinstance(plan.hosting, Serverless):  # SageMaker has no canary for these.
-        return [Call("sagemaker", "update_endpoint", change)]
+        return [AwsCall("sagemaker", "update_endpoint", change)]
     count = live.endpoint["ProductionVariants"][0]["DesiredInstanceCount"] if keep_count else plan.hosting.number
     routing: dict[str, Any] = {"Type": "ALL_AT_ONCE", "WaitIntervalInSeconds": seconds}
     if count > 1:  # A canary may be half of the instances at most.
@@ -103,10 +103,10 @@ def update_calls(plan: Deployment, live: Live, alarms: list[str], seconds: int, 
         },
         "AutoRollbackConfiguration": {"Alarms": [{"AlarmName": each} for each in (alarm_name(plan.version), *alarms)]},
     }
-    return [plan.alarm_call(), Call("sagemaker", "update_endpoint", change)]
+    return [plan.alarm_call(), AwsCall("sagemaker", "update_endpoint", change)]
 
 
-def rollback_call(live: Live, autoscales: bool) -> Call:
+def rollback_call(live: Live, autoscales: bool) -> AwsCall:
     """It has no alarms: those that made someone roll back may still be firing."""
     if not live.previous:
         raise FatalError(f"No version before the live one of {live.name} is kept. Deploy that model with --update.")
@@ -122,10 +122,10 @@ def rollback_call(live: Live, autoscales: bool) -> Call:
             )
         same_count = before["InitialInstanceCount"] == live.variant["InitialInstanceCount"]
         change["RetainAllVariantProperties"] = same_type and (autoscales or same_count)
-    return Call("sagemaker", "update_endpoint", change)
+    return AwsCall("sagemaker", "update_endpoint", change)
 
 
-def change(session: Any, live: Live, call: Call, meanwhile: Callable[[], object] = int) -> None:
+def change(session: Any, live: Live, call: AwsCall, meanwhile: Callable[[], object] = int) -> None:
     """A rollback also ends in service, so only the config's name tells it from a success."""
     sagemaker = session.client("sagemaker")
     try:

@@ -1,8 +1,8 @@
 """Compiled artifacts and verdicts on disk: private, checksummed, and never worth failing for.
 
-<root>/v1/<key>/verdicts.json      the precision chosen, and the modes that cannot work
+<root>/v1/<key>/verdicts.json      the precisions and the modes that cannot work
 <root>/v1/<key>/<mode>/            an artifact, valid only while its manifest.json matches its files
-<root>/v1/<key>/native.arrays      one of the files of the mode native, each of which has a key of its own
+<root>/v1/<key>/<name>.arrays      a file of the mode native: its kernels, or a model's answers or weights
 """
 
 import contextlib

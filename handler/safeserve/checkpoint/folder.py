@@ -25,7 +25,7 @@ from safeserve.checkpoint.weights import ADAPTER_STEMS, Weights, check_against, 
 from safeserve.core import task_names
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
-from safeserve.core.settings import Settings, gather, is_from_the_hub
+from safeserve.core.settings import SERVE_DEFAULTS, Settings, gather, is_from_the_hub
 
 SETFIT_HEAD = "model_head.pkl"
 LINEAR_HEAD = "model_head.safetensors"  # what packaging makes of it
@@ -95,6 +95,10 @@ class Checkpoint:
                 served.tokenizer, served.config.get("vocab_size") if served.weights.embedding_rows() else None
             )
         return values
+
+    def settings_to_serve(self, flags: Mapping[str, str], defaults: Mapping[str, Any]) -> Settings:
+        """`defaults` are for the settings that nobody has set."""
+        return Settings(**{**SERVE_DEFAULTS, **defaults, **self.chosen(os.environ, flags)})
 
     def under(self, settings: Settings) -> "Checkpoint":
         """As these settings have it served. Any encoder can give embeddings, whatever head it has."""

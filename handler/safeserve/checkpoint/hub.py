@@ -48,7 +48,6 @@ def is_id(name: str) -> bool:
 
 def download(model: str, with_code: bool = False, revision: str | None = None) -> Path:
     """The SageMaker toolkit's variables for the token and the revision are honoured."""
-    log.info("fetching %s from the Hugging Face Hub", model)
     if model == os.environ.get("HF_MODEL_ID"):
         revision = revision or os.environ.get("HF_MODEL_REVISION")
     revision = revision or "main"
@@ -80,6 +79,7 @@ def _fetch(model: str, revision: str, with_code: bool, seconds: float) -> Path:
     if not _needed(listing.files, with_code):
         raise FileNotFoundError("it has no config.json, or any other file of a model")
     if missing := _missing(model, listing, with_code):
+        log.info("fetching %s from the Hugging Face Hub", model)
         with contextlib.suppress(Exception):  # It needs a route, /tree, that some mirrors lack.
             snapshot_download(model, revision=revision, token=token, allow_patterns=list(map(glob.escape, missing)))
     for name in _missing(model, listing, with_code):  # By commit, since a branch may move between two files.

@@ -102,6 +102,16 @@ def compile_key(identity: Identity, checkpoint: Checkpoint) -> str:
     return key(described, [identity.sums.get(path) for path in paths])
 
 
+def glance(checkpoint: Checkpoint) -> str:
+    """From a few bytes of each file. It says where to look for a model's stored answers, and proves nothing."""
+    seen = []
+    for path in model_files(checkpoint):
+        with path.open("rb") as file:
+            middle = file.seek(path.stat().st_size // 2)
+            seen.append((path.name, middle, file.read(1024).hex()))
+    return key(sorted(seen))
+
+
 def file_stamp(path: Path) -> tuple[int, ...] | None:
     """It changes with any write, and is much quicker to read than the file."""
     try:

@@ -19,12 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     file_flags.add(parser, labelled=True, model_help="the model's folder, into which calibration.json is written")
     text = "how often an answer that is not unsure has to be right, such as 0.95; without it no threshold is set"
     parser.add_argument("--accuracy", type=flags.share, metavar="SHARE", help=text)
-    flags.add_settings(parser)
+    flags.add_settings(parser, flags.RUNNING)
 
 
 def run(parsed: argparse.Namespace) -> int:
-    from safeserve.evaluation import fitting, measures  # SciPy would slow every other command's start.
-    from safeserve.evaluation.examples import Examples
+    from safeserve.tools.evaluation import fitting, measures
+    from safeserve.tools.evaluation.examples import Examples
 
     if parsed.accuracy in (0, 1):
         raise FatalError(

@@ -8,12 +8,12 @@ import time
 
 from safeserve.archives.source import open_model
 from safeserve.cli import flags, report
-from safeserve.comparison.compare import compare
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 from safeserve.core.settings import Settings
 from safeserve.ipc.messages import ModelSpec, StartupReport
 from safeserve.supervisor.supervisor import Status, Supervisor
+from safeserve.tools.comparison.compare import compare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
     parser.add_argument("--json", action="store_true", help="print the status as JSON")
     flags.add_no_compare(parser)
-    flags.add_settings(parser)
+    flags.add_settings(parser, (*flags.RUNNING, "cache_dir"))
 
 
 def run(parsed: argparse.Namespace) -> int:
@@ -50,7 +50,7 @@ def run(parsed: argparse.Namespace) -> int:
 
 
 def climb(model: ModelSpec) -> tuple[Status, StartupReport]:
-    supervisor = Supervisor(model, report.Progress(), remember=False)
+    supervisor = Supervisor(model, report.StartReporter(), remember=False)
     try:
         supervisor.wait_until_ready()
         while not (status := supervisor.status())["settled"]:

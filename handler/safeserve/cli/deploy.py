@@ -11,7 +11,7 @@ from safeserve.archives import registry
 from safeserve.archives.source import name_of, open_model
 from safeserve.archives.writer import TAR
 from safeserve.aws import client, removal, update
-from safeserve.aws.client import Call, Location
+from safeserve.aws.client import AwsCall, Location
 from safeserve.aws.deployment import Deployment, Instances
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.cli import check, deploy_plan, flags, loadtest, package, rollout
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reset-settings", action="store_true", help="keep none of the live version's settings")
     add("--rollback", action="store_true", help="move it back to the version before the last update")
     loadtest.add_load(parser)
-    flags.add_settings(parser)
+    flags.add_settings(parser, flags.STORED)
 
 
 def run(parsed: argparse.Namespace) -> int:
@@ -66,7 +66,7 @@ def run(parsed: argparse.Namespace) -> int:
         if live and not parsed.multi_model and not parsed.reset_settings:
             chosen = deploy_plan.kept_settings(update.stored_settings(session, live), live, checkpoint, chosen) | chosen
         chosen = deploy_plan.default_settings(parsed, chosen) | chosen
-        trial = rollout.Trial(*_read_bodies(parsed, checkpoint, chosen), target)
+        trial = rollout.SmokeTest(*_read_bodies(parsed, checkpoint, chosen), target)
         plan = deploy_plan.plan(session, parsed, name, checkpoint, chosen, live)
         archive = files.enter_context(scratch_folder("package")) / "model.tar.gz"
         seconds = parsed.canary_seconds or _CANARY_SECONDS
@@ -125,8 +125,8 @@ def _read_bodies(parsed: argparse.Namespace, checkpoint: Checkpoint, chosen: dic
     return loadtest.read_bodies(parsed, chosen.get("task", checkpoint.task))
 
 
-def _print_plan(plan: Deployment, calls: list[Call], parsed: argparse.Namespace) -> None:
-    def shown(calls: list[Call]) -> list[str]:
+def _print_plan(plan: Deployment, calls: list[AwsCall], parsed: argparse.Namespace) -> None:
+    def shown(calls: list[AwsCall]) -> list[str]:
         return [f"{call.service} {call.operation} {json.dumps(call.arguments, indent=2)}" for call in calls]
 
     steps = [

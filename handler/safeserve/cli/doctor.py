@@ -8,9 +8,9 @@ from typing import Any
 
 from safeserve.cli import flags, report
 from safeserve.core.errors import FatalError
-from safeserve.diagnostics import tables
-from safeserve.diagnostics.offline import doctor, what_if
+from safeserve.diagnostics import tables, what_if
 from safeserve.diagnostics.stack import Stack, cuda_of_tag
+from safeserve.tools.diagnosis import doctor
 
 
 def _sm(text: str) -> int:

@@ -28,12 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text = "the accuracy that may be lost against OLD, or against float32 if --precision is lower"
     gates.add_argument("--max-accuracy-drop", type=flags.share, metavar="SHARE", help=text)
     gates.add_argument("--no-worse", action="store_true", help="any such loss has to be within chance")
-    flags.add_settings(parser)
+    flags.add_settings(parser, flags.DECIDING)
 
 
 def run(parsed: argparse.Namespace) -> int:
-    from safeserve.evaluation import measures, summary, truth  # scikit-learn would slow every other command's start.
-    from safeserve.evaluation.examples import Examples
+    from safeserve.tools.evaluation import measures, summary, truth
+    from safeserve.tools.evaluation.examples import Examples
 
     given = flags.given(parsed)
     others = {"against": (parsed.against, given)} if parsed.against else {}
@@ -50,11 +50,11 @@ def run(parsed: argparse.Namespace) -> int:
         if scored[key].multi_label != scored[""].multi_label:
             raise FatalError("A multi-label model cannot be compared with one that gives a single label.")
         truth.check_same(scored[""].truth, scored[key].truth, model)
-    figures: dict[str, Any] = measures.measure(scored[""]) | {"left_out": examples.unusable}
+    figures: dict[str, Any] = measures.measure(scored[""]) | {"file": examples.path.name, "left_out": examples.unusable}
     figures |= {key: measures.compare(scored[""], scored[key], examples) for key in others}
     figures["failed"] = list(_unmet(parsed, figures, [figures[key] for key in others]))
     if parsed.report:
-        from safeserve.evaluation.report import render
+        from safeserve.tools.evaluation.report import render
 
         names = {"": "this model", "against": "the old model", "against_float32": "in float32"}
         parsed.report.parent.mkdir(parents=True, exist_ok=True)

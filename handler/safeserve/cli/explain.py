@@ -8,7 +8,7 @@ from typing import Any
 
 from safeserve.core.errors import FatalError
 from safeserve.diagnostics.entry import CERTAIN, LIKELY, POSSIBLE, UNKNOWN, Rank
-from safeserve.diagnostics.offline.explain import Explanation, Finding, explain
+from safeserve.tools.diagnosis.explain import Explanation, Finding, explain
 
 _HEADINGS = {CERTAIN: "Cause", LIKELY: "Likely cause", POSSIBLE: "Possible cause (not sure)", UNKNOWN: "Cause unknown"}
 _RESTART = {

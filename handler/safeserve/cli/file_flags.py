@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from safeserve.cli import flags
-from safeserve.labelling.texts import FileOptions
-from safeserve.tables.table import Reading
+from safeserve.tools.predict.texts import FileOptions
+from safeserve.tools.tables.table import Reading
 
 
 def add(parser: argparse.ArgumentParser, labelled: bool, model_help: str = flags.MODEL_HELP) -> None:

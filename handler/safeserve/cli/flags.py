@@ -4,13 +4,18 @@ import argparse
 import itertools
 import math
 import re
+from collections.abc import Collection
 from typing import Any
 
 from safeserve.core import settings
 from safeserve.core.settings import FIELDS
 
-_PLACEHOLDERS: dict[type, str] = {int: "N", float: "SECONDS"}
+_PLACEHOLDERS: dict[type, str] = {bool: "BOOL", int: "N", float: "SECONDS"}
 MODEL_HELP = "a model folder, a .mar or .tar.gz (also as s3://...), or a Hugging Face Hub id (owner/name[@revision])"
+# The settings that `--help` lists, for a command that runs a model here, and for one that stores them in an archive.
+RUNNING = ("task", "trust_remote_code", "device", "compile", "precision", "threads", "max_input_tokens")
+DECIDING = (*RUNNING, "threshold", "calibration", "truncate")
+STORED = (*DECIDING, "profile", "workers", "max_new_tokens", "max_total_tokens", "request_timeout")
 
 
 def count(text: str) -> int:
@@ -43,21 +48,23 @@ def version(text: str) -> str:
     return found[0] if (found := re.search(r"\d+(\.\d+)*(\+\w+)?", text)) else text
 
 
-def add_settings(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "A setting such as --max-texts can also be given as SAFESERVE_MAX_TEXTS, or in safeserve.json."
+def add_settings(parser: argparse.ArgumentParser, shown: Collection[str] = tuple(FIELDS)) -> None:
+    """Every setting is accepted, and `--help` lists those that matter to the command."""
+    parser.epilog = "A setting such as --precision can also be given as SAFESERVE_PRECISION, or in safeserve.json."
+    if len(shown) < len(FIELDS):
+        parser.epilog += " The other settings of `safeserve serve --help` are accepted too."
     for heading, fields in itertools.groupby(FIELDS.values(), key=lambda field: field.metadata["heading"]):
         group = parser.add_argument_group(f"settings: {heading}")
         for field in fields:
             flag, text = "--" + field.name.replace("_", "-"), field.metadata["help"]
-            if isinstance(field.default, bool):
-                text += f" (default: {str(field.default).lower()})"
-                group.add_argument(flag, nargs="?", const="true", metavar="BOOL", help=text)
-            else:
-                text += f" (default: {field.default})" if field.default else ""
-                bare: dict[str, Any] = (
-                    {"nargs": "?", "const": "true"} if field.name == "prefix_cache" else {}
-                )  # It is a switch too.
-                group.add_argument(flag, metavar=_PLACEHOLDERS.get(type(field.default), "VALUE"), help=text, **bare)
+            is_switch = isinstance(field.default, bool)
+            if is_switch or field.default:
+                text += f" (default: {str(field.default).lower() if is_switch else field.default})"
+            bare: dict[str, Any] = {"nargs": "?", "const": "true"} if is_switch or field.name == "prefix_cache" else {}
+            placeholder = _PLACEHOLDERS.get(type(field.default), "VALUE")
+            group.add_argument(
+                flag, metavar=placeholder, help=text if field.name in shown else argparse.SUPPRESS, **bare
+            )
 
 
 def given(parsed: argparse.Namespace) -> dict[str, str]:

@@ -22,7 +22,7 @@ Send = Callable[[bytes], str | None]  # returns what went wrong
 
 
 @dataclass(frozen=True)
-class Report:
+class LoadResult:
     seconds: float
     latencies: list[float]  # of the requests that succeeded, sorted, in ms
     errors: Counter[str]
@@ -106,7 +106,7 @@ def to_endpoint(
     return send
 
 
-def run(send: Send, bodies: list[bytes], clients: int, seconds: float, requests: int | None = None) -> Report:
+def run(send: Send, bodies: list[bytes], clients: int, seconds: float, requests: int | None = None) -> LoadResult:
     """Ends at whichever limit comes first."""
     turns, stop, started = itertools.count(), threading.Event(), time.perf_counter()
     results: list[float | str] = []
@@ -129,4 +129,6 @@ def run(send: Send, bodies: list[bytes], clients: int, seconds: float, requests:
     finally:
         stop.set()
     errors = Counter(each for each in results if isinstance(each, str))
-    return Report(time.perf_counter() - started, sorted(each for each in results if isinstance(each, float)), errors)
+    return LoadResult(
+        time.perf_counter() - started, sorted(each for each in results if isinstance(each, float)), errors
+    )

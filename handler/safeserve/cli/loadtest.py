@@ -66,7 +66,7 @@ def run(parsed: argparse.Namespace) -> int:
     return 0
 
 
-def judge(report: load_generator.Report, parsed: argparse.Namespace, as_json: bool = False) -> None:
+def judge(report: load_generator.LoadResult, parsed: argparse.Namespace, as_json: bool = False) -> None:
     summary = report.summary()
     if as_json:
         print(json.dumps(summary))

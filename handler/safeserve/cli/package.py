@@ -14,19 +14,19 @@ from safeserve.archives.source import open_model
 from safeserve.archives.writer import MAR, TAR, left_out, write_archive
 from safeserve.cache import prebuilt
 from safeserve.cache.store import Artifact
-from safeserve.checkpoint.families import why_not_native
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.cli import flags
 from safeserve.cli.check import climb
-from safeserve.comparison.compare import compare
 from safeserve.core import modes
 from safeserve.core.errors import Failure, FatalError
 from safeserve.core.log import log
 from safeserve.core.scratch import scratch_folder
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import driver
-from safeserve.hosts.manifest import model_name
+from safeserve.families import why_not_native
+from safeserve.hosts.jvm.manifest import model_name
 from safeserve.ipc.messages import ModelSpec
+from safeserve.tools.comparison.compare import compare
 
 _MOST_LISTED = 100
 
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model-version", metavar="VERSION", help="shown as model_version (a .mar's default: 1.0)")
     parser.add_argument("--compiled", action="store_true", help="compile now, so that machines like this one need not")
     flags.add_no_compare(parser)
-    flags.add_settings(parser)
+    flags.add_settings(parser, flags.STORED)
 
 
 def run(parsed: argparse.Namespace) -> int:
@@ -77,7 +77,9 @@ def write(
         more = f", and {len(others) - _MOST_LISTED:,} more" if len(others) > _MOST_LISTED else ""
         print(f"Left out, since the model does not need them: {', '.join(others[:_MOST_LISTED])}{more}.")
     merged = dataclasses.replace(checkpoint.under(settings), adapter=None)
-    native = modes.NATIVE in modes.ladder("cpu", settings.compile, served=True) and not why_not_native(merged)
+    native = modes.NATIVE in modes.ladder("cpu", settings.compile, served=True) and not (
+        merged.generates or why_not_native(merged)
+    )
     native = native and settings.device != "cuda"  # What is prepared is for a CPU.
     if not native and not compiled:
         write_archive(checkpoint, output, name, version, chosen)

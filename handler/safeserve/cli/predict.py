@@ -20,11 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ray", metavar="ADDRESS", help="run the model on this Ray cluster, or on the one that auto finds"
     )
-    flags.add_settings(parser)
+    flags.add_settings(parser, flags.DECIDING)
 
 
 def run(parsed: argparse.Namespace) -> int:
-    from safeserve.labelling.run import Order, label_file  # NumPy would slow every other command's start.
+    from safeserve.tools.predict.run import Order, label_file  # NumPy would slow every other command's start.
 
     parameters = {name: forms.read_value(name, Part(os.fsencode(value))) for name, value in parsed.parameter}
     if len(parameters) < len(parsed.parameter):

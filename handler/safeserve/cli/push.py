@@ -8,7 +8,7 @@ from safeserve.archives.writer import TAR
 from safeserve.aws import client, images
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
-from safeserve.hosts.manifest import model_name
+from safeserve.hosts.jvm.manifest import model_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,13 +11,13 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from safeserve.core.log import log
-from safeserve.diagnostics.offline.doctor import Checkup
 from safeserve.supervisor.supervisor import Status
+from safeserve.tools.diagnosis.doctor import Checkup
 
 _EVERY = 15.0
 
 
-class Progress:
+class StartReporter:
     """Plain lines, so that it reads the same in a terminal and in a container's log."""
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class Progress:
             log.info("still %s (%.0f s)", activity, now - self._since)
 
 
-class ServerProgress(Progress):
+class ServerProgress(StartReporter):
     """Also prints the ladder whenever it has settled anew."""
 
     _shown: list[tuple[str, str]] | None = None

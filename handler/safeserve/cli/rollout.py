@@ -8,7 +8,7 @@ import re
 from typing import Any, NamedTuple
 
 from safeserve.aws import client, endpoint, removal, update
-from safeserve.aws.client import Call
+from safeserve.aws.client import AwsCall
 from safeserve.aws.deployment import ERROR_RATE, TAG, Deployment, Instances, alarm_name
 from safeserve.cli import load_generator as load
 from safeserve.cli import loadtest
@@ -20,7 +20,7 @@ _REQUESTS_PER_POLL = 8
 _LEAST_FAILURES = 3  # Fewer may be our own network's.
 
 
-class Trial(NamedTuple):
+class SmokeTest(NamedTuple):
     """The requests that try the endpoint out."""
 
     bodies: list[bytes]
@@ -34,7 +34,7 @@ class _Canary:
     A reply does not say which version gave it, so failures count only if the live version answered beforehand.
     """
 
-    def __init__(self, session: Any, plan: Deployment, trial: Trial) -> None:
+    def __init__(self, session: Any, plan: Deployment, trial: SmokeTest) -> None:
         self._session, self._plan, self._bodies = session, plan, itertools.cycle(trial.bodies)
         self._send = load.to_endpoint(session, plan.name, 1, trial.content_type, trial.target)
         self._sent, self._failures = 0, list[str]()
@@ -85,7 +85,7 @@ def check_account(session: Any, plan: Deployment, live: update.Live | None, alar
         raise FatalError(f"{plan.name} autoscales. {remedy}.")
 
 
-def create(session: Any, plan: Deployment, calls: list[Call], trial: Trial, parsed: argparse.Namespace) -> None:
+def create(session: Any, plan: Deployment, calls: list[AwsCall], trial: SmokeTest, parsed: argparse.Namespace) -> None:
     try:
         endpoint.make(session, calls)
         endpoint.require_in_service(endpoint.wait(session.client("sagemaker"), plan.name), plan.name)
@@ -104,7 +104,12 @@ def create(session: Any, plan: Deployment, calls: list[Call], trial: Trial, pars
 
 
 def replace(
-    session: Any, plan: Deployment, live: update.Live, calls: list[Call], trial: Trial, parsed: argparse.Namespace
+    session: Any,
+    plan: Deployment,
+    live: update.Live,
+    calls: list[AwsCall],
+    trial: SmokeTest,
+    parsed: argparse.Namespace,
 ) -> None:
     for removed in removal.remove_version(session, plan.name, plan.version, plan.root, {TAG: plan.name}):
         log.info("removed %s, which an earlier run left", removed)
@@ -157,7 +162,7 @@ def roll_back(session: Any, name: str, dry_run: bool) -> None:
     print(f"{live.name} is back on the version before.")
 
 
-def _try_out(session: Any, plan: Deployment, trial: Trial, parsed: argparse.Namespace) -> None:
+def _try_out(session: Any, plan: Deployment, trial: SmokeTest, parsed: argparse.Namespace) -> None:
     runtime, first = session.client("sagemaker-runtime"), {"Body": trial.bodies[0], "ContentType": trial.content_type}
     for tries_left in reversed(range(_FIRST_ANSWER_TRIES)):
         log.info("waiting for a first answer")

@@ -1,6 +1,7 @@
 """Serve models on TorchServe, MMS or the built-in server, in the foreground."""
 
 import argparse
+import contextlib
 import json
 import os
 import re
@@ -10,20 +11,25 @@ from urllib.parse import quote
 
 from safeserve.archives.source import name_of, open_model
 from safeserve.cli import flags, report
+from safeserve.cli.serve_config import Config
 from safeserve.core import task_names
 from safeserve.core.errors import FatalError
-from safeserve.core.log import log
+from safeserve.core.log import json_log, log
 from safeserve.core.settings import KEY_VARIABLE
-from safeserve.hosts.manifest import model_name
-from safeserve.launcher.address import LOOPBACK, Address, free_port
-from safeserve.launcher.jvm import SERVERS
-from safeserve.launcher.launcher import Launcher
+from safeserve.hosts.address import LOOPBACK, Address, free_port
+from safeserve.hosts.jvm.command import SERVERS
+from safeserve.hosts.jvm.launcher import Launcher
+from safeserve.hosts.jvm.manifest import model_name
 
 if TYPE_CHECKING:
-    from safeserve.builtin.models import Models
+    from safeserve.hosts.builtin.models import Models
 
 _BUILTIN = "builtin"
-_BUILTIN_FLAGS = ("model_store", "memory_limit", "api_key", "ssl_certfile", "ssl_keyfile")
+_BUILTIN_FLAGS = (
+    *("config", "model_store", "memory_limit", "api_key", "ssl_certfile", "ssl_keyfile"),
+    *("cors_origin", "allowed_host", "access_log", "log_format"),
+)
+_PORT = 8080
 
 
 def _port(text: str) -> int:
@@ -35,12 +41,18 @@ def _port(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [[NAME=]MODEL ...] [options]"
     parser.add_argument("models", metavar="MODEL", nargs="*", help=f"{flags.MODEL_HELP} (default: $HF_MODEL_ID, or .)")
+    text = "YAML with these flags, and each model's own settings. It implies --server builtin"
+    parser.add_argument("--config", type=Path, metavar="FILE", help=text)
+    _add_server_flags(parser)
+    flags.add_settings(parser)
+
+
+def _add_server_flags(parser: argparse.ArgumentParser) -> None:
+    """None has a default here, so that one which is not given can come from the file."""
     group = parser.add_argument_group("server")
     group.add_argument("--server", choices=[*SERVERS, _BUILTIN], help="default: torchserve; builtin needs no Java")
-    group.add_argument("--port", type=_port, default=8080, metavar="N", help="default: 8080")
-    group.add_argument(
-        "--bind", default=LOOPBACK, metavar="ADDR", help=f"the address to listen on (default: {LOOPBACK})"
-    )
+    group.add_argument("--port", type=_port, metavar="N", help=f"default: {_PORT}")
+    group.add_argument("--bind", metavar="ADDR", help=f"the address to listen on (default: {LOOPBACK})")
     group.add_argument("--name", help="the NAME in /predictions/NAME (default: the model's folder or file)")
     group.add_argument(
         "--metrics-port",
@@ -61,10 +73,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--api-key", metavar="KEY", help=f"callers must send this bearer key (default: ${KEY_VARIABLE})")
     group.add_argument("--ssl-certfile", metavar="FILE", help="serve HTTPS with this certificate")
     group.add_argument("--ssl-keyfile", metavar="FILE", help="its private key, if that is in another file")
-    flags.add_settings(parser)
+    text = "let pages from this origin call it, like https://app.example.com; can be repeated"
+    group.add_argument("--cors-origin", action="append", metavar="ORIGIN", help=text)
+    text = "answer only to localhost and this Host, like models.example.com; can be repeated"
+    group.add_argument("--allowed-host", action="append", metavar="NAME", help=text)
+    text = "log a line for each request"
+    group.add_argument("--access-log", action=argparse.BooleanOptionalAction, help=text)
+    group.add_argument("--log-format", type=str.lower, choices=["text", "json"], help="default: text")
 
 
 def run(parsed: argparse.Namespace) -> int:
+    with contextlib.ExitStack() as stack:
+        if in_json := parsed.log_format == "json":
+            stack.enter_context(json_log())
+        config = _apply_config(parsed) if parsed.config else None
+        if parsed.log_format == "json" and not in_json:
+            stack.enter_context(json_log())
+        _serve(parsed, config)
+    return 0
+
+
+def _apply_config(parsed: argparse.Namespace) -> Config:
+    """The command line outranks the file."""
+    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+    _add_server_flags(parser)
+    config = Config(parsed.config, parser)
+    for name, own in config.own_settings.items():
+        config.own_settings[name] = own | flags.given(parsed)
+    for name, value in (config.flags | config.settings).items():
+        if getattr(parsed, name) is None:
+            setattr(parsed, name, value)
+    parsed.models += [f"{name}={model}" for name, model in config.models.items()]
+    return config
+
+
+def _serve(parsed: argparse.Namespace, config: Config | None) -> None:
     in_environment = os.environ.pop(KEY_VARIABLE, None)  # No engine, hook or compiler needs it.
     key = in_environment if parsed.api_key is None else parsed.api_key
     needs = [f"--{name.replace('_', '-')}" for name in _BUILTIN_FLAGS if getattr(parsed, name) is not None]
@@ -76,13 +119,15 @@ def run(parsed: argparse.Namespace) -> int:
         raise FatalError(f"{needs[0]} needs the built-in server. Leave --server {server} out.")
     may_have_none = server == _BUILTIN and (parsed.model_store or multi_model)
     models = _by_name(parsed.models or ([] if may_have_none else [os.environ.get("HF_MODEL_ID") or "."]), parsed.name)
-    address = Address(parsed.bind.strip("[]"), parsed.port)
+    address = Address((parsed.bind or LOOPBACK).strip("[]"), parsed.port or _PORT)
     if server == _BUILTIN:
-        _run_builtin(parsed, models, address, key, multi_model)
+        own_flags = config.own_settings if config else {}
+        if not may_have_none and (unknown := own_flags.keys() - models.keys()):
+            raise FatalError(f"In {parsed.config}, {min(unknown)} has no `model`, and there is no model store.")
+        _run_builtin(parsed, models, own_flags, address, key, multi_model)
     else:
         [(name, model)] = models.items()
         _run_on_java(parsed, server, name, model, address)
-    return 0
 
 
 def _by_name(given: list[str], name_flag: str | None) -> dict[str, str]:
@@ -107,14 +152,14 @@ def _run_on_java(parsed: argparse.Namespace, server: str, name: str, model: str,
     on_mms = server == "mms"
     if on_mms and parsed.metrics_port:
         raise FatalError("MMS has no Prometheus endpoint. Leave --metrics-port out, or use TorchServe.")
-    if on_mms and parsed.port > 32767:
+    if on_mms and inference.port > 32767:
         raise FatalError("MMS takes no port above 32767. Choose a lower one.")
-    if parsed.metrics_port == parsed.port:
+    if parsed.metrics_port == inference.port:
         raise FatalError("--metrics-port must differ from --port.")
     if parsed.metrics_port:
         metrics = Address(inference.host, parsed.metrics_port)
     else:
-        metrics = Address(LOOPBACK, free_port(parsed.port + 2))
+        metrics = Address(LOOPBACK, free_port(inference.port + 2))
 
     def on_open() -> None:
         log.info("serving on %s%s", inference.url, "" if on_mms else f", with metrics at {metrics.url}/metrics")
@@ -130,12 +175,16 @@ def _run_on_java(parsed: argparse.Namespace, server: str, name: str, model: str,
 
 
 def _run_builtin(
-    parsed: argparse.Namespace, models: dict[str, str], address: Address, key: str | None, multi_model: bool
+    parsed: argparse.Namespace,
+    models: dict[str, str],
+    own_flags: dict[str, dict[str, str]],
+    address: Address,
+    key: str | None,
+    multi_model: bool,
 ) -> None:
-    from safeserve.builtin import server  # The other commands start sooner without its libraries.
+    from safeserve.hosts.builtin import guard, server
+    from safeserve.hosts.builtin.options import Options
 
-    if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
-        raise FatalError("The API key must not be empty, and may hold only ASCII letters, digits and punctuation.")
     if parsed.metrics_port:
         raise FatalError("The built-in server has its metrics at /metrics, on --port. Leave --metrics-port out.")
     if parsed.ssl_keyfile and not parsed.ssl_certfile:
@@ -145,7 +194,8 @@ def _run_builtin(
         raise FatalError(f"The model store {store} is not a folder.")
     if multi_model:
         store, model_root = None, store or Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"), "models")
-    progress = report.ServerProgress()
+    for_people = parsed.log_format != "json"
+    progress = report.ServerProgress() if for_people else report.StartReporter()
 
     def url(place: Address) -> str:
         return place.url.replace("http", "https", 1) if parsed.ssl_certfile else place.url
@@ -155,7 +205,7 @@ def _run_builtin(
         log.info("serving on %s, with metrics at %s/metrics", url(address), url(address))
         if not key and not address.is_loopback:
             log.warning("there is no --api-key, so anyone who can reach %s can use the models", url(address))
-        if model := next((each for each in served if each.version), None):
+        if for_people and (model := next((each for each in served if each.version), None)):
             _print_example(url(address.local), model.name, model.status()["task"], needs_key=bool(key))
 
     def on_look(served: "Models") -> None:
@@ -163,20 +213,22 @@ def _run_builtin(
         if served.single and (instances := served.memory.instances) and instances[0].status:
             progress(instances[0].status)
 
-    for model in models.values():
-        log.info("loading %s", model)
-    options = server.Options(
+    options = Options(
         models=models,
         flags=flags.given(parsed),
-        address=address,
+        own_flags=own_flags,
         store=store,
         model_root=model_root,
         memory_limit=parsed.memory_limit,
-        key=key,
-        certificate=parsed.ssl_certfile,
-        private_key=parsed.ssl_keyfile,
+        key_digest=guard.digest_of(key),
+        loopback=address.is_loopback,
+        allowed_hosts=guard.host_names(parsed.allowed_host or ()),
+        cors_origins=guard.origins(parsed.cors_origin or ()),
+        access_log=bool(parsed.access_log),
     )
-    server.run(options, on_open, on_look)
+    for model in models.values():
+        log.info("loading %s", model)
+    server.run(options, server.Port(address, parsed.ssl_certfile, parsed.ssl_keyfile), on_open, on_look)
 
 
 def _print_example(url: str, name: str, task: str, needs_key: bool = False) -> None:

@@ -28,6 +28,7 @@ class Kind(Enum):
     TIMEOUT = ("timeout", 504, "overloaded")
     # Only the built-in server gives these. The other hosts answer such requests themselves.
     UNAUTHORIZED = ("unauthorized", 401, "validation")
+    FORBIDDEN = ("forbidden", 403, "validation")
     NOT_FOUND = ("not_found", 404, "validation")
     WRONG_METHOD = ("wrong_method", 405, "validation")
     TOO_SLOW = ("too_slow", 408, "validation")
@@ -53,6 +54,10 @@ class RequestError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+    def __repr__(self) -> str:
+        """Without what the caller wrote, since this too may be logged."""
+        return f"{type(self).__name__}({self.kind.label}: {self.message})"
 
     def status(self, busy_status: int) -> int:
         """Hosts differ in the status that says that there is no room."""

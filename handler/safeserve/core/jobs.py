@@ -39,12 +39,21 @@ Text = str | tuple[str, str]  # one text, or a pair
 Input = Text | Chat
 
 
+class Likelihood(NamedTuple):
+    id: int
+    text: str  # of this token alone, so a part of a character is U+FFFD
+    logprob: float
+    special: bool
+
+
 class GeneratedToken(NamedTuple):
     row: int  # which of the job's texts it continues
     id: int
     text: str  # whole characters only, so it may be empty
     logprob: float | None
     special: bool
+    offset: int = 0  # the characters of the completion that come before it
+    likelihoods: tuple[Likelihood, ...] = ()  # where they were asked for: its own, and then the likeliest tokens'
 
 
 class Job(NamedTuple):
@@ -131,7 +140,7 @@ class Token(TypedDict):
     stop: int | None
 
 
-class Tokens(NamedTuple):
+class TokenPredictions(NamedTuple):
     tokens: list[Token]
     truncated: bool = False
 
@@ -150,7 +159,9 @@ class Completion(NamedTuple):
         return "".join(token.text for token in self.tokens)
 
 
-Prediction = LabelScores | Embedding | Entities | TokenLabels | AnswerSpans | MaskCandidates | Tokens | Completion
+Prediction = (
+    LabelScores | Embedding | Entities | TokenLabels | AnswerSpans | MaskCandidates | TokenPredictions | Completion
+)
 
 
 class Result(NamedTuple):

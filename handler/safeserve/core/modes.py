@@ -23,6 +23,14 @@ class Need(Enum):
     NATIVE = "native"  # an architecture, a precision and a device that the mode native implements
 
 
+class Backend(Enum):
+    """The operations that the mode native runs on."""
+
+    KERNELS = "kernels"
+    NUMPY = "numpy"
+    TORCH = "torch"
+
+
 class Untrusted(str):
     """A backend's import path that the model's own files name. Importing it would run code of the model's choosing."""
 
@@ -44,7 +52,7 @@ def is_import_path(mode: str) -> bool:
 
 
 def compiles(mode: str) -> bool:
-    return mode not in (EAGER, CUDA_GRAPHS)
+    return mode not in (EAGER, NATIVE, CUDA_GRAPHS)
 
 
 def is_bucketed(mode: str, device: str) -> bool:
@@ -61,7 +69,7 @@ def needs(mode: str, device: str) -> set[Need]:
 def _from_the_machine(mode: str, device: str) -> set[Need]:
     kernels = {Need.TRITON, Need.PYTHON_HEADERS} if device == "cuda" else {Need.CXX}
     if mode == NATIVE:
-        return {Need.GRAPH_CAPTURE if device == "cuda" else Need.CXX}
+        return {Need.GRAPH_CAPTURE} if device == "cuda" else set()
     if mode == AOT:
         return kernels | {Need.CXX, Need.AOT_API}
     if mode in INDUCTOR_MODES:

@@ -48,6 +48,7 @@ class TokenizeOptions(PromptOptions):
 @dataclass(frozen=True)
 class RankOptions(PromptOptions):
     raw_scores: bool | None = None  # None: as sentence-transformers' CrossEncoder would give them
+    max_tokens_per_doc: int | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,8 @@ class Grammar(NamedTuple):
 @dataclass(frozen=True)
 class SamplingParams:
     config: dict[str, Any] = field(default_factory=dict)  # by transformers' names; the checkpoint gives the rest
+    rules_of: str = "transformers"  # or tgi or openai: whose defaults apply to sampling
+    alternatives: int | None = None  # how many of the likeliest tokens to report at each place; None: no report
     count: int = 1  # completions for each prompt
     rank: int = 0  # which of `count` this is
     seed: int | None = None

@@ -35,7 +35,7 @@ _OTHER_VARIABLES = {
 }
 
 
-def _boolean(text: str) -> bool:
+def boolean(text: str) -> bool:
     if text.lower() not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
         raise ValueError("true or false")
     return text.lower() in ("true", "1", "yes", "on")
@@ -43,7 +43,7 @@ def _boolean(text: str) -> bool:
 
 def _sharing(text: str) -> str:
     try:
-        return "auto" if text.lower() == "auto" else str(_boolean(text)).lower()
+        return "auto" if text.lower() == "auto" else str(boolean(text)).lower()
     except ValueError:
         raise ValueError("auto, true or false") from None
 
@@ -153,22 +153,22 @@ _PRECISIONS = _choice(
 class Settings:
     task: str = _model("auto", _task, "a transformers pipeline's name, such as summarization; auto follows the model")
     profile: str = _model("auto", _choice("auto", *PROFILES), "whose reply format to use: " + ", ".join(PROFILES))
-    trust_remote_code: bool = _model(False, _boolean, "run the Python code that comes with the model")
+    trust_remote_code: bool = _model(False, boolean, "run the Python code that comes with the model")
     threshold: float | None = _model(None, _probability, 'a classifier says "unsure" when its score is below this')
-    calibration: bool = _model(True, _boolean, "apply the temperature and threshold in the model's calibration.json")
+    calibration: bool = _model(True, boolean, "apply the temperature and threshold in the model's calibration.json")
     device: str = _model("auto", _choice("auto", "cpu", "cuda", gpu="cuda"), "auto, cpu or cuda")
 
     compile: tuple[str, ...] = _speed((), _modes, "auto, off, or compile modes to try first, such as aot,eager")
-    wait_for_compile: bool = _speed(False, _boolean, "finish compiling before taking requests")
+    wait_for_compile: bool = _speed(False, boolean, "finish compiling before taking requests")
     precision: str = _speed("auto", _PRECISIONS, "auto, float32, bfloat16, float16, int16 or int8")
     threads: int = _speed(0, _count(0), "most threads for each worker; 0 shares the cores among the workers")
-    workers: int = _speed(0, _count(0), "copies of the model; 0 means one for each GPU, or else one")
+    workers: int = _speed(0, _count(0), "engines for the model; 0 means one for each GPU, or else one")
     batch_tokens: int = _speed(0, _count(0), "tokens in one forward pass; 0 chooses for the device")
     cache_dir: str = _speed("", _path, "where compiled models are kept (default: ~/.cache/safeserve)")
     cache_size: str = _speed("10GiB", _size, "the most that the cache holds; the least recently used goes first")
-    preload: bool = _speed(True, _boolean, "keep torch imported in a second process, to recover faster from a crash")
+    preload: bool = _speed(True, boolean, "keep torch imported in a second process, to recover faster from a crash")
 
-    truncate: bool = _limit(True, _boolean, "truncate a text that is too long for the model, rather than refuse it")
+    truncate: bool = _limit(True, boolean, "truncate a text that is too long for the model, rather than refuse it")
     max_body_bytes: int = _limit(HOST_MESSAGE_LIMIT, _count(1), "largest request body")
     max_reply_bytes: int = _limit(HOST_MESSAGE_LIMIT, _count(1), "largest reply body")
     max_texts: int = _limit(300_000, _count(1), "most texts in a request")
@@ -184,7 +184,7 @@ class Settings:
     max_batch_total_tokens: int = _generation(0, _count(0), "size of the KV cache in tokens; 0 follows the free memory")
     prefix_cache: str = _generation("auto", _sharing, "share prefixes: auto (by prompt_cache_key), true or false")
     num_shard: int = _generation(1, _count(1), "split each layer over this many GPUs, or processes on a CPU")
-    model_parallel: bool = _generation(False, _boolean, "spread the model's layers over the visible GPUs")
+    model_parallel: bool = _generation(False, boolean, "spread the model's layers over the visible GPUs")
     max_memory: tuple[str, ...] = _generation((), _sizes, "with --model-parallel, each device's share: 0=9GiB,cpu=9GiB")
 
     request_timeout: float = _operation(600.0, _seconds, "time after which a request gets a 504")
@@ -193,6 +193,12 @@ class Settings:
     start_timeout: float = _operation(1200.0, _seconds, "time allowed for the start")
     compile_timeout: float = _operation(900.0, _seconds, "CPU time allowed for compiling and testing one mode")
     status_dir: str = _operation("", _path, "a folder where each worker keeps its status as PID.json")
+
+    def time_allowed(self, streamed: bool) -> tuple[float, str]:
+        """A request's seconds, and the setting that gives them."""
+        if streamed and self.stream_timeout:
+            return self.stream_timeout, "stream_timeout"
+        return self.request_timeout, "request_timeout"
 
 
 FIELDS: dict[str, Field[Any]] = {entry.name: entry for entry in fields(Settings)}
@@ -205,7 +211,7 @@ def gather(
     others = {
         name: value
         for key, name in _OTHER_VARIABLES.items()
-        for value in _checked({name: environ.get(key)}, lambda _: key).values()  # noqa: B023
+        for value in checked({name: environ.get(key)}, lambda _: key).values()  # noqa: B023
     }
     if (megabytes := environ.get("SAGEMAKER_MAX_PAYLOAD_IN_MB", "")).isdecimal():  # a batch transform's; 0: no limit
         others["max_body_bytes"] = max(HOST_MESSAGE_LIMIT, min(int(megabytes) or 100, 100) * 2**20)
@@ -215,13 +221,13 @@ def gather(
         if key.startswith(PREFIX) and key != KEY_VARIABLE and not _set_by_kubernetes(key)
     }
     models_own = {
-        **_checked(inherited, lambda name: f"The value for {name} in setup_config.json or model-config.yaml"),
+        **checked(inherited, lambda name: f"The value for {name} in setup_config.json or model-config.yaml"),
         **_read_file(folder / FILE_NAME),
     }
     operators = {
         **others,
-        **_checked(variables, lambda name: PREFIX + name.upper()),
-        **_checked(flags, lambda name: "--" + name.replace("_", "-")),
+        **checked(variables, lambda name: PREFIX + name.upper()),
+        **checked(flags, lambda name: "--" + name.replace("_", "-")),
     }
     return _within_its_rights(models_own, folder, bool(operators.get("trust_remote_code"))) | operators
 
@@ -274,8 +280,8 @@ def _as_text(value: Any) -> str:
     return "" if value is None else str(value).strip()
 
 
-def _checked(values: Mapping[str, Any], where: Callable[[str], str]) -> dict[str, Any]:
-    checked = {}
+def checked(values: Mapping[str, Any], where: Callable[[str], str]) -> dict[str, Any]:
+    found = {}
     for name, value in values.items():
         if name not in FIELDS:
             close = difflib.get_close_matches(name.lower(), FIELDS, n=1)
@@ -283,10 +289,10 @@ def _checked(values: Mapping[str, Any], where: Callable[[str], str]) -> dict[str
             raise FatalError(f"{where(name)} is not a setting. {hint}")
         if text := _as_text(value):
             try:
-                checked[name] = FIELDS[name].metadata["parse"](text)
+                found[name] = FIELDS[name].metadata["parse"](text)
             except ValueError as error:
                 raise FatalError(f"{where(name)} must be {error}; got {text!r}.") from None
-    return checked
+    return found
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -308,4 +314,4 @@ def from_file(content: bytes, path: str) -> dict[str, Any]:
         raise FatalError(f"{path} has version {version!r}, and this safeserve reads {FILE_VERSION}. Upgrade safeserve.")
     if "trust_remote_code" in values:
         raise FatalError(f"{path} cannot vouch for its own model's code. Set {PREFIX}TRUST_REMOTE_CODE on the server.")
-    return _checked(values, lambda name: f'"{name}" in {path}')
+    return checked(values, lambda name: f'"{name}" in {path}')

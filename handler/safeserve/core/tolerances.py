@@ -20,6 +20,7 @@ FLOAT32 = Deviation(1e-4, 3e-4)
 INT16 = Deviation(0.005, 0.005)
 SIXTEEN_BITS = Deviation(0.045, 0.02)  # bfloat16 and float16. 0.045 is a cosine of 0.999.
 INT8 = Deviation(0.2, 0.15)  # so coarse that it has to be asked for
+INTEGERS = ("int16", "int8")
 OF_PRECISION = {"float32": FLOAT32, "int16": INT16, "bfloat16": SIXTEEN_BITS, "float16": SIXTEEN_BITS, "int8": INT8}
 
 # A generator's, relative to the spread of its logits over the vocabulary.

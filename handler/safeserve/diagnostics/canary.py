@@ -19,7 +19,7 @@ MARK = "safeserve-canary "
 def run(mode: str, device: str, environ: Mapping[str, str] = {}, seconds: float = 300) -> Failure | dict[str, Any]:
     """`device` is auto, cpu or like cuda:0. If all went well, returns what the child learned of torch."""
     paths = os.pathsep.join([str(Path(__file__).parents[2]), *(path or "." for path in sys.path)])
-    command = [sys.executable, "-m", "safeserve.inprocess.canary_child", mode, device]
+    command = [sys.executable, "-m", "safeserve.tools.compile.canary_child", mode, device]
     with (
         tempfile.TemporaryFile("w+", errors="replace") as output,
         subprocess.Popen(

@@ -70,5 +70,5 @@ class Ladder:
     def _close(self, mode: str, outcome: str, failure: Failure, cached: bool = False) -> None:
         self.failures[mode] = failure
         self._attempts[mode] = Attempt(mode, outcome, None, failure.cause, failure.remedy, cached)
-        when = " at an earlier start" if cached else ""
-        self._warn(f"{mode} {outcome}{when}: {failure}")
+        if failure.remedy != remedies.NO_ACTION:  # The status still has it.
+            self._warn(f"{mode} {outcome}{' at an earlier start' if cached else ''}: {failure}")

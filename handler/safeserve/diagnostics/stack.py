@@ -62,7 +62,7 @@ def ptxas_variable(triton: tuple[int, ...], blackwell: bool) -> str:
 
 
 def read(gpu: driver.Gpu | None, torch_archs: tuple[str, ...], cache_dir: Path, cache_problem: str | None) -> Stack:
-    torch, triton = _version("torch"), _version("triton") or _version("pytorch-triton")
+    torch, triton = installed_version("torch"), installed_version("triton") or installed_version("pytorch-triton")
     variable, ptxas = find_ptxas(release(torch), release(triton), gpu.sm if gpu else None)
     others = {str(path): _ptxas_version(path) for path in (_other_ptxas() if gpu else []) if path != ptxas}
     return Stack(
@@ -70,7 +70,7 @@ def read(gpu: driver.Gpu | None, torch_archs: tuple[str, ...], cache_dir: Path, 
         torch=torch,
         torch_cuda=_torch_cuda(),
         torch_archs=torch_archs,
-        transformers=_version("transformers"),
+        transformers=installed_version("transformers"),
         triton=triton,
         triton_pin=triton_pin(importlib.metadata.requires("torch") or [], torch) if torch else None,
         gpu=gpu.name if gpu else None,
@@ -133,7 +133,7 @@ def _search(pattern: str, text: str) -> str | None:
     return found[1] if (found := re.search(pattern, text)) else None
 
 
-def _version(distribution: str) -> str | None:
+def installed_version(distribution: str) -> str | None:
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:

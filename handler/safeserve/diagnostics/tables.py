@@ -37,29 +37,29 @@ DRIVERS = {
 }  # fmt: skip
 
 
-class Instance(NamedTuple):
+class GpuInstance(NamedTuple):
     gpu: str
     sm: int
     driver: int  # SageMaker's default for real-time endpoints. It accepts later ones, and no earlier one.
 
 
 INSTANCES = {
-    "p2": Instance("K80", 37, 470),
-    "p3": Instance("V100", 70, 470),
-    "g4dn": Instance("T4", 75, 470),
-    "g5": Instance("A10G", 86, 470),
-    "p4d": Instance("A100", 80, 470),
-    "p4de": Instance("A100", 80, 470),
-    "g6": Instance("L4", 89, 535),
-    "g6e": Instance("L40S", 89, 535),
-    "p5": Instance("H100", 90, 535),
-    "p5e": Instance("H200", 90, 550),
-    "p5en": Instance("H200", 90, 550),
-    "g7": Instance("RTX PRO 4500", 120, 580),
-    "g7e": Instance("RTX PRO 6000", 120, 580),
-    "p6-b200": Instance("B200", 100, 580),
-    "p6-b300": Instance("B300", 103, 580),
-    "p6e-gb200": Instance("B200", 100, 580),
+    "p2": GpuInstance("K80", 37, 470),
+    "p3": GpuInstance("V100", 70, 470),
+    "g4dn": GpuInstance("T4", 75, 470),
+    "g5": GpuInstance("A10G", 86, 470),
+    "p4d": GpuInstance("A100", 80, 470),
+    "p4de": GpuInstance("A100", 80, 470),
+    "g6": GpuInstance("L4", 89, 535),
+    "g6e": GpuInstance("L40S", 89, 535),
+    "p5": GpuInstance("H100", 90, 535),
+    "p5e": GpuInstance("H200", 90, 550),
+    "p5en": GpuInstance("H200", 90, 550),
+    "g7": GpuInstance("RTX PRO 4500", 120, 580),
+    "g7e": GpuInstance("RTX PRO 6000", 120, 580),
+    "p6-b200": GpuInstance("B200", 100, 580),
+    "p6-b300": GpuInstance("B300", 103, 580),
+    "p6e-gb200": GpuInstance("B200", 100, 580),
 }
 
 AMIS = {

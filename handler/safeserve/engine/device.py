@@ -14,6 +14,7 @@ from safeserve.core import machine
 from safeserve.core.errors import FatalError
 from safeserve.diagnostics import driver
 from safeserve.diagnostics.stack import release
+from safeserve.engine.cpu import Cpu, zero_bytes
 
 Forward = Callable[..., torch.Tensor]
 
@@ -21,12 +22,9 @@ _PROCESS_BYTES = 800e6  # a second engine's context or compiler, apart from its 
 _BUSY, _BUSY_SECONDS = "busy or unavailable", 10.0
 
 
-class Device:
-    """The CPU."""
+class Device(Cpu):
+    """The CPU, with torch."""
 
-    name = "cpu"
-    batch_tokens = 1024  # matrix multiplication is at full speed by here, and more only spills the CPU cache
-    idle_cache_tokens: float = 16_384  # of prefixes that nobody is using: other models could use that memory
     gpu: driver.Gpu | None = None
     target = torch.device("cpu")
 
@@ -48,15 +46,8 @@ class Device:
         # Compiling holds about three copies: the weights, their frozen form, and the library being written.
         return machine.free_memory() > 3 * weights + working + _PROCESS_BYTES
 
-    def free_memory(self, every_gpu: bool = False) -> float:
-        return machine.free_memory()
-
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """NumPy's take memory only where they are written, and in huge pages, which are quicker to read through."""
-        size = math.prod(shape) * dtype.itemsize
-        block = np.zeros(size + 64, dtype=np.uint8)
-        start = -block.ctypes.data % 64
-        return torch.from_numpy(block[start : start + size]).view(dtype).view(shape)
+        return torch.from_numpy(zero_bytes(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
 
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(np.ascontiguousarray(array))
@@ -65,14 +56,8 @@ class Device:
         """Begins a copy in float32. Calling the result waits for the device, so its errors surface there."""
         return tensor.to(torch.float32, copy=True).numpy
 
-    def release_memory(self) -> None:
-        """Gives back what a failed step left reserved."""
-
     def enter_thread(self) -> None:
         """A new thread calls this before it uses the device."""
-
-    def usable(self) -> bool:
-        return True
 
     def capture(self, forward: Forward, *examples: torch.Tensor) -> Forward:
         raise RuntimeError("graphs can be captured only on a GPU")

@@ -73,9 +73,11 @@ def _preload(with_torch: bool, folder: Path) -> None:
     with contextlib.suppress(Exception):  # The engine meets the same error, and reports it.
         from safeserve.engine import main
 
-        startup = main.import_startup(with_torch)
+        main.import_startup(with_torch)
         if with_torch:
-            startup.import_for(inspect(folder))
+            from safeserve.engine.stock import pretrained
+
+            pretrained.import_classes(inspect(folder))
     gc.freeze()  # Collections in an engine would write to these objects, and so copy the pages that it shares.
     gc.enable()
 

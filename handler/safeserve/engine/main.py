@@ -1,9 +1,10 @@
 """An engine's life: one plan, one report, then steps until the supervisor hangs up."""
 
+import dataclasses
 import faulthandler
 import gc
 import importlib
-from typing import Any
+from collections.abc import Callable
 
 from safeserve.core import modes
 from safeserve.core.errors import Failure, FatalError
@@ -12,12 +13,24 @@ from safeserve.engine import loop, memory, probing
 from safeserve.engine.heartbeat import Heartbeat
 from safeserve.engine.threads import CoreWait, ThreadGovernor
 from safeserve.ipc.channel import Channel
-from safeserve.ipc.messages import Beat, Start, Trying
+from safeserve.ipc.messages import Beat, ModelSpec, Plan, Start, Trying
 
 
-def import_startup(with_torch: bool) -> Any:
-    """Each of the two modules has `start` and `set_threads`."""
-    return importlib.import_module("safeserve.engine.startup" if with_torch else "safeserve.engine.native.startup")
+def start_engine(
+    model: ModelSpec, plan: Plan, beat: Callable[[], None], announce: Callable[[str | None], None] = lambda _: None
+) -> loop.Started:
+    """`announce` is told of each precision that the stock model tries."""
+    if plan.mode == modes.NATIVE:
+        from safeserve.engine.native import startup as native
+
+        return native.start(model, plan, beat)
+    from safeserve.engine.stock import startup as stock
+
+    return stock.start(model, plan, beat, announce)
+
+
+def import_startup(with_torch: bool) -> None:
+    importlib.import_module(f"safeserve.engine.{'stock' if with_torch else 'native'}.startup")
 
 
 def run(channel: Channel, start: Start) -> None:
@@ -25,22 +38,24 @@ def run(channel: Channel, start: Start) -> None:
     plan = start.plan
     beat = Heartbeat(lambda: channel.send(Beat()))
     try:
-        startup = import_startup(plan.needs_torch)
+        import_startup(plan.needs_torch)
     except Exception as error:
         channel.send(catalogue.diagnose(catalogue.describe(error), remedies.TESTED_VERSIONS))
         return
     try:
         if plan.build:
-            channel.send(startup.build(start.model, plan, beat))
+            from safeserve.engine.stock.startup import build
+
+            channel.send(build(start.model, plan, beat))
             return
-        scheduler, ready = startup.start(start.model, plan, beat, lambda name: channel.send(Trying(name)))
+        scheduler, ready, set_threads = start_engine(start.model, plan, beat, lambda name: channel.send(Trying(name)))
         memory.give_back()
         gc.freeze()  # A full collection would otherwise walk torch and transformers in the middle of a request.
-        channel.send(ready)
+        channel.send(dataclasses.replace(ready, batch_tokens=scheduler.batch_tokens))
         # torch.compile's code is tied to its number of threads, and runs eagerly with fewer. On a CPU that is still
         # much quicker than threads that wait for each other.
         adjustable = ready.startup_report.threads if ready.startup_report.device == "cpu" else 1
-        loop.serve(channel, scheduler, ThreadGovernor(adjustable, startup.set_threads, CoreWait()))
+        loop.serve(channel, scheduler, ThreadGovernor(adjustable, set_threads, CoreWait()))
     except FatalError as error:
         channel.send(Failure(str(error)))
     except Exception as error:

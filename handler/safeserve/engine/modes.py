@@ -1,21 +1,18 @@
-"""Turns the eager network into each mode's forward function."""
+"""The ways to run a network that need no compiler. stock/compiled.py has the others."""
 
 import functools
-import importlib
-import os
-import shutil
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
+from safeserve.core.errors import Failure
+from safeserve.engine.probing import Rejected
 
-from safeserve.core import modes
-from safeserve.engine import probing, torch_compat
-from safeserve.engine.device import Device, Forward
-from safeserve.engine.kernels import library
+if TYPE_CHECKING:
+    from safeserve.engine.device import Device
+
+T = TypeVar("T")
+Network = Callable[..., Any]  # of tensors, or for native on a CPU, of NumPy arrays
 
 
 class Mode(ABC):
@@ -23,82 +20,44 @@ class Mode(ABC):
 
     compiled = True  # it is a fast path, so any error in it ends the engine
     bucketed = False  # it takes only a fixed set of shapes
-    exported = False  # it was built from `LoadedModel.export`, so it has our kernels and its own copy of the weights
+    exported = False  # it was built from `StockModel.export`, so it has our kernels and its own copy of the weights
     runs_prefill = False  # it takes a generator's prefill steps as well as its decode steps
     runs = 0  # the calls that reached compiled code, so that the probe can tell that they did
 
     @abstractmethod
-    def __call__(self, *inputs: torch.Tensor) -> torch.Tensor: ...
+    def __call__(self, *inputs: Any) -> Any: ...
 
     def seal(self) -> None:  # noqa: B027
         """Called after the probe. From here on, nothing is compiled or captured."""
+
+    def run_compiled(self, where: str, work: Callable[[], T]) -> T:
+        """Does the work and, in a fast mode, proves that its compiled code ran."""
+        runs_before = self.runs
+        result = work()
+        if self.compiled and self.runs == runs_before:
+            remedy = "Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE, or name a backend that compiles."
+            raise Rejected(Failure(f"compiling did nothing: no compiled code ran for {where}", remedy))
+        return result
 
 
 class Eager(Mode):
     compiled = False
 
-    def __init__(self, network: Forward) -> None:
+    def __init__(self, network: Network) -> None:
         self._network = network
 
-    def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
+    def __call__(self, *inputs: Any) -> Any:
         return self._network(*inputs)
 
 
-class Aot(Mode):
-    exported = runs_prefill = True
+class Native(Eager):
+    """A family's forward pass is run as it is, but it is a fast path."""
 
-    def __init__(self, folder: Path, device: Device, state: list[torch.Tensor]) -> None:
-        self._run = torch_compat.load_aot(folder, device.target)
-        self._state = state
+    compiled = True
 
-    def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
+    def __call__(self, *inputs: Any) -> Any:
         self.runs += 1
-        try:
-            return self._run([*inputs, *self._state])[0]
-        except RuntimeError as error:
-            if library.ran_out_of_memory(error):
-                raise MemoryError("out of memory") from None
-            raise
-
-    @staticmethod
-    def build(export: Callable[[], Any], folder: Path) -> None:
-        use_cache(folder / "scratch")
-        with torch.no_grad():
-            own = torch_compat.inductor_options(
-                aot_inductor__custom_ops_to_c_shims=library.SHIMS,
-                cpp__dynamic_threads=torch.get_num_threads() > 1,  # so that an engine can give some up
-            )
-            torch_compat.build_aot(export(), _inductor_options() | own, folder)
-        shutil.rmtree(folder / "scratch", ignore_errors=True)
-
-
-class TorchCompile(Mode):
-    """One of inductor's modes, or any other backend. It captures no CUDA graph by itself."""
-
-    def __init__(self, name: str, network: Forward, model_folder: Path) -> None:
-        torch_compat.mend_transformers_wrappers()
-        self._backend = _find_backend(name, model_folder)
-        self._network = network
-        self._forward = torch_compat.with_constant_floats(torch.compile(network, backend=self._counted, dynamic=True))
-
-    def _counted(self, graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., Any]:
-        source = graph.code
-        compiled = self._backend(graph, inputs)
-        if compiled is None or (graph is getattr(compiled, "__self__", compiled) and graph.code == source):
-            return graph.forward  # handed back untouched, so not counted
-
-        def counted(*args: Any) -> Any:
-            self.runs += 1
-            return compiled(*args)
-
-        return counted
-
-    def __call__(self, *inputs: Any, **keywords: Any) -> Any:
-        return self._forward(*inputs, **keywords)
-
-    def seal(self) -> None:
-        # Runs what has been compiled, and anything else eagerly.
-        self._forward = torch._dynamo.run(self._network)
+        return self._network(*inputs)
 
 
 class CudaGraphs(Mode):
@@ -106,64 +65,22 @@ class CudaGraphs(Mode):
 
     bucketed = True
 
-    def __init__(self, inner: Mode, device: Device) -> None:
+    def __init__(self, inner: Mode, device: "Device") -> None:
         self._inner = inner
         self._device = device
-        self._graphs: dict[tuple[torch.Size, ...], Forward] = {}
+        self._graphs: dict[tuple[tuple[int, ...], ...], Network] = {}
         self._sealed = False
 
-    def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
+    def __call__(self, *inputs: Any) -> Any:
         shapes = tuple(each.shape for each in inputs)
         if shapes not in self._graphs:
             if self._sealed:
                 return self._inner(*inputs)
             capture = functools.partial(self._device.capture, self._inner, *inputs)
-            self._graphs[shapes] = probing.run_compiled(self._inner, "a CUDA graph", capture)
+            self._graphs[shapes] = self._inner.run_compiled("a CUDA graph", capture)
         self.runs += 1
         return self._graphs[shapes](*inputs)
 
     def seal(self) -> None:
         self._sealed = True
         self._inner.seal()
-
-
-def compile_or_capture(name: str, network: Forward, model_folder: Path, device: Device) -> Mode:
-    """For any mode but eager, native and aot."""
-    only_captures = name in (modes.CUDA_GRAPHS, "cudagraphs")
-    inner = Eager(network) if only_captures else TorchCompile(name, network, model_folder)
-    return CudaGraphs(inner, device) if modes.is_bucketed(name, device.name) else inner
-
-
-def use_cache(folder: Path) -> None:
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
-    os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
-
-
-def _inductor_options() -> dict[str, Any]:
-    # Precompiled headers would be kept outside our cache, unchecked, and take longer to make than they save.
-    return torch_compat.inductor_options(
-        freezing=True,
-        cpp__enable_concat_linear=True,  # query, key and value in one matrix multiplication
-        cpp__enable_floating_point_contract_flag="fast",  # fused multiply-adds
-        cpp_cache_precompile_headers=False,
-        aot_inductor__precompile_headers=False,
-    )
-
-
-def _find_backend(name: str, model_folder: Path) -> Callable[..., Any]:
-    if name in modes.INDUCTOR_MODES:
-        from torch._inductor import list_mode_options
-        from torch._inductor.compile_fx import compile_fx
-
-        # Frozen graphs hold their weights, so torch would not cache them, and the engine would compile again.
-        options = _inductor_options() | {"freezing": False}
-        options |= list_mode_options("default" if name == "inductor" else name) | {"triton.cudagraphs": False}
-        return lambda graph, inputs: compile_fx(graph, inputs, config_patches=options)
-    module, _, attribute = name.rpartition(":" if ":" in name else ".")
-    if not module:
-        return torch._dynamo.lookup_backend(name)
-    sys.path.append(str(model_folder))
-    try:
-        return getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
-        raise ImportError(f"cannot import the backend {name}: {error}") from None

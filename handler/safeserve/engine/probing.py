@@ -1,25 +1,16 @@
 """What every probe shares: its texts and its verdicts."""
 
-import math
 import random
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
 
 from safeserve.core.errors import Failure
 from safeserve.diagnostics import catalogue, remedies
-from safeserve.engine import racing
-
-if TYPE_CHECKING:  # The mode native probes without torch.
-    from safeserve.engine.modes import Mode
+from safeserve.ipc.messages import PrecisionTrial
 
 ROUNDS = 3  # with different inputs, since a CUDA graph may have frozen those that it was captured with
-_WORTH_SWITCHING = 1.03
 _WORDS = (
     "how do I find the new policy for my card when a payment is late and why was this report not sent to our team "
     "great terrible film service slow happy refund open document 42 please thanks yesterday ? , . café 東京"
 )
-
-T = TypeVar("T")
 
 
 class Rejected(Exception):
@@ -45,28 +36,13 @@ def text(words: int, seed: int) -> str:
     return " ".join(random.Random(seed).choices(_WORDS.split(), k=words))
 
 
-def run_compiled(mode: "Mode", where: str, work: Callable[[], T]) -> T:
-    """Does the work and, in a fast mode, proves that its compiled code ran."""
-    runs_before = mode.runs
-    result = work()
-    if mode.compiled and mode.runs == runs_before:
-        remedy = "Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE, or name a backend that compiles."
-        raise Rejected(Failure(f"compiling did nothing: no compiled code ran for {where}", remedy))
-    return result
-
-
-def require_faster(eager: Sequence[Callable[[], object]], fast: Sequence[Callable[[], object]]) -> float:
-    return require_gain(speedup(*racing.race(eager, fast)))
-
-
-def require_gain(gain: float, to_beat: float = 1.0) -> float:
-    if gain < _WORTH_SWITCHING * to_beat:
-        verdict = "slower than" if gain < to_beat else "no faster than"
-        rival = "eager" if to_beat == 1 else "the mode that serves"
-        remedy = "This needs no action. To skip this attempt, leave the mode out of the compile setting."
-        raise Rejected(Failure(f"{verdict} {rival}: it ran at {gain:.2f} times eager's speed", remedy))
-    return gain
-
-
-def speedup(before: list[float], after: list[float]) -> float:
-    return round(math.prod(old / new for old, new in zip(before, after, strict=True)) ** (1 / len(before)), 2)
+def precision_warnings(asked: str, trials: list[PrecisionTrial], chosen: str) -> list[str]:
+    """What came of the precision that was asked for."""
+    found = []
+    for trial in (each for each in trials if each.precision == asked):
+        if trial.outcome != "passed":
+            again = " `safeserve check` tries it again." if trial.cached else ""
+            found.append(f"{asked} is not used, and the model runs in {chosen}: {trial.cause}.{again}")
+        elif trial.error:
+            found.append(f"{asked} {trial.deviation}.")
+    return found

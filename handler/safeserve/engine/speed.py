@@ -2,7 +2,7 @@
 
 from collections import deque
 
-_LEAST_SECONDS, _MOST_SECONDS = 2.0, 10.0
+_LEAST_SECONDS, _MOST_SECONDS = 1.0, 10.0
 
 
 class Speedometer:

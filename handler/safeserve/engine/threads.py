@@ -22,12 +22,18 @@ _FIRST_RETRY, _LAST_RETRY = 0.25, 4.0
 class ThreadGovernor:
     def __init__(self, most: int, apply: Callable[[int], None], read_wait: Callable[[], float]) -> None:
         """`read_wait` gives the seconds that this process's threads have waited for a core since its last call."""
-        self._most = self._count = most
+        self._all = self._most = self._count = most
         self._apply, self._read_wait = apply, read_wait
         self._clock = self._looked_at = self._window_began = self._retry_at = 0.0
         self._waited = 0.0  # in this window
         self._retry_after = _FIRST_RETRY
         read_wait()
+
+    def limit_to(self, share: float) -> None:
+        """A larger share is taken up at the next try."""
+        self._most = max(1, int(share * self._all))
+        if self._count > self._most:
+            self._use(self._most)
 
     def after_step(self, seconds: float) -> None:
         self._clock += seconds

@@ -1,1 +1,1 @@
-"""The code that TorchServe, MMS and SageMaker's toolkits call, inside their worker process."""
+"""Whatever owns a model's service: TorchServe or MMS, the built-in server, or a Python program."""

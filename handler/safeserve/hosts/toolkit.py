@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from safeserve.core.errors import FatalError, Kind, RequestError
-from safeserve.hosts import contexts
-from safeserve.hosts.worker import Worker
+from safeserve.hosts.jvm import contexts
+from safeserve.hosts.jvm.worker import Worker
 from safeserve.wire import render
 
 

@@ -10,7 +10,7 @@ from safeserve.checkpoint.budgets import Budgets
 from safeserve.checkpoint.identity import Identity
 from safeserve.core.errors import Failure, RequestError
 from safeserve.core.jobs import GeneratedToken, Job, Result
-from safeserve.core.modes import NATIVE
+from safeserve.core.modes import Backend
 from safeserve.core.settings import Settings
 from safeserve.core.tolerances import NO_DEVIATION, Deviation
 
@@ -26,7 +26,6 @@ class PrecisionTrial:
     outcome: str  # passed or failed
     error: float | None = None  # the output's largest distance from the stock model's, relative to its size
     score_error: float | None = None
-    speedup: float | None = None  # in eager mode
     cause: str | None = None
     cached: bool = False  # it failed at an earlier start
 
@@ -51,6 +50,8 @@ class ModelInfo:
     also: list[str] = field(default_factory=list)  # the other tasks that it answers
     dimensions: int = 0  # of an embedding
     sparse: bool = False  # its embeddings are
+    pooling: str = ""  # of its embeddings
+    chats: bool = False  # it has a chat template
     trial: Job | None = None  # a request that it can answer
     precisions: list[PrecisionTrial] = field(default_factory=list)
     loaded_as: str = "float32"  # before an integer precision is applied
@@ -60,7 +61,7 @@ class ModelInfo:
     obstacle: Failure | None = None  # why it cannot be compiled
     memory: int = 0  # bytes of weights
     working_memory: int = 0  # bytes for the largest step, and for any KV cache
-    rounding: Deviation = NO_DEVIATION  # how far the precision moves eager from the reference
+    rounding: Deviation = NO_DEVIATION  # how far the precision moves the model from the reference
 
     @property
     def compiled_as(self) -> str:
@@ -77,20 +78,15 @@ class StartupReport:
     threads: int
     stack: dict[str, Any]
     obstacles: list[Failure]
-    warnings: list[str]
+    warnings: list[str]  # beside the model's own
     cache_folders: list[Path]  # for this model on this stack; each is the fallback for the one before
     room_for_two: bool
     repair: dict[str, str] = field(default_factory=dict)  # variables for the engines that use Triton
     fingerprint: dict[str, str] = field(default_factory=dict)  # what a compiled model depends on
     prebuilt: Prebuilt | None = None  # the archive's own, if that suits this machine
     identity: Identity = field(default_factory=Identity)
-    has_native_kernels: bool = False  # in the cache or the archive, so that the mode native needs no compiler
+    backend: Backend | None = None  # for the mode native, if that can run the model
     without_torch: bool = False  # A native engine made it. The first engine that has torch makes a new one.
-
-    @property
-    def native_in_torch(self) -> bool:
-        """The mode native then has nothing to build, and is probed beside the stock model like the other modes."""
-        return self.device == "cuda" or self.info.budgets is not None
 
 
 @dataclass(frozen=True)
@@ -111,14 +107,12 @@ class Plan:
     startup_report: StartupReport | None = None
     cache_folder: Path | None = None
     build: bool = False  # fill the cache and exit, rather than serve
-    timed: bool = False  # the mode has yet to prove that it is faster
+    timed: bool = False  # the mode has not passed before. If it compiles, it has to prove that it is faster
     remember: bool = True  # for the first engine: what failed at an earlier start is not tried again
     crashed_precisions: dict[str, Failure] = field(default_factory=dict)  # those whose trial has ended an engine
     to_beat: float = 1.0  # the speedup of the mode that serves meanwhile
-
-    @property
-    def needs_torch(self) -> bool:
-        return self.build or self.mode != NATIVE or bool(self.startup_report and self.startup_report.native_in_torch)
+    needs_torch: bool = True
+    info: ModelInfo | None = None  # what an earlier engine in this mode has settled on
 
 
 @dataclass(frozen=True)
@@ -138,6 +132,14 @@ class Cancel:
 
 
 @dataclass(frozen=True)
+class ShareCores:
+    share: float  # of its threads
+
+
+Order = Work | Cancel | ShareCores
+
+
+@dataclass(frozen=True)
 class Forked:
     pid: int
 
@@ -153,6 +155,8 @@ class Ready:
     startup_report: StartupReport
     speedup: float | None = None
     slowest_step: float = 0.0  # seconds, in this engine's own probe
+    batch_tokens: int = 0  # in a step
+    info: ModelInfo | None = None  # how this mode runs the model, where that is not as the report says
 
 
 @dataclass(frozen=True)
@@ -177,6 +181,7 @@ class StepResult:
     outcomes: dict[int, Result | RequestError]
     tokens: dict[int, list[GeneratedToken]] = field(default_factory=dict)
     speed: float | None = None  # tokens a second, while there is a backlog
+    pace: float | None = None  # the same for a generator's batch that has room left. It rises as the batch fills.
 
 
 EngineMessage = Ready | Built | Trying | Beat | StepResult | Failure | Exited

@@ -17,6 +17,7 @@ from safeserve.core.options import (
     SamplingParams,
 )
 from safeserve.core.settings import HOST_MESSAGE_LIMIT, Settings
+from safeserve.service.overload import Overload
 from safeserve.wire.message import Request
 
 _LARGEST_BODIES = 6  # the default of max_open_bytes
@@ -25,7 +26,10 @@ _CHARACTERS_PER_TOKEN = 4
 _FIRST_COMPLETION_TOKENS = 32  # the guess until some have been seen
 _RECENT = 32  # requests
 _LONGEST_RETRY = 30
-_LEAST_DRAIN_SECONDS = 15.0
+OVERLOADED = "More requests come than the model can answer in time."
+_SAMPLE = 32  # requests. Going through a thousand for each new one would itself overload the server.
+_RESTED = 1.0  # seconds without an open request, after which any overload is over
+LEAST_DRAIN_SECONDS = 15.0
 
 
 @dataclass(frozen=True)
@@ -35,16 +39,24 @@ class _Open:
     opened_at: float
 
 
+def most_open_bytes(settings: Settings) -> int:
+    return settings.max_open_bytes or _LARGEST_BODIES * max(settings.max_body_bytes, HOST_MESSAGE_LIMIT)
+
+
 class Admission:
-    def __init__(self, settings: Settings, max_tokens: int) -> None:
+    def __init__(self, settings: Settings, max_tokens: int, generates: bool = False) -> None:
+        self._generates = generates
+        self._overload, self._speed = Overload(generates), 0.0  # the last that was known
         self._settings = settings
         self._max_tokens = max_tokens
-        self._most_bytes = settings.max_open_bytes or _LARGEST_BODIES * max(settings.max_body_bytes, HOST_MESSAGE_LIMIT)
+        self._most_bytes = most_open_bytes(settings)
         self._open: dict[str, _Open] = {}
         self._bytes = 0
         self._latencies: deque[float] = deque(maxlen=_RECENT)
         self._completion_tokens: deque[float] = deque([_FIRST_COMPLETION_TOKENS], maxlen=_RECENT)
         self._stop_at = math.inf
+        self._released_at = self._answered_at = 0.0
+        self._hopeless: list[str] = []
 
     def check_bytes(self, size: int, speed: float | None, now: float) -> None:
         """A body may take half of what is free. This needs no decoding, so a refusal costs almost nothing."""
@@ -55,29 +67,76 @@ class Admission:
             )
             raise self._refusal(message, speed, now)
 
-    def admit(self, request_id: str, size: int, work: float, speed: float | None, now: float) -> None:
-        """Raises Refusal. `speed` is the engine's in tokens a second, and is known only while it has a backlog."""
+    def admit(
+        self,
+        request_id: str,
+        size: int,
+        work: float,
+        speed: float | None,
+        now: float,
+        pace: float | None = None,
+        streamed: bool = False,
+    ) -> None:
+        """Raises Refusal. `speed` and `pace` are the engine's, as in a StepResult."""
         if self._closed(now):
             raise Stopping("The server is stopping.", 1)
         if len(self._open) >= (most := self._settings.max_open_requests):
             message = f"The server has {most:,} open requests, which is the limit (max_open_requests)."
             raise self._refusal(message, speed, now)
         self.check_bytes(size, speed, now)
-        # Requests take turns, so another holds this one up for no longer than this one's own work takes.
-        wait = sum(min(left, work / speed) for left in self._seconds_left(speed, now)) if speed else 0
-        if wait > self._settings.request_timeout / 2:
-            message = f"The open requests would hold this one up for about {wait:.0f} s, over half of request_timeout."
-            raise self._refusal(message, speed, now)
+        if not self._open and now - self._released_at > _RESTED:
+            self._overload = Overload(self._generates)
+        # Refusals keep the backlog short, and the engine then stops telling its speed.
+        self._speed = speed or pace or (self._speed if self._overload.is_on(now) else 0.0)
+        if self._speed:
+            self._check_wait(work, self._speed, bool(speed), streamed, now)
         self._open[request_id] = _Open(size, work, now)
         self._bytes += size
+
+    def _check_wait(self, work: float, speed: float, has_backlog: bool, streamed: bool, now: float) -> None:
+        # Requests take turns, so another holds this one up for no longer than this one's own work takes.
+        delays = [min(left, work / speed) for left in self._seconds_left(speed, now)]
+        wait = len(self._open) * statistics.fmean(delays or [0])
+        limit, setting = self._settings.time_allowed(streamed)
+        if has_backlog and wait > limit / 2:
+            message = f"The open requests would hold this one up for about {wait:.0f} s, over half of {setting}."
+            raise self._refusal(message, speed, now)
+        if not self._generates:  # A generator's open requests grow in number until its batch is full, and rightly so.
+            self._overload.note_queue(len(self._open), work, wait, now)
+        was_on = self._overload.is_on(now)
+        if self._overload.refuses(work, work / speed, wait, now):
+            if self._overload.knows_patience and not was_on:
+                self._find_the_hopeless(speed)
+            raise self._refusal(OVERLOADED, speed, now)
 
     def release(self, request_id: str, now: float, result: Result | None = None) -> None:
         entry = self._open.pop(request_id)
         self._bytes -= entry.size
+        self._released_at = now
         if result:
             self._latencies.append(now - entry.opened_at)
+            self._overload.note_answer(entry.work)
+            self._answered_at = now
         if result and result.generated_tokens:
             self._completion_tokens.append(result.generated_tokens / len(result.predictions))
+
+    def note_departure(self, request_id: str, now: float) -> None:
+        """For an open request that its caller has given up, with nothing to show for the wait."""
+        entry = self._open[request_id]
+        self._overload.note_departure(entry.work, now - entry.opened_at, now)
+
+    def take_the_hopeless(self) -> list[str]:
+        """The open requests that should be refused after all, since their callers will have left before their turn."""
+        hopeless, self._hopeless = self._hopeless, []
+        return hopeless
+
+    def _find_the_hopeless(self, speed: float) -> None:
+        """The newest can still be served."""
+        room, (least, most) = 2 * self._overload.longest_wait * speed, self._overload.sizes
+        for request_id, entry in reversed(self._open.items()):
+            if least <= entry.work <= most:
+                self._hopeless += [request_id] if room < 0 else []
+                room -= entry.work
 
     def estimate_work(self, request: Request) -> float:
         usual = statistics.fmean(list(self._completion_tokens))  # a copy, since another thread may add to it
@@ -94,7 +153,7 @@ class Admission:
 
     def _closed(self, now: float) -> bool:
         """Whether the server is stopping, and a new request might not be finished in time."""
-        return self._stop_at - now < max(_LEAST_DRAIN_SECONDS, 2 * max(list(self._latencies), default=0.0))
+        return self._stop_at - now < max(LEAST_DRAIN_SECONDS, 2 * max(list(self._latencies), default=0.0))
 
     def _work(self, text: Input, options: Options, usual_completion: float) -> float:
         tokens = 2 + cost(text, options) / _CHARACTERS_PER_TOKEN
@@ -107,9 +166,14 @@ class Admission:
         return min(tokens, passes(text, options) * self._max_tokens)
 
     def _seconds_left(self, speed: float, now: float) -> list[float]:
-        """Of the engine's time, for each open request, if it has had an equal share since it came."""
-        entries = self._open.values()
-        return [max(0.0, each.work / speed - (now - each.opened_at) / len(entries)) for each in entries]
+        """Of the engine's time, for a sample of the open requests.
+
+        They have shared it since the last answer. Before that, it mostly went to those that are now answered.
+        """
+        count = len(self._open)
+        sample = list(self._open.values())[:: 1 + count // _SAMPLE]
+        shares = ((now - max(each.opened_at, self._answered_at)) / count for each in sample)
+        return [max(0.0, each.work / speed - share) for each, share in zip(sample, shares, strict=True)]
 
     def _refusal(self, message: str, speed: float | None, now: float) -> Refusal:
         """There is room again once the first of the open requests is done, and it gets about half of the steps."""

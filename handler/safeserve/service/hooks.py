@@ -103,29 +103,34 @@ class Hooks:
     def apply_to(self, incoming: Incoming) -> bool:
         """Not to a request for the status, or for tokens."""
         body = incoming.parts.get("body")
-        for_status = incoming.headers.get("describe") == "True" or (body and _STATUS.fullmatch(body.content))
+        for_status = incoming.wants_status or (body and _STATUS.fullmatch(body.content))
         return self.defined and not incoming.wants_tokens and not for_status
 
     def before(self, incoming: Incoming) -> Incoming:
         """Whatever input_fn returns is read as a JSON body would be."""
         if not self.apply_to(incoming):
             return incoming
-        headers, body = dict(incoming.headers), incoming.parts.get("body")
-        if body is None:
-            return incoming._replace(headers=headers | ({"accept": JSON} if self._output else {}))
-        if self._input:
-            content_type = headers.get("content-type") or body.content_type
-            given = (
-                media.to_text(body.content, content_type) if content_type in (JSON, CSV, TEXT) else bytes(body.content)
-            )
-            try:
-                value = json.dumps(self._input(given, content_type, incoming.context), default=_plain)
-            except (Exception, SystemExit) as error:
-                raise RequestError(Kind.INVALID_BODY, f"input_fn raised {type(error).__name__}.", str(error)) from None
-            body, headers["content-type"] = Part(value.encode(), JSON), JSON
         if self._output:
-            headers["accept"] = JSON
-        return incoming._replace(parts=incoming.parts | {"body": body}, headers=headers)
+            incoming = incoming._replace(rules=incoming.rules._replace(accept=JSON))
+        if self._input is None or (body := incoming.parts.get("body")) is None:
+            return incoming
+        content_type = incoming.headers.get("content-type") or body.content_type
+        given: str | bytes
+        if incoming.value is not None:
+            given, content_type = json.dumps(incoming.value, ensure_ascii=False, separators=(",", ":")), JSON
+        elif content_type in (JSON, CSV, TEXT):
+            given = media.to_text(body.content, content_type)
+        else:
+            given = bytes(body.content)
+        try:
+            returned = json.dumps(self._input(given, content_type, incoming.context), default=_plain)
+        except (Exception, SystemExit) as error:
+            raise RequestError(Kind.INVALID_BODY, f"input_fn raised {type(error).__name__}.", str(error)) from None
+        parts, headers = (
+            incoming.parts | {"body": Part(returned.encode(), JSON)},
+            incoming.headers | {"content-type": JSON},
+        )
+        return incoming._replace(parts=parts, headers=headers, value=None)
 
     def after(self, reply: Reply, accept: str, context: Any, limit: int) -> Reply:
         if self._output is None:

@@ -5,21 +5,21 @@ import time
 import traceback
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
-from safeserve.core.errors import Kind, Refusal, RequestError, Stopping
+from safeserve.core.errors import FatalError, Kind, Refusal, RequestError, Stopping
 from safeserve.core.jobs import Completion, GeneratedToken, Result, expect_all
 from safeserve.core.log import log
 from safeserve.core.options import TokenizeOptions
 from safeserve.core.settings import Settings
-from safeserve.service.admission import Admission
+from safeserve.service.admission import OVERLOADED, Admission
 from safeserve.service.hooks import Hooks
 from safeserve.service.metrics import ABANDONED, Metrics
 from safeserve.supervisor.ledger import Outcome
 from safeserve.supervisor.supervisor import Status, Supervisor
 from safeserve.wire import render
 from safeserve.wire.dialects import tgi
-from safeserve.wire.message import EVENTS, Incoming, Reply, Request
+from safeserve.wire.message import EVENTS, Envelope, Incoming, Reply, Request
 from safeserve.wire.parse import parse_request
 
 P = ParamSpec("P")
@@ -31,10 +31,10 @@ class _Call:
     request: Request
     number: int
     name: str  # for the log and the reply
-    headers: dict[str, str]
-    context: Any  # for the hooks
+    incoming: Incoming  # without its body
     started: float
     sent: int | None  # a stream's tokens so far
+    envelope: Envelope
 
 
 @dataclass
@@ -43,7 +43,6 @@ class _InLine:
 
     incoming: Incoming
     name: str
-    headers: dict[str, str]
     started: float
     on_news: Callable[[], None] | None
 
@@ -63,8 +62,9 @@ class Service:
         add_to_status: Callable[[Status], Status] = lambda status: status,
         busy_status: int = 503,
         log_failures: bool = True,
+        files_version: str | None = None,
     ) -> None:
-        """Returns once the model has answered, or raises FatalError."""
+        """Returns once the model has answered, or raises FatalError. `files_version` is of files that served before."""
         self._supervisor = supervisor
         self._settings = settings
         self._metrics = metrics
@@ -73,9 +73,11 @@ class Service:
         self._busy_status = busy_status
         self._log_failures = log_failures
         self.info = supervisor.wait_until_ready()
+        if files_version not in (None, supervisor.files_version):
+            raise FatalError("The model's files have changed since it was proven. Restart the server to serve them.")
         self.generates = self.info.budgets is not None
         self.model_version = str(supervisor.model_version)
-        self.admission = Admission(settings, self.info.max_tokens)
+        self.admission = Admission(settings, self.info.max_tokens, self.generates)
         self._admitting = threading.Lock()
         self._calls: dict[str, _Call] = {}
         self._line: dict[str, _InLine] = {}  # It is the first one's turn, until that has its reply.
@@ -90,6 +92,9 @@ class Service:
 
     def drop(self, request_id: str) -> None:
         """Stops work on a request. The host counts and logs it."""
+        if (call := self._calls.get(request_id)) and not call.sent:
+            with self._admitting:
+                self.admission.note_departure(request_id, time.monotonic())
         if call := self._close(request_id):
             self._supervisor.cancel(call.number)
 
@@ -100,7 +105,7 @@ class Service:
         self._metrics.count_request(ABANDONED, held.started)
         log_departure(held.name, held.started)
         return self._error_reply(
-            held.headers, Refusal("The request was dropped, because its connection had closed.", 1)
+            held.incoming, Refusal("The request was dropped, because its connection had closed.", 1)
         )
 
     def refuse_the_rest(self) -> None:
@@ -114,9 +119,9 @@ class Service:
             if not (self._hooks.one_at_a_time and self._hooks.apply_to(incoming)):
                 at_once[request_id] = incoming
                 continue
-            waiting = _InLine(incoming, incoming.name or request_id, incoming.headers, started, on_news)
+            waiting = _InLine(incoming, incoming.name or request_id, started, on_news)
             if error := _guarded(self._join_line, request_id, waiting):
-                replies[request_id] = self._error_reply(incoming.headers, self._failed(waiting.name, error, started))
+                replies[request_id] = self._error_reply(incoming, self._failed(waiting.name, error, started))
         return replies | self._begin(at_once, on_news, started) | self._take_turns(batch)
 
     def _join_line(self, request_id: str, waiting: _InLine) -> None:
@@ -153,20 +158,29 @@ class Service:
             request = _guarded(self._admit, request_id, incoming, started)
             if isinstance(request, RequestError):
                 error = self._failed(incoming.name or request_id, request, started)
-                replies[request_id] = self._error_reply(incoming.headers, error)
+                replies[request_id] = self._error_reply(incoming, error)
             elif request.wants_status:
                 status = self._add_to_status(self._supervisor.status())
                 replies[request_id] = render.json_reply(status | {"requests": self._metrics.requests})
             else:
                 admitted[request_id] = request
+        self._refuse_the_hopeless()
         jobs = [request.job() for request in admitted.values()]
         numbers = self._supervisor.submit(jobs, on_news) if jobs else []
         for (request_id, request), number in zip(admitted.items(), numbers, strict=True):
-            incoming = batch[request_id]
+            incoming = batch[request_id]._replace(parts={}, value=None)
             sent = 0 if request.reply_type == EVENTS else None
             name = incoming.name or request_id
-            self._calls[request_id] = _Call(request, number, name, incoming.headers, incoming.context, started, sent)
+            self._calls[request_id] = _Call(
+                request, number, name, incoming, started, sent, Envelope(name, self.model_version)
+            )
         return replies
+
+    def _refuse_the_hopeless(self) -> None:
+        with self._admitting:
+            calls = list(map(self._calls.get, self.admission.take_the_hopeless()))
+        if numbers := [call.number for call in calls if call and not call.sent]:
+            self._supervisor.fail(numbers, Refusal(OVERLOADED, 1))
 
     def collect(self, seconds: float | None, only: str | None = None) -> dict[str, Reply]:
         """Waits this long for a reply, or for a stream's next part: to any request, or `only` to one."""
@@ -179,7 +193,7 @@ class Service:
             if isinstance(reply, RequestError):
                 self._close(request_id)
                 self._supervisor.cancel(call.number)
-                reply = self._error_reply(call.headers, self._failed(call.name, reply, call.started))
+                reply = self._error_reply(call.incoming, self._failed(call.name, reply, call.started))
                 reply = tgi.error_event(reply) if call.sent else reply
             elif not reply.more:
                 result = news[call.number]
@@ -210,12 +224,15 @@ class Service:
             render.check_reply_can_fit(request, self.info.labels, self._settings.max_reply_bytes, self.info.dimensions)
         if not in_line:  # Such a one was admitted when it joined the line.
             work = self.admission.estimate_work(request)
+            speed, pace = self._supervisor.speed, self._supervisor.pace
             with self._admitting:
-                self.admission.admit(request_id, size, work, self._supervisor.speed, time.monotonic())
+                self.admission.admit(
+                    request_id, size, work, speed, time.monotonic(), pace, request.reply_type == EVENTS
+                )
         return request
 
-    def _error_reply(self, headers: dict[str, str], error: RequestError) -> Reply:
-        return render.error_for_caller(error, headers, self._settings, self._busy_status)
+    def _error_reply(self, incoming: Incoming, error: RequestError) -> Reply:
+        return render.error_for_caller(error, incoming.headers, incoming.rules, self._settings, self._busy_status)
 
     def _reply(self, call: _Call, news: Outcome | list[GeneratedToken]) -> Reply:
         request, limit = call.request, self._settings.max_reply_bytes
@@ -225,19 +242,19 @@ class Service:
             raise RequestError(news.kind, f"{request.name(news.index)} {news.message}", news.got)
         if not isinstance(news, Result):
             seen, call.sent = call.sent or 0, (call.sent or 0) + len(news)
-            return tgi.events(request.records[0], news, seen, None, call.name)
+            return tgi.events(request.records[0], news, seen, None, call.envelope)
         if request.records and isinstance(request.records[0].options, TokenizeOptions):
             return render.encoder_reply(request, news.predictions, limit)
         self._metrics.count_result(news, request.classified(news.predictions))
         if call.sent is not None:
             [done] = expect_all(Completion, news.predictions)
-            return tgi.events(request.records[0], done.tokens[call.sent :], call.sent, done, call.name)
+            return tgi.events(request.records[0], done.tokens[call.sent :], call.sent, done, call.envelope)
         if self.generates:
-            reply = tgi.reply(request, expect_all(Completion, news.predictions), call.name, limit)
+            reply = tgi.reply(request, expect_all(Completion, news.predictions), call.envelope, limit)
         else:
             reply = render.encoder_reply(request, news.predictions, limit)
         reply = reply._replace(warning=f"{request.skipped.warning} {reply.warning}".strip())
-        return self._hooks.after(reply, call.headers.get("accept", ""), call.context, limit)
+        return self._hooks.after(reply, call.incoming.accept, call.incoming.context, limit)
 
     def _failed(self, name: str, error: RequestError, started: float) -> RequestError:
         self._metrics.count_request(error.kind.label, started)
@@ -247,12 +264,14 @@ class Service:
 
 
 def log_departure(name: str, started: float) -> None:
-    log.warning("request %s was dropped after %.1f s: its caller has left", name, time.monotonic() - started)
+    message, keys = "request %s was dropped after %.1f s: its caller has left", {"request_id": name}
+    log.warning(message, name, time.monotonic() - started, extra={"keys": keys})
 
 
 def log_failure(name: str, error: RequestError, busy_status: int) -> None:
     level = log.error if error.kind.status >= 500 and error.kind is not Kind.OVERLOADED else log.warning
-    level("request %s failed with %d %s: %s", name, error.status(busy_status), error.kind.label, error.message)
+    keys = {"request_id": name, "status": error.status(busy_status), "type": error.kind.label}
+    level("request %s failed with %d %s: %s", *keys.values(), error.message, extra={"keys": keys})
 
 
 def _guarded(step: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T | RequestError:

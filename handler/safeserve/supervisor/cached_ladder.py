@@ -38,18 +38,18 @@ class CachedLadder(Ladder):
     def needs(self, mode: str) -> set[Need]:
         if mode == modes.AOT and self._report.prebuilt:
             return {Need.NETWORK, Need.AOT_API}  # The rest is for building it.
-        if mode == modes.NATIVE and (self._report.has_native_kernels or self._report.native_in_torch):
-            return super().needs(mode) - {Need.CXX}
         return super().needs(mode)
 
     def plan(self, serving: str | None) -> Plan:
         """The next step towards the best mode. Capturing takes seconds, so graphs serve while that mode compiles."""
         mode, folder = self.best, self._folders[0] if self._folders else None
-        if serving == EAGER and self._compiles(mode) and CUDA_GRAPHS in self.modes and CUDA_GRAPHS not in self.failures:
+        if serving == EAGER and modes.compiles(mode) and CUDA_GRAPHS in self.modes and CUDA_GRAPHS not in self.failures:
             mode = CUDA_GRAPHS
-        build = self._compiles(mode) and mode not in self._built
+        build = modes.compiles(mode) and mode not in self._built
         to_beat = self._attempts[CUDA_GRAPHS].speedup if serving == CUDA_GRAPHS and mode not in self._named else None
-        return Plan(mode, self._report, folder, build, timed=mode not in self._attempts, to_beat=to_beat or 1.0)
+        needs_torch = mode != modes.NATIVE or self._report.backend is modes.Backend.TORCH
+        timed = mode not in self._attempts
+        return Plan(mode, self._report, folder, build, timed, to_beat=to_beat or 1.0, needs_torch=needs_torch)
 
     def built(self, mode: str, cached: bool) -> None:
         self._built[mode] = cached
@@ -80,9 +80,6 @@ class CachedLadder(Ladder):
             if failure.lasting:
                 self._remember(mode, failure)
 
-    def _compiles(self, mode: str) -> bool:
-        return modes.compiles(mode) and not (mode == modes.NATIVE and self._report.native_in_torch)
-
     def _suspect_artifact(self, plan: Plan, failure: Failure) -> Artifact | None:
         if plan.build or plan.cache_folder is None or plan.mode not in self._built or plan.mode in self._rebuilt:
             return None
@@ -92,7 +89,7 @@ class CachedLadder(Ladder):
 
     def _skip_what_compiles(self) -> None:
         for mode in self.modes:
-            if self._compiles(mode) and mode not in self.failures:
+            if modes.compiles(mode) and mode not in self.failures:
                 self._close(mode, "skipped", Failure("there is no usable folder to compile in", remedies.MOVE_CACHE))
 
     def _remember(self, mode: str, failure: Failure | None) -> None:

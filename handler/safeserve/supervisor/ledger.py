@@ -45,6 +45,9 @@ class Ledger:
     def __init__(self, answer: Callable[[int, Outcome], None]) -> None:
         self._answer = answer
         self._open: dict[int, _Entry] = {}
+        # Parts of those, so that a new request does not cost a look at every open one.
+        self._unsent: dict[int, _Entry] = {}
+        self._replayed: dict[int, _Entry] = {}
         self._refused: dict[bytes, tuple[float, RequestError]] = {}
 
     def __len__(self) -> int:
@@ -52,7 +55,7 @@ class Ledger:
 
     @property
     def replaying(self) -> bool:
-        return any(entry.deaths for entry in self._open.values())
+        return any(entry.deaths for entry in self._replayed.values())
 
     def held_by(self, engine: int) -> list[int]:
         return [number for number, entry in self._open.items() if entry.engine == engine]
@@ -74,19 +77,20 @@ class Ledger:
 
     def survived_a_step(self, engine: int, now: float) -> None:
         """A long request that has run on its own for a while stops keeping the others out."""
-        if any(entry.engine is None for entry in self._open.values()):
-            for entry in self._open.values():
+        if self._unsent:
+            for entry in self._replayed.values():
                 if entry.engine == engine and now - entry.sent_at >= _CLEARED_AFTER_SECONDS:
                     entry.clear(deaths_left=_ALONE_AFTER - 1)
 
     def add(self, number: int, job: Job, deadline: float, now: float) -> None:
-        self._refused = {digest: refusal for digest, refusal in self._refused.items() if refusal[0] > now}
+        for digest in [digest for digest, (until, _) in self._refused.items() if until <= now]:
+            del self._refused[digest]
         if self._refused and (refusal := self._refused.get(_digest(job))):
             self._answer(number, refusal[1])
         elif not job.texts:
             self._answer(number, Result([], 0))
         else:
-            self._open[number] = _Entry(job, deadline)
+            self._open[number] = self._unsent[number] = _Entry(job, deadline)
 
     def assign(self, engine: int, now: float) -> dict[int, Job]:
         """The requests to send now.
@@ -94,16 +98,19 @@ class Ledger:
         After two deaths a request is a suspect. Suspects go one at a time, and the others wait until each is answered
         or cleared. The one with the most deaths meets a new engine first, and so alone: the next death is its own.
         """
-        chosen = [number for number, entry in self._open.items() if entry.engine is None]
-        if suspects := {number: entry for number, entry in self._open.items() if entry.suspect}:
+        chosen = sorted(self._unsent)
+        if suspects := {number: entry for number, entry in sorted(self._replayed.items()) if entry.suspect}:
             running = any(entry.engine is not None for entry in suspects.values())
             chosen = [] if running else [max(suspects, key=lambda number: suspects[number].deaths)]
         for number in chosen:
-            self._open[number].engine, self._open[number].sent_at = engine, now
+            entry = self._unsent.pop(number)
+            entry.engine, entry.sent_at = engine, now
         return {number: self._open[number].job._replace(resume=tuple(self.tokens(number))) for number in chosen}
 
     def close(self, number: int, outcome: Outcome, now: float) -> None:
         """Does nothing for a request that has had its answer."""
+        self._unsent.pop(number, None)
+        self._replayed.pop(number, None)
         if entry := self._open.pop(number, None):
             if isinstance(outcome, RequestError) and outcome.kind is Kind.MODEL_FAILED and entry.deaths:
                 if len(self._refused) >= _MOST_REFUSED:
@@ -115,6 +122,15 @@ class Ledger:
         for number in list(self._open):
             self.close(number, error, now)
 
+    def share_refusals_with(self, other: "Ledger") -> None:
+        self._refused = other._refused
+
+    def hand_over(self, heir: "Ledger") -> None:
+        for number, entry in self._open.items():
+            entry.engine = None
+            heir._open[number] = heir._unsent[number] = heir._replayed[number] = entry
+        self._open, self._unsent, self._replayed = {}, {}, {}
+
     def overdue(self, now: float) -> list[int]:
         return [number for number, entry in self._open.items() if now >= entry.deadline]
 
@@ -122,7 +138,7 @@ class Ledger:
         """Readies a dead engine's requests for replay."""
         held = self.held_by(engine)
         for number in held:
-            entry = self._open[number]
+            entry = self._unsent[number] = self._replayed[number] = self._open[number]
             if eager and len(held) == 1 and entry.suspect:
                 entry.solo_deaths += 1
             entry.deaths += 1

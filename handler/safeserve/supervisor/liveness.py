@@ -43,7 +43,7 @@ def for_trial(settings: Settings) -> Limits:
 
 
 @dataclass
-class Watch:
+class Liveness:
     """What is known of one engine's progress."""
 
     owes_since: float | None

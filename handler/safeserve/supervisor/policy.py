@@ -1,8 +1,8 @@
 """What to start, stop and send after each event. It has no processes, threads or clock of its own.
 
 Every event only updates the state; `_reconcile` then does whatever that state calls for. So a first start, a recovery
-and a fallback are the same thing: serve eagerly, then climb to the best mode that is left. The one shortcut is the mode
-native without torch, which starts sooner than eager does. It is tried in eager's place for as long as nothing speaks
+and a fallback are the same thing: serve eagerly, then climb to the best mode that is left. The one shortcut is a mode
+that needs no torch, and so starts sooner than eager does. It takes eager's place for as long as nothing speaks
 against it.
 """
 
@@ -17,7 +17,7 @@ from typing import Protocol
 from safeserve.core.errors import Failure, Kind, RequestError
 from safeserve.core.jobs import Job, Result
 from safeserve.core.log import log
-from safeserve.core.modes import EAGER, NATIVE
+from safeserve.core.modes import EAGER
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import catalogue, remedies
 from safeserve.ipc.messages import (
@@ -26,8 +26,11 @@ from safeserve.ipc.messages import (
     Cancel,
     EngineMessage,
     Exited,
+    ModelInfo,
+    Order,
     Plan,
     Ready,
+    ShareCores,
     StartupReport,
     StepResult,
     Trying,
@@ -41,18 +44,19 @@ from safeserve.supervisor.processes import Usage
 _START_DELAYS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0)  # after each failed start in a row; one more is fatal
 _LONGEST_OUTAGE = 3  # times what one replacement may take
 _RECENT = 60.0
+_STALLED = 1.0  # seconds of silence, after which new requests go to other workers
 _LONGEST_CLIMB_DELAY = 30.0
 
 
 class Engines(Protocol):
     def start(self, number: int, plan: Plan) -> None: ...
-    def send(self, number: int, message: Work | Cancel) -> None: ...
+    def send(self, number: int, message: Order) -> None: ...
     def stop(self, number: int, hung: bool = False) -> None: ...
     def usage(self, number: int) -> Usage: ...
 
 
 class Role(Enum):
-    STARTING = auto()  # eager or native, and needed before anything can be answered
+    STARTING = auto()  # needed before anything can be answered
     TRIAL = auto()  # building or probing a better mode
     SERVING = auto()
     RETIRING = auto()  # finishing its requests after a switch
@@ -63,10 +67,11 @@ class Engine:
     number: int
     plan: Plan
     role: Role
-    watch: liveness.Watch
+    watch: liveness.Liveness
     cpu_seconds: float = 0.0
     precision: str | None = None  # on trial in the first engine
     cpu_before: float = 0.0  # that trial
+    share: float = 1.0  # of its threads
 
 
 @dataclass
@@ -87,7 +92,13 @@ class Policy:
         now: float,
         remember: bool = True,
         first_mode: str = EAGER,
+        heir: Callable[[], "Policy | None"] = lambda: None,
     ) -> None:
+        """A `first_mode` other than eager has to start without torch.
+
+        `heir` gives another worker's policy, to take the open requests if this one cannot start an engine.
+        """
+        self._heir, self._share = heir, 1.0
         self._settings = settings
         self._processes = engines
         self._answer = answer
@@ -96,6 +107,7 @@ class Policy:
         self._numbers = itertools.count(1)
         self._suspicions: list[_Suspicion] = []
         self._crashed_precisions: dict[str, Failure] = {}
+        self._warned: set[str] = set()
         self._deaths: list[float] = []
         self._failed_starts = 0
         self._start_mode = first_mode  # of the next engine that has to serve at once
@@ -105,10 +117,13 @@ class Policy:
         self.ledger = Ledger(self._answered)
         self.ladder: CachedLadder | None = None
         self.startup_report: StartupReport | None = None
+        self.info: ModelInfo | None = None  # of the engine that serves, or that served last
+        self._infos: dict[str, ModelInfo] = {}  # of the modes that have their own
         self.ready = False  # it has begun to take requests
         self.fatal: Failure | None = None
-        self.restarts = 0
+        self.restarts = self.batch_tokens = 0
         self.speed: float | None = None  # the serving engine's, while it has a backlog
+        self.pace: float | None = None
         self._reconcile(now)
 
     def engine(self, role: Role) -> Engine | None:
@@ -119,15 +134,27 @@ class Policy:
         serving = self.engine(Role.SERVING)
         return bool(serving and self.ladder and serving.plan.mode == self.ladder.best)
 
+    def is_responsive(self, now: float) -> bool:
+        serving = self.engine(Role.SERVING)
+        if serving is None or self.ledger.replaying:
+            return False
+        return serving.watch.owes_since is None or now - serving.watch.alive_at < _STALLED
+
+    def share_cores(self, share: float, now: float) -> None:
+        self._share = share
+        self._reconcile(now)
+
     def submit(self, jobs: dict[int, Job], now: float) -> None:
         for number, job in jobs.items():
-            self.ledger.add(number, job, now + self._time_allowed(job)[0], now)
+            self.ledger.add(number, job, now + self._settings.time_allowed(job.streamed)[0], now)
         self._reconcile(now)
 
     def cancel(self, number: int, error: RequestError, now: float) -> None:
         if (holder := self.ledger.holder(number)) is not None:
             self._processes.send(holder, Cancel(number))
         self.ledger.close(number, error, now)
+        if not self.ledger:  # The engine's backlog is gone, though it has not said so yet.
+            self.speed = self.pace = None
 
     def cancel_all(self, error: RequestError, now: float) -> None:
         for number in self.ledger.overdue(math.inf):
@@ -141,9 +168,9 @@ class Policy:
         engine = self._engines[number]
         engine.watch.alive_at = now
         match message:
-            case StepResult(outcomes, tokens, speed):
+            case StepResult(outcomes, tokens, speed, pace):
                 if engine.role is Role.SERVING:
-                    self.speed = speed
+                    self.speed, self.pace = speed, pace
                 for request, fresh in tokens.items():
                     self.ledger.extend(request, fresh)
                 for request, outcome in outcomes.items():
@@ -165,7 +192,7 @@ class Policy:
 
     def tick(self, now: float) -> None:
         for number in self.ledger.overdue(now):
-            limit, setting = self._time_allowed(self.ledger.job(number))
+            limit, setting = self._settings.time_allowed(self.ledger.job(number).streamed)
             message = f"The request was not finished within {limit:g} s ({setting}). Ask for less at a time."
             self.cancel(number, RequestError(Kind.TIMEOUT, message), now)
         for engine in list(self._engines.values()):
@@ -173,11 +200,6 @@ class Policy:
                 self._watch(engine, now)
         self.fatal = self.fatal or self._outage(now)
         self._reconcile(now)
-
-    def _time_allowed(self, job: Job) -> tuple[float, str]:
-        if job.streamed and self._settings.stream_timeout:
-            return self._settings.stream_timeout, "stream_timeout"
-        return self._settings.request_timeout, "request_timeout"
 
     def _outage(self, now: float) -> Failure | None:
         """A server that cannot get an engine has to exit, since its host's ping would go on saying that it is well."""
@@ -225,14 +247,21 @@ class Policy:
         if serving := self.engine(Role.SERVING):
             serving.role = Role.RETIRING
         engine.role = Role.SERVING
-        self._failed_starts, self.speed = 0, None
+        self._failed_starts, self.batch_tokens = 0, ready.batch_tokens
+        self.speed = self.pace = None
+        if ready.info:
+            self._infos[engine.plan.mode] = ready.info
+        self.info = ready.info or report.info
+        for warning in (*self.info.warnings, *report.warnings):
+            if warning not in self._warned:
+                self._warned.add(warning)
+                log.warning("%s", warning)
         gain = f", {speedup:.2f} times as fast as eager" if speedup else ""
-        log.info("%s passed its probe on %s in %s%s", engine.plan.mode, report.device, report.info.precision, gain)
+        log.info(
+            "the model runs in the mode %s, on %s in %s%s", engine.plan.mode, report.device, self.info.precision, gain
+        )
 
     def _adopt(self, report: StartupReport, start_seconds: float) -> None:
-        said = self.startup_report.warnings if self.startup_report else []
-        for warning in (each for each in report.warnings if each not in said):
-            log.warning("%s", warning)
         self.startup_report, self._first_start = report, start_seconds
         self.ladder = CachedLadder(report, self._settings.compile, self._remember)
 
@@ -248,9 +277,9 @@ class Policy:
         elif engine.precision:
             log.warning("%s ended the engine, and the model is loaded again without it: %s", engine.precision, failure)
             self._crashed_precisions[engine.precision] = failure
-        elif engine.role is Role.STARTING and mode == NATIVE:
+        elif engine.role is Role.STARTING and mode != EAGER:
             if failure != NOTHING_STORED:
-                log.warning("native did not start, so an eager engine does: %s", failure)
+                log.warning("%s did not start, so an eager engine does: %s", mode, failure)
             self._start_mode = EAGER
         elif engine.role is Role.STARTING:
             # A model that has never loaded will not load next time either, unless its process was killed.
@@ -267,7 +296,7 @@ class Policy:
                 self._suspicions.append(_Suspicion(mode, failure, set(held)))
             # A request that has seen a death before has to meet an eager engine, which can tell whose fault it is.
             blameless = not engine.plan.needs_torch and failure.outside and not self.ledger.replaying
-            self._start_mode = NATIVE if blameless else EAGER
+            self._start_mode = mode if blameless else EAGER
             self.ledger.take_back(engine.number, mode == EAGER, failure.cause, now)
             self.restarts += 1
             if engine.role is Role.SERVING:
@@ -289,14 +318,25 @@ class Policy:
         self._answer(number, outcome)
 
     def _start(self, plan: Plan, role: Role, now: float) -> None:
-        engine = Engine(next(self._numbers), plan, role, liveness.Watch(owes_since=now, alive_at=now))
+        plan = dataclasses.replace(plan, info=self._infos.get(plan.mode))
+        engine = Engine(next(self._numbers), plan, role, liveness.Liveness(owes_since=now, alive_at=now))
+        try:
+            self._processes.start(engine.number, plan)
+        except OSError as error:  # A shortage of descriptors passes, and is nobody's fault.
+            log.warning("an engine could not be started, and is tried again: %s", error)
+            self._start_at = self._climb_at = now + _START_DELAYS[2]
+            return
         self._engines[engine.number] = engine
-        self._processes.start(engine.number, plan)
 
     def _reconcile(self, now: float) -> None:
+        heir = self._heir() if self.ledger and (self.fatal or self._failed_starts) else None
+        if heir and (self.fatal or heir.engine(Role.SERVING)):
+            self.ledger.hand_over(heir.ledger)
+            heir._reconcile(now)
         if self.fatal:
             for engine in list(self._engines.values()):
                 self._stop(engine)
+            self.speed = self.pace = None
             self.ledger.close_all(RequestError(Kind.UNAVAILABLE, f"The model cannot serve: {self.fatal}"), now)
             return
         for engine in list(self._engines.values()):
@@ -311,10 +351,14 @@ class Policy:
                     self.startup_report,
                     remember=self._remember,
                     crashed_precisions=dict(self._crashed_precisions),
+                    needs_torch=self._start_mode == EAGER,
                 )
                 self._start(plan, Role.STARTING, now)
             return
         self.ready |= self.settled or not self._settings.wait_for_compile or self._waited_enough(now)
+        if serving.share != self._share:
+            serving.share = self._share
+            self._processes.send(serving.number, ShareCores(self._share))
         if jobs := self.ledger.assign(serving.number, now):
             serving.watch.expect(now)
             self._processes.send(serving.number, Work(jobs))
@@ -327,7 +371,7 @@ class Policy:
         ladder, serving, trial = self.ladder, self.engine(Role.SERVING), self.engine(Role.TRIAL)
         if ladder is None or self.startup_report is None or self.settled:
             return False
-        if serving is None and self._start_mode == NATIVE:
+        if serving is None and self._start_mode != EAGER:
             return False
         alone = not self.startup_report.room_for_two
         if alone and (self.ready or self._waited_enough(now)):
@@ -344,6 +388,7 @@ class Policy:
             self._stop(serving)
         if trial is None and (alone or (serving and now >= self._climb_at and not self.ledger.replaying)):
             plan = ladder.plan(serving.plan.mode if serving and not alone else None)
-            log.info("%s %s", "preparing" if plan.build else "probing", plan.mode)
+            if plan.build:
+                log.info("preparing %s", plan.mode)
             self._start(plan, Role.TRIAL, now)
         return alone

@@ -20,7 +20,7 @@ from safeserve.core.errors import Failure
 from safeserve.diagnostics import remedies
 from safeserve.ipc.channel import Channel
 from safeserve.ipc.lifeline import Lifeline
-from safeserve.ipc.messages import FORK_ORDER, Cancel, EngineMessage, Exited, Forked, ModelSpec, Plan, Start, Work
+from safeserve.ipc.messages import FORK_ORDER, EngineMessage, Exited, Forked, ModelSpec, Order, Plan, Start
 
 # Imports the worker's own copy of the package, wherever that is, and leaves neither it nor the cwd on the path.
 _BOOT = (
@@ -76,9 +76,15 @@ class Processes:
         scratch.sweep()
 
     def start(self, number: int, plan: Plan) -> None:
+        """Raises OSError, having started nothing, if there are no descriptors for it."""
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
-        engine = self._engines[number] = _Engine(Channel(ours), Lifeline(), plan.needs_torch)
+        try:
+            engine = self._engines[number] = _Engine(Channel(ours), Lifeline(), plan.needs_torch)
+        except OSError:
+            ours.close()
+            theirs.close()
+            raise
         # If the order cannot be placed, the engine's socket reads as closed, and that is reported as a death.
         with theirs, contextlib.suppress(OSError):
             if (server := self._fork_servers.get(engine.with_torch)) is None or server.process.poll() is not None:
@@ -92,12 +98,12 @@ class Processes:
             socket.send_fds(server.channel.socket, [FORK_ORDER.pack(number)], [theirs.fileno(), engine.lifeline.end])
         engine.channel.send(Start(self._model, plan))
 
-    def send(self, number: int, message: Work | Cancel) -> None:
+    def send(self, number: int, message: Order) -> None:
         self._engines[number].channel.send(message)
 
     def stop(self, number: int, hung: bool = False) -> None:
         engine = self._engines.pop(number)
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             self._ended = [*filter(_is_alive, self._ended), *([psutil.Process(engine.pid)] if engine.pid else [])]
         engine.channel.socket.close()
         engine.lifeline.cut()
@@ -134,13 +140,11 @@ class Processes:
     def backlog(self) -> bool:
         return any(engine.channel.backlog for engine in self._engines.values())
 
-    def poller(self) -> "select.poll":
-        """Ready when `events` has something to do."""
-        poller = select.poll()
+    def register(self, poller: "select.poll") -> None:
+        """It is then ready when `events` has something to do."""
         channels = [engine.channel for engine in self._engines.values() if engine.closed_at is None]
         for channel in channels + [server.channel for server in self._fork_servers.values()]:
             poller.register(channel.socket, select.POLLIN | (select.POLLOUT if channel.backlog else 0))
-        return poller
 
     def events(self) -> Iterator[tuple[int, EngineMessage]]:
         """Each engine's messages, and last an Exited. Never waits."""
@@ -224,7 +228,7 @@ def shared_out_memory(pids: list[int]) -> int:
     """In bytes. A page that several processes share is divided among them, so these figures can be added up."""
     total = 0
     for pid in pids:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             total += psutil.Process(pid).memory_full_info().pss
     return total
 
@@ -232,7 +236,7 @@ def shared_out_memory(pids: list[int]) -> int:
 def _is_alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return False
 
 
@@ -241,11 +245,11 @@ def _usage(pid: int, with_children: bool) -> Usage:
         leader = psutil.Process(pid)
         stopped = leader.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         family = [leader, *leader.children(recursive=True)] if with_children else [leader]
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return Usage()
     seconds, runnable = 0.0, False
     for member in family:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             times = member.cpu_times()
             seconds += times.user + times.system + times.children_user + times.children_system
             runnable |= member.status() == psutil.STATUS_RUNNING

@@ -6,22 +6,21 @@ import itertools
 import select
 import socket
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from typing import Any
 
 from safeserve import __version__
 from safeserve.checkpoint.identity import Identity
-from safeserve.core import modes
+from safeserve.core.clock import AwakeClock
 from safeserve.core.errors import Failure, FatalError, Kind, RequestError
 from safeserve.core.jobs import GeneratedToken, Job
-from safeserve.core.layouts import PACKED, POOLED
 from safeserve.diagnostics.catalogue import describe
 from safeserve.ipc.messages import ModelInfo, ModelSpec, StartupReport, StepResult
 from safeserve.supervisor.ledger import Outcome
-from safeserve.supervisor.policy import Policy, Role
-from safeserve.supervisor.processes import Processes, shared_out_memory
+from safeserve.supervisor.policy import Role
+from safeserve.supervisor.processes import shared_out_memory
+from safeserve.supervisor.workers import Worker, Workers
 
 _TICK = 0.25
 
@@ -30,7 +29,11 @@ Status = dict[str, Any]
 
 class Supervisor:
     def __init__(
-        self, model: ModelSpec, observe: Callable[[Status], None] = lambda _: None, remember: bool = True
+        self,
+        model: ModelSpec,
+        observe: Callable[[Status], None] = lambda _: None,
+        remember: bool = True,
+        workers: int = 1,
     ) -> None:
         """`observe` gets the status a few times a second. Without `remember`, cached failures are tried again."""
         self._observe = observe
@@ -41,11 +44,8 @@ class Supervisor:
         self._listeners: dict[int, Callable[[], None]] = {}
         self._closed = False
         self._wake, self._waker = socket.socketpair()
-        self._processes = Processes(model)
-        settings = model.settings
-        on_top = modes.ladder("cpu", settings.compile, served=True)[0]
-        first_mode = modes.NATIVE if on_top == modes.NATIVE and settings.device != "cuda" else modes.EAGER
-        self._policy = Policy(settings, self._processes, self._answer, time.monotonic(), remember, first_mode)
+        self._clock = AwakeClock()  # It is read only under the lock.
+        self._workers = Workers(model, workers, self._answer, self._clock(), remember)
         in_context = contextvars.copy_context().run  # so that its log lines name the model, as the caller's do
         self._thread = threading.Thread(target=in_context, args=[self._run], name="safeserve-supervisor", daemon=True)
         self._thread.start()
@@ -53,10 +53,11 @@ class Supervisor:
     def wait_until_ready(self) -> ModelInfo:
         """Returns once a request has been answered, or raises FatalError."""
         with self._changed:
-            self._changed.wait_for(lambda: self._policy.ready or self._policy.fatal)
-            if self._policy.fatal or self._policy.startup_report is None:
-                raise FatalError(str(self._policy.fatal))
-            info = self._policy.startup_report.info
+            first = self._workers.first
+            self._changed.wait_for(lambda: first.ready or first.fatal)
+            if first.fatal or first.startup_report is None:
+                raise FatalError(str(first.fatal))
+            info = first.startup_report.info
         [number] = self.submit([info.trial or Job([], [])])
         if isinstance(outcome := self.collect({number: None})[number], RequestError):
             raise FatalError(f"A trial request failed: {outcome.message}")
@@ -64,7 +65,7 @@ class Supervisor:
 
     @property
     def startup_report(self) -> StartupReport | None:
-        return self._policy.startup_report
+        return self._workers.first.startup_report
 
     @property
     def model_version(self) -> str | None:
@@ -80,11 +81,16 @@ class Supervisor:
 
     @property
     def speed(self) -> float | None:
-        return self._policy.speed
+        """Tokens a second, of the engines that have a backlog."""
+        return sum(policy.speed or 0 for policy in self._workers.policies) or None
+
+    @property
+    def pace(self) -> float | None:
+        return sum(policy.pace or 0 for policy in self._workers.policies) or None
 
     def pids(self) -> list[int]:
         with self._changed:
-            return self._processes.pids()
+            return [pid for worker in self._workers for pid in worker.processes.pids()]
 
     def memory(self) -> int:
         """The bytes that the model's processes take."""
@@ -96,10 +102,18 @@ class Supervisor:
             numbered = {next(self._numbers): job for job in jobs}
             if on_news:
                 self._listeners |= dict.fromkeys(numbered, on_news)
-            self._policy.submit(numbered, time.monotonic())
-            if self._processes.backlog:
+            now = self._clock()
+            if jobs:
+                self._workers.choose(jobs[0], now).submit(numbered, now)
+            if any(worker.processes.backlog for worker in self._workers):
                 self._waker.send(b".")
             return list(numbered)
+
+    def share_cores(self, share: float) -> None:
+        """The engines use this share of their threads, since other models are at work."""
+        with self._changed:
+            for policy in self._workers.policies:
+                policy.share_cores(share, self._clock())
 
     def collect(
         self, wanted: dict[int, int | None], seconds: float | None = None
@@ -114,7 +128,7 @@ class Supervisor:
             for number, seen in wanted.items():
                 if number in self._outcomes:
                     found[number] = self._outcomes.pop(number)
-                elif seen is not None and (fresh := self._policy.ledger.tokens(number)[seen:]):
+                elif seen is not None and (fresh := self._tokens(number)[seen:]):
                     found[number] = fresh
             return found
 
@@ -123,20 +137,28 @@ class Supervisor:
 
     def cancel(self, number: int) -> None:
         with self._changed:
-            self._policy.cancel(number, RequestError(Kind.UNAVAILABLE, "The caller has left."), time.monotonic())
+            for policy in self._workers.policies:
+                policy.cancel(number, RequestError(Kind.UNAVAILABLE, "The caller has left."), self._clock())
             self._outcomes.pop(number, None)
+
+    def fail(self, numbers: list[int], error: RequestError) -> None:
+        with self._changed:
+            for policy, number in itertools.product(self._workers.policies, numbers):
+                policy.cancel(number, error, self._clock())
+            self._changed.notify_all()
 
     def fail_all(self, error: RequestError) -> None:
         with self._changed:
-            self._policy.cancel_all(error, time.monotonic())
+            for policy in self._workers.policies:
+                policy.cancel_all(error, self._clock())
             self._changed.notify_all()
 
     def status(self) -> Status:
         with self._changed:
-            policy = self._policy
-            report = policy.startup_report
-            serving, trial = policy.engine(Role.SERVING), policy.engine(Role.TRIAL)
-            info = report.info if report else None
+            leader, policies = self._workers.leader, self._workers.policies
+            policy = leader.policy
+            report, trial, own = policy.startup_report, policy.engine(Role.TRIAL), _worker_status(leader)
+            info = policy.info
             return {
                 "version": __version__,
                 "model_version": self.model_version,
@@ -145,21 +167,20 @@ class Supervisor:
                     for name in ("task", "precision", "layout", "layout_reason", "max_tokens", "labels", "dimensions")
                 },
                 **{name: getattr(info, name, None) for name in ("temperature", "threshold")},
-                **(_native_layout(info) if info and serving and serving.plan.mode == modes.NATIVE else {}),
                 **{name: getattr(report, name, None) for name in ("device", "threads")},
                 "tasks": [info.task, *info.also] if info else [],
                 "precisions": list(map(dataclasses.asdict, info.precisions)) if info else [],
                 "budgets": dataclasses.asdict(info.budgets) if info and info.budgets else None,
-                "mode": serving.plan.mode if serving else None,
+                **own,
+                "batch_tokens": policy.batch_tokens,
+                "workers": list(map(_worker_status, self._workers)),
                 "ready": policy.ready and not policy.fatal,
-                "settled": policy.settled,
+                "settled": self._workers.settled,
                 "trying": trial.plan.mode if trial else None,
-                "engine_pid": self._processes.pid(serving.number) if serving else None,
-                "restarts": policy.restarts,
-                "worker_restarts": 0,  # Only a worker can know of those before it.
-                "open_requests": len(policy.ledger),
-                "error": str(policy.fatal) if policy.fatal else None,
-                "warnings": report.warnings if report else [],
+                "restarts": sum(each.restarts for each in policies),
+                "worker_restarts": 0,  # Only a host's worker can know of those before it.
+                "open_requests": sum(len(each.ledger) for each in policies),
+                "warnings": [*info.warnings, *report.warnings] if info and report else [],
                 "ladder": policy.ladder.modes if policy.ladder else [],
                 "attempts": [dataclasses.asdict(each) for each in policy.ladder.attempts] if policy.ladder else [],
                 "stack": report.stack if report else {},
@@ -177,6 +198,13 @@ class Supervisor:
         if on_news := self._listeners.pop(number, None):
             on_news()
 
+    def _tokens(self, number: int) -> list[GeneratedToken]:
+        return max((policy.ledger.tokens(number) for policy in self._workers.policies), key=len)
+
+    @property
+    def _has_failed(self) -> bool:
+        return self._workers.leader.policy.fatal is not None
+
     def _run(self) -> None:
         failure = Failure("the server is stopping")
         try:
@@ -185,33 +213,51 @@ class Supervisor:
             traceback.print_exc()
             failure = Failure(f"the supervisor failed: {describe(error)}", "Please report this.")
         with self._changed:
-            self._policy.give_up(failure, time.monotonic())
-            self._processes.close()
+            for processes, policy in self._workers:
+                policy.give_up(failure, self._clock())
+                processes.close()
             self._changed.notify_all()
         if not self._closed:
             self._observe(self.status())
 
     def _loop(self) -> None:
         tick_at = 0.0
-        while not self._closed and not self._policy.fatal:
+        while not self._closed and not self._has_failed:
+            poller = select.poll()
             with self._changed:
-                for number, message in self._processes.events():
-                    self._policy.hear(number, message, time.monotonic())
-                    if isinstance(message, StepResult):
-                        for streamed in message.tokens.keys() & self._listeners.keys():
-                            self._listeners[streamed]()
-                if ticked := time.monotonic() >= tick_at:
-                    self._policy.tick(time.monotonic())
-                    tick_at = time.monotonic() + _TICK
-                poller = self._processes.poller()
+                if ticked := self._clock() >= tick_at:
+                    tick_at = self._clock() + _TICK
+                for worker in self._workers:
+                    self._listen_to(worker)
+                    if ticked:
+                        worker.policy.tick(self._clock())
+                self._workers.tend(self._clock())
+                for worker in self._workers:
+                    worker.processes.register(poller)
                 self._changed.notify_all()
-            if ticked and not self._policy.fatal:
+                seconds = max(0.0, tick_at - self._clock())
+            if ticked and not self._has_failed:
                 self._observe(self.status())
             poller.register(self._wake, select.POLLIN)
-            if self._wake.fileno() in dict(poller.poll(max(0.0, tick_at - time.monotonic()) * 1000)):
+            if self._wake.fileno() in dict(poller.poll(seconds * 1000)):
                 self._wake.recv(4096)
 
+    def _listen_to(self, worker: Worker) -> None:
+        for number, message in worker.processes.events():
+            worker.policy.hear(number, message, self._clock())
+            if isinstance(message, StepResult):
+                for streamed in message.tokens.keys() & self._listeners.keys():
+                    self._listeners[streamed]()
 
-def _native_layout(info: ModelInfo) -> Status:
-    """It has its own, whatever the stock model can do."""
-    return {"layout": POOLED if info.budgets else PACKED, "layout_reason": None}
+
+def _worker_status(worker: Worker) -> Status:
+    processes, policy = worker
+    serving = policy.engine(Role.SERVING)
+    return {
+        "mode": serving.plan.mode if serving else None,
+        "precision": policy.info.precision if policy.info else None,
+        "engine_pid": processes.pid(serving.number) if serving else None,
+        "restarts": policy.restarts,
+        "open_requests": len(policy.ledger),
+        "error": str(policy.fatal) if policy.fatal else None,
+    }

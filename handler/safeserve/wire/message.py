@@ -1,7 +1,8 @@
 """A request as a host hands it over, what it is parsed into, and the reply."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,17 +21,41 @@ class Part(NamedTuple):
     content_type: str = ""
 
 
+class RouteRules(NamedTuple):
+    """What a route of another server's API decides, whatever the caller's headers say."""
+
+    profile: str = ""
+    accept: str = ""
+    tgi_sampling: bool = False
+    is_root: bool = False  # where Hugging Face's client expects TGI, and others expect /invocations
+    cosine: bool = False  # for similarity, in place of the model's own measure
+    openai_errors: bool = False
+    pooled: bool = False  # A text gets one vector, even from a model with no pooling of its own.
+
+
 class Incoming(NamedTuple):
     parts: dict[str, Part]  # one named "body", or a form's fields; and the parameters in the URL
     headers: dict[str, str]  # by lower-case name
     can_stream: bool = True
     context: Any = None  # for the user's hooks: the host's, as if this request were its only one
     name: str = ""  # The caller's own id for it, made fit for a log. It need not be unique.
+    value: dict[str, Any] | None = None  # It stands for the body, where the host has had to parse that.
+    rules: RouteRules = RouteRules()
     wants_tokens: bool = False  # in place of the model's answer
+    wants_status: bool = False  # likewise
+    wants_attributions: bool = False
+    # For a caller in this process, which has a value and no bytes, and gets the reply's value in the same way.
+    value_size: int = 0
+    wants_value: bool = False
+    reshape: Callable[[Any], Any] | None = None  # what a route does to the reply's value
 
     @property
     def size(self) -> int:
-        return sum(len(part.content) for part in self.parts.values())
+        return self.value_size + sum(len(part.content) for part in self.parts.values())
+
+    @property
+    def accept(self) -> str:
+        return self.rules.accept or self.headers.get("accept", "")
 
 
 class Reply(NamedTuple):
@@ -40,6 +65,7 @@ class Reply(NamedTuple):
     more: bool = False  # a stream goes on
     warning: str = ""  # for a header, where the body has no place for it
     headers: Mapping[str, str] = {}
+    value: Any = None  # in place of the body, if that was asked for
 
     @property
     def for_sagemaker(self) -> dict[str, str]:
@@ -62,6 +88,7 @@ class Style:
     profile: str = "pipeline"
     base64: bool = False  # how to write an embedding
     most: int | None = None  # how many reranked texts to give
+    cosine: bool = False
 
 
 class Record(NamedTuple):
@@ -95,6 +122,15 @@ class Record(NamedTuple):
         return len(self.texts) * self.options.count
 
 
+@dataclass(frozen=True)
+class Envelope:
+    """What every part of one reply from a generator says about it."""
+
+    request_id: str
+    model_version: str
+    created: int = field(default_factory=lambda: int(time.time()))
+
+
 @dataclass
 class SkippedLines:
     """The lines of a body that are no rows, and so get no answer."""
@@ -123,6 +159,8 @@ class Request:
     reply_type: str = JSON
     by_line: bool = False  # it came as lines or rows, rather than as one value
     wants_status: bool = False
+    wants_value: bool = False
+    reshape: Callable[[Any], Any] | None = None
     skipped: SkippedLines = field(default_factory=SkippedLines)
 
     def job(self) -> Job:

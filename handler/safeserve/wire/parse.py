@@ -38,26 +38,28 @@ def parse_request(
     incoming: Incoming, settings: Settings, task: str = task_names.CLASSIFICATION, sparse: bool = False
 ) -> Request:
     headers = incoming.headers
-    if headers.get("describe") == "True":  # TorchServe's GET /models/NAME?customized=true
+    if incoming.wants_status:
         return Request(wants_status=True)
     if (size := incoming.size) > settings.max_body_bytes:
         message = f"The body has {size:,} bytes; the limit is {settings.max_body_bytes:,} (max_body_bytes). Split it."
         raise RequestError(Kind.TOO_LARGE, message)
-    if (encoding := headers.get("content-encoding", "").lower()) not in ("", "identity", "utf-8", "utf8"):
-        raise RequestError(Kind.UNSUPPORTED_TYPE, "Content-Encoding is not supported. Send it uncompressed.", encoding)
-    profile = profiles.of(headers, settings)
+    media.check_uncompressed(headers)
+    profile = incoming.rules.profile or profiles.of(headers, settings)
     part, shared = forms.split(incoming)
-    if headers.get("explain") == "True":  # its /explanations/NAME
+    if incoming.wants_attributions:
         if task not in (task_names.CLASSIFICATION, task_names.RANKING):
             raise RequestError(Kind.NOT_SUPPORTED, "Only a classifier gives explanations. Post to /predictions.")
         shared = {"attributions": True} | shared
-    usual = profiles.default_record(settings, task, profile, sparse)
+    usual = profiles.default_record(settings, task, profile, sparse, incoming.rules)
     defaults = json_body.Defaults(Record([], TokenizeOptions()) if incoming.wants_tokens else usual, shared)
-    declared = media.body_format(part.content_type)
-    text = media.to_text(part.content, part.content_type)
-    if not text.replace("\x1a", "").strip():  # DOS ends a file with 0x1A
-        raise RequestError(Kind.INVALID_BODY, forms.EMPTY)
-    request = Request(by_line=declared in (JSON_LINES, CSV))
+    declared: str | None = JSON
+    text, blank = "", SkippedLines()
+    parsed = [] if incoming.value is None else [(1, incoming.value)]
+    if not parsed:
+        declared, text = media.body_format(part.content_type), media.to_text(part.content, part.content_type)
+        if not text.replace("\x1a", "").strip():  # DOS ends a file with 0x1A
+            raise RequestError(Kind.INVALID_BODY, forms.EMPTY)
+    request = Request(by_line=declared in (JSON_LINES, CSV), wants_value=incoming.wants_value, reshape=incoming.reshape)
     bare = False  # the body is in a form that TorchServe's example takes
     several_lines = False
 
@@ -67,7 +69,7 @@ def parse_request(
         cells = csv_body.texts(text, request.skipped, isinstance(default.options, QuestionOptions))
         rows = _at_most(cells, settings.max_texts)
         records = (json_body.checked(default._replace(texts=[cell], line=line)) for line, cell in rows)
-    elif values := _json_values(text, declared, settings.max_texts, profile, blank := SkippedLines()):
+    elif values := parsed or _json_values(text, declared, settings.max_texts, profile, blank):
         if len(values) == 1 and _asks_for_status(values[0][1]):
             return Request(wants_status=True)
         request.by_line |= len(values) > 1
@@ -95,7 +97,7 @@ def parse_request(
     if needs_json and not (offered := tuple(each for each in offered if each in (JSON, JSON_LINES))):
         raise RequestError(Kind.INVALID_PARAMETER, "A stream has no place for an id. Leave one of them out.")
     # OpenAI's client and SageMaker's say that they accept JSON even when they ask for a stream.
-    request.reply_type = EVENTS if EVENTS in offered else media.reply_format(headers.get("accept", ""), offered)
+    request.reply_type = EVENTS if EVENTS in offered else media.reply_format(incoming.accept, offered)
     if several_lines and request.reply_type in (JSON_LINES, CSV):
         message = f"{TEXT} is one text, and this has several lines. For a text per line, send {JSON_LINES} or {CSV}."
         raise RequestError(Kind.INVALID_BODY, message)
@@ -140,7 +142,7 @@ def _for_encoder(request: Request, incoming: Incoming, offered: tuple[str, ...],
     if any(record.style.dialect != "inputs" for record in records):
         return without_rows
     embeds = records and isinstance(records[0].options, EmbedOptions)
-    if embeds and media.reply_format(incoming.headers.get("accept", ""), offered) == CSV:  # A row holds one vector.
+    if embeds and media.reply_format(incoming.accept, offered) == CSV:  # A row holds one vector.
         for place, record in enumerate(records):
             pooled = dataclasses.replace(expect(EmbedOptions, record.options), pooled=True)
             records[place] = record._replace(options=pooled)

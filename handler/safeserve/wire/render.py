@@ -11,7 +11,7 @@ from safeserve.core.jobs import LabelScores, Prediction
 from safeserve.core.options import EmbedOptions
 from safeserve.core.settings import Settings
 from safeserve.wire.dialects import by_keys, pipeline, profiles, torchserve_example
-from safeserve.wire.message import CSV, JSON, TEXT, Reply, Request
+from safeserve.wire.message import CSV, JSON, TEXT, Reply, Request, RouteRules
 
 dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.]*$)")
@@ -48,13 +48,15 @@ def error_reply(
     return json_reply(body, status)._replace(headers=headers)
 
 
-def error_for_caller(error: RequestError, headers: Mapping[str, str], settings: Settings, busy_status: int) -> Reply:
-    """In the shape that the client with these headers expects."""
+def error_for_caller(
+    error: RequestError, headers: Mapping[str, str], rules: RouteRules, settings: Settings, busy_status: int
+) -> Reply:
+    """In the shape that this route's clients expect, or else the client with these headers."""
     try:
-        profile = profiles.of(headers, settings)
+        profile = rules.profile or profiles.of(headers, settings)
     except RequestError:  # The error may be about the profile itself.
         profile = profiles.PIPELINE
-    return error_reply(error, profile, profiles.is_openai_client(headers), busy_status)
+    return error_reply(error, profile, rules.openai_errors or profiles.is_openai_client(headers), busy_status)
 
 
 def check_reply_can_fit(request: Request, labels: Sequence[str], limit: int, dimensions: int = 0) -> None:
@@ -72,16 +74,25 @@ def check_reply_can_fit(request: Request, labels: Sequence[str], limit: int, dim
 
 def encoder_reply(request: Request, results: Sequence[Prediction], limit: int) -> Reply:
     if request.reply_type == TEXT:
-        text = torchserve_example.bare_reply(results[0])
+        reply = sized(torchserve_example.bare_reply(results[0]), TEXT, limit)
     elif request.reply_type == CSV:
-        text = to_csv(pipeline.rows(request.records, results))
+        reply = sized(to_csv(pipeline.rows(request.records, results)), CSV, limit)
     else:
-        text = to_json(_values(request, results), request.reply_type)
+        reply = of_values(_values(request, results), request, limit)
     cut = sum(each.truncated for each in results)  # Some shapes have no place to say so.
     warning = f"{cut:,} of the {len(results):,} texts were cut to the model's limit." if cut else ""
     if request.reply_type == TEXT and isinstance(results[0], LabelScores) and results[0].unsure:
         warning = f"{warning} The model is unsure: the score is below the threshold.".strip()
-    return sized(text, request.reply_type, limit)._replace(warning=warning)
+    return reply._replace(warning=warning)
+
+
+def of_values(values: Any, request: Request, limit: int) -> Reply:
+    """One JSON value, or one for each line."""
+    values = request.reshape(values) if request.reshape else values
+    if request.wants_value:
+        return Reply(200, request.reply_type, b"", value=values)
+    text = _in_pieces(values) if request.reply_type == JSON else "".join(dump(value) + "\n" for value in values)
+    return sized(text, request.reply_type, limit)
 
 
 def sized(text: str, content_type: str, limit: int) -> Reply:
@@ -94,10 +105,6 @@ def sized(text: str, content_type: str, limit: int) -> Reply:
 def check_size(size: int, limit: int) -> None:
     if size > limit:
         raise _too_large(f"{size:,}", limit)
-
-
-def to_json(values: Any, content_type: str) -> str:
-    return _in_pieces(values) if content_type == JSON else "".join(dump(value) + "\n" for value in values)
 
 
 def _in_pieces(value: Any) -> str:

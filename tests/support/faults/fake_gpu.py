@@ -169,7 +169,9 @@ def _is_available():
     return True
 
 
-def _set_device(_):
+def _set_device(index):
+    if FAULTS.is_dir():
+        (FAULTS / f"gpu-{index}").write_text(str(os.getpid()))
     if torch.__version__ < "2.2":
         Halves().__enter__()
     spinning = _take("spin")

@@ -27,9 +27,9 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         return spec
 
 
-def _accept_any_speed(probing):
+def _accept_any_speed(racing):
     """On a tiny model a right mode may well be no faster than eager, and a test still has to see it serve."""
-    probing._WORTH_SWITCHING = 0
+    racing._WORTH_SWITCHING = 0
 
 
 def _show_a_gpu(native_startup):
@@ -42,7 +42,7 @@ def _fake_gpu():
 
 
 if os.environ.get("ANY_SPEED"):
-    sys.meta_path.insert(0, _AfterImport("safeserve.engine.probing", _accept_any_speed))
+    sys.meta_path.insert(0, _AfterImport("safeserve.engine.stock.racing", _accept_any_speed))
 if os.environ.get("FAULTS_DIR"):
     sys.meta_path.insert(0, _AfterImport("torch", lambda module: _fake_gpu().inject_faults(module)))
     sys.meta_path.insert(0, _AfterImport("safeserve.engine.device", lambda module: _fake_gpu().install(module)))

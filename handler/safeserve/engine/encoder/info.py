@@ -6,9 +6,10 @@ from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import task_names
 from safeserve.core.jobs import Job
 from safeserve.core.settings import Settings
+from safeserve.engine.encoder.base import Encoder, TokenizingEncoder
+from safeserve.engine.tasks.base import Task
+from safeserve.engine.tasks.scores import Classifier
 from safeserve.ipc.messages import ModelInfo
-from safeserve.tasks.base import Task
-from safeserve.tasks.scores import Classifier
 
 
 def describe(task: Task[Any], checkpoint: Checkpoint, settings: Settings, precision: str, layout: str) -> ModelInfo:
@@ -26,6 +27,13 @@ def describe(task: Task[Any], checkpoint: Checkpoint, settings: Settings, precis
         threshold=labeller.threshold if labeller else None,
         dimensions=task.dimensions,
         sparse=checkpoint.sparse,
+        pooling="splade" if checkpoint.sparse else _pooling(task.encoder),
         trial=Job([task.trial[0]], [task.trial[1]]),
         warnings=list(dict.fromkeys(task.encoder.warnings)),
     )
+
+
+def _pooling(encoder: Encoder) -> str:
+    if not isinstance(encoder, TokenizingEncoder):
+        return "other"
+    return "+".join(encoder.pooling.modes) if encoder.pooling else "mean"

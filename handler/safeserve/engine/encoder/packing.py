@@ -10,6 +10,7 @@ from typing import NamedTuple
 from safeserve.core.layouts import PACKED, SINGLE
 
 NARROWEST = 3  # Compilers treat a size of 1 as a case of its own, and BART shifts its row by one.
+LEAST_LENGTH = 8  # A graph of the mode native has room for a text in every so many tokens.
 _SMALLEST_BUCKET = 16
 _MOST_BUCKET_ROWS = 64
 _NARROW_ROW = 128
@@ -141,6 +142,10 @@ class TokenBuckets(Packer):
 
     def _bucket(self, width: int) -> int:
         return min(max(_rounded_up(width), _SMALLEST_BUCKET), self.max_tokens)
+
+
+def native_buckets(longest: int, budget: int, end_to_end: bool = False) -> TokenBuckets:
+    return TokenBuckets(PACKED, longest, budget, bucketed=True, end_to_end=end_to_end, least_length=LEAST_LENGTH)
 
 
 def _take_longest(left: list[tuple[int, int]], room: int) -> list[tuple[int, int]]:

@@ -1,125 +1,106 @@
-"""Proves a way of running an encoder against the stock model, run on one unpadded text at a time."""
+"""Proves a way of running an encoder against the stock model's answers for one unpadded text at a time."""
 
 import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
-from safeserve.core.errors import FatalError, RequestError
 from safeserve.core.jobs import Text
-from safeserve.core.layouts import SINGLE
-from safeserve.core.options import EncoderOptions
 from safeserve.core.tolerances import NO_DEVIATION, Deviation
-from safeserve.encoders.network import NetworkEncoder
 from safeserve.engine import probing
 from safeserve.engine.encoder.packing import Arrangement
-from safeserve.engine.encoder.runner import Runner
-from safeserve.engine.encoder.samples import SHORT, Sample, compare, described, usual_length
-from safeserve.models.tokenizer import Encoding
-from safeserve.tasks.base import Task
+from safeserve.engine.encoder.runner import EncoderRunner, PackingRunner, Vectors
+from safeserve.engine.tasks.base import Task
+from safeserve.engine.tokens.tokenizer import Encoding
 
-_WIDEST = 8192  # Of a vector for each token that is larger, as a vocabulary is, only two are kept.
+SHORT = (5, 9, 12, 13, 17, 24, 33)  # tokens
+LONGEST_PROBED = 512  # Probing a long-context model's longest text would take minutes.
+_TYPICAL = 256  # tokens in a step
 
 
-class Probe:
-    """Made while the model is still in float32, because the references come from it."""
+class EncoderSample(NamedTuple):
+    text: Text
+    tokens: Encoding
+    vectors: NDArray[np.float32]  # the stock model's
 
-    def __init__(self, runner: Runner, lengths: list[int], rounds: int = probing.ROUNDS) -> None:
-        self._rounds = rounds
+
+class EncoderProbe:
+    def __init__(self, samples: list[EncoderSample], only_short: bool = False) -> None:
+        """There is a round for each sample of one length."""
+        self._samples: dict[int, list[EncoderSample]] = {}
+        for sample in sorted(samples, key=lambda each: len(each.tokens.ids)):
+            if len(sample.tokens.ids) <= SHORT[-1] or not only_short:
+                self._samples.setdefault(len(sample.tokens.ids), []).append(sample)
+        self._short = [length for length in self._samples if length <= SHORT[-1]]
+        self._rounds = min(map(len, self._samples.values()))
+        lengths = [np.linalg.norm(group[0].vectors, axis=1).mean() for group in self._samples.values()]
+        self._scale = max(float(np.mean(lengths)), 1e-6)  # Distances are relative to the usual length of a vector.
         self.slowest_step = 0.0
-        lengths = sorted({min(length, runner.packer.max_tokens) for length in (0, *SHORT, *lengths)})
-        self._samples = {
-            length: [take_sample(runner.task, length, seed) for seed in range(rounds if length <= 512 else 1)]
-            for length in lengths
-        }
-        self._short = [length for length in lengths if length <= SHORT[-1]]
-        self._scale = usual_length(each[0] for each in self._samples.values())
 
-    def _take(self, lengths: list[int], turn: int) -> list[Sample]:
-        groups = (self._samples[length] for length in lengths)
-        return [group[(turn + place) % len(group)] for place, group in enumerate(groups)]
+    def typical(self) -> list[Encoding]:
+        return [sample.tokens for sample in self._take(self._mixed(_TYPICAL), 0)]
+
+    def check(self, runner: EncoderRunner, allowed: Deviation | None, thorough: bool = False) -> Deviation:
+        """Returns the largest error seen, and raises Rejected beyond `allowed`."""
+        worst = NO_DEVIATION
+        for lengths, arrangement in self._cases(runner, thorough):
+            # The large cases are there for their shapes; on CUDA graphs the buckets have had every round.
+            for turn in range(self._rounds if arrangement or sum(lengths) <= LONGEST_PROBED else 1):
+                samples = self._take(lengths, turn)
+                work = functools.partial(_run, runner, [sample.tokens for sample in samples], arrangement)
+                where = f"{probing.counted(len(samples), 'text')} of up to {max(lengths)} tokens"
+                started = time.perf_counter()
+                vectors = runner.mode.run_compiled(where, work)
+                self.slowest_step = max(self.slowest_step, time.perf_counter() - started)
+                error = self._deviation(runner.task, vectors, samples)
+                if allowed and not error.within(allowed):
+                    how = f"the output differs from the stock model's by {error.vectors:.2%}"
+                    raise probing.wrong_numbers(where, f"{how}, and the scores by {error.scores:.2g}")
+                worst = Deviation(max(worst.vectors, error.vectors), max(worst.scores, error.scores))
+        return worst
+
+    def _cases(self, runner: EncoderRunner, thorough: bool) -> Iterator[tuple[list[int], Arrangement | None]]:
+        longest = max(self._samples)
+        yield self._mixed(_TYPICAL), None  # first, since compilers tune for the first shape that they see
+        if isinstance(runner, PackingRunner) and runner.packer.bucketed:
+            # Largest first, so that the smaller graphs fit into its memory.
+            for shape in sorted(runner.packer.buckets(), key=math.prod, reverse=True):
+                yield [shape.width] * shape.rows, Arrangement([[row] for row in range(shape.rows)], shape)
+        yield self._short[-2:][:1], None
+        yield self._short[:1], None
+        if longest not in self._short:
+            yield [longest], None
+        if thorough:
+            yield self._short[:3], None
+            yield self._mixed(runner.budget), None
+            yield [longest, longest, *self._short], None
 
     def _mixed(self, tokens: int) -> list[int]:
         """Short texts of different lengths that fill about this many tokens."""
         lengths = itertools.cycle(self._short[1:] or self._short)
         return list(itertools.islice(lengths, max(2, tokens // 16)))
 
-    def typical(self) -> list[Encoding]:
-        return [sample.tokens for sample in self._take(self._mixed(256), 0)]
+    def _take(self, lengths: list[int], turn: int) -> list[EncoderSample]:
+        groups = (self._samples[length] for length in lengths)
+        return [group[(turn + place) % len(group)] for place, group in enumerate(groups)]
 
-    def _cases(self, runner: Runner, thorough: bool) -> Iterator[tuple[list[int], Arrangement | None]]:
-        longest = max(self._samples)
-        yield self._mixed(256), None  # first, since compilers tune for the first shape that they see
-        if runner.packer.bucketed:  # largest first, so that the smaller graphs fit into its memory
-            for shape in sorted(runner.packer.buckets(), key=math.prod, reverse=True):
-                yield [shape.width] * shape.rows, Arrangement([[row] for row in range(shape.rows)], shape)
-        yield self._short[-2:][:1], None
-        yield [0], None
-        if longest not in self._short:
-            yield [longest], None
-        if thorough:
-            yield self._short[:3], None
-            yield self._mixed(runner.packer.budget), None
-            if longest <= 512:
-                yield [longest, longest, *self._short], None
-
-    def check(self, runner: Runner, allowed: Deviation | None, thorough: bool = False) -> Deviation:
-        """Returns the largest error seen. With `allowed` None, it only measures."""
-        worst = NO_DEVIATION
-        for lengths, arrangement in self._cases(runner, thorough):
-            # The large cases are there for their shapes; on CUDA graphs the buckets have had every round.
-            for turn in range(self._rounds if arrangement or sum(lengths) <= 512 else 1):
-                samples = self._take(lengths, turn)
-                tokens = [sample.tokens for sample in samples]
-                work = (
-                    functools.partial(runner.run, tokens, arrangement)
-                    if arrangement
-                    else functools.partial(runner, tokens)
-                )
-                started = time.perf_counter()
-                vectors = probing.run_compiled(runner.mode, described(samples), work)
-                self.slowest_step = max(self.slowest_step, time.perf_counter() - started)
-                error = compare(runner.task, vectors, samples, self._scale, allowed)
-                worst = Deviation(max(worst.vectors, error.vectors), max(worst.scores, error.scores))
-        return worst
-
-    def timed_calls(self, runner: Runner) -> list[Callable[[], object]]:
-        texts = self.typical()
-        batch = texts[:2] if runner.packer.layout == SINGLE else texts
-        return [functools.partial(runner, [texts[len(texts) // 2]]), functools.partial(runner, batch)]
+    def _deviation(self, task: Task[Any], found: Vectors, samples: list[EncoderSample]) -> Deviation:
+        """With scores close, a label can differ only on a near-tie."""
+        distance = scores = 0.0
+        for vectors, (*_, expected) in zip(found, samples, strict=True):
+            if vectors.shape != expected.shape:
+                raise ValueError(f"the output has the shape {vectors.shape}, and the stock model's {expected.shape}")
+            distance = max(distance, float(np.linalg.norm(vectors - expected, axis=1).max()) / self._scale)
+            got, wanted = task.probabilities(vectors), task.probabilities(expected)
+            if got is not None and wanted is not None:
+                scores = max(scores, float((np.abs(got - wanted) / np.maximum(np.abs(wanted), 1)).max()))
+        return Deviation(distance, scores)
 
 
-def take_sample(task: Task[Any], length: int, seed: int) -> Sample:
-    """Of a made-up text with this many tokens."""
-    assert isinstance(task.encoder, NetworkEncoder)
-    text, limit = (
-        probing.text(length + 1, length * probing.ROUNDS + seed),
-        max(length, task.encoder.tokenizer.min_tokens),
-    )
-    paired = task.pairs and length % 2 and length > SHORT[0]  # so that the second token type is proven too
-    given: Text = (probing.text(2, seed), text) if paired else text
-    [tokens] = task.encoder.tokenizer([given], EncoderOptions(max_tokens=limit))
-    if isinstance(tokens, RequestError):
-        raise FatalError(f"The tokenizer does not fit the model: an ordinary text {tokens.message}")
-    return stock_sample(task.encoder, given, tokens)
-
-
-def stock_sample(encoder: NetworkEncoder, text: Text, tokens: Encoding) -> Sample:
-    types = (tokens.types or [0] * len(tokens.ids)) if encoder.takes_types else None
-    inputs = {"input_ids": tokens.ids, "attention_mask": [1] * len(tokens.ids), "token_type_ids": types}
-    device = next(encoder.model.parameters()).device
-    with torch.no_grad():
-        vectors = encoder.stock_vectors(
-            {name: torch.tensor([row], device=device) for name, row in inputs.items() if row}
-        )
-    if encoder.per_token and vectors.shape[1] > _WIDEST:
-        picks = sorted({len(vectors) // 2, len(vectors) - 1})
-        tokens, vectors = tokens._replace(picks=picks), vectors[picks]
-    if not np.isfinite(vectors).all():
-        raise FatalError("The model's output is not finite for an ordinary text. Its weights probably hold NaN.")
-    return Sample(text, tokens, vectors)
+def _run(runner: EncoderRunner, texts: list[Encoding], arrangement: Arrangement | None) -> Vectors:
+    return runner.run(texts, arrangement) if arrangement and isinstance(runner, PackingRunner) else runner(texts)

@@ -1,9 +1,11 @@
 """Fills each step from all waiting requests, and keeps one text's failure away from the others."""
 
+import itertools
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -12,37 +14,20 @@ from safeserve.core.jobs import Chat, Embedding, Job, LabelScores, Prediction, R
 from safeserve.core.options import EncoderOptions
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import catalogue
-from safeserve.engine import token_lists
+from safeserve.engine.encoder.runner import EncoderRunner, Vectors
 from safeserve.engine.heartbeat import Beat
+from safeserve.engine.tasks.base import TokenizedInput
+from safeserve.engine.tokens import token_lists
+from safeserve.engine.tokens.tokenizer import Encoding
 from safeserve.ipc.messages import StepResult
-from safeserve.models.tokenizer import Encoding
-from safeserve.tasks.base import Task, TokenizedInput
 
 _TOKENIZE_TEXTS, _TOKENIZE_WINDOWED = 256, 16  # of each request, in a step
 _TOKENIZE_SHARES = 4  # of all requests in a step, as so many times one request's share
 _TOKENIZE_CHARACTERS = 200_000  # in a step
+_STANDING = 1.0  # seconds that a request has waited
 
 
-class Device(Protocol):
-    def usable(self) -> bool: ...
-    def release_memory(self) -> None: ...
-
-
-class Runner(Protocol):
-    """Turns windows of tokens into vectors."""
-
-    @property
-    def task(self) -> Task[Any]: ...
-    @property
-    def device(self) -> Device: ...
-    @property
-    def budget(self) -> int: ...  # of tokens in a step
-    @property
-    def compiled(self) -> bool: ...
-    def __call__(self, texts: list[Encoding]) -> list[NDArray[Any]]: ...
-
-
-Launch = Callable[[list[Encoding]], Callable[[], list[NDArray[Any]]]]  # begins a run, whose result waits for it
+Launch = Callable[[list[Encoding]], Callable[[], Vectors]]  # begins a run, whose result waits for it
 
 
 @dataclass
@@ -55,6 +40,7 @@ class _Open:
     vectors: dict[int, dict[int, NDArray[Any]]] = field(default_factory=dict)
     answers: dict[int, Prediction] = field(default_factory=dict)
     answer_bytes: int = 0
+    came_at: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
         self.characters_left = sum(map(self.size, range(len(self.job.texts))))
@@ -80,13 +66,33 @@ class _Item(NamedTuple):
         return self.request.inputs[self.position].windows[self.window]
 
 
-class Scheduler:
-    def __init__(self, runner: Runner, beat: Beat, settings: Settings, launch: Launch | None = None) -> None:
+_Queue = list[tuple[int, _Open]]
+
+
+def _least_left(queue: _Queue) -> _Queue:
+    """Once the queue stands, the newest goes first among equals, since its caller is likeliest to be there still."""
+    oldest = min((request.came_at for _, request in queue), default=time.monotonic())
+    direction = -1 if time.monotonic() - oldest > _STANDING else 1
+    return sorted(queue, key=lambda pair: (len(pair[1].waiting), direction * pair[0]))
+
+
+def _in_turn(queue: _Queue) -> _Queue:
+    return queue
+
+
+def _oldest(queue: _Queue) -> _Queue:
+    return sorted(queue, key=lambda pair: pair[1].came_at)
+
+
+class EncoderScheduler:
+    def __init__(self, runner: EncoderRunner, beat: Beat, settings: Settings, launch: Launch | None = None) -> None:
         """With `launch`, the next step is tokenized while the device works on this one."""
         self._runner, self._launch = runner, launch
         self._beat = beat
-        self._shortest_first = False
+        self._orders = itertools.cycle([_least_left, _in_turn, _least_left, _oldest])
         self.full_step_tokens: float | None = None
+        self.shared_step_tokens: float | None = None  # A request that shares a step does not wait for the others.
+        self.batch_tokens = runner.budget
         self._settings = settings
         self._open: dict[int, _Open] = {}
         self._done: dict[int, Result | RequestError] = {}
@@ -173,25 +179,19 @@ class Scheduler:
             return [RequestError(Kind.MODEL_FAILED, f"made the tokenizer fail ({type(error).__name__}).", index=0)]
 
     def _fill(self) -> list[_Item]:
-        """Windows up to the token budget.
-
-        Every other step takes one from each request in turn, so that none starves. The steps between go to the requests
-        that have least left. Under overload, turns alone would have all the requests time out together.
-        """
+        """Windows up to the token budget. The steps go by three orders, so that no kind of request starves."""
         items: list[_Item] = []
         room = self._runner.budget
-        ready = [(number, request) for number, request in self._open.items() if request.waiting]
-        self._shortest_first = not self._shortest_first
-        turns = deque(sorted(ready, key=lambda pair: len(pair[1].waiting)) if self._shortest_first else ready)
+        turns = deque(next(self._orders)([pair for pair in self._open.items() if pair[1].waiting]))
         while turns:
-            number, request = turns.popleft()
+            number, request = turns[0]
             item = _Item(number, request, *request.waiting[0])
             if (room := room - len(item.tokens.ids)) < 0 and items:
                 break
             items.append(item)
             request.waiting.popleft()
-            if request.waiting:
-                turns.insert(0 if self._shortest_first else len(turns), (number, request))
+            if not request.waiting:
+                turns.popleft()
         for number in dict.fromkeys(item.number for item in items):  # Whoever got a turn goes to the back.
             self._open[number] = self._open.pop(number)
         return items
@@ -203,7 +203,7 @@ class Scheduler:
         except Exception as error:
             out_of_memory = catalogue.is_out_of_memory(error)
             # A fast mode gets no second chance: eager will show whether the fault was the mode's or the text's.
-            modes_fault = self._runner.compiled and not out_of_memory and not isinstance(error, RequestError)
+            modes_fault = self._runner.mode.compiled and not out_of_memory and not isinstance(error, RequestError)
             if not self._runner.device.usable() or modes_fault:
                 raise
             if out_of_memory and len(items) == 1 and not retry:
@@ -225,14 +225,14 @@ class Scheduler:
         else:
             self._close(items[0].number, RequestError(kind, message, index=items[0].position))
 
-    def _forward(self, texts: list[Encoding]) -> list[NDArray[Any]]:
+    def _forward(self, texts: list[Encoding]) -> Vectors:
         if self._launch is None:
             return self._runner(texts)
         wait = self._launch(texts)
         self._tokenize()
         return wait()
 
-    def _finish(self, items: list[_Item], vectors: list[NDArray[Any]]) -> None:
+    def _finish(self, items: list[_Item], vectors: Vectors) -> None:
         """Answers each text whose last window has just run."""
         whole: dict[tuple[int, int], _Item] = {}
         for item, found in zip(items, vectors, strict=True):

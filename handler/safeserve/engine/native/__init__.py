@@ -1,1 +1,1 @@
-"""The mode native: our own forward passes, which need no compile. An encoder on a CPU needs no torch either."""
+"""The mode native: a family's forward pass, on our kernels, on NumPy or on torch. Only on_torch/ imports torch."""

@@ -1,145 +1,150 @@
-"""Starts an engine in the mode native, without torch, from the stock model's stored answers."""
+"""Starts an engine in the mode native, for an encoder or a generator, from the stock model's stored answers."""
 
 import dataclasses
+import importlib.util
 import platform
 import shutil
-from collections.abc import Callable
 
 from safeserve.cache import store
 from safeserve.checkpoint import folder, identity
-from safeserve.checkpoint.families import why_generator_is_not_native, why_not_native
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import machine, modes, tolerances
 from safeserve.core.errors import Failure
-from safeserve.core.layouts import PACKED
+from safeserve.core.modes import Backend
 from safeserve.core.settings import Settings
-from safeserve.diagnostics import driver, remedies, stack
+from safeserve.core.tolerances import Deviation
+from safeserve.diagnostics import driver, stack
 from safeserve.engine import memory, probing
-from safeserve.engine.encoder import info
-from safeserve.engine.encoder.scheduler import Scheduler
 from safeserve.engine.heartbeat import Beat
-from safeserve.engine.kernels import build, panels
-from safeserve.engine.native import probe
-from safeserve.engine.native.answers import Answers
-from safeserve.engine.native.encoder import NativeEncoder, NativeRunner
+from safeserve.engine.loop import Started
+from safeserve.engine.native import backends
+from safeserve.engine.native.answers import Answers, EncoderAnswers
+from safeserve.engine.native.encoder import NativeEncoderModel
 from safeserve.engine.native.files import NativeFiles
-from safeserve.ipc.messages import NOTHING_STORED, ModelSpec, Plan, PrecisionTrial, Ready, StartupReport
-from safeserve.tasks.load import load_task
+from safeserve.engine.native.generator import NativeGeneratorModel
+from safeserve.engine.native.kernels import build
+from safeserve.engine.native.loading import NativeModel, NativeSetup
+from safeserve.ipc.messages import NOTHING_STORED, ModelInfo, ModelSpec, Plan, PrecisionTrial, Ready, StartupReport
 
-_TOKENS_PER_THREAD, _MOST_TOKENS = 256, 1024  # in a forward pass, so that a layer's arrays stay near the cores
-_serving: list[NativeEncoder] = []
-
-
-def obstacle(checkpoint: Checkpoint, device: str, precision: str) -> Failure | None:
-    if checkpoint.generates:
-        cause = why_generator_is_not_native(checkpoint)
-    elif cause := why_not_native(checkpoint):
-        pass
-    elif device == "cuda":
-        cause = "on a GPU it has no int8" if precision == "int8" else None
-    elif not build.levels_here():
-        cause = "it needs a CPU with AVX2, or an Arm CPU with dot products"
-    elif precision not in probe.PRECISIONS:
-        cause = f"it has {', '.join(probe.PRECISIONS)}, and the model runs in {precision}"
-    elif precision == "int8" and panels.library_has_faster_int8():
-        cause = "oneDNN's int8 is faster on this CPU"
-    return Failure(cause, remedies.NO_ACTION, modes.Need.NATIVE) if cause else None
+_DAMAGED = Failure("its stored answers are damaged", "Check the cache's disk.", stale=True)
 
 
-def set_threads(count: int) -> None:
-    _serving[-1].kernels.set_threads(count)
-
-
-def start(
-    model: ModelSpec, plan: Plan, beat: Beat, announce: Callable[[str | None], None] = lambda _: None
-) -> tuple[Scheduler, Ready]:
+def start(model: ModelSpec, plan: Plan, beat: Beat) -> Started:
     memory.keep_freed_blocks()
     report, settings = plan.startup_report, model.settings
-    if report is None:
-        return _start_first(model, beat)
-    with identity.unchanged(report.identity):
+    with identity.unchanged(report.identity if report else identity.Identity()):
         checkpoint = folder.inspect(model.folder).under(settings)
-        identity.check_no_new_files(report.identity, checkpoint)
-        files = NativeFiles(checkpoint, report.identity, settings)
-        if (answers := files.cached_answers() or files.carried_answers()) is None:
-            raise probing.Rejected(Failure("its stored answers are damaged", "Check the cache's disk.", stale=True))
-        runner = load(checkpoint, settings, answers, report.info.precision, files, beat, report.threads)
-    allowed = tolerances.widened(report.info.precision, report.info.rounding)
-    proven = probe.prove(runner, answers, allowed, thorough=plan.timed)
-    return Scheduler(runner, beat, settings), Ready(report, answers.speedup, proven.slowest_step)
-
-
-def load(
-    checkpoint: Checkpoint,
-    settings: Settings,
-    answers: Answers,
-    precision: str,
-    files: NativeFiles,
-    beat: Beat,
-    threads: int,
-) -> NativeRunner:
-    encoder = NativeEncoder(checkpoint, answers, precision, files)
-    _serving[:] = [encoder]
-    set_threads(threads)
-    budget = settings.batch_tokens or min(_MOST_TOKENS, _TOKENS_PER_THREAD * threads)
-    return NativeRunner(load_task(checkpoint, settings, encoder, answers.head), encoder, budget, beat)
-
-
-def _start_first(model: ModelSpec, beat: Beat) -> tuple[Scheduler, Ready]:
-    """No engine with torch has run, so this one reports what it can."""
-    settings, checkpoint = model.settings, folder.inspect(model.folder).under(model.settings)
-    if why_not_native(checkpoint) or (settings.device == "auto" and driver.gpus()):
+    if report is None and (backends.why_not(checkpoint, settings) or (settings.device == "auto" and driver.gpus())):
         raise probing.Rejected(NOTHING_STORED)
-    found, threads = identity.take(checkpoint), machine.thread_count(settings.threads, settings.workers)
-    files = NativeFiles(checkpoint, found, settings)
-    answers = files.cached_answers() or (files.carried_answers() if _suits_an_archives_choice(settings) else None)
-    if answers is None:
+    found = report.identity if report else identity.take(checkpoint)
+
+    with identity.unchanged(found):
+        identity.check_no_new_files(found, checkpoint)
+        files = NativeFiles(checkpoint, found, settings)
+        backend, answers = _following(report, files) if report else _on_its_own(checkpoint, settings, files)
+        setup = NativeSetup(
+            checkpoint,
+            settings,
+            answers,
+            files,
+            answers.proven_tokenizer(),
+            backend,
+            threads=report.threads if report else machine.thread_count(settings.threads, settings.workers),
+            beat=beat,
+            device=report.device if report else "cpu",
+            gpu=model.gpu,
+            budgets=report.info.budgets if report else None,
+        )
+        # A replacement keeps its forerunner's precision, and torch's operations take the stock model's.
+        settled = plan.info or (report.info if report and backend is Backend.TORCH else None)
+        loaded, info = _load_as_settled(setup, settled, plan) if settled else _choose_precision(setup, plan)
+    ready = Ready(report or _report(setup, info, found), slowest_step=loaded.slowest_step, info=info)
+    return Started(loaded.scheduler(), ready, loaded.set_threads)
+
+
+def _following(report: StartupReport, files: NativeFiles) -> tuple[Backend, Answers]:
+    assert report.backend
+    if (answers := files.cached_answers(report.backend) or files.carried_answers(report.backend)) is None:
+        raise probing.Rejected(_DAMAGED)
+    return report.backend, answers
+
+
+def _on_its_own(checkpoint: Checkpoint, settings: Settings, files: NativeFiles) -> tuple[Backend, Answers]:
+    """No engine with torch has run. Raises Rejected where one has to, or would do better."""
+    backend = Backend.KERNELS if files.can_have_kernels() else Backend.NUMPY
+    has_torch = importlib.util.find_spec("torch") is not None
+    answers = files.cached_answers(backend)
+    if not answers and (_suits_an_archives_choice(settings) or not has_torch):
+        answers = files.carried_answers(backend)
+    if not answers or backends.why_not_on_kernels(checkpoint, settings.precision):
         raise probing.Rejected(NOTHING_STORED)
-    precision = answers.precision if settings.precision == "auto" else settings.precision
-    if obstacle(checkpoint, "cpu", precision):
+    if backend is Backend.NUMPY and has_torch:  # eager is faster
         raise probing.Rejected(NOTHING_STORED)
-
-    def load_and_prove(precision: str) -> tuple[NativeRunner, probe.Proven]:
-        with identity.unchanged(found):
-            runner = load(checkpoint, settings, answers, precision, files, beat, threads)
-        return runner, probe.prove(runner, answers, tolerances.OF_PRECISION[precision], thorough=True)
-
-    trials = []
-    try:
-        runner, (deviation, slowest_step) = load_and_prove(precision)
-    except probing.Rejected as rejected:
-        if settings.precision != "auto" or precision == "float32" or files.cached_answers():
-            raise
-        # An archive proposes int16 without having tried it, and its server may have no compiler to find another way.
-        trials, precision = [PrecisionTrial(precision, "failed", cause=rejected.failure.cause)], "float32"
-        runner, (deviation, slowest_step) = load_and_prove(precision)
-
-    described = dataclasses.replace(
-        info.describe(runner.task, checkpoint, settings, precision, PACKED), precisions=trials
-    )
-    if precision != "float32":
-        vectors, scores = (float(f"{each:.3g}") for each in deviation)
-        trial = PrecisionTrial(precision, "passed", vectors, scores)
-        asked = [f"{precision} {trial.deviation}."] if precision == settings.precision else []
-        described = dataclasses.replace(described, precisions=[trial], warnings=described.warnings + asked)
-    root = store.chosen_root(settings.cache_dir)
-    report = StartupReport(
-        info=described,
-        device="cpu",
-        threads=threads,
-        stack=dataclasses.asdict(stack.read(None, (), root, store.problem_with(root))),
-        obstacles=[],
-        warnings=described.warnings,
-        cache_folders=[],
-        room_for_two=True,
-        identity=found,
-        without_torch=True,
-    )
-    return Scheduler(runner, beat, settings), Ready(report, answers.speedup, slowest_step)
+    return backend, answers
 
 
 def _suits_an_archives_choice(settings: Settings) -> bool:
-    """An archive was not timed on this CPU. With AMX or on Arm, compiling in another precision may be faster."""
+    """With AMX or on Arm, the stock model may be compiled in bfloat16 instead."""
     chosen = settings.precision != "auto" or modes.NATIVE in settings.compile
     ordinary_x86 = platform.machine() == "x86_64" and not machine.has_matrix_units()
     return chosen or ordinary_x86 or not shutil.which(build.compiler())
+
+
+def _load(setup: NativeSetup, precision: str) -> NativeModel:
+    stored = setup.answers.outputs
+    if setup.backend is Backend.TORCH:
+        from safeserve.engine.native.on_torch.encoder import TorchEncoderModel
+        from safeserve.engine.native.on_torch.generator import TorchGeneratorModel
+
+        if isinstance(stored, EncoderAnswers):
+            return TorchEncoderModel(setup, stored, precision)
+        return TorchGeneratorModel(setup, stored, precision)
+    if isinstance(stored, EncoderAnswers):
+        return NativeEncoderModel(setup, stored, precision)
+    return NativeGeneratorModel(setup, stored, precision)
+
+
+def _load_as_settled(setup: NativeSetup, settled: ModelInfo, plan: Plan) -> tuple[NativeModel, ModelInfo]:
+    loaded, first = _load(setup, settled.precision), plan.info is None
+    loaded.prove(tolerances.widened(settled.precision, settled.rounding), waiting=not first, thorough=first)
+    return loaded, dataclasses.replace(settled, layout=loaded.describe().layout, layout_reason=None)
+
+
+def _choose_precision(setup: NativeSetup, plan: Plan) -> tuple[NativeModel, ModelInfo]:
+    """The first that stays within its limits: the one that was asked for, the one that suits the model, or float32."""
+    asked = setup.settings.precision
+    lower = [] if asked == "float32" else [asked, setup.answers.precision]
+    lower = [each for each in dict.fromkeys(lower) if each in tolerances.INTEGERS and setup.backend is Backend.KERNELS]
+    trials: list[PrecisionTrial] = []
+    for precision in [*lower, "float32"]:
+        loaded = _load(setup, precision)
+        try:
+            error = loaded.prove(tolerances.OF_PRECISION[precision], waiting=False, thorough=plan.timed)
+            break
+        except (probing.Rejected, FloatingPointError) as failure:
+            if precision == "float32":
+                raise
+            trials.append(PrecisionTrial(precision, "failed", cause=probing.as_failure(failure).cause))
+            del loaded  # frees its weights before the next are laid out
+    if precision != "float32":
+        trials.append(PrecisionTrial(precision, "passed", *Deviation(*(float(f"{each:.3g}") for each in error))))
+    info = loaded.describe()
+    warnings = info.warnings + probing.precision_warnings(asked, trials, precision)
+    return loaded, dataclasses.replace(info, precisions=trials, warnings=warnings, rounding=error)
+
+
+def _report(setup: NativeSetup, info: ModelInfo, found: identity.Identity) -> StartupReport:
+    root = store.chosen_root(setup.settings.cache_dir)
+    return StartupReport(
+        info=info,
+        device="cpu",
+        threads=setup.threads,
+        stack=dataclasses.asdict(stack.read(None, (), root, store.problem_with(root))),
+        obstacles=[],
+        warnings=[],
+        cache_folders=[],
+        room_for_two=True,
+        identity=found,
+        backend=setup.backend,
+        without_torch=True,
+    )

@@ -14,7 +14,7 @@ from safeserve.core.jobs import (
     MaskCandidates,
     Prediction,
     TokenLabels,
-    Tokens,
+    TokenPredictions,
     expect,
     expect_all,
 )
@@ -34,7 +34,12 @@ from safeserve.wire.message import Record
 
 _HUBS = (profiles.HUB, profiles.OLD_HUB)
 _SHORTEST_NUMBER = len("0.0,")
-_KEYS: dict[type, str] = {Embedding: "embedding", Entities: "entities", MaskCandidates: "candidates", Tokens: "tokens"}
+_KEYS: dict[type, str] = {
+    Embedding: "embedding",
+    Entities: "entities",
+    MaskCandidates: "candidates",
+    TokenPredictions: "tokens",
+}
 
 
 def of_keyed_body(record: Record, predictions: Sequence[Prediction]) -> Any:
@@ -42,7 +47,8 @@ def of_keyed_body(record: Record, predictions: Sequence[Prediction]) -> Any:
     style = record.style
     if style.dialect == by_keys.SIMILARITY:
         *sentences, source = expect_all(Embedding, predictions)
-        return [round(similarity(each, source), 7) for each in sentences]
+        measure = "cosine" if style.cosine else source.similarity
+        return [round(similarity(each, source, measure), 7) for each in sentences]
     if style.dialect == by_keys.PAIRS:
         return {"scores": [each.scores[0][1] for each in expect_all(LabelScores, predictions)]}
     if style.dialect == by_keys.RERANK:
@@ -80,7 +86,7 @@ def of_text(record: Record, position: int, prediction: Prediction) -> Any:
     if isinstance(prediction, LabelScores):
         notes = notes if prediction.unsure is None else {"unsure": prediction.unsure, **notes}
         if isinstance(options, ZeroShotOptions) and record.style.profile != profiles.HUB:
-            labels, scores = zip(*prediction.scores, strict=True)
+            labels, scores = map(list, zip(*prediction.scores, strict=True))
             return {**own_id, "sequence": record.texts[position], "labels": labels, "scores": scores, **notes}
         shared = notes if prediction.labels is None else {"labels": prediction.labels, **notes}
         found = [{**own_id, "label": label, "score": score, **shared} for label, score in prediction.scores]
@@ -105,7 +111,7 @@ def _of_tokens(record: Record, prediction: Prediction) -> Any:
             return masks[0] if len(masks) == 1 else masks
         case TokenLabels(token_labels):
             return token_labels
-        case Tokens(tokens):
+        case TokenPredictions(tokens):
             return tokens
     return expect(Entities, prediction).entities
 

@@ -18,7 +18,7 @@ from safeserve.core.options import (
     ZeroShotOptions,
 )
 from safeserve.core.settings import PROFILES, Settings
-from safeserve.wire.message import Record, Style
+from safeserve.wire.message import Record, RouteRules, Style
 
 PIPELINE, HUB, TEI, TORCHSERVE = PROFILES
 OLD_HUB = "hub before 1.1"  # It expects the pipeline's zero-shot reply.
@@ -44,26 +44,31 @@ def is_openai_client(headers: Mapping[str, str]) -> bool:
     return "OpenAI/" in headers.get("user-agent", "") or "x-stainless-lang" in headers
 
 
-@functools.lru_cache(maxsize=16)
-def default_record(settings: Settings, task: str, profile: str, sparse: bool = False) -> Record:
+@functools.lru_cache(maxsize=256)
+def default_record(settings: Settings, task: str, profile: str, sparse: bool, rules: RouteRules) -> Record:
+    style = Style(profile=profile, cosine=rules.cosine)
     if sparse:
-        return Record([], EmbedOptions(truncate=settings.truncate, sparse=True), style=Style(profile=profile))
+        return Record([], EmbedOptions(truncate=settings.truncate, sparse=True), style=style)
     if not task_names.generates(task):
-        options = dataclasses.replace(_default_options(task, profile), truncate=settings.truncate)
-        return Record([], options, style=Style(profile=profile))
+        return Record(
+            [],
+            dataclasses.replace(_default_options(task, profile, rules.pooled), truncate=settings.truncate),
+            style=style,
+        )
     key = {"summarization": "summary_text", "translation": "translation_text"}.get(task.partition("_")[0])
     causal = task == task_names.CAUSAL
     style = Style(key=key or "generated_text", nested=causal, with_prompt=causal, profile=profile)
-    return Record([], SamplingParams(truncate=settings.truncate), style=style)
+    rules_of = "tgi" if rules.tgi_sampling or (rules.is_root and profile in (HUB, OLD_HUB)) else "transformers"
+    return Record([], SamplingParams(truncate=settings.truncate, rules_of=rules_of), style=style)
 
 
-def _default_options(task: str, profile: str) -> EncoderOptions:
+def _default_options(task: str, profile: str, pooled: bool) -> EncoderOptions:
     if task == task_names.ZERO_SHOT:
         return ZeroShotOptions()
     hosted = profile in (HUB, OLD_HUB, TEI)
     return {
         task_names.CLASSIFICATION: ClassifyOptions(top_k=None, best_only=False) if hosted else ClassifyOptions(),
-        task_names.EMBEDDING: EmbedOptions(pooled=hosted, normalize=profile == TEI),
+        task_names.EMBEDDING: EmbedOptions(pooled=hosted or pooled, normalize=profile == TEI),
         task_names.TOKEN_CLASSIFICATION: EntityOptions(),
         task_names.QUESTION_ANSWERING: QuestionOptions(),
         task_names.FILL_MASK: FillMaskOptions(),

@@ -3,15 +3,15 @@
 import itertools
 from typing import Any
 
-from safeserve.core.jobs import Completion, GeneratedToken
+from safeserve.core.jobs import Completion, GeneratedToken, Likelihood
 from safeserve.wire import render
 from safeserve.wire.dialects import openai
-from safeserve.wire.message import CSV, EVENTS, JSON, TEXT, Record, Reply, Request
+from safeserve.wire.message import CSV, EVENTS, JSON, TEXT, Envelope, Record, Reply, Request
 
 _TIGHT = (".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re")  # what clean_up_tokenization_spaces joins up
 
 
-def reply(request: Request, completions: list[Completion], request_id: str, limit: int) -> Reply:
+def reply(request: Request, completions: list[Completion], envelope: Envelope, limit: int) -> Reply:
     remaining = iter(completions)
     groups = [(record, list(itertools.islice(remaining, record.answers))) for record in request.records]
     if request.reply_type == TEXT:
@@ -25,21 +25,24 @@ def reply(request: Request, completions: list[Completion], request_id: str, limi
             for row, cell in zip(rows, ["warnings", *(" ".join(each.warnings) for each in completions)], strict=True):
                 row.append(cell)
         return render.sized(render.to_csv(rows), CSV, limit)
-    values = [_value(record, group, request_id, request.by_line) for record, group in groups]
+    values = [_value(record, group, envelope, request.by_line) for record, group in groups]
     if not request.by_line and (request.reply_type == JSON or isinstance(values[0], list)):
         [values] = values
-    return render.sized(render.to_json(values, request.reply_type), request.reply_type, limit)
+    return render.of_values(values, request, limit)
 
 
-def events(record: Record, tokens: list[GeneratedToken], seen: int, done: Completion | None, request_id: str) -> Reply:
+def events(
+    record: Record, tokens: list[GeneratedToken], seen: int, done: Completion | None, envelope: Envelope
+) -> Reply:
     """`tokens` follow the first `seen`. With `done`, they are the last."""
     if record.style.dialect in openai.KEYS:
-        lines = [render.dump(each) for each in openai.events(record, tokens, seen, done, request_id)]
+        lines = [render.dump(each) for each in openai.events(record, tokens, seen, done, envelope)]
         if done:
             lines.append("[DONE]")
     else:
         found: list[dict[str, Any]] = [
             {"index": index, "token": _token(token), "generated_text": None, "details": None}
+            | ({"top_tokens": _top_tokens(token)} if token.likelihoods else {})
             for index, token in enumerate(tokens, seen + 1)
         ]
         if done:
@@ -65,10 +68,10 @@ def _texts(record: Record, completions: list[Completion]) -> list[str]:
     return texts
 
 
-def _value(record: Record, completions: list[Completion], request_id: str, by_line: bool) -> Any:
+def _value(record: Record, completions: list[Completion], envelope: Envelope, by_line: bool) -> Any:
     texts, style, count = _texts(record, completions), record.style, record.options.count
     if style.dialect in openai.KEYS:
-        return openai.reply(record, texts, completions, request_id)
+        return openai.reply(record, texts, completions, envelope)
     objects: list[dict[str, Any]] = []
     for place, (text, completion) in enumerate(zip(texts, completions, strict=True)):
         objects.append({**record.id_of(place // count), style.key: text, **_notes(completion)})
@@ -77,6 +80,8 @@ def _value(record: Record, completions: list[Completion], request_id: str, by_li
                 "prefill": [],
                 "tokens": list(map(_token, completion.tokens)),
             }
+            if any(token.likelihoods for token in completion.tokens):
+                objects[-1]["details"]["top_tokens"] = list(map(_top_tokens, completion.tokens))
     # The text-generation pipeline nests each prompt's texts; the others do so only when there are several.
     if record.is_list and (style.nested or count > 1):
         return [objects[start : start + count] for start in range(0, len(objects), count)]
@@ -97,5 +102,9 @@ def _details(completion: Completion) -> dict[str, Any]:
     }
 
 
-def _token(token: GeneratedToken) -> dict[str, Any]:
+def _top_tokens(token: GeneratedToken) -> list[dict[str, Any]]:
+    return list(map(_token, token.likelihoods[1:]))
+
+
+def _token(token: GeneratedToken | Likelihood) -> dict[str, Any]:
     return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}

@@ -4,34 +4,24 @@ import csv
 import itertools
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.jobs import Text
-from safeserve.wire.formats import quotes
+from safeserve.wire.formats import csv_header, quotes
+from safeserve.wire.formats.csv_header import TopRow
 from safeserve.wire.formats.media import MARK
 from safeserve.wire.message import SkippedLines
 
 _HEADINGS = ("inputs", "text")
 _QUESTION = ["question", "context"]
-_DELIMITERS = ",;\t|"
-_NO_SEPARATOR = "\ud800"  # half an emoji, which decoded text never holds
 _COLUMN_NAMES = {
     *("inputs", "question", "id", "index", "row", "no", "name", "user", "author", "date", "time", "title", "subject"),
     *("label", "category", "class", "intent", "sentiment", "topic", "score", "language", "source"),
 }
 _LINE = re.compile(r"[^\r\n]*(?:\r?\r\n|[\r\n])|[^\r\n]+")  # Python on Windows is apt to end rows with \r\r\n.
-_HEADER_WITHIN = 10  # rows; a report may have a title above its table
 _REMEDY = 'Put a header row on top that names the column of texts "inputs", and quote texts that hold a separator.'
 
 Row = tuple[int, list[str]]
-
-
-class _Header(NamedTuple):
-    delimiter: str
-    line: int
-    cells: list[str]
-    names: list[str]
 
 
 def texts(body: str, skipped: SkippedLines, questions: bool = False) -> Iterator[tuple[int, Text]]:
@@ -41,15 +31,15 @@ def texts(body: str, skipped: SkippedLines, questions: bool = False) -> Iterator
     """
     quotes.allow_cells_of(len(body))  # max_text_chars is the limit, and says so
     body = body.rstrip("\r\n\x1a")
-    delimiters = _DELIMITERS
-    if hint := re.match(r'"?sep=([,;\t|])"?(?=[\r\n])', body):  # Excel's
+    delimiters = csv_header.DELIMITERS
+    if hint := csv_header.EXCELS_HINT.match(body):
         body, delimiters = body[hint.end() :], hint[1]
-    tables = [found for delimiter in delimiters if (found := _find_header(body, delimiter, questions))]
-    if not tables and questions:
+    tops = [csv_header.top_rows(_rows(body[:65536], delimiter), delimiter) for delimiter in delimiters]
+    header = csv_header.find(tops, _names_a_question if questions else _names_the_texts)
+    if not header and questions:
         raise RequestError(Kind.INVALID_BODY, 'The CSV needs a header row with the columns "question" and "context".')
-    if not tables:
+    if not header:
         return _without_header(body, delimiters[0], skipped)
-    header = max(tables, key=lambda found: (-found.line, len(found.names)))
     if not hint and _may_be_a_sentence(header):
         raise RequestError(Kind.INVALID_BODY, f"Line {header.line} of the CSV may be a header or a text. {_REMEDY}")
     return _below_header(body, header, questions, skipped)
@@ -104,42 +94,33 @@ def _table(body: str, delimiter: str, header_line: int, width: int, skipped: Ski
 
 
 def _trimmed(cells: list[str]) -> list[str]:
-    return cells[: max((place for place, cell in enumerate(cells) if cell.strip()), default=0) + 1]
+    """A blank text is still a cell."""
+    return csv_header.trimmed(cells) or cells[:1]
 
 
 def _headings(cells: list[str]) -> list[str]:
     return [cell.strip().strip('"').lower().replace(" ", "_").replace("-", "_") for cell in _trimmed(cells)]
 
 
-def _find_header(body: str, delimiter: str, questions: bool) -> _Header | None:
-    above = 0
-    try:
-        for line, cells in itertools.islice(_rows(body[:65536], delimiter), _HEADER_WITHIN):
-            names = _headings(cells)
-            # Below the first row, a lone "text" may be just a text.
-            has_texts = "inputs" in names or ("text" in names and (len(names) > 1 or not above))
-            if set(_QUESTION) <= set(names) if questions else has_texts:
-                return _Header(delimiter, line, _trimmed(cells), names)
-            above += 1
-    except RequestError:  # under the wrong delimiter, quotes land in the wrong places
-        pass
-    return None
+def _names_the_texts(cells: list[str], above: list[TopRow]) -> bool:
+    """Below the first row, a lone "text" may be just a text."""
+    names = _headings(cells)
+    return "inputs" in names or ("text" in names and (len(names) > 1 or not above))
 
 
-def _may_be_a_sentence(header: _Header) -> bool:
+def _names_a_question(cells: list[str], _: list[TopRow]) -> bool:
+    return set(_QUESTION) <= set(_headings(cells))
+
+
+def _may_be_a_sentence(header: TopRow) -> bool:
     """As "call; text" may. It is spaced like prose, and no other name in it is one that tables have."""
-    spaced = any(cell.startswith(" ") for cell in header.cells[1:])
-    words = {word for name in header.names for word in name.split("_")}
-    return (
-        spaced
-        and header.names[0] != "text"
-        and not words & _COLUMN_NAMES
-        and not any("_" in cell for cell in header.cells)
-    )
+    names, spaced = _headings(header.cells), any(cell.startswith(" ") for cell in _trimmed(header.cells)[1:])
+    words = {word for name in names for word in name.split("_")}
+    return spaced and names[0] != "text" and not words & _COLUMN_NAMES and not any("_" in cell for cell in header.cells)
 
 
-def _below_header(body: str, header: _Header, questions: bool, skipped: SkippedLines) -> Iterator[tuple[int, Text]]:
-    delimiter, header_line, _, names = header
+def _below_header(body: str, header: TopRow, questions: bool, skipped: SkippedLines) -> Iterator[tuple[int, Text]]:
+    delimiter, header_line, names = header.delimiter, header.line, _headings(header.cells)
     headings = _QUESTION
     if not questions:
         headings = [next(name for name in _HEADINGS if name in names)]
@@ -180,17 +161,17 @@ def _below_header(body: str, header: _Header, questions: bool, skipped: SkippedL
 def _separator_of_one_column(body: str, header_line: int) -> str:
     """Spreadsheets pad a lone column with separators. Without any, each line is whole, trailing comma and all."""
     header = next(itertools.islice(_LINE.finditer(body), header_line - 1, None))[0].rstrip(" \r\n")
-    return header[-1] if header[-1] in _DELIMITERS else _NO_SEPARATOR
+    return header[-1] if header[-1] in csv_header.DELIMITERS else csv_header.NO_SEPARATOR
 
 
 def _without_header(body: str, delimiter: str, skipped: SkippedLines) -> Iterator[tuple[int, str]]:
-    top = list(itertools.islice(_rows(body, delimiter), _HEADER_WITHIN))
+    top = list(itertools.islice(_rows(body, delimiter), csv_header.WITHIN))
     for line, cells in top[:-1]:
         if _headings(cells) == ["text"]:
             message = f"Line {line} of the CSV may be a header below a title, or a text. {_REMEDY}"
             raise RequestError(Kind.INVALID_BODY, message)
     first = [cells[0] for _, cells in top]
-    for other in _DELIMITERS[1:]:
+    for other in csv_header.DELIMITERS[1:]:
         if len(first) > 1 and all(other in text for text in first) and '"' not in body[:1]:
             raise RequestError(Kind.INVALID_BODY, f"The CSV seems to have columns separated by {other!r}. {_REMEDY}")
     for line, cells in _table(body, delimiter, 0, 1, skipped):

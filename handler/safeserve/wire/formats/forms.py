@@ -21,7 +21,8 @@ def split(incoming: Incoming) -> tuple[Part, dict[str, Any]]:
     parameters = _read_object(parts.pop("parameters")) if "parameters" in parts else {}
     content_type = incoming.headers.get("content-type", "")
     encoded_form = content_type.lower().startswith("application/x-www-form-urlencoded")
-    if "body" in parts and not encoded_form and not content_type.lower().startswith("multipart/"):
+    is_form = incoming.value is None and (encoded_form or content_type.lower().startswith("multipart/"))
+    if "body" in parts and not is_form:
         body = parts.pop("body")
         body = Part(body.content, content_type or body.content_type)
     else:

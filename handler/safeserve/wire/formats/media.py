@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import re
+from collections.abc import Mapping
 from email.message import Message
 from email.utils import collapse_rfc2231_value
 
@@ -69,6 +70,11 @@ def reply_format(accept: str, offered: tuple[str, ...]) -> str:
             Kind.NOT_ACCEPTABLE, f"Accept must allow one of {', '.join(dict.fromkeys(offered))}.", accept
         )
     return min(ranked)[-1]
+
+
+def check_uncompressed(headers: Mapping[str, str]) -> None:
+    if (encoding := headers.get("content-encoding", "").lower()) not in ("", "identity", "utf-8", "utf8"):
+        raise RequestError(Kind.UNSUPPORTED_TYPE, "Content-Encoding is not supported. Send it uncompressed.", encoding)
 
 
 def to_text(body: bytes | bytearray, content_type: str) -> str:

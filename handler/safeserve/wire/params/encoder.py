@@ -60,7 +60,7 @@ def _probability(given: dict[str, Any], name: str) -> float:
 
 _FIELDS: dict[type, dict[str, Reader]] = {
     ClassifyOptions: {"threshold": _probability, "attributions": flag},
-    RankOptions: {"raw_scores": flag, "prompt_name": _text, "prompt": _text},
+    RankOptions: {"raw_scores": flag, "prompt_name": _text, "prompt": _text, "max_tokens_per_doc": whole},
     TokenizeOptions: {"add_special_tokens": flag, "prompt_name": _text},
     ZeroShotOptions: {
         "candidate_labels": _labels,
@@ -120,10 +120,12 @@ def _by_our_names(given: dict[str, Any], known: tuple[str, ...], aliased: bool) 
     found = {}
     for written, value in given.items():
         name = ALIASES.get(written, written) if aliased else written
-        if name not in known and name not in WITHOUT_EFFECT:
+        if name not in known and name not in WITHOUT_EFFECT and value is not None:
             raise RequestError(
                 Kind.INVALID_PARAMETER, f"Unknown parameter. The known are: {', '.join(known)}.", written
             )
+        if name not in known:
+            continue
         if name in found:
             raise RequestError(Kind.INVALID_PARAMETER, f"{name} is given under two names. Send it once.")
         found[name] = value

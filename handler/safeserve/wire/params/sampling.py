@@ -11,11 +11,12 @@ from safeserve.wire.message import Style
 from safeserve.wire.params import grammar
 from safeserve.wire.params.checks import TRUNCATION, WITHOUT_EFFECT, flag, number, whole
 
-_MOST_STOPS, _LONGEST_STOP = 16, 256
+MOST_STOPS, _LONGEST_STOP = 16, 256
 _MOST_COPIES = 16
 _MOST_IDS = 1024
 _MOST_VARIABLES, _LONGEST_VARIABLE = 16, 4096
 _LONGEST_KEY = 256
+_MOST_ALTERNATIVES = 20
 
 
 def _ids(given: dict[str, Any], name: str) -> list[int]:
@@ -95,6 +96,7 @@ _OTHERS = (
     *("seed", "stop", "num_return_sequences", "truncate", "add_special_tokens"),
     *("chat_template_kwargs", "src_lang", "tgt_lang", "prompt_cache_key", *grammar.NAMES),
     *("return_full_text", "details", "stream", "clean_up_tokenization_spaces"),
+    *("logprobs", "top_logprobs", "top_n_tokens"),
 )
 ALIASES = {
     **dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens"),
@@ -105,12 +107,20 @@ ALIASES = {
 }
 # Clients send these with a value that asks for nothing. Any other value asks for something that we do not do.
 _IDLE: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("watermark", "decoder_input_details", "top_n_tokens", "logprobs", "top_logprobs"), (False,)),
-    **dict.fromkeys(("return_tensors", "store"), (False,)),
+    **dict.fromkeys(("watermark", "decoder_input_details", "return_tensors"), (False,)),
     **dict.fromkeys(("return_text", "skip_special_tokens", "best_of"), (True,)),
-    **dict.fromkeys(("adapter_id", "logit_bias", "tools", "suffix"), ({}, [], "")),
-    "tool_choice": ("none", "auto"),
+    **dict.fromkeys(("adapter_id", "logit_bias", "tools", "functions", "suffix"), ({}, [], "")),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("audio", "moderation", "web_search_options"), ()),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
 }
+# OpenAI's and TGI's, for their billing, their records and their speed, or for tools, which are refused.
+_HARMLESS = (
+    *("metadata", "store", "safety_identifier", "service_tier", "prediction"),
+    *("prompt_cache_retention", "prompt_cache_options", "parallel_tool_calls", "tool_prompt", *WITHOUT_EFFECT),
+)
 
 
 def read_sampling_params(given: dict[str, Any], default: SamplingParams, style: Style) -> tuple[SamplingParams, Style]:
@@ -128,6 +138,7 @@ def read_sampling_params(given: dict[str, Any], default: SamplingParams, style: 
         "tgt_lang": _language(given, "tgt_lang"),
         "grammar": grammar.read_grammar(given),
         "cache_key": _cache_key(given),
+        "alternatives": _alternatives(given, style.dialect),
     }
     if "chat_template_kwargs" in given:
         changes["template_variables"] = _template_variables(given["chat_template_kwargs"])
@@ -143,7 +154,30 @@ def read_sampling_params(given: dict[str, Any], default: SamplingParams, style: 
     }
     params = dataclasses.replace(default, **_set(changes))
     grammar.check_beside_grammar(params)
-    return params, dataclasses.replace(style, **_set(presentation))
+    style = dataclasses.replace(style, **_set(presentation))
+    if params.alternatives is not None and style.dialect == "prompt" and style.with_prompt:
+        raise RequestError(Kind.INVALID_PARAMETER, "The prompt's tokens have no logprobs here. Leave echo out.")
+    return params, style
+
+
+def _alternatives(given: dict[str, Any], dialect: str) -> int | None:
+    """Each API has its own way to ask for the likeliest tokens, and its reply has a place only for that."""
+    own = {"messages": ("logprobs", "top_logprobs"), "prompt": ("logprobs",)}.get(dialect, ("top_n_tokens",))
+    for name in ("logprobs", "top_logprobs", "top_n_tokens"):
+        if name not in own and given.get(name):
+            raise RequestError(Kind.INVALID_PARAMETER, f"{name} is not for this body. Send {' and '.join(own)}.")
+    if dialect == "prompt":
+        return None if given.get("logprobs") is False else whole(given, "logprobs", 0, _MOST_ALTERNATIVES)
+    count = whole(given, own[-1], 0, _MOST_ALTERNATIVES)
+    if dialect != "messages":
+        return count or None
+    if count and not flag(given, "logprobs"):
+        raise RequestError(Kind.INVALID_PARAMETER, "top_logprobs needs logprobs to be true.")
+    return (count or 0) if flag(given, "logprobs") else None
+
+
+def is_known(name: str) -> bool:
+    return any(name in names for names in (_CONFIG, _OTHERS, _IDLE, ALIASES))
 
 
 def _set(values: dict[str, Any]) -> dict[str, Any]:
@@ -154,13 +188,12 @@ def _by_our_names(given: dict[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for written, value in given.items():
         name = ALIASES.get(written, written)
-        if name not in _CONFIG and name not in _OTHERS and name not in _IDLE and name not in WITHOUT_EFFECT:
+        if value is None or name in _HARMLESS:
+            continue
+        if not is_known(name):
             message = f"Unknown parameter. The known are: {', '.join([*_CONFIG, *_OTHERS])}."
             raise RequestError(Kind.INVALID_PARAMETER, message, written)
-        if value is None:
-            continue
-        # To OpenAI's completions, a logprobs of 0 asks for the chosen tokens' values.
-        if name in _IDLE and (value not in _IDLE[name] or (name == "logprobs" and value is not False)):
+        if name in _IDLE and value not in _IDLE[name]:
             raise RequestError(Kind.INVALID_PARAMETER, f"{name} is not supported. Leave it out.", value)
         if found.setdefault(name, value) is not value and found[name] != value:
             raise RequestError(Kind.INVALID_PARAMETER, f"{written} and {name} are one parameter. Send it once.")
@@ -169,7 +202,7 @@ def _by_our_names(given: dict[str, Any]) -> dict[str, Any]:
 
 def _stops(value: Any) -> tuple[str, ...]:
     stops = value if isinstance(value, list) else [value]
-    if len(stops) > _MOST_STOPS or not all(isinstance(each, str) and 0 < len(each) <= _LONGEST_STOP for each in stops):
-        message = f"stop must be up to {_MOST_STOPS} strings, each of 1 to {_LONGEST_STOP} characters."
+    if len(stops) > MOST_STOPS or not all(isinstance(each, str) and 0 < len(each) <= _LONGEST_STOP for each in stops):
+        message = f"stop must be up to {MOST_STOPS} strings, each of 1 to {_LONGEST_STOP} characters."
         raise RequestError(Kind.INVALID_PARAMETER, message, value)
     return tuple(map(replace_lone_surrogates, stops))

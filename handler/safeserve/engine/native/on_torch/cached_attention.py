@@ -1,29 +1,40 @@
 """A generator's attention on torch's operations. Each sequence gathers its own keys and values from the KV cache."""
 
 from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from safeserve.engine.native.decoder import Attend, Decoder
 from safeserve.engine.native.on_torch.attention import Spans, VariableLength
+from safeserve.engine.native.on_torch.operations import Attend, TorchOperations
+from safeserve.families.family import Family
+from safeserve.families.operations import Tokens
 
 
 @dataclass(frozen=True)
 class CachedAttention:
     """Heads that share their keys become more queries of one head, so that the keys are never repeated."""
 
-    network: Decoder
+    family: Family
+    operations: TorchOperations
     cache: list[Tensor]  # keys and values by turns, each [slots, key heads, size]
-    rotations: Tensor | None
     kernel: VariableLength | None
 
-    def one_by_one(self, positions: Any, slots: list[Tensor], counts: list[int]) -> Attend:
+    def run(self, tokens: Tokens[Tensor]) -> Tensor:
+        return self.family(self.operations, tokens)
+
+    def in_view(self, slots: NDArray[np.int64], count: int) -> NDArray[np.int64]:
+        """Those of a sequence that its last `count` tokens can see."""
+        window = self.family.attention.window
+        return slots[-(window + count - 1) :] if window else slots
+
+    def one_by_one(self, positions: Tensor, slots: list[Tensor], counts: list[int]) -> Attend:
         """`slots` has those of each sequence, and the last `count` of them are new."""
         new, turns = torch.cat([own[-count:] for own, count in zip(slots, counts, strict=True)]), self._turns(positions)
-        masks = [_causal(count, own) for own, count in zip(slots, counts, strict=True)]
+        masks = [_causal(count, own, self.family.attention.window) for own, count in zip(slots, counts, strict=True)]
 
         def attend(query: Tensor, key: Tensor, value: Tensor, layer: int) -> Tensor:
             queries, outputs = self._store(query, key, value, layer, new, turns).split(counts), []
@@ -58,12 +69,12 @@ class CachedAttention:
             output = self.kernel(*spans, asking.flatten(0, 1), *self._gather(layer, slots))
             return output.unflatten(0, (-1, groups)).transpose(1, 2).flatten(1)
 
-        return self.network(ids, positions, attend, None, lambda: None)
+        return self.run(Tokens(ids, positions, ids, attend))
 
     def _turns(self, positions: Tensor) -> tuple[Tensor, Tensor] | None:
-        if self.rotations is None:
+        if (table := self.family.attention.rotations) is None:
             return None
-        cosines, sines = functional.embedding(positions, self.rotations)[:, None].chunk(2, dim=2)
+        cosines, sines = self.operations.look_up(table, positions)[:, None].chunk(2, dim=2)
         return torch.cat([cosines, cosines], dim=2), torch.cat([-sines, sines], dim=2)
 
     def _store(
@@ -71,7 +82,6 @@ class CachedAttention:
     ) -> Tensor:
         """Returns the queries, as [tokens, key heads, groups, size]."""
         _, key_heads, size = self.cache[2 * layer].shape
-        query, key, value = (each.unflatten(1, (-1, size)) for each in (query, key, value))
         if turns:
             query, key = (each * turns[0] + each.roll(size // 2, 2) * turns[1] for each in (query, key))
         self.cache[2 * layer].index_copy_(0, slots, key)
@@ -82,5 +92,8 @@ class CachedAttention:
         return self.cache[2 * layer].index_select(0, slots), self.cache[2 * layer + 1].index_select(0, slots)
 
 
-def _causal(count: int, slots: Tensor) -> Tensor | None:
-    return slots.new_ones((count, len(slots)), dtype=torch.bool).tril(len(slots) - count) if count > 1 else None
+def _causal(count: int, slots: Tensor, window: int | None) -> Tensor | None:
+    if count == 1:
+        return None
+    allowed = slots.new_ones((count, len(slots)), dtype=torch.bool).tril(len(slots) - count)
+    return allowed.triu(len(slots) - count - window + 1) if window else allowed

@@ -9,29 +9,26 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn import functional
 
-from safeserve.checkpoint.families import FAMILIES, head_of
-from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import task_names
-from safeserve.encoders.batch import IDS, POSITIONS, SEGMENTS, TYPES, Batch
-from safeserve.encoders.pooling import Pooling, token_shares
-from safeserve.engine.device import Device
-from safeserve.engine.encoder.packing import Arrangement
-from safeserve.engine.encoder.runner import Runner
-from safeserve.engine.native import weights
-from safeserve.engine.native.answers import Architecture
-from safeserve.engine.native.network import Network, Tokens
+from safeserve.engine.device import Device, open_device
+from safeserve.engine.encoder.batch import IDS, POSITIONS, SEGMENTS, TYPES, Batch
+from safeserve.engine.encoder.packing import LEAST_LENGTH, Arrangement, native_buckets
+from safeserve.engine.encoder.pooling import token_shares
+from safeserve.engine.encoder.runner import EncoderRunner, PackingRunner, Vectors
+from safeserve.engine.encoder.scheduler import EncoderScheduler
+from safeserve.engine.modes import CudaGraphs, Eager
+from safeserve.engine.native.encoder import NativeEncoder, NativeEncoderModel
+from safeserve.engine.native.loading import read_weights
 from safeserve.engine.native.on_torch import attention
 from safeserve.engine.native.on_torch.operations import TorchOperations
-from safeserve.models.tokenizer import Encoding
-
-LEAST_LENGTH = 8  # A graph has room for a text in every so many tokens.
+from safeserve.engine.tasks.base import Task
+from safeserve.engine.tokens.tokenizer import Encoding
+from safeserve.families.family import Family, Weights
+from safeserve.families.operations import Tokens
 
 # These planes follow a batch's four. The last is repeated for each mode of pooling, and holds float32.
 _OFFSETS, _STARTS, _SHARES = range(4, 7)
-
-Vectors = list[NDArray[Any]]
 
 
 def _most_texts(rows: int, width: int) -> int:
@@ -40,32 +37,24 @@ def _most_texts(rows: int, width: int) -> int:
 
 class GraphEncoder:
     def __init__(
-        self, checkpoint: Checkpoint, sizes: Architecture, pooling: Pooling | None, device: Device, dtype: torch.dtype
+        self, family: Family, weights: Weights, encoder: NativeEncoder, device: Device, dtype: torch.dtype
     ) -> None:
-        def tensor(array: NDArray[Any]) -> torch.Tensor:
-            return torch.from_numpy(array).to(device.target, dtype)
-
-        saved, self._task = weights.read(checkpoint, sizes.layers), head_of(checkpoint)
-        linears = {
-            name: functools.partial(functional.linear, weight=tensor(weight), bias=tensor(bias))
-            for name, (weight, bias) in saved.linears.items()
-        }
-        others = {name: tensor(array) for name, array in saved.others.items()}
-        activation = FAMILIES[checkpoint.config["model_type"]].classifier[1]
-        self.operations = TorchOperations(linears, others, sizes.epsilon)
-        self._network = Network(self.operations, sizes.layers, sizes.heads, "types" in others, self._task, activation)
-        self._sizes, self._pooling, self._dtype = sizes, pooling, dtype
-        self._summed = pooling.modes if pooling and "max" not in pooling.modes else []
-        # The kernels that take offsets cannot add MPNet's bias.
-        head_size = others["words"].shape[1] // sizes.heads
-        self.kernel = None if "distances" in others else attention.find_kernel(device, dtype, sizes.heads, head_size)
+        self._family, self._operations = family, TorchOperations(weights, device, dtype)
+        self._encoder, self._task, self._pooling, self._dtype = encoder, family.task, encoder.pooling, dtype
+        self._summed = self._pooling.modes if self._pooling and "max" not in self._pooling.modes else []
+        options = family.attention
+        if options.causal or options.window or options.rotations or options.key_heads != options.heads:
+            raise NotImplementedError("on a GPU, it does not implement this encoder's attention")
+        self._bias = self._operations.tables[options.bias] if options.bias else None
+        # The kernels that take offsets cannot add a bias.
+        self.kernel = None if options.bias else attention.find_kernel(device, dtype, options.heads, options.size)
 
     def planes(self, batch: Batch) -> NDArray[Any]:
         """All that a pass needs, as one array [planes, rows, width]."""
         _, rows, width = batch.grid.shape
         planes = np.zeros((_SHARES + len(self._summed), rows * width), dtype=np.int32)
         planes[:_OFFSETS] = batch.grid.reshape(_OFFSETS, -1)
-        if not self._sizes.takes_types:
+        if not self._encoder.takes_types:
             planes[TYPES] = 0
         # Padding counts as texts, none of them longer than a row, so that attention writes every token's output.
         begins = np.diff(planes[SEGMENTS], prepend=-1) != 0
@@ -85,30 +74,36 @@ class GraphEncoder:
             spans = attention.Spans(flat[_OFFSETS, : texts + rows + 2], width)
             attend = functools.partial(self.kernel, spans, spans)
         else:
-            mask = attention.rows_mask(planes[SEGMENTS], self.operations.others.get("distances"), self._dtype)
+            mask = attention.rows_mask(planes[SEGMENTS], self._bias, self._dtype)
             attend = functools.partial(attention.in_rows, mask)
         wanted = flat[_STARTS, :texts] if self._task == task_names.CLASSIFICATION else None
-        states = self._network.body(Tokens(flat[IDS], flat[POSITIONS], flat[TYPES], attend, wanted), lambda: None)
+
+        def in_any_layer(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _: int) -> torch.Tensor:
+            return attend(query, key, value)
+
+        tokens = Tokens(flat[IDS], flat[POSITIONS], flat[TYPES], in_any_layer, wanted)
+        states = self._family.body(self._operations, tokens)
         if self._summed:
             weighted = (flat[_SHARES:].view(torch.float32).T[:, :, None] * states[:, None]).flatten(1)
             return weighted.new_zeros(1 + texts, weighted.shape[1]).index_add_(0, flat[SEGMENTS], weighted)[1:]
-        return states if self._task == task_names.FILL_MASK else self._network.head(states)
+        return states if self._task == task_names.FILL_MASK else self._family.head(self._operations, states)
 
     def wanted(self, output: torch.Tensor, batch: Batch, device: Device) -> torch.Tensor:
         if self._summed or self._task == task_names.CLASSIFICATION:
             return output[: len(batch.starts)]
         picked = output.index_select(0, device.upload(batch.picks))
         # A whole vocabulary for every token would be most of the work.
-        return self._network.head(picked) if self._task == task_names.FILL_MASK else picked
+        return self._family.head(self._operations, picked) if self._task == task_names.FILL_MASK else picked
 
     def by_text(self, wanted: NDArray[Any], batch: Batch) -> Vectors:
         if self._pooling:
             wanted = self._pooling.stages(wanted) if self._summed else self._pooling(wanted, batch)
-        return batch.by_text(wanted, self._sizes.per_token)
+        return batch.by_text(wanted, self._encoder.per_token)
 
 
-@dataclass(frozen=True, kw_only=True)
-class GraphRunner(Runner):
+@dataclass(frozen=True)
+class GraphRunner(PackingRunner):
+    device: Device
     network: GraphEncoder
 
     def __call__(self, texts: list[Encoding]) -> Vectors:
@@ -133,3 +128,19 @@ class GraphRunner(Runner):
         output = self.mode(self.device.upload(self.network.planes(batch)))
         copied = self.device.download(self.network.wanted(output, batch, self.device))
         return lambda: self.network.by_text(copied(), batch)
+
+
+class TorchEncoderModel(NativeEncoderModel):
+    def _make_runner(self, task: Task[Any], encoder: NativeEncoder) -> EncoderRunner:
+        setup, family = self._setup, self._setup.family()
+        self.set_threads = torch.set_num_threads
+        torch.set_num_threads(setup.threads)
+        device, weights = open_device(setup.device, setup.gpu, lambda: None), read_weights(setup.checkpoint, family)
+        network = GraphEncoder(family, weights, encoder, device, getattr(torch, self._precision))
+        longest = max(len(sample.tokens.ids) for sample in self._samples)
+        packer = native_buckets(longest, setup.settings.batch_tokens or device.batch_tokens, network.kernel is not None)
+        self._graphs = GraphRunner(task, encoder, device, packer, CudaGraphs(Eager(network), device), network)
+        return self._graphs
+
+    def scheduler(self) -> EncoderScheduler:
+        return EncoderScheduler(self._graphs, self._setup.beat, self._setup.settings, self._graphs.launch)

@@ -1,1 +1,0 @@
-"""The ways that texts become vectors. A task gives the vectors their meaning."""

@@ -1,0 +1,47 @@
+"""Whether the mode native can run a model here, and on which operations."""
+
+from safeserve.checkpoint.folder import Checkpoint
+from safeserve.core.modes import Backend
+from safeserve.core.settings import Settings
+from safeserve.core.tolerances import INTEGERS
+from safeserve.engine.native.kernels import build, panels
+from safeserve.families import why_not_native
+from safeserve.ipc.messages import ModelInfo
+
+SPREAD = "a model that is spread over devices runs eagerly"
+_ON_KERNELS = ("float32", *INTEGERS)
+
+
+def why_not(checkpoint: Checkpoint, settings: Settings) -> str | None:
+    """On any device, and in any precision."""
+    if settings.model_parallel or settings.num_shard > 1:
+        return SPREAD
+    return why_not_native(checkpoint)
+
+
+def why_not_on_kernels(checkpoint: Checkpoint, precision: str) -> str | None:
+    if precision not in ("auto", *_ON_KERNELS):
+        return f"it has {', '.join(_ON_KERNELS)}, and the model runs in {precision}"
+    if precision == "int8" and not checkpoint.generates and panels.library_has_faster_int8():
+        return "oneDNN's int8 is faster on this CPU"
+    return None
+
+
+def choose(checkpoint: Checkpoint, device: str, stock: ModelInfo, can_have_kernels: bool) -> Backend:
+    """Where the stock model runs too. NumPy would be slower than that. Raises NotImplementedError with the reason."""
+    if device == "cuda":
+        cause = "on a GPU it has no int8"
+    elif not can_have_kernels and build.levels_here():
+        cause = f"No working C++ compiler found for its kernels: {build.compiler()}"
+    elif not can_have_kernels:
+        cause = "it needs a CPU with AVX2, or an Arm CPU with dot products"
+    elif stock.loaded_as != "float32":
+        cause = f"its integer precisions need float32 to start from, and the model was loaded in {stock.loaded_as}"
+    elif found := why_not_on_kernels(checkpoint, stock.precision):
+        cause = found
+    else:
+        return Backend.KERNELS
+    # On a CPU, an encoder gains nothing from torch's operations. A generator gains its own attention.
+    if stock.precision not in INTEGERS and (device == "cuda" or checkpoint.generates):
+        return Backend.TORCH
+    raise NotImplementedError(cause)

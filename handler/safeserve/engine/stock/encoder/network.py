@@ -1,0 +1,88 @@
+"""An encoder that is a transformers model, with the part of it that gets compiled."""
+
+import inspect
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from tokenizers import normalizers
+
+from safeserve.checkpoint.folder import Checkpoint
+from safeserve.core.settings import Settings
+from safeserve.engine.encoder.base import TokenizingEncoder
+from safeserve.engine.encoder.batch import IDS, POSITIONS, SEGMENTS, TYPES, Batch
+from safeserve.engine.stock import compat, pretrained
+from safeserve.engine.tokens.tokenizer import Tokenizer
+
+HIDDEN_STATES = ("last_hidden_state",)
+
+
+class Network(torch.nn.Module):
+    """The stock model as a function of one tensor. This is the part that gets compiled."""
+
+    def __init__(self, model: Any, packed: bool, takes_types: bool, outputs: tuple[str, ...] = HIDDEN_STATES) -> None:
+        super().__init__()
+        self.model = model
+        self.packed = packed
+        self.takes_types = takes_types
+        self.outputs = outputs
+        arguments = inspect.signature(model.forward).parameters
+        self.fixed = {"return_dict": True} | ({"use_cache": False} if "use_cache" in arguments else {})
+        self.dtype = model.dtype
+
+    def forward(self, grid: torch.Tensor) -> torch.Tensor:
+        segments = grid[SEGMENTS]
+        inputs = {"token_type_ids": grid[TYPES]} if self.takes_types else {}
+        if self.packed:
+            inputs["position_ids"] = grid[POSITIONS]
+            inputs["attention_mask"] = compat.block_mask(segments[:, :, None] == segments[:, None, :], self.dtype)
+        else:
+            inputs["attention_mask"] = (segments > 0).long()
+        return joined(self.model(input_ids=grid[IDS], **self.fixed, **inputs), self.outputs)
+
+
+def joined(output: Any, names: tuple[str, ...]) -> torch.Tensor:
+    return getattr(output, names[0]) if len(names) == 1 else torch.stack([getattr(output, name) for name in names], -1)
+
+
+def to_host(tensor: torch.Tensor) -> NDArray[Any]:
+    """Copying waits for the device, so its errors surface here, and frees a buffer that the next pass reuses."""
+    return tensor.to("cpu", torch.float32, copy=True).numpy()
+
+
+class NetworkEncoder(TokenizingEncoder):
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        self.model, stock, self.warnings = pretrained.load(checkpoint)
+        self.config = self.model.config.to_dict()
+        saved = checkpoint.sentence.modules[0].config if checkpoint.sentence else {}
+        if saved.get("do_lower_case"):
+            _lower_case(stock)
+        bounds = pretrained.find_bounds(
+            self.model, stock, saved.get("max_seq_length"), settings.max_input_tokens, self.warnings
+        )
+        self.tokenizer, self.max_tokens = Tokenizer(stock, bounds), bounds.max_tokens
+        # GPT-2 looks token types up among its words, so it gets them only if its tokenizer sends them.
+        expects_types = hasattr(self.model.config, "type_vocab_size") or "token_type_ids" in stock("a")
+        self.takes_types = expects_types and "token_type_ids" in inspect.signature(self.model.forward).parameters
+
+    @abstractmethod
+    def network(self, layout: str) -> Network: ...
+
+    @abstractmethod
+    def vectors(self, output: torch.Tensor, batch: Batch, layout: str) -> NDArray[Any]:
+        """From the network's output to [texts, size], or to [picks, size]."""
+
+    @abstractmethod
+    def stock_vectors(self, inputs: dict[str, torch.Tensor]) -> NDArray[Any]:
+        """The probe's reference: [1, size] or [tokens, size] for one unpadded text, from the whole stock model."""
+
+
+def _lower_case(tokenizer: Any) -> None:
+    """Inside the tokenizer, as sentence-transformers does it, so that a special token in a text stays one."""
+    if not tokenizer.is_fast:
+        getattr(tokenizer, "basic_tokenizer", tokenizer).do_lower_case = True
+        return
+    backend = tokenizer.backend_tokenizer
+    others = [] if backend.normalizer is None else [backend.normalizer]
+    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])

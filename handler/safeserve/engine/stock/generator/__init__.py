@@ -1,0 +1,1 @@
+"""Generators on transformers' own layers."""

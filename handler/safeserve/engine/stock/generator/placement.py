@@ -1,0 +1,78 @@
+"""In which number type a generator is loaded, and onto which devices."""
+
+import contextlib
+import importlib.util
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from safeserve.checkpoint.identity import file_stamp
+from safeserve.core import machine
+from safeserve.core.errors import FatalError
+from safeserve.core.scratch import scratch_folder
+from safeserve.engine.stock import compat
+from safeserve.engine.stock.interface import Setup
+
+_for_the_engines_life = contextlib.ExitStack()
+
+
+def natural_dtype(setup: Setup) -> str:
+    """The checkpoint's own, since a lower one would change the text. If the device only emulates that, float32."""
+    if (asked := setup.settings.precision) not in ("auto", "int8"):
+        return "float32" if asked == "int16" else asked
+    if (saved := saved_dtype(setup)) not in ("bfloat16", "float16"):
+        return "float32"
+    shapes = setup.checkpoint.weights.shapes  # With 4 bits, a number holds two weights.
+    widened = sum((8 if f"{name}.quant_map" in shapes else 4) * math.prod(shape) for name, shape in shapes.items())
+    device, native = setup.device, setup.device.lower_precisions()
+    if 1.5 * widened / setup.settings.num_shard > free_memory(setup):
+        return saved if saved in native or device.name == "cpu" or not native else native[0]  # float16 on a T4
+    on_kernels = device.name == "cpu" and (asked == "int8" or (setup.native_leads and not machine.has_matrix_units()))
+    return saved if saved in native and not on_kernels else "float32"  # which is what the kernels start from
+
+
+def saved_dtype(setup: Setup) -> str:
+    config = setup.checkpoint.config
+    return config.get("dtype") or config.get("torch_dtype") or "float32"
+
+
+def free_memory(setup: Setup) -> float:
+    """For each shard. They all get the same figure, so that they all decide alike."""
+    free = setup.device.free_memory(setup.settings.model_parallel)
+    if setup.shards:
+        return setup.shards.least(free / setup.settings.num_shard if setup.device.name == "cpu" else free)
+    return free
+
+
+def placement(setup: Setup) -> dict[str, Any]:
+    settings = setup.settings
+    if not settings.model_parallel and not setup.shards:
+        return {}
+    if not importlib.util.find_spec("accelerate"):
+        raise FatalError(
+            f"{'num_shard' if setup.shards else 'model_parallel'} needs accelerate. Run: pip install accelerate"
+        )
+    if setup.shards:
+        return compat.tensor_parallel(settings.num_shard)
+    limits: dict[int | str, Any] = {
+        int(place) if place.isdecimal() else place: size
+        for place, _, size in (each.partition("=") for each in settings.max_memory)
+    }
+    if setup.device.name == "cpu":
+        limits = {"cpu": limits.get("cpu", int(setup.device.free_memory()))}
+    offload = _for_the_engines_life.enter_context(scratch_folder("offload"))
+    return {"device_map": "auto", "max_memory": limits or None, "offload_folder": str(offload)}
+
+
+def guard_layers_on_disk(model: Any, files: list[Path]) -> None:
+    """Those layers are read from the model's own files at every step, so a step counts only if these are unchanged."""
+    if "disk" not in getattr(model, "hf_device_map", {}).values():
+        return
+    stamps = list(map(file_stamp, files))
+
+    def check(*_: Any) -> None:
+        if list(map(file_stamp, files)) != stamps:
+            os._exit(1)  # The next engine names the file that has changed.
+
+    model.register_forward_hook(check)

@@ -1,0 +1,1 @@
+"""Integer layers and our kernels, as parts of a torch model."""

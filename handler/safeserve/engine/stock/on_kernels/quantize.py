@@ -1,0 +1,88 @@
+"""Converts a loaded model to a precision, by quantizing its linear layers if that is an integer one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from safeserve.engine.device import Device
+from safeserve.engine.native.kernels import panels
+from safeserve.engine.stock.on_kernels import linear
+from safeserve.engine.stock.on_kernels.int8 import Int8Linear
+
+_FEW_WEIGHTS = 1e6  # Below this the time goes elsewhere.
+
+
+def convert(model: torch.nn.Module, precision: str, device: Device, run_text: Callable[[str], object]) -> None:
+    """In place, and for good. An integer precision is that of the linear layers; the rest stays as it is.
+
+    `run_text` runs the model on a text, to calibrate int8.
+    """
+    if precision == "int8":
+        device.check_int8()
+        seen = _inputs(model, run_text)
+        on_gpu = device.name == "cuda"
+        _replace(
+            model,
+            lambda old, weight: Int8Linear(weight, old.bias, seen.pop(old), len(seen), on_gpu) if old in seen else old,
+        )
+    elif precision == "int16":
+        _replace(model, lambda old, weight: linear.in_int16(weight, old.bias))
+    else:
+        model.to(getattr(torch, precision))
+
+
+def use_kernels(model: torch.nn.Module, precision: str) -> None:
+    """The same numbers, but for the order of the sums."""
+    if precision == "float32":
+        _replace(model, lambda old, weight: linear.in_float32(weight, old.bias))
+    for layer in [each for each in model.modules() if isinstance(each, Int8Linear)]:
+        layer.use_kernels()
+
+
+def suits_kernels(model: torch.nn.Module, device: Device) -> bool:
+    return device.runs_kernels and sum(weight.numel() for *_, weight in _linears(model)) >= _FEW_WEIGHTS
+
+
+def is_tiny(model: torch.nn.Module) -> bool:
+    working = (each for each in model.modules() if not isinstance(each, torch.nn.Embedding))
+    return sum(weight.numel() for each in working for weight in each.parameters(recurse=False)) < _FEW_WEIGHTS
+
+
+def _linears(model: torch.nn.Module) -> list[tuple[torch.nn.Module, str, torch.Tensor]]:
+    """Each with its parent, its name there, and its weight as [outputs, inputs]."""
+    found = []
+    for parent in model.modules():
+        for name, child in parent.named_children():
+            weight = getattr(child, "weight", None)
+            if isinstance(weight, torch.Tensor) and type(child).__name__ in ("Linear", "Conv1D"):
+                weight = weight if isinstance(child, torch.nn.Linear) else weight.T  # GPT-2's
+                if weight.shape[1] % panels.PANEL == 0:
+                    found.append((parent, name, weight))
+    return found
+
+
+def _replace(model: torch.nn.Module, make: Callable[[Any, torch.Tensor], torch.nn.Module]) -> None:
+    if not (linears := _linears(model)):
+        raise NotImplementedError("the model has no linear layer whose inputs are a multiple of 16")
+    while linears:  # so that each weight is freed as soon as it is replaced
+        parent, name, weight = linears.pop()
+        setattr(parent, name, make(getattr(parent, name), weight))
+
+
+@torch.no_grad()
+def _inputs(model: torch.nn.Module, run_text: Callable[[str], object]) -> dict[torch.nn.Module, torch.Tensor]:
+    """What each linear layer is given for ordinary texts, [tokens, inputs]."""
+    seen: dict[torch.nn.Module, list[torch.Tensor]] = {}
+
+    def note(layer: torch.nn.Module, given: tuple[torch.Tensor, ...]) -> None:
+        seen.setdefault(layer, []).append(given[0].flatten(0, -2))
+
+    hooks = [getattr(parent, name).register_forward_pre_hook(note) for parent, name, _ in _linears(model)]
+    try:
+        for text in panels.ORDINARY_TEXTS:
+            run_text(text)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return {layer: torch.cat(parts) for layer, parts in seen.items()}

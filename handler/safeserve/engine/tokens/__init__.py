@@ -1,0 +1,1 @@
+"""Texts to token ids, within the model's bounds."""

@@ -1,0 +1,71 @@
+"""Accepts connections, and no more of them than leave descriptors for the engines."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+from collections.abc import Callable
+
+from safeserve.hosts.address import Address
+from safeserve.hosts.builtin.connection import PATIENCE, Connection, Idle
+
+_AT_ONCE = 32
+_PAUSE = 0.05
+
+
+class Listener:
+    """At the limit, a new connection replaces the one whose caller has been silent for the longest."""
+
+    def __init__(
+        self, address: Address, make: Callable[[Idle], Connection], most: Callable[[], int], tls: ssl.SSLContext | None
+    ) -> None:
+        both = address.host == "::" and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        self._socket = socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=both)
+        self._socket.setblocking(False)
+        self._make, self._most, self._tls = make, most, tls
+        self._loop = asyncio.get_running_loop()
+        self._idle: Idle = {}
+        self._serving: set[asyncio.Task[None]] = set()
+        self._listen()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._socket.fileno())
+        self._socket.close()
+
+    def _listen(self) -> None:
+        if self._socket.fileno() >= 0:
+            self._loop.add_reader(self._socket.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        excess = len(self._serving) + 1 - self._most()
+        if excess > 0 and self._idle:
+            self._idle.pop(next(iter(self._idle)))()  # Its descriptor is free by a later turn of the loop.
+            return
+        for _ in range(min(_AT_ONCE, 1 - excess)):
+            try:
+                accepted, _ = self._socket.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError:  # no descriptor, or no memory
+                break
+            self._serving.add(task := self._loop.create_task(self._serve(accepted)))
+            task.add_done_callback(self._serving.discard)
+        else:
+            if excess <= 0:
+                return
+        self._loop.remove_reader(self._socket.fileno())
+        self._loop.call_later(_PAUSE, self._listen)
+
+    async def _serve(self, accepted: socket.socket) -> None:
+        connection, task = self._make(self._idle), asyncio.current_task()
+        assert task
+        self._idle[connection] = task.cancel  # A caller may never begin its TLS handshake.
+        with contextlib.suppress(OSError):
+            try:
+                await self._loop.connect_accepted_socket(
+                    lambda: connection, accepted, ssl=self._tls, ssl_handshake_timeout=PATIENCE if self._tls else None
+                )
+                await connection.closed.wait()
+            finally:
+                self._idle.pop(connection, None)

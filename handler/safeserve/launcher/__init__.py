@@ -1,1 +1,0 @@
-"""`safeserve serve`: the process that starts and watches TorchServe or MMS."""

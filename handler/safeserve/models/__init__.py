@@ -1,1 +1,0 @@
-"""Loads a transformers model and its tokenizer, and turns texts into token ids."""

@@ -1,0 +1,1 @@
+"""What the commands and `safeserve.compile` do beside serving."""
