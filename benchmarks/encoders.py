@@ -57,7 +57,8 @@ def mpnet(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
     return _long_texts("MPNet", model, options, texts, home)
 
 
-def _long_texts(title: str, model: Path, options: Namespace, texts: list[str], home: Path) -> list[Lead]:
+def text_maker(model: Path, texts: list[str]) -> Callable[[int, random.Random], str]:
+    """Its texts have a given number of tokens."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
 
     def exactly(tokens: int, rng: random.Random) -> str:
@@ -65,6 +66,11 @@ def _long_texts(title: str, model: Path, options: Namespace, texts: list[str], h
         offsets = tokenizer(text, return_offsets_mapping=True, truncation=True, max_length=tokens).offset_mapping
         return text[: offsets[-2][1]]
 
+    return exactly
+
+
+def _long_texts(title: str, model: Path, options: Namespace, texts: list[str], home: Path) -> list[Lead]:
+    exactly = text_maker(model, texts)
     works: dict[str, Draw] = {
         "4 of 128 tokens": lambda rng: [[exactly(128, rng) for _ in range(4)]],
         "1 of 512 tokens": lambda rng: [[exactly(512, rng)]],
@@ -96,7 +102,7 @@ def _compare(
             calls = [draw(random.Random(turn)) for turn in range(options.rounds + 1)]
             vectors: dict[str, list[list[float]]] = {name: [] for name in rivals}
             runs = {
-                name: functools.partial(_seconds, rival, calls, _best_batch(rival, calls[0][0]), vectors[name])
+                name: functools.partial(mean_seconds, rival, calls, best_batch(rival, calls[0][0]), vectors[name])
                 for name, rival in rivals.items()
             }
             products = [statistics.mean(_products(model, call) for call in each) for each in calls]
@@ -104,7 +110,7 @@ def _compare(
                 runs[name] = lambda turn, limit=limit, products=products: limit(turn) * products[turn]
             times[work] = rounds.interleave(runs, options.rounds)
             for name, found in vectors.items():
-                cosines[name] = min(cosines[name], _least_cosine(found, vectors["sentence-transformers"]))
+                cosines[name] = min(cosines[name], least_cosine(found, vectors["sentence-transformers"]))
 
     def cell(work: str, name: str) -> str:
         shown = f"{1000 * statistics.median(times[work][name]):,.1f}"
@@ -132,13 +138,15 @@ def _compare(
     return [rounds.lead(f"{title}, {work}", times[work], _OURS, accurate) for work in works]
 
 
-def _seconds(rival: Rival, calls: list[list[list[str]]], batch: int, vectors: list[list[float]], turn: int) -> float:
+def mean_seconds(
+    rival: Rival, calls: list[list[list[str]]], batch: int, vectors: list[list[float]], turn: int
+) -> float:
     results = [rival(texts, batch) for texts in calls[turn]]
     vectors += [vector for _, found in results for vector in found]
     return statistics.mean(seconds for seconds, _ in results)
 
 
-def _best_batch(rival: Rival, texts: list[str]) -> int:
+def best_batch(rival: Rival, texts: list[str]) -> int:
     sizes = [size for size in (1, 2, 4, 8, 16, 32) if size <= len(texts)] if not rival.about else [len(texts)]
     tries = [{size: rival(texts, size)[0] for size in sizes} for _ in range(2 if len(sizes) > 1 else 1)]
     return min(sizes, key=lambda size: min(each[size] for each in tries))
@@ -160,6 +168,6 @@ def _products(model: Path, texts: list[str]) -> int:
     return config["num_hidden_layers"] * each
 
 
-def _least_cosine(found: list[list[float]], expected: list[list[float]]) -> float:
+def least_cosine(found: list[list[float]], expected: list[list[float]]) -> float:
     a, b = np.array(found), np.array(expected)
     return float(((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)).min())

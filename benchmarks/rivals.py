@@ -51,29 +51,42 @@ def _sorted_batches(model: Path, forward: Callable[[dict[str, Any]], Any]) -> Ru
     return run
 
 
-def _onnx(model: Path, home: Path) -> Path:
-    import torch
+def _body(model: Path, attention: str | None) -> tuple[Any, list[str]]:
+    """transformers' model without its pooler, and the names of its inputs."""
     import transformers
 
+    config = transformers.AutoConfig.from_pretrained(model)
+    config.reference_compile = False  # ModernBERT would compile parts of itself, which no exporter can trace.
+    body = transformers.AutoModel.from_pretrained(model, config=config, attn_implementation=attention).eval()
+    body.pooler = None
+    return body, ["input_ids", "attention_mask", *(["token_type_ids"] if getattr(config, "type_vocab_size", 0) else [])]
+
+
+def _onnx(model: Path, home: Path) -> Path:
+    import torch
+
     if not (path := home / "model.onnx").exists():
-        body = transformers.AutoModel.from_pretrained(model, attn_implementation="eager", add_pooling_layer=False)
-        names, ones = ["input_ids", "attention_mask", "token_type_ids"], torch.ones(2, 8, dtype=torch.long)
-        names = names if hasattr(body.config, "type_vocab_size") else names[:2]  # MPNet has no token types.
+        body, names = _body(model, "eager")
+        ones = torch.ones(2, 8, dtype=torch.long)
         axes = {name: {0: "batch_size", 1: "sequence_length"} for name in [*names, "last_hidden_state"]}
         options = {"input_names": names, "output_names": ["last_hidden_state"], "dynamic_axes": axes, "dynamo": False}
-        torch.onnx.export(body.eval(), (ones,) * len(names), path, opset_version=17, **options)
+        torch.onnx.export(body, (ones,) * len(names), path, opset_version=17, **options)
     return path
 
 
 def onnxruntime(model: Path, threads: int, home: Path, variant: str) -> Run:
     import onnxruntime
     from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.transformers.fusion_options import FusionOptions
     from onnxruntime.transformers.optimizer import optimize_model
 
     path = _onnx(model, home)
     if variant != "plain":
         if not (path := home / "fused.onnx").exists():
-            optimize_model(str(home / "model.onnx"), "bert", opt_level=0).save_model_to_file(str(path))
+            fusions = FusionOptions("bert")
+            fusions.enable_shape_inference = "deberta" not in model.name  # There it never ends.
+            fused = optimize_model(str(home / "model.onnx"), "bert", opt_level=0, optimization_options=fusions)
+            fused.save_model_to_file(str(path))
         if variant == "int8":
             options = {"per_channel": True, "reduce_range": True, "extra_options": {"DefaultTensorType": 1}}
             quantize_dynamic(path, path := home / "int8.onnx", **options)
@@ -88,7 +101,15 @@ def openvino(model: Path, threads: int, home: Path, variant: str) -> Run:
     """It lowers the precision by itself where the CPU has bfloat16. int8 is calibrated on the benchmark's own texts."""
     import openvino
 
-    network = openvino.Core().read_model(_onnx(model, home))
+    if variant.startswith("from torch"):  # This keeps attention as one operation.
+        import torch
+
+        body, names = _body(model, None)
+        body.config.return_dict, ones = False, torch.ones(2, 8, dtype=torch.long)
+        shapes = [(name, [-1, -1]) for name in names]
+        network = openvino.convert_model(body, example_input=dict.fromkeys(names, ones), input=shapes)
+    else:
+        network = openvino.Core().read_model(_onnx(model, home))
     names = [each.any_name for each in network.inputs]
     if variant == "int8":
         import nncf
@@ -99,6 +120,7 @@ def openvino(model: Path, threads: int, home: Path, variant: str) -> Run:
         data = nncf.Dataset([{name: each[name] for name in names} for each in samples])
         network = nncf.quantize(network, data, model_type=nncf.ModelType.TRANSFORMER, subset_size=len(samples))
     options = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
+    options |= {"INFERENCE_PRECISION_HINT": "f32"} if variant.endswith("float32") else {}
     infer = openvino.Core().compile_model(network, "CPU", options).create_infer_request().infer
     sharing = {"share_inputs": True, "share_outputs": True}
     return _sorted_batches(model, lambda inputs: infer({name: inputs[name] for name in names}, **sharing)[0])
@@ -162,6 +184,36 @@ def safeserve(model: Path, threads: int, home: Path, variant: str) -> Run:
         return [each.vector for each in done[0].predictions]
 
     run.__doc__ = f"{status['precision']}, {mode}"
+    return run
+
+
+def safeserve_load(model: Path, threads: int, home: Path, variant: str) -> Run:
+    """What a user gets, with the engine's process and all. It waits until the mode has settled."""
+    import safeserve
+
+    loaded = safeserve.load(model, threads=threads, wait_for_compile=True)
+
+    def run(texts: list[str], more: Any) -> Any:
+        if variant != "zero-shot":
+            return loaded.predict(texts)
+        answers = [loaded.predict(text, candidate_labels=more) for text in texts]
+        return [[each["scores"][each["labels"].index(label)] for label in more] for each in answers]
+
+    run.__doc__ = "{precision}, {mode}".format(**loaded.status())
+    return run
+
+
+def zero_shot(model: Path, threads: int, home: Path, batch: str) -> Run:
+    import torch
+    import transformers
+
+    torch.set_num_threads(threads)
+    pipeline = transformers.pipeline("zero-shot-classification", str(model), device="cpu", batch_size=int(batch))
+
+    def run(texts: list[str], labels: list[str]) -> Any:
+        answers = [pipeline(text, candidate_labels=labels) for text in texts]
+        return [[each["scores"][each["labels"].index(label)] for label in labels] for each in answers]
+
     return run
 
 

@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 import torch
 
 from safeserve.engine.device import Device
-from safeserve.engine.stock.on_kernels import library, linear
+from safeserve.engine.native.kernels import build, panels
+from safeserve.engine.stock import kernel_linear
 
 PEERS = Path(__file__).resolve().parent.parent / ".venv-peers" / "bin"
 QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
-_IN_OUR_ENVIRONMENT = ("safeserve", "sentence_transformers", "generate")
+_IN_OUR_ENVIRONMENT = ("safeserve", "sentence_transformers", "generate", "zero_shot")
 
 Times = dict[str, list[float]]
 
@@ -101,13 +102,17 @@ def _quickest(work: Callable[[], object], repeats: int) -> float:
     return min(timeit.repeat(work, number=1, repeat=repeats))
 
 
+def _on_kernel(quantize: Callable[..., panels.Quantized], weight: torch.Tensor) -> kernel_linear.KernelLinear:
+    kernel_linear.use(build.portable(build.levels_here()[0]))
+    return kernel_linear.KernelLinear(quantize(weight.numpy(), torch.zeros(len(weight)).numpy()))
+
+
 def matrix_limit(precision: str) -> Callable[[int], float]:
     """Seconds for one multiplication and its addition: the best run of the fastest product here, on a warm cache."""
     rows, inputs, outputs = 192, 768, 3072
     x, weight, products = torch.randn(rows, inputs), torch.randn(outputs, inputs), []
     if precision in ("float32", "int16") and Device().runs_kernels:
-        library.load(library.built(None))
-        layer = (linear.in_int16 if precision == "int16" else linear.in_float32)(weight, None)
+        layer = _on_kernel(panels.in_int16 if precision == "int16" else panels.in_float32, weight)
         products.append((functools.partial(layer, x), rows * inputs * outputs))
     if precision != "int16":
         square = torch.randn(1024, 1024).to(getattr(torch, precision))
@@ -120,7 +125,6 @@ def bandwidth_limit() -> Callable[[int], float]:
     block = torch.ones(100_000, 768)
     readers = [block.sum]
     if Device().runs_kernels:
-        library.load(library.built(None))
-        layer = linear.in_float32(block, None)
+        layer = _on_kernel(panels.in_float32, block)
         readers.append(lambda: layer(block[:1]))
     return lambda _: min(_quickest(each, 3) for each in readers) / block.nbytes

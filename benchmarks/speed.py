@@ -13,6 +13,7 @@ import chat_model
 import decoders
 import encoders
 import engines
+import families
 import harness
 import rounds
 import serving
@@ -23,6 +24,11 @@ PARTS = {
     "minilm": encoders.minilm,
     "bert": encoders.bert,
     "mpnet": encoders.mpnet,
+    "modernbert": families.modernbert,
+    "deberta": families.deberta,
+    "zero-shot": families.zero_shot,
+    "first-start": families.first_start,
+    "long-text": families.beside_a_long_text,
     "serving": serving.throughput,
     "start": serving.start,
     "builtin": builtin_server.rate,

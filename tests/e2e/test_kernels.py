@@ -15,6 +15,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safeserve.engine.stock.on_kernels import attention, library, linear
+from safeserve.engine.stock.on_kernels.int8 import Int8Linear
 from torch.nn import functional
 
 from paths import ROOT
@@ -24,8 +26,6 @@ from safeserve.diagnostics import catalogue
 from safeserve.engine.device import Device
 from safeserve.engine.native.kernels import panels
 from safeserve.engine.stock.compiled import Aot
-from safeserve.engine.stock.on_kernels import attention, library, linear
-from safeserve.engine.stock.on_kernels.int8 import Int8Linear
 
 needs_avx2 = pytest.mark.skipif(not Device().runs_kernels, reason="the kernels need AVX2")
 

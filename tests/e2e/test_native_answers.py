@@ -25,7 +25,7 @@ from safeserve.engine.native import backends, on_kernels, startup
 from safeserve.engine.native.answers import Answers
 from safeserve.engine.native.kernels import build
 from safeserve.engine.native.on_numpy import NumpyOperations
-from safeserve.engine.stock.on_kernels import quantize
+from safeserve.engine.stock import quantize
 from safeserve.families import FAMILIES, mpnet
 from safeserve.ipc.messages import NOTHING_STORED, ModelInfo
 

@@ -8,7 +8,7 @@ import models
 from generators import PROMPTS
 from safeserve.core import machine
 from safeserve.core.modes import Backend
-from safeserve.engine.stock.on_kernels import quantize
+from safeserve.engine.stock import quantize
 
 
 @pytest.mark.parametrize("backend", [Backend.KERNELS, Backend.NUMPY])

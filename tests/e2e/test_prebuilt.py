@@ -16,7 +16,7 @@ from safeserve.cache import prebuilt, store
 from safeserve.cli.main import main
 from safeserve.core import machine
 from safeserve.engine.device import Device
-from safeserve.engine.stock.on_kernels import quantize
+from safeserve.engine.stock import quantize
 
 pytestmark = pytest.mark.slow
 NO_COMPILER = {"CXX": "/no/such/g++"}

@@ -9,7 +9,7 @@ from answers import assert_right
 from local import Local
 from safeserve.core import machine
 from safeserve.engine.device import Device
-from safeserve.engine.stock.on_kernels import quantize
+from safeserve.engine.stock import quantize
 
 TEXTS = ["How to create policy?", "Send me the PDF.", *models.texts(6)]
 

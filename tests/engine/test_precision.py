@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from safeserve.engine.stock.on_kernels import activation, quantize
 from torch.nn import functional
 
 import models
 from local import Local
 from safeserve.engine.device import Device
-from safeserve.engine.stock.on_kernels import activation, quantize
 from safeserve.ipc.messages import Plan
 
 TEXTS = ["How to create policy?", "Send me the PDF.", *models.texts(6)]

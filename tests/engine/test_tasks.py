@@ -24,7 +24,7 @@ from safeserve.core import machine
 from safeserve.core.errors import FatalError, Kind
 from safeserve.core.options import ClassifyOptions
 from safeserve.engine.device import Device
-from safeserve.engine.stock.on_kernels import quantize
+from safeserve.engine.stock import quantize
 
 TEXTS = [*models.texts(24), "", "   ", "word " * 400, "Ünïcödé 😀 مرحبا"]
 

@@ -4,9 +4,11 @@ import json
 import re
 from pathlib import Path
 
-from safeserve.checkpoint import older_transformers
+from safeserve.checkpoint import older_tokenizers, older_transformers
 from safeserve.checkpoint.folder import Checkpoint
+from safeserve.checkpoint.older_tokenizers import Described
 from safeserve.core.errors import FatalError
+from safeserve.core.files import read_json
 from safeserve.core.log import log
 
 _REPOSITORY = "huggingface-pytorch-inference"
@@ -16,6 +18,7 @@ STOCK = {
     DEFAULT: ("2.6.0-transformers5.5.3-cpu-py312-ubuntu22.04", "2.6.0-transformers5.5.3-gpu-py312-cu124-ubuntu22.04"),
     "2.1.0": ("2.1.0-transformers4.37.0-cpu-py310-ubuntu22.04", "2.1.0-transformers4.37.0-gpu-py310-cu118-ubuntu20.04"),
 }
+_OLD_TRANSFORMERS, _OLD_TOKENIZERS = "4.37.0", (0, 15)  # in the 2.1.0 image
 _USUAL_REGIONS = (
     "ap-northeast-1 ap-northeast-2 ap-south-1 ap-southeast-1 ap-southeast-2 ca-central-1 eu-central-1 eu-north-1 "
     "eu-west-1 eu-west-2 eu-west-3 sa-east-1 us-east-1 us-east-2 us-west-1 us-west-2"
@@ -64,8 +67,16 @@ def model_types() -> dict[str, list[str]]:
     return {version: names.split() for version, names in listed.items()}
 
 
-def check_loads(checkpoint: Checkpoint, image: str) -> None:
-    """A stock image's ping is healthy whatever happens, so there a model would fail only at its first request."""
+def why_unreadable_in_old_image(tokenizer: Described) -> str | None:
+    why = older_tokenizers.why_unreadable(tokenizer, _OLD_TOKENIZERS)
+    return why and f"The tokenizer {why}, which the tokenizers library in SageMaker's 2.1.0 image cannot follow."
+
+
+def check_loads(checkpoint: Checkpoint, image: str, carries_answers: bool, tokenizer: Described | None = None) -> None:
+    """A stock image's ping is healthy whatever happens, so there a model would fail only at its first request.
+
+    An archive that `carries_answers` needs none of the image's transformers. `tokenizer` is the one that it carries.
+    """
     if not is_stock(image):
         return
     found = re.search(r"transformers([\d.]+)", tag_of(image))
@@ -81,6 +92,12 @@ def check_loads(checkpoint: Checkpoint, image: str) -> None:
             f"The model needs {handover.package}, because {handover.reason}, and the image lacks it. "
             "List it in code/requirements.txt in the model's folder, or use safeserve's own image."
         )
+    if tokenizer is None and isinstance(checkpoint.tokenizer, Path):
+        tokenizer = read_json(checkpoint.tokenizer / "tokenizer.json")
+    if version == _OLD_TRANSFORMERS and (why := why_unreadable_in_old_image(tokenizer or {})):
+        raise FatalError(f"{why} {remedy}")
+    if carries_answers:
+        return
     if checkpoint.tokenizer and kind not in model_types()[version] and not checkpoint.trusted:
         raise FatalError(f"The image has transformers {version}, which does not know {kind}. {remedy}")
     try:

@@ -1,14 +1,13 @@
 """A compiled model that travels in an archive, and stands in for the compiler on a machine like the one that built it.
 
-code/safeserve-compiled/machine.json     the format, the precision, our kernel, and what a machine has to match
+code/safeserve-compiled/machine.json     the format, the precision, and what a machine has to match
 code/safeserve-compiled/aot-<precision>  as in the cache
 
 It is machine code, so it lies with the hooks, in a folder that is never fetched from the Hub.
 """
 
-import base64
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from safeserve.cache.store import Artifact
@@ -17,7 +16,8 @@ from safeserve.core.modes import AOT
 
 FOLDER = "safeserve-compiled"
 NATIVE_FOLDER = "safeserve-native"  # beside it, with what engine/native/files.py describes
-FORMAT = 1
+ANSWERS = "answers.arrays"  # in that
+FORMAT = 2  # Version 1 also held a build of the kernels.
 _DESCRIPTION = "machine.json"
 
 Fingerprint = dict[str, str]  # all that a compiled model depends on, by the names that a warning uses
@@ -27,7 +27,6 @@ Fingerprint = dict[str, str]  # all that a compiled model depends on, by the nam
 class Prebuilt:
     folder: Path
     precision: str
-    kernels: bytes = field(repr=False)
 
     def copy_to(self, folder: Path) -> None:
         """The manifest comes last, since it commits the copy."""
@@ -38,7 +37,7 @@ class Prebuilt:
 
     def export(self, folder: Path, fingerprint: Fingerprint) -> None:
         self.copy_to(folder)
-        about = {"needs": fingerprint, "precision": self.precision, "kernel": base64.b64encode(self.kernels).decode()}
+        about = {"needs": fingerprint, "precision": self.precision}
         write_json(folder / _DESCRIPTION, {"format": FORMAT, "sum": key(about), "about": about})
 
 
@@ -48,7 +47,7 @@ def find(folder: Path, fingerprint: Fingerprint) -> tuple[Prebuilt | None, str |
         return None, None
     described = read_json(folder / _DESCRIPTION)
     about = described.get("about", {})
-    if described.get("format") != FORMAT or described.get("sum") != key(about):
+    if described.get("format") not in (1, FORMAT) or described.get("sum") != key(about):
         return None, f"its {_DESCRIPTION} is damaged, or from a later safeserve"
     needs = about["needs"]
     others = [f"{name} {needs.get(name)} (here {own})" for name, own in fingerprint.items() if needs.get(name) != own]
@@ -56,4 +55,4 @@ def find(folder: Path, fingerprint: Fingerprint) -> tuple[Prebuilt | None, str |
         return None, f"it was built for {', '.join(others)}"
     if not Artifact(folder, AOT, about["precision"]).intact():
         return None, "its files are damaged"
-    return Prebuilt(folder, about["precision"], base64.b64decode(about["kernel"])), None
+    return Prebuilt(folder, about["precision"]), None

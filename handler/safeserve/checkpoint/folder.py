@@ -77,6 +77,10 @@ class Checkpoint:
         return self.sentence is not None and self.sentence.kind == SPARSE
 
     @property
+    def scored_tokens(self) -> tuple[int, int | None] | None:
+        return self.sentence.scored_tokens if self.sentence else None
+
+    @property
     def may_unpickle(self) -> bool:
         """Whether a pickle may name any class. A folder or an archive is its user's own, and so are its hooks."""
         return self.trusted or not is_from_the_hub(self.root)
@@ -133,7 +137,7 @@ class Checkpoint:
         served = dataclasses.replace(served, calibration=calibration.read(self.root) if calibrated else None)
         if head:
             _check_setfit_head(head)
-        elif task in _WITH_LABELS_OR_SPANS and not self.handover:
+        elif task in _WITH_LABELS_OR_SPANS and not self.handover and not self.scored_tokens:
             return dataclasses.replace(served, labels=served._check_head())
         return served
 

@@ -97,10 +97,16 @@ def _handovers(root: Path, kind: str, modules: list[Module]) -> Iterator[Handove
         yield from of_keys(root / name, read_config(root / name, {}), keys)
     for module in modules:
         if module.kind in saved_keys.TRANSFORMERS:
-            yield from of_keys(module.config_path, module.config, saved_keys.transformer_keys(kind))
-            yield from _of_architecture(root, module)
+            yield from of_keys(
+                module.config_path, module.config, saved_keys.transformer_keys(kind, "LogitScore" in kinds)
+            )
+            yield from _of_architecture(root, module, "LogitScore" in kinds)
+            if "message" in (module.config.get("modality_config") or {}):
+                yield from _of_chat_template(root, module, alone=len(modules) == 1 and kind == saved_keys.DENSE)
         elif keys := saved_keys.MODULES.get(module.kind, {}):
             yield from of_keys(module.config_path, module.config, keys)
+        if module.kind == "LogitScore" and not isinstance(module.config.get("true_token_id"), int):
+            raise FatalError(f"{module.config_path} must give a true_token_id. {AGAIN}")
         if module.kind == "Dense":
             activation = str(module.config.get("activation_function", "torch.nn.Tanh"))
             if not activation.startswith("torch.nn."):
@@ -115,9 +121,21 @@ def _classes_named_in(folder: Path) -> list[str]:
     return list(map(str, named))
 
 
-def _of_architecture(root: Path, module: Module) -> Iterator[Handover]:
+def _of_architecture(root: Path, module: Module, scores_logits: bool) -> Iterator[Handover]:
     """The library saves the encoder of M2M100, Pegasus and their kin as a class that transformers cannot load alone."""
     path = module.folder / "config.json"
-    for name in read_config(path, {}).get("architectures") or ():
+    config = read_config(path, {})
+    for name in config.get("architectures") or ():
         if str(name).endswith("Encoder"):
             yield Handover(f"{path.relative_to(root)} names the architecture {name}")
+    generates = module.config.get("transformer_task") == "text-generation"
+    if scores_logits and not (generates and config.get("model_type") in saved_keys.PLAIN_LOGITS):
+        yield Handover(f"modules.json lists the module LogitScore after a {config.get('model_type')}")
+
+
+def _of_chat_template(root: Path, module: Module, alone: bool) -> Iterator[Handover]:
+    """The library tells a template that asks for `task` whether it has a query or a document."""
+    path = module.folder / "chat_template.jinja"
+    template = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else None
+    if alone or template is None or re.search(r"\{[{%][^}]*\btask\b", template):
+        yield Handover(f"{module.config_path.relative_to(root)} sets modality_config")

@@ -78,7 +78,7 @@ _STAGES = "( Dense| Normalize| LayerNorm| Dropout)*"
 PIPELINES = {
     DENSE: f"Transformer|(Transformer Pooling|StaticEmbedding){_STAGES}",
     SPARSE: "(Transformer|MLMTransformer) SpladePooling",
-    CROSS: "Transformer",
+    CROSS: "Transformer( LogitScore)?",
 }
 
 _ON_THE_POOLED_VECTOR: Keys = dict.fromkeys(
@@ -100,12 +100,15 @@ MODULES: dict[str, Keys] = {
     "Normalize": _ON_THE_POOLED_VECTOR,
     "LayerNorm": _implemented("dimension"),
     "Dropout": _harmless("dropout"),
+    "LogitScore": _implemented("true_token_id", "false_token_id") | {"module_input_name": Only("causal_logits")},
 }
+# The language models whose LogitScore safeserve works out itself. Others may scale or cap their logits.
+PLAIN_LOGITS = ("llama", "mistral", "qwen2", "qwen3")
 TRANSFORMERS = ("Transformer", "MLMTransformer")
 # The library runs these whatever their keys are, as it does any module that this file does not name.
 LIBRARY_MODULES = (
     *("BoW", "CNN", "LSTM", "WeightedLayerPooling", "WordEmbeddings", "WordWeights", "Router", "Asym"),
-    *("LogitScore", "SparseAutoEncoder", "SparseStaticEmbedding", "CLIPModel"),
+    *("SparseAutoEncoder", "SparseStaticEmbedding", "CLIPModel"),
 )
 
 # For each kind of model: its Transformer's task, the output that is taken, and the name that the output gets.
@@ -116,9 +119,11 @@ _TRANSFORMER_ROLES = {
 }
 
 
-def transformer_keys(kind: str) -> Keys:
+def transformer_keys(kind: str, scores_logits: bool = False) -> Keys:
     """Of sentence_bert_config.json. A tokenizer with a chat template adds the modality `message`."""
-    task, output, name = _TRANSFORMER_ROLES[kind]
+    task, output, name = ("text-generation", "logits", "causal_logits") if scores_logits else _TRANSFORMER_ROLES[kind]
+    method = {"method": "forward", "method_output_name": output}
+    with_messages = [] if kind == SPARSE else [{"text": method, "message": method | {"format": "flat"}}]
     return {
         **_implemented("max_seq_length", "do_lower_case"),
         **_harmless("unpad_inputs"),
@@ -126,7 +131,7 @@ def transformer_keys(kind: str) -> Keys:
         **_unless_empty("model_args", "tokenizer_args", "config_args", "tokenizer_name_or_path"),
         **_unless_empty("model_kwargs", "processor_kwargs", "config_kwargs"),
         "transformer_task": Only(task),
-        "modality_config": Only({"text": {"method": "forward", "method_output_name": output}}),
+        "modality_config": Only({"text": method}, *with_messages),
         "module_output_name": Only(name),
     }
 

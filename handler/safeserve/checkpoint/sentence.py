@@ -31,6 +31,19 @@ class SentenceModel:
         return self.modules[0].kind == "StaticEmbedding"
 
     @property
+    def scored_tokens(self) -> tuple[int, int | None] | None:
+        """For a language model that reranks: the ids of its yes, and of its no if that counts."""
+        if self.handover or self.modules[-1].kind != "LogitScore":
+            return None
+        config = self.modules[-1].config
+        return config["true_token_id"], config.get("false_token_id")
+
+    @property
+    def chats(self) -> bool:
+        """Whether each text goes through the tokenizer's chat template."""
+        return self.has_network and "message" in (self.modules[0].config.get("modality_config") or {})
+
+    @property
     def has_network(self) -> bool:
         """Whether safeserve loads its transformers model, which can then be compiled."""
         return not self.handover and not self.static

@@ -10,7 +10,7 @@ from typing import Any
 from safeserve.archives import registry
 from safeserve.archives.source import name_of, open_model
 from safeserve.archives.writer import TAR
-from safeserve.aws import client, removal, update
+from safeserve.aws import client, images, removal, update
 from safeserve.aws.client import AwsCall, Location
 from safeserve.aws.deployment import Deployment, Instances
 from safeserve.checkpoint.folder import Checkpoint
@@ -148,4 +148,6 @@ def _prepare(checkpoint: Checkpoint, chosen: dict[str, Any], plan: Deployment, a
     check.climb(ModelSpec(checkpoint.root, here))
     if not plan.multi_model:
         log.info("packing it")
-        package.write(checkpoint, archive, plan.name, checkpoint.version, chosen, compiled=False)
+        tokenizer = package.write(checkpoint, archive, plan.name, checkpoint.version, chosen, compiled=False)
+        if package.records_answers(checkpoint, served := Settings(**chosen)):  # The plan has counted on those.
+            images.check_loads(checkpoint.under(served), plan.image, tokenizer is not None, tokenizer)

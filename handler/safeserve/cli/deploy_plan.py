@@ -9,7 +9,7 @@ from safeserve.aws.client import Location
 from safeserve.aws.deployment import KEY_TAG, RUN_TAG, Deployment, Instances, Serverless
 from safeserve.aws.update import Live
 from safeserve.checkpoint.folder import Checkpoint
-from safeserve.cli import flags
+from safeserve.cli import flags, package
 from safeserve.core import modes, settings
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
@@ -158,7 +158,8 @@ def plan(
         raise FatalError("--multi-model needs safeserve's own image as --image, and an instance without a GPU.")
     if not gpu and chosen.get("device") == "cuda":
         raise FatalError("The model's device is set to cuda, and the endpoint would have no GPU. Add --device auto.")
-    images.check_loads(model.under(settings.Settings(**chosen)), image)
+    served = settings.Settings(**chosen)
+    images.check_loads(model.under(served), image, not parsed.multi_model and package.records_answers(model, served))
     weights = sum(path.stat().st_size for path in model.weights.files)
     return Deployment(
         name=name,
@@ -169,7 +170,7 @@ def plan(
         image=image,
         hosting=_serverless(parsed, weights, chosen) if parsed.serverless else _instances(parsed, image),
         environment=_environment(parsed, chosen, gpu),
-        start_seconds=settings.Settings(**chosen).start_timeout,
+        start_seconds=served.start_timeout,
         weights=weights,
         multi_model=parsed.multi_model,
         vpc={"Subnets": parsed.subnets, "SecurityGroupIds": parsed.security_groups} if parsed.subnets else None,

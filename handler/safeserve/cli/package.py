@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import pickle
 import shlex
 import subprocess
@@ -12,16 +13,20 @@ from typing import Any
 from safeserve.archives.registry import check_version
 from safeserve.archives.source import open_model
 from safeserve.archives.writer import MAR, TAR, left_out, write_archive
-from safeserve.cache import prebuilt
+from safeserve.aws import images
+from safeserve.cache import array_file, prebuilt
 from safeserve.cache.store import Artifact
 from safeserve.checkpoint.folder import Checkpoint
+from safeserve.checkpoint.older_tokenizers import Described
 from safeserve.cli import flags
 from safeserve.cli.check import climb
 from safeserve.core import modes
 from safeserve.core.errors import Failure, FatalError
+from safeserve.core.files import read_json
 from safeserve.core.log import log
 from safeserve.core.scratch import scratch_folder
 from safeserve.core.settings import Settings
+from safeserve.core.tolerances import INTEGERS
 from safeserve.diagnostics import driver
 from safeserve.families import why_not_native
 from safeserve.hosts.jvm.manifest import model_name
@@ -57,8 +62,12 @@ def run(parsed: argparse.Namespace) -> int:
             if comparison.differences:
                 raise FatalError(f"No archive was written. {comparison}")
             print(comparison)
-        write(source.checkpoint, output, name, parsed.model_version, chosen, parsed.compiled)
+        tokenizer = write(source.checkpoint, output, name, parsed.model_version, chosen, parsed.compiled)
+        if tokenizer is None and isinstance(source.checkpoint.tokenizer, Path):
+            tokenizer = read_json(source.checkpoint.tokenizer / "tokenizer.json")
     if output.name.endswith(TAR):
+        if why := images.why_unreadable_in_old_image(tokenizer or {}):
+            log.warning("%s The archive needs a newer image.", why)
         print(f"Wrote {output} ({output.stat().st_size / 1e6:.0f} MB), for SageMaker's ModelDataUrl.")
         return 0
     command = ["torchserve", "--start", "--ncs", "--model-store", str(output.parent), "--models", output.name]
@@ -68,39 +77,46 @@ def run(parsed: argparse.Namespace) -> int:
     return 0
 
 
+def records_answers(checkpoint: Checkpoint, settings: Settings) -> bool:
+    """Whether its archive gets the stock model's answers, from which the mode native starts on a CPU."""
+    served = checkpoint.under(settings)
+    on_ladder = modes.NATIVE in modes.ladder("cpu", settings.compile, served=True) and settings.device != "cuda"
+    return on_ladder and not served.generates and not why_not_native(served)
+
+
 def write(
     checkpoint: Checkpoint, output: Path, name: str, version: str | None, chosen: dict[str, Any], compiled: bool
-) -> None:
-    """Packing can change the weights, as by merging an adapter. So what is prepared is a first archive's model."""
+) -> Described | None:
+    """Returns the tokenizer that the archive carries with its answers, if it has any.
+
+    Packing can change the weights, as by merging an adapter. So what is prepared is a first archive's model.
+    """
     settings = Settings(**chosen)
     if others := left_out(checkpoint, chosen):
         more = f", and {len(others) - _MOST_LISTED:,} more" if len(others) > _MOST_LISTED else ""
         print(f"Left out, since the model does not need them: {', '.join(others[:_MOST_LISTED])}{more}.")
-    merged = dataclasses.replace(checkpoint.under(settings), adapter=None)
-    native = modes.NATIVE in modes.ladder("cpu", settings.compile, served=True) and not (
-        merged.generates or why_not_native(merged)
-    )
-    native = native and settings.device != "cuda"  # What is prepared is for a CPU.
+    native = records_answers(checkpoint, settings)
     if not native and not compiled:
         write_archive(checkpoint, output, name, version, chosen)
-        return
+        return None
     with scratch_folder("package") as scratch:
         first, prepared = Path(scratch, name + MAR), Path(scratch, "prepared")
         prepared.mkdir()
         write_archive(checkpoint, first, name, version, chosen)
         with open_model(str(first)) as source:
-            if compiled:
-                _compile(source.checkpoint, settings, prepared / prebuilt.FOLDER)
-            if native:
-                _prepare_native(source.checkpoint, settings, prepared / prebuilt.NATIVE_FOLDER)
+            precision = _compile(source.checkpoint, settings, prepared / prebuilt.FOLDER) if compiled else None
+            if native or precision in INTEGERS:
+                _prepare_native(source.checkpoint, settings, prepared / prebuilt.NATIVE_FOLDER, answers=native)
             write_archive(source.checkpoint, output, name, version, chosen, prepared)
+        answers = array_file.read(prepared / prebuilt.NATIVE_FOLDER / prebuilt.ANSWERS)
+        return json.loads(answers.arrays["tokenizer"].tobytes()) if answers else None
 
 
-def _prepare_native(packed: Checkpoint, settings: Settings, folder: Path) -> None:
+def _prepare_native(packed: Checkpoint, settings: Settings, folder: Path, answers: bool) -> None:
     """An archive without these files still serves, so a failure is only a warning."""
-    log.info("recording the model's answers, and building the kernels for the mode native")
+    log.info("recording the model's answers, and building the kernels" if answers else "building the kernels")
     command = [sys.executable, "-m", "safeserve.archives.native_files", str(folder)]
-    done = subprocess.run(command, input=pickle.dumps((packed.under(settings), settings)), capture_output=True)
+    done = subprocess.run(command, input=pickle.dumps((packed.under(settings), settings, answers)), capture_output=True)
     said = (done.stderr if done.returncode else done.stdout).decode(errors="replace").strip().splitlines()[-1:]
     if done.returncode:
         log.warning("the archive will start eagerly: %s", *said or ["its model crashed on loading"])
@@ -108,7 +124,8 @@ def _prepare_native(packed: Checkpoint, settings: Settings, folder: Path) -> Non
         log.warning("%s", *said)
 
 
-def _compile(packed: Checkpoint, settings: Settings, compiled: Path) -> None:
+def _compile(packed: Checkpoint, settings: Settings, compiled: Path) -> str:
+    """Returns its precision."""
     device = settings.device if settings.device != "auto" else "cuda" if driver.gpus() else "cpu"
     if modes.AOT not in modes.ladder(device, settings.compile):
         raise FatalError("--compiled stores the aot mode, which this model would not try. Add --compile aot.")
@@ -120,5 +137,6 @@ def _compile(packed: Checkpoint, settings: Settings, compiled: Path) -> None:
         raise FatalError(f"No archive was written, since aot did not pass here: {Failure(cause, remedy)}")
     precision = startup_report.info.compiled_as
     folder = next(each for each in startup_report.cache_folders if Artifact(each, modes.AOT, precision).intact())
-    prebuilt.Prebuilt(folder, precision, startup_report.info.kernels).export(compiled, startup_report.fingerprint)
+    prebuilt.Prebuilt(folder, precision).export(compiled, startup_report.fingerprint)
     log.info("compiled in %s, for %s", precision, ", ".join(map(" ".join, startup_report.fingerprint.items())))
+    return startup_report.info.precision

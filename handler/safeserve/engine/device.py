@@ -15,6 +15,7 @@ from safeserve.core.errors import FatalError
 from safeserve.diagnostics import driver
 from safeserve.diagnostics.stack import release
 from safeserve.engine.cpu import Cpu, zero_bytes
+from safeserve.engine.native.kernels import build
 
 Forward = Callable[..., torch.Tensor]
 
@@ -35,11 +36,10 @@ class Device(Cpu):
     @property
     def runs_kernels(self) -> bool:
         """Whether our kernels can run here."""
-        return self.name == "cpu" and {"avx2", "fma"} <= set(machine.cpu_flags())
+        return self.name == "cpu" and bool(build.levels_here())
 
     def check_int8(self) -> None:
-        if release(torch.__version__) < (2, 2):
-            raise NotImplementedError("on a CPU it needs torch 2.2 or later")
+        """Raises NotImplementedError for a GPU that lacks it."""
 
     def has_room_for(self, weights: int, working: int) -> bool:
         """For a second engine, while this one serves."""

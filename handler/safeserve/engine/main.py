@@ -11,6 +11,7 @@ from safeserve.core.errors import Failure, FatalError
 from safeserve.diagnostics import catalogue, remedies
 from safeserve.engine import loop, memory, probing
 from safeserve.engine.heartbeat import Heartbeat
+from safeserve.engine.native import startup as native
 from safeserve.engine.threads import CoreWait, ThreadGovernor
 from safeserve.ipc.channel import Channel
 from safeserve.ipc.messages import Beat, ModelSpec, Plan, Start, Trying
@@ -21,16 +22,20 @@ def start_engine(
 ) -> loop.Started:
     """`announce` is told of each precision that the stock model tries."""
     if plan.mode == modes.NATIVE:
-        from safeserve.engine.native import startup as native
-
         return native.start(model, plan, beat)
     from safeserve.engine.stock import startup as stock
 
-    return stock.start(model, plan, beat, announce)
+    try:
+        return stock.start(model, plan, beat, announce)
+    except Exception:
+        if plan.mode == modes.EAGER and (started := native.stand_in(model, plan.startup_report, beat)):
+            return started
+        raise
 
 
 def import_startup(with_torch: bool) -> None:
-    importlib.import_module(f"safeserve.engine.{'stock' if with_torch else 'native'}.startup")
+    if with_torch:
+        importlib.import_module("safeserve.engine.stock.startup")
 
 
 def run(channel: Channel, start: Start) -> None:

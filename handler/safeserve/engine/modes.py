@@ -20,7 +20,7 @@ class Mode(ABC):
 
     compiled = True  # it is a fast path, so any error in it ends the engine
     bucketed = False  # it takes only a fixed set of shapes
-    exported = False  # it was built from `StockModel.export`, so it has our kernels and its own copy of the weights
+    exported = False  # it was built from `StockModel.export`, so it has its own copy of the weights
     runs_prefill = False  # it takes a generator's prefill steps as well as its decode steps
     runs = 0  # the calls that reached compiled code, so that the probe can tell that they did
 

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from safeserve.core.task_names import CLASSIFICATION, FILL_MASK, QUESTION_ANSWERING
-from safeserve.families.family import Config, Family, Floats, Implemented, Saved, Weights
+from safeserve.families.family import Config, Family, Floats, Implemented, Linear, Saved, Weights
 from safeserve.families.operations import Activation, Array, Operations, Tokens
 
 
@@ -15,7 +15,8 @@ class Bert(Family):
         "is_decoder": (False,),
         "is_causal": (False,),
     }
-    has_types = True
+    has_types = has_positions = True  # tables
+    activation: Activation = "gelu"
 
     layer_list = "encoder.layer"
     query_key_value = ("attention.self.query", "attention.self.key", "attention.self.value")
@@ -26,27 +27,35 @@ class Bert(Family):
     classifier_activation: Activation = "tanh"
     mask_hidden, mask_norm = "cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm"
     mask_output, mask_bias = "cls.predictions.decoder", "cls.predictions.bias"
+    mask_activation: Activation = "gelu"
 
     def __init__(self, config: Config, task: str | None, positions: int) -> None:
         super().__init__(config, task, positions)
         self.epsilon: float = config["layer_norm_eps"]
+        self.blocks = [f"{self.layer_list}.{layer}" for layer in range(self.layers)]  # the name of each one's weights
 
     def weights(self, saved: Saved) -> Weights:
         words = saved["embeddings.word_embeddings.weight"]
         yield "words", words
-        yield "positions", saved["embeddings.position_embeddings.weight"]
+        if self.has_positions:
+            yield "positions", saved["embeddings.position_embeddings.weight"]
         if self.has_types:
             yield "types", saved["embeddings.token_type_embeddings.weight"]
         yield "embedding_norm", saved.layer_norm("embeddings.LayerNorm")
-        for layer in range(self.layers):
-            own = f"{self.layer_list}.{layer}"
-            yield f"{layer}.query_key_value", saved.linear(*(f"{own}.{part}" for part in self.query_key_value))
-            yield f"{layer}.attention_output", saved.linear(f"{own}.{self.attention_output}")
-            yield f"{layer}.attention_norm", saved.layer_norm(f"{own}.{self.attention_norm}")
-            yield f"{layer}.up", saved.linear(f"{own}.{self.up}")
-            yield f"{layer}.down", saved.linear(f"{own}.{self.down}")
-            yield f"{layer}.output_norm", saved.layer_norm(f"{own}.{self.output_norm}")
+        for own in dict.fromkeys(self.blocks):
+            yield f"{own}.query_key_value", self.query_key_value_of(saved, own)
+            yield f"{own}.attention_output", saved.linear(f"{own}.{self.attention_output}")
+            yield f"{own}.attention_norm", saved.layer_norm(f"{own}.{self.attention_norm}")
+            yield from self.mlp_weights(saved, own)
+            yield f"{own}.output_norm", saved.layer_norm(f"{own}.{self.output_norm}")
         yield from self._head_weights(saved, words)
+
+    def query_key_value_of(self, saved: Saved, own: str) -> Linear:
+        return saved.linear(*(f"{own}.{part}" for part in self.query_key_value))
+
+    def mlp_weights(self, saved: Saved, own: str) -> Weights:
+        yield f"{own}.up", saved.linear(f"{own}.{self.up}")
+        yield f"{own}.down", saved.linear(f"{own}.{self.down}")
 
     def _head_weights(self, saved: Saved, words: Floats) -> Weights:
         if self.task == CLASSIFICATION:
@@ -65,24 +74,31 @@ class Bert(Family):
         words = ops.look_up("words", tokens.ids)
         if self.has_types:
             words = ops.add(words, ops.look_up("types", tokens.types))
-        return ops.layer_norm(words, "embedding_norm", self.epsilon, plus=ops.look_up("positions", tokens.positions))
+        positions = ops.look_up("positions", tokens.positions) if self.has_positions else None
+        return ops.layer_norm(words, "embedding_norm", self.epsilon, plus=positions)
 
     def body(self, ops: Operations[Array], tokens: Tokens[Array]) -> Array:
         states = self.embed(ops, tokens)
         for layer in range(self.layers):
-            query, key, value = ops.thirds(ops.linear(states, f"{layer}.query_key_value"))
-            attended = ops.attention(query, key, value, tokens.texts, self.attention, layer)
-            if layer == self.layers - 1 and tokens.wanted is not None:  # From here on, no token affects another.
-                attended, states = ops.take(attended, tokens.wanted), ops.take(states, tokens.wanted)
-            attended = ops.linear(attended, f"{layer}.attention_output")
-            states = ops.layer_norm(attended, f"{layer}.attention_norm", self.epsilon, plus=states)
-            mixed = ops.linear(ops.linear(states, f"{layer}.up", "gelu"), f"{layer}.down")
-            states = ops.layer_norm(mixed, f"{layer}.output_norm", self.epsilon, plus=states)
+            states = self.block(ops, states, tokens, layer)
         return states
+
+    def block(self, ops: Operations[Array], states: Array, tokens: Tokens[Array], layer: int) -> Array:
+        own = self.blocks[layer]
+        query, key, value = ops.thirds(ops.linear(states, f"{own}.query_key_value"))
+        attended = ops.attention(query, key, value, tokens.texts, self.attention_in(layer), layer)
+        if layer == self.layers - 1 and tokens.wanted is not None:  # From here on, no token affects another.
+            attended, states = ops.take(attended, tokens.wanted), ops.take(states, tokens.wanted)
+        attended = ops.linear(attended, f"{own}.attention_output")
+        states = ops.layer_norm(attended, f"{own}.attention_norm", self.epsilon, plus=states)
+        return ops.layer_norm(self.mlp(ops, states, own), f"{own}.output_norm", self.epsilon, plus=states)
+
+    def mlp(self, ops: Operations[Array], states: Array, own: str) -> Array:
+        return ops.linear(ops.linear(states, f"{own}.up", self.activation), f"{own}.down")
 
     def head(self, ops: Operations[Array], states: Array) -> Array:
         if self.task == CLASSIFICATION:
             states = ops.linear(states, "head.hidden", self.classifier_activation)
         elif self.task == FILL_MASK:
-            states = ops.layer_norm(ops.linear(states, "head.hidden", "gelu"), "head.norm", self.epsilon)
+            states = ops.layer_norm(ops.linear(states, "head.hidden", self.mask_activation), "head.norm", self.epsilon)
         return ops.linear(states, "head.output") if self.task else states

@@ -1,33 +1,55 @@
 """What a family has to say: which configs it accepts, how its weights are named, and its forward pass."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from safeserve.families.operations import Array, Attention, Operations, Tokens
+from safeserve.families.operations import Activation, Array, Attention, Operations, Tokens
 
 Config = Mapping[str, Any]
 Floats = NDArray[np.float32]
 Implemented = dict[str, tuple[object, ...]]
+ACTIVATIONS: dict[str, Activation] = {  # by their names in a config
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "tanh": "tanh",
+}
 
 
 class Linear(NamedTuple):
     weight: Floats  # [outputs, inputs]
     bias: Floats
 
+    def halves(self) -> tuple["Linear", "Linear"]:
+        """The two layers whose outputs it has side by side."""
+        half = len(self.bias) // 2
+        return Linear(self.weight[:half], self.bias[:half]), Linear(self.weight[half:], self.bias[half:])
 
-Weights = Iterator[tuple[str, Linear | Floats]]  # one at a time, so that a large model is never in memory twice
+
+# One at a time, so that a large model is never in memory twice.
+Weights = Iterator[tuple[str, Linear | NDArray[Any]]]
 
 
 class Saved:
     """A checkpoint's weights in float32, by their names without the body's prefix."""
 
-    def __init__(self, arrays: Mapping[str, Floats], prefix: str) -> None:
-        self._arrays = arrays
-        self._names = {name.removeprefix(prefix): name for name in arrays}
+    def __init__(self, arrays: Mapping[str, Floats], family: "Family") -> None:
+        self._arrays, self._names = arrays, {}
+        for saved in arrays:
+            name = saved.removeprefix(family.prefix)
+            for pattern, replacement in family.renamed.items():
+                name = re.sub(pattern, replacement, name)
+            self._names[name] = saved
 
     def __contains__(self, name: str) -> bool:
         return name in self._names
@@ -39,7 +61,7 @@ class Saved:
         """Several layers that read the same input become one, with their outputs side by side."""
         weights = [self[f"{layer}.weight"] for layer in layers]
         biases = [self._bias(layer, len(weight)) for layer, weight in zip(layers, weights, strict=True)]
-        return Linear(np.concatenate(weights), np.concatenate(biases))
+        return Linear(np.concatenate(weights) if len(layers) > 1 else weights[0], np.concatenate(biases))
 
     def tied_linear(self, layer: str, words: Floats) -> Linear:
         """A layer whose weight is left out of the file if it is the table of words."""
@@ -57,17 +79,24 @@ class Saved:
 
 
 class Family(ABC):
+    encodes: ClassVar[bool] = True
     generates: ClassVar[bool] = False
     prefix: ClassVar[str]  # of the body's weights, in a model that has a head
+    renamed: ClassVar[dict[str, str]] = {}  # patterns in other checkpoints' names, and what `weights` calls them
     # The keys of config.json that change how the model computes, with the values that are implemented.
     implemented: ClassVar[Implemented] = {
         "add_cross_attention": (False,),
         "pruned_heads": ({},),
-        "auto_map": ({},),
+        "per_layer_config": ({},),
     }
+    classifies: Literal["first", "last", "mean"] = "first"  # the tokens whose states a classifier's head gets
+    skipped_last: int | None = None  # the id of a token that does not count as the last
 
     def __init__(self, config: Config, task: str | None, positions: int) -> None:
-        """`config` is transformers' own, with its defaults filled in. `task` is that of the head, if there is one."""
+        """`config` is transformers' own, with its defaults filled in. `task` is that of the head, if there is one.
+
+        No text has more than so many `positions`.
+        """
         self.config, self.task, self.positions = config, task, positions
         self.layers: int = config["num_hidden_layers"]
         heads = config["num_attention_heads"]
@@ -81,6 +110,9 @@ class Family(ABC):
             (key for key, values in cls.implemented.items() if key in stated and stated[key] not in values), None
         )
 
+    def attention_in(self, layer: int) -> Attention:
+        return self.attention
+
     @abstractmethod
     def weights(self, saved: Saved) -> Weights:
         """Tables, norms and linear layers, with all constant work done. Layers named head.* are never quantized."""
@@ -92,6 +124,3 @@ class Family(ABC):
     @abstractmethod
     def head(self, ops: Operations[Array], states: Array) -> Array:
         """Their logits, or the states themselves where there is no head."""
-
-    def __call__(self, ops: Operations[Array], tokens: Tokens[Array]) -> Array:
-        return self.head(ops, self.body(ops, tokens))

@@ -9,7 +9,7 @@ _LINEARS = {"query_key_value": "attn.c_attn", "attention_output": "attn.c_proj",
 
 
 class Gpt2(Family):
-    generates = True
+    encodes, generates = False, True
     prefix = "transformer."
     implemented: ClassVar[Implemented] = Family.implemented | {
         "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),

@@ -2,9 +2,10 @@
 
 from typing import ClassVar
 
+from safeserve.core.task_names import CAUSAL, QUESTION_ANSWERING
 from safeserve.families import rotary
-from safeserve.families.family import Config, Family, Implemented, Saved, Weights
-from safeserve.families.operations import Array, Attention, Operations, Tokens
+from safeserve.families.family import Config, Family, Floats, Implemented, Linear, Saved, Weights
+from safeserve.families.operations import Activation, Array, Attention, Operations, Tokens
 
 _LINEARS = {
     "query": "self_attn.q_proj",
@@ -15,12 +16,9 @@ _LINEARS = {
     "up": "mlp.up_proj",
     "down": "mlp.down_proj",
 }
-_IMPLEMENTED: Implemented = {
-    **Family.implemented,
-    **rotary.IMPLEMENTED,
+_IMPLEMENTED: Implemented = Family.implemented | {
     "hidden_act": ("silu",),
     "pretraining_tp": (1,),
-    "is_causal": (True,),
     "attention_chunk_size": (),
 }
 
@@ -28,9 +26,11 @@ _IMPLEMENTED: Implemented = {
 class Llama(Family):
     generates = True
     prefix = "model."
+    renamed: ClassVar[dict[str, str]] = {r"^transformer\.": ""}  # in a model that answers questions
     implemented: ClassVar[Implemented] = _IMPLEMENTED | {"sliding_window": ()}
-    has_window = False
-    norms_heads = False  # each head's query and key
+    classifies = "last"
+    activation: Activation = "silu"
+    norms: ClassVar[dict[str, str]] = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
 
     def __init__(self, config: Config, task: str | None, positions: int) -> None:
         super().__init__(config, task, positions)
@@ -39,57 +39,76 @@ class Llama(Family):
             heads,
             key_heads=config.get("num_key_value_heads") or heads,
             size=config.get("head_dim") or config["hidden_size"] // heads,
-            causal=True,
-            window=config.get("sliding_window") if self.has_window else None,
+            causal=config.get("is_causal") is not False,
             rotations="rotations",
         )
         self.epsilon: float = config["rms_norm_eps"]
+        self.skipped_last = None if "scored_tokens" in config else config.get("pad_token_id")
 
     @classmethod
     def unimplemented_key(cls, config: Config) -> str | None:
-        return super().unimplemented_key({**config, **rotary.parameters(config)})
+        return super().unimplemented_key(config) or rotary.unimplemented_key(config)
 
     def weights(self, saved: Saved) -> Weights:
         words = saved["embed_tokens.weight"]
         yield "words", words
-        yield "rotations", rotary.table(self.config, self.attention.size, self.positions)
+        yield (
+            "rotations",
+            rotary.table(self.config, rotary.parameters(self.config), self.attention.size, self.positions),
+        )
+        yield from self.layer_weights(saved)
+        yield from self.head_weights(saved, words)
+
+    def layer_weights(self, saved: Saved) -> Weights:
         for layer in range(self.layers):
-            own = f"layers.{layer}"
-            yield f"{layer}.attention_norm", saved[f"{own}.input_layernorm.weight"]
-            yield f"{layer}.mlp_norm", saved[f"{own}.post_attention_layernorm.weight"]
-            if self.norms_heads:
-                yield f"{layer}.query_norm", saved[f"{own}.self_attn.q_norm.weight"]
-                yield f"{layer}.key_norm", saved[f"{own}.self_attn.k_norm.weight"]
+            for name, part in self.norms.items():
+                yield f"{layer}.{name}", saved[f"layers.{layer}.{part}.weight"]
             for name, part in _LINEARS.items():
-                yield f"{layer}.{name}", saved.linear(f"{own}.{part}")
+                yield f"{layer}.{name}", saved.linear(f"layers.{layer}.{part}")
         yield "final_norm", saved["norm.weight"]
-        yield "output", saved.tied_linear("lm_head", words)
+
+    def head_weights(self, saved: Saved, words: Floats) -> Weights:
+        if self.task == CAUSAL:
+            yield "output", saved.tied_linear("lm_head", words)
+        elif self.task and "scored_tokens" in self.config:  # A reranker's score is the logit of yes, less that of no.
+            yes, no = self.config["scored_tokens"]
+            weight, bias = (
+                each[[yes]] - (0 if no is None else each[[no]]) for each in saved.tied_linear("lm_head", words)
+            )
+            yield "head.output", Linear(weight, bias)
+        elif self.task:
+            yield "head.output", saved.linear("qa_outputs" if self.task == QUESTION_ANSWERING else "score")
 
     def body(self, ops: Operations[Array], tokens: Tokens[Array]) -> Array:
+        def norm(x: Array, layer: int, name: str) -> Array:
+            return ops.rms_norm(x, f"{layer}.{name}", self.epsilon) if name in self.norms else x
+
         states = ops.look_up("words", tokens.ids)
         for layer in range(self.layers):
-            normed = ops.rms_norm(states, f"{layer}.attention_norm", self.epsilon)
-            query, key = ops.linear(normed, f"{layer}.query"), ops.linear(normed, f"{layer}.key")
-            if self.norms_heads:
-                query = ops.rms_norm(query, f"{layer}.query_norm", self.epsilon)
-                key = ops.rms_norm(key, f"{layer}.key_norm", self.epsilon)
+            normed = norm(states, layer, "attention_norm")
+            query = norm(ops.linear(normed, f"{layer}.query"), layer, "query_norm")
+            key = norm(ops.linear(normed, f"{layer}.key"), layer, "key_norm")
             value = ops.linear(normed, f"{layer}.value")
-            attended = ops.attention(query, key, value, tokens.texts, self.attention, layer)
+            attended = ops.attention(query, key, value, tokens.texts, self.attention_in(layer), layer)
             if layer == self.layers - 1 and tokens.wanted is not None:  # From here on, no token affects another.
                 attended, states = ops.take(attended, tokens.wanted), ops.take(states, tokens.wanted)
-            states = ops.add(states, ops.linear(attended, f"{layer}.attention_output"))
-            normed = ops.rms_norm(states, f"{layer}.mlp_norm", self.epsilon)
-            gated = ops.activate(ops.linear(normed, f"{layer}.gate"), "silu", times=ops.linear(normed, f"{layer}.up"))
-            states = ops.add(states, ops.linear(gated, f"{layer}.down"))
+            states = ops.add(states, norm(ops.linear(attended, f"{layer}.attention_output"), layer, "attended_norm"))
+            normed = norm(states, layer, "mlp_norm")
+            gated = ops.linear(normed, f"{layer}.gate", self.activation, times=ops.linear(normed, f"{layer}.up"))
+            states = ops.add(states, norm(ops.linear(gated, f"{layer}.down"), layer, "mixed_norm"))
         return ops.rms_norm(states, "final_norm", self.epsilon)
 
     def head(self, ops: Operations[Array], states: Array) -> Array:
-        return ops.linear(states, "output")
+        return ops.linear(states, "output" if self.task == CAUSAL else "head.output") if self.task else states
 
 
 class Mistral(Llama):
-    implemented: ClassVar[Implemented] = _IMPLEMENTED | {"layer_types": ()}  # With those, only some have the window.
-    has_window = True
+    # With layer_types, only some layers have the window.
+    implemented: ClassVar[Implemented] = _IMPLEMENTED | {"layer_types": (), "is_causal": (True,)}
+
+    def __init__(self, config: Config, task: str | None, positions: int) -> None:
+        super().__init__(config, task, positions)
+        self.attention = self.attention._replace(window=config.get("sliding_window"))
 
 
 class Qwen2(Llama):
@@ -97,4 +116,4 @@ class Qwen2(Llama):
 
 
 class Qwen3(Qwen2):
-    norms_heads = True
+    norms: ClassVar[dict[str, str]] = Llama.norms | {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}

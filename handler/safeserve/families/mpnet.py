@@ -3,7 +3,7 @@
 from safeserve.families.family import Config, Saved, Weights
 from safeserve.families.roberta import Roberta
 
-_MARGIN = 32  # attention.c reads so far past a text's end
+_MARGIN = 16  # head.h reads so far past a text's end
 
 
 class Mpnet(Roberta):
@@ -20,7 +20,7 @@ class Mpnet(Roberta):
         yield from super().weights(saved)
         by_bucket = saved["encoder.relative_attention_bias.weight"]  # [buckets, heads]
         farthest = len(saved["embeddings.position_embeddings.weight"]) + _MARGIN
-        yield "distances", by_bucket[distance_buckets(farthest)].T.copy()
+        yield "distances", by_bucket[distance_buckets(farthest)[::-1]].T.copy()
 
 
 def distance_buckets(farthest: int) -> list[int]:

@@ -16,7 +16,11 @@ class Attention(NamedTuple):
     causal: bool = False
     window: int | None = None  # A token sees only those that are fewer than so many places away.
     rotations: str | None = None  # a table [positions, size], with the cosines and then the sines
-    bias: str | None = None  # a table [heads, 2 * farthest + 1], by the key's distance from the query
+    # A distance is the query's position less the key's. These two tables go from -farthest to farthest.
+    bias: str | None = None  # [heads, distances], which is added to the scores
+    buckets: str | None = None  # [distances]: a row of `positions` for each
+    # A table [2, heads, buckets, size]. A score gains the query times the first half, and the key times the second.
+    positions: str | None = None
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,9 @@ class Operations(Protocol[Array]):
 
     def look_up(self, table: str, rows: Array) -> Array: ...
     def take(self, x: Array, tokens: Array) -> Array: ...
-    def linear(self, x: Array, layer: str, activation: Activation | None = None) -> Array: ...
+
+    def linear(self, x: Array, layer: str, activation: Activation | None = None, times: Array | None = None) -> Array:
+        """A gate multiplies its activated output by `times`."""
 
     def thirds(self, x: Array) -> tuple[Array, Array, Array]:
         """The queries, the keys and the values, where one layer has made them side by side."""
@@ -43,8 +49,8 @@ class Operations(Protocol[Array]):
     def add(self, x: Array, other: Array) -> Array:
         """It may overwrite `x`."""
 
-    def activate(self, x: Array, activation: Activation, times: Array | None = None) -> Array:
-        """It may overwrite `x`."""
+    def with_neighbours(self, x: Array, positions: Array) -> Array:
+        """Each token between the one before it and the one after, side by side. Outside its text there are zeros."""
 
     def layer_norm(self, x: Array, norm: str, epsilon: float, plus: Array | None = None) -> Array:
         """Of `x`, or of the sum. With `plus`, it may overwrite `x`."""

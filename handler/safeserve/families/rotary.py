@@ -7,8 +7,19 @@ import numpy as np
 
 from safeserve.families.family import Config, Floats, Implemented
 
-_KINDS = ("default", "linear", "llama3", "yarn")  # The others change with the length of the text.
-IMPLEMENTED: Implemented = {"rope_type": _KINDS, "type": _KINDS, "partial_rotary_factor": (1,)}
+# "dynamic" stretches only a text past max_position_embeddings, and no text gets that far.
+_KINDS = ("default", "dynamic", "linear", "llama3", "yarn")
+_IMPLEMENTED: Implemented = {"rope_type": _KINDS, "type": _KINDS, "partial_rotary_factor": (1,)}
+LAYER_TYPES = FULL, SLIDING = ("full_attention", "sliding_attention")
+
+
+def unimplemented_key(config: Config) -> str | None:
+    stated = {**config, **(config.get("rope_scaling") or {}), **(config.get("rope_parameters") or {})}
+    for part in (stated, *(stated.get(kind) or {} for kind in LAYER_TYPES)):
+        for key, values in _IMPLEMENTED.items():
+            if part.get(key) not in (None, *values):
+                return key
+    return None
 
 
 def parameters(config: Config) -> dict[str, Any]:
@@ -17,18 +28,16 @@ def parameters(config: Config) -> dict[str, Any]:
     return {"rope_theta": config.get("rope_theta", 10_000.0), **rest}
 
 
-def table(config: Config, size: int, positions: int) -> Floats:
+def table(config: Config, stated: Config, size: int, positions: int) -> Floats:
     """[positions, size]: the cosines and then the sines. It works in float32, as transformers does."""
-    rope = {"original_max_position_embeddings": config["max_position_embeddings"], **parameters(config)}
+    rope = {"original_max_position_embeddings": config["max_position_embeddings"], **stated}
     kind = rope.get("rope_type") or rope.get("type") or "default"
     speeds = 1 / np.float32(rope["rope_theta"]) ** (np.arange(0, size, 2, dtype=np.float32) / size)  # radians a place
     trained_on = rope["original_max_position_embeddings"]
     factor = rope.get("factor") or config["max_position_embeddings"] / trained_on
 
-    slowed, gain = (
-        np.zeros(size // 2, np.float32),
-        1.0,
-    )  # Each speed is divided by the factor, or kept, or something between.
+    # Each speed is divided by the factor, or kept, or something between.
+    slowed, gain = np.zeros(size // 2, np.float32), 1.0
     if kind == "linear":
         slowed += 1
     elif kind == "llama3":

@@ -55,7 +55,6 @@ class ModelInfo:
     trial: Job | None = None  # a request that it can answer
     precisions: list[PrecisionTrial] = field(default_factory=list)
     loaded_as: str = "float32"  # before an integer precision is applied
-    kernels: bytes = field(default=b"", repr=False)  # the shared library that is built from engine/kernels
     budgets: Budgets | None = None  # a generator's
     warnings: list[str] = field(default_factory=list)
     obstacle: Failure | None = None  # why it cannot be compiled
@@ -85,6 +84,7 @@ class StartupReport:
     fingerprint: dict[str, str] = field(default_factory=dict)  # what a compiled model depends on
     prebuilt: Prebuilt | None = None  # the archive's own, if that suits this machine
     identity: Identity = field(default_factory=Identity)
+    kernels: bytes = field(default=b"", repr=False)  # the library that its precision needs, should the cache lose it
     backend: Backend | None = None  # for the mode native, if that can run the model
     without_torch: bool = False  # A native engine made it. The first engine that has torch makes a new one.
 

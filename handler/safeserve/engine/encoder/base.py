@@ -6,11 +6,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from safeserve.checkpoint.saved_keys import CROSS
+from safeserve.checkpoint.sentence import SentenceModel
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.jobs import Text
 from safeserve.core.options import EncoderOptions
 from safeserve.engine.encoder.activations import Activation
 from safeserve.engine.encoder.pooling import Pooling
+from safeserve.engine.tokens.messages import MessageTokenizer
 from safeserve.engine.tokens.tokenizer import Encoding, Tokenizer
 
 
@@ -40,14 +43,22 @@ class TokenizingEncoder(Encoder):
 
     tokenizer: Tokenizer
     pooling: Pooling | None = None
+    as_messages: MessageTokenizer | None = None
+
+    def use_tokenizer(self, tokenizer: Tokenizer, sentence: SentenceModel | None) -> None:
+        self.tokenizer, self.max_tokens = tokenizer, tokenizer.bounds.max_tokens
+        if sentence and sentence.chats:
+            self.as_messages = MessageTokenizer(tokenizer, pairs=sentence.kind == CROSS)
 
     @property
     def stock_tokenizer(self) -> Any:
-        return self.tokenizer.stock
+        return None if self.as_messages else self.tokenizer.stock
 
     def tokenize(
         self, texts: Sequence[Text], options: EncoderOptions, prompt: str = ""
     ) -> list[Encoding | RequestError]:
+        if self.as_messages:
+            return self.as_messages(texts, options, prompt)
         encodings = self.tokenizer([with_prompt(text, prompt) for text in texts] if prompt else texts, options)
         if not prompt or not self.pooling or self.pooling.includes_prompt:
             return encodings

@@ -1,7 +1,6 @@
 """Decides which texts share a row, and which rows share a forward pass."""
 
 import bisect
-import heapq
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ NARROWEST = 3  # Compilers treat a size of 1 as a case of its own, and BART shif
 LEAST_LENGTH = 8  # A graph of the mode native has room for a text in every so many tokens.
 _SMALLEST_BUCKET = 16
 _MOST_BUCKET_ROWS = 64
-_NARROW_ROW = 128
+_CHEAP_ROW, _NARROW_ROW = 16, 128
 
 
 class Shape(NamedTuple):
@@ -42,24 +41,25 @@ def _rounded_up(number: int) -> int:
 
 @dataclass(frozen=True)
 class Packer:
+    """One text in each row."""
+
     layout: str
     max_tokens: int
     budget: int
     bucketed: bool = False  # CUDA graphs take only the shapes that were captured
-    row_width: int = 64  # torch's attention grows with the square of this, and at 64 it is still a few percent
 
     def arrange(self, lengths: list[int]) -> Iterator[Arrangement]:
         order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-        rows = self._pack(order, lengths) if self.layout == PACKED else [[index] for index in order]
-        fills = [sum(lengths[index] for index in row) for row in rows]
         start = 0
-        while start < len(rows):
-            width = self._width(fills[start])
-            end = min(len(rows), start + self.most_rows(width))
-            # Rows come longest first. Once they would be half padding, a narrower pass is cheaper.
-            end = next((row for row in range(start + 1, end) if width > self.row_width and 2 * fills[row] < width), end)
+        while start < len(order):
+            width = self._width(lengths[order[start]])
+            end = min(len(order), start + self.most_rows(width))
+            if (
+                width > _CHEAP_ROW
+            ):  # Rows come longest first. Once they would be half padding, a narrower pass is cheaper.
+                end = next((row for row in range(start + 1, end) if 2 * lengths[order[row]] < width), end)
             count = _power_of_two(end - start) if self.bucketed else end - start
-            yield Arrangement(rows[start:end], Shape(count, width))
+            yield Arrangement([[index] for index in order[start:end]], Shape(count, width))
             start = end
 
     def widths(self) -> list[int]:
@@ -86,24 +86,10 @@ class Packer:
             return self._bucket(fill)
         return fill if self.layout == SINGLE else max(fill, NARROWEST)
 
-    def _pack(self, order: list[int], lengths: list[int]) -> list[list[int]]:
-        """Longest first, each into the emptiest row, which leaves the rows nearly level."""
-        target = min(max(lengths[order[0]], self.row_width), self.max_tokens)
-        count = math.ceil(sum(lengths) / target)
-        heap: list[tuple[int, list[int]]] = [(0, []) for _ in range(count)]
-        for index in order:
-            fill, row = heap[0]
-            if fill + lengths[index] <= self.max_tokens:
-                row.append(index)
-                heapq.heapreplace(heap, (fill + lengths[index], row))
-            else:
-                heapq.heappush(heap, (lengths[index], [index]))
-        return [row for _, row in sorted(heap, reverse=True) if row]
-
 
 @dataclass(frozen=True)
 class TokenBuckets(Packer):
-    """Packed texts under CUDA graphs. A light load is one row that just holds it, and a heavier one is full rows."""
+    """For native under CUDA graphs. A light load is one row that just holds it, and a heavier one is full rows."""
 
     end_to_end: bool = False  # a text may run on into the next row, so the width bounds only the longest text
     least_length: int = 1  # a shorter text takes this much room, which bounds the number of texts in a pass

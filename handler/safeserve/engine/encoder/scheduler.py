@@ -14,6 +14,7 @@ from safeserve.core.jobs import Chat, Embedding, Job, LabelScores, Prediction, R
 from safeserve.core.options import EncoderOptions
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import catalogue
+from safeserve.engine.encoder.long_pass import LONG_TEXT, LongPass
 from safeserve.engine.encoder.runner import EncoderRunner, Vectors
 from safeserve.engine.heartbeat import Beat
 from safeserve.engine.tasks.base import TokenizedInput
@@ -25,6 +26,7 @@ _TOKENIZE_TEXTS, _TOKENIZE_WINDOWED = 256, 16  # of each request, in a step
 _TOKENIZE_SHARES = 4  # of all requests in a step, as so many times one request's share
 _TOKENIZE_CHARACTERS = 200_000  # in a step
 _STANDING = 1.0  # seconds that a request has waited
+_TURN = 0.03  # seconds, after which a long text pauses
 
 
 Launch = Callable[[list[Encoding]], Callable[[], Vectors]]  # begins a run, whose result waits for it
@@ -85,9 +87,21 @@ def _oldest(queue: _Queue) -> _Queue:
 
 
 class EncoderScheduler:
-    def __init__(self, runner: EncoderRunner, beat: Beat, settings: Settings, launch: Launch | None = None) -> None:
-        """With `launch`, the next step is tokenized while the device works on this one."""
-        self._runner, self._launch = runner, launch
+    def __init__(
+        self,
+        runner: EncoderRunner,
+        beat: Beat,
+        settings: Settings,
+        launch: Launch | None = None,
+        begin_long: Callable[[Encoding], LongPass] | None = None,
+    ) -> None:
+        """With `launch`, the next step is tokenized while the device works on this one.
+
+        With `begin_long`, long texts and short ones take turns, and each kind gets half of the time.
+        """
+        self._runner, self._launch, self._begin_long = runner, launch, begin_long
+        self._long: deque[tuple[_Item, LongPass]] = deque()
+        self._owed_to_long = 0.0  # seconds
         self._beat = beat
         self._orders = itertools.cycle([_least_left, _in_turn, _least_left, _oldest])
         self.full_step_tokens: float | None = None
@@ -106,6 +120,9 @@ class EncoderScheduler:
 
     def cancel(self, number: int) -> None:
         self._open.pop(number, None)
+        for item, long_pass in [each for each in self._long if each[0].number == number]:
+            self._long.remove((item, long_pass))
+            long_pass.abandon()
 
     def list_tokens(self, job: Job) -> Result | RequestError:
         task = self._runner.task
@@ -114,16 +131,33 @@ class EncoderScheduler:
     def step(self) -> StepResult:
         if not self._launch or not any(request.waiting for request in self._open.values()):
             self._tokenize()
-        items = self._fill()
-        backlog = any(request.waiting for request in self._open.values())
-        self.full_step_tokens = sum(len(item.tokens.ids) for item in items) if backlog else None
+        items = [] if self._long and self._owed_to_long > 0 else self._fill()
+        backlog, began = any(request.waiting for request in self._open.values()), time.monotonic()
+        tokens: float = sum(len(item.tokens.ids) for item in items)
         if items:
             self._run(items)
+            self._owed_to_long = time.monotonic() - began
+        elif self._long:
+            tokens = self._advance_long()
+            self._owed_to_long -= time.monotonic() - began
+        self.full_step_tokens = tokens if backlog else None
         done, self._done = self._done, {}
         return StepResult(done)
 
+    def _advance_long(self) -> float:
+        """Returns how many tokens' worth of work it did."""
+        item, long_pass = self._long.popleft()
+        before = long_pass.progress
+        long_pass.advance(_TURN)
+        if long_pass.outcome.done():
+            self._run([item], finished=long_pass.outcome.result)
+        else:
+            self._long.append((item, long_pass))
+        return (long_pass.progress - before) * len(item.tokens.ids)
+
     def _close(self, number: int, outcome: Result | RequestError) -> None:
-        if self._open.pop(number, None):
+        if number in self._open:
+            self.cancel(number)
             self._done[number] = outcome
 
     def _tokenize(self) -> None:
@@ -186,19 +220,27 @@ class EncoderScheduler:
         while turns:
             number, request = turns[0]
             item = _Item(number, request, *request.waiting[0])
-            if (room := room - len(item.tokens.ids)) < 0 and items:
+            length = len(item.tokens.ids)
+            if self._begin_long and length > LONG_TEXT:
+                # One at a time for each doubling of the length, which bounds their memory.
+                if any(len(other.tokens.ids).bit_length() == length.bit_length() for other, _ in self._long):
+                    turns.popleft()
+                    continue
+                self._long.append((item, self._begin_long(item.tokens)))
+            elif (room := room - length) < 0 and items:
                 break
-            items.append(item)
+            else:
+                items.append(item)
+            self._open[number] = self._open.pop(number)  # Whoever gets a turn goes to the back.
             request.waiting.popleft()
             if not request.waiting:
                 turns.popleft()
-        for number in dict.fromkeys(item.number for item in items):  # Whoever got a turn goes to the back.
-            self._open[number] = self._open.pop(number)
         return items
 
-    def _run(self, items: list[_Item], retry: bool = True) -> None:
+    def _run(self, items: list[_Item], retry: bool = True, finished: Callable[[], Vectors] | None = None) -> None:
+        """`finished` gives the vectors or raises, for a forward pass that has been made already."""
         try:
-            self._finish(items, self._forward([item.tokens for item in items]))
+            self._finish(items, finished() if finished else self._forward([item.tokens for item in items]))
             return
         except Exception as error:
             out_of_memory = catalogue.is_out_of_memory(error)

@@ -103,16 +103,15 @@ class Answers:
         cls,
         config: Any,
         stock: Tokenizer,
+        chats: bool,
         warnings: list[str],
         precision: str,
         outputs: EncoderAnswers | GeneratorAnswers,
     ) -> "Answers":
         """`config` is the stock model's. Raises NotImplementedError for a tokenizer that native cannot stand in for."""
-        resolved = json.loads(config.to_json_string(use_diff=False)) | {name: getattr(config, name) for name in _SIZES}
-        resolved = {key: value for key, value in resolved.items() if not key.startswith("_")}  # One is a local path.
-        saved, about = plain_tokenizer.describe(stock.stock, chats=isinstance(outputs, GeneratorAnswers))
+        saved, about = plain_tokenizer.describe(stock.stock, chats)
         tokenized = [(text, _trace(stock, text)) for text in _AWKWARD_TEXTS]
-        return cls(resolved, stock.bounds, list(warnings), saved, about, tokenized, precision, outputs)
+        return cls(resolved(config), stock.bounds, list(warnings), saved, about, tokenized, precision, outputs)
 
     def proven_tokenizer(self) -> Tokenizer:
         """Raises Rejected unless it gives the stock tokenizer's ids."""
@@ -150,6 +149,12 @@ class Answers:
             tokenized=[(_text(text), trace) for text, trace in about["tokenized"]],
             outputs=(GeneratorAnswers if "generator" in about else EncoderAnswers).read(about, arrays),
         )
+
+
+def resolved(config: Any) -> dict[str, Any]:
+    """transformers' config object, as plain values."""
+    values = json.loads(config.to_json_string(use_diff=False)) | {name: getattr(config, name) for name in _SIZES}
+    return {key: value for key, value in values.items() if not key.startswith("_")}  # One is a local path.
 
 
 def _from_format_1(about: About, checkpoint: Checkpoint) -> About:

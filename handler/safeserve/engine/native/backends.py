@@ -4,7 +4,7 @@ from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core.modes import Backend
 from safeserve.core.settings import Settings
 from safeserve.core.tolerances import INTEGERS
-from safeserve.engine.native.kernels import build, panels
+from safeserve.engine.native.kernels import build
 from safeserve.families import why_not_native
 from safeserve.ipc.messages import ModelInfo
 
@@ -19,11 +19,9 @@ def why_not(checkpoint: Checkpoint, settings: Settings) -> str | None:
     return why_not_native(checkpoint)
 
 
-def why_not_on_kernels(checkpoint: Checkpoint, precision: str) -> str | None:
+def why_not_on_kernels(precision: str) -> str | None:
     if precision not in ("auto", *_ON_KERNELS):
         return f"it has {', '.join(_ON_KERNELS)}, and the model runs in {precision}"
-    if precision == "int8" and not checkpoint.generates and panels.library_has_faster_int8():
-        return "oneDNN's int8 is faster on this CPU"
     return None
 
 
@@ -37,7 +35,7 @@ def choose(checkpoint: Checkpoint, device: str, stock: ModelInfo, can_have_kerne
         cause = "it needs a CPU with AVX2, or an Arm CPU with dot products"
     elif stock.loaded_as != "float32":
         cause = f"its integer precisions need float32 to start from, and the model was loaded in {stock.loaded_as}"
-    elif found := why_not_on_kernels(checkpoint, stock.precision):
+    elif found := why_not_on_kernels(stock.precision):
         cause = found
     else:
         return Backend.KERNELS

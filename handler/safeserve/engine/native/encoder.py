@@ -1,6 +1,5 @@
 """An encoder in the mode native. on_torch/encoder.py has the runner for a GPU."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,18 +12,19 @@ from safeserve.engine.cpu import Cpu
 from safeserve.engine.encoder import info
 from safeserve.engine.encoder.base import TokenizingEncoder
 from safeserve.engine.encoder.batch import IDS, POSITIONS, TYPES, lay_out
+from safeserve.engine.encoder.long_pass import LongPass, Pause
 from safeserve.engine.encoder.pooling import Pooling
 from safeserve.engine.encoder.probe import EncoderProbe
 from safeserve.engine.encoder.runner import EncoderRunner, Vectors
 from safeserve.engine.encoder.scheduler import EncoderScheduler
-from safeserve.engine.modes import Mode, Native
+from safeserve.engine.modes import Eager, Mode, Native
 from safeserve.engine.native.answers import EncoderAnswers
 from safeserve.engine.native.loading import NativeModel, NativeSetup, cpu_operations
-from safeserve.engine.native.on_numpy import Texts
+from safeserve.engine.native.on_numpy import NumpyOperations, Texts
 from safeserve.engine.tasks.base import Task
 from safeserve.engine.tasks.load import load_task
 from safeserve.engine.tokens.tokenizer import Encoding
-from safeserve.families import head_of
+from safeserve.families.family import Family
 from safeserve.families.operations import Tokens
 from safeserve.ipc.messages import ModelInfo
 
@@ -34,51 +34,74 @@ _TOKENS_PER_THREAD, _MOST_TOKENS = 256, 1024  # in a forward pass, so that a lay
 class NativeEncoder(TokenizingEncoder):
     """What the tasks know of it."""
 
-    def __init__(self, setup: NativeSetup, stored: EncoderAnswers) -> None:
-        checkpoint, self.head = setup.checkpoint, head_of(setup.checkpoint)
+    def __init__(self, setup: NativeSetup, stored: EncoderAnswers, family: Family) -> None:
+        checkpoint, self._skipped_last = setup.checkpoint, None
         self.config, self.warnings = checkpoint.config, list(setup.answers.warnings)
-        self.tokenizer, self.max_tokens = setup.tokenizer, setup.tokenizer.bounds.max_tokens
+        self.use_tokenizer(setup.tokenizer, checkpoint.sentence)
         self.size, self.per_token, self.takes_types = stored.size, stored.per_token, stored.takes_types
-        if checkpoint.sentence and not self.head and not self.per_token:
+        self._reads: str | None = None
+        if family.task == task_names.CLASSIFICATION:
+            self._reads, self._skipped_last = family.classifies, family.skipped_last
+        elif checkpoint.sentence and not family.task and not self.per_token:
             self.pooling = Pooling(checkpoint.sentence.modules[1:])
+            self._reads = {"cls": "first", "lasttoken": "last"}.get("+".join(self.pooling.modes))
+
+    def narrowed(self, text: Encoding) -> Encoding:
+        """With only the pick that its answer is read from, if that is a single token."""
+        if self._reads == "first":
+            return text._replace(picks=text.picked[:1])
+        if self._reads == "last":
+            counted = (place for place in reversed(text.picked) if text.ids[place] != self._skipped_last)
+            return text._replace(picks=[next(counted, 0)])
+        return text
 
 
 @dataclass(frozen=True)
 class _CpuRunner:
     task: Task[Any]
     encoder: NativeEncoder
-    mode: Mode
+    mode: Mode  # takes the operations and the tokens
+    operations: NumpyOperations
+    layers: int
     budget: int
     device = Cpu()
 
     def __call__(self, texts: list[Encoding]) -> Vectors:
-        """One forward pass, with the texts end to end."""
+        return self._forward(texts, self.operations)
+
+    def begin_long(self, text: Encoding) -> LongPass:
+        def work(pause: Pause) -> Vectors:
+            operations = self.operations.with_beat(lambda: pause(operations.layer / self.layers))
+            return self._forward([text], operations)
+
+        return LongPass(work)
+
+    def _forward(self, texts: list[Encoding], operations: NumpyOperations) -> Vectors:
+        """One pass, with the texts end to end."""
         encoder, count = self.encoder, sum(len(text.ids) for text in texts)
-        batch = lay_out([texts], 1, count, encoder.tokenizer.bounds)
-        if encoder.head == task_names.CLASSIFICATION:
-            batch = batch._replace(counts=np.ones_like(batch.counts), picks=batch.starts)
-        elif encoder.pooling and encoder.pooling.modes == ["cls"]:
-            firsts = batch.picks[batch.counts.cumsum() - batch.counts]
-            batch = batch._replace(counts=np.ones_like(batch.counts), picks=firsts)
+        batch = lay_out([list(map(encoder.narrowed, texts))], 1, count, encoder.tokenizer.bounds)
         grid = batch.grid[:, 0]
         types = grid[TYPES] if encoder.takes_types else np.zeros_like(grid[TYPES])
         wanted = batch.picks if len(batch.picks) < count else None
-        output = self.mode(Tokens(grid[IDS], grid[POSITIONS], types, Texts(np.append(batch.starts, count)), wanted))
+        tokens = Tokens(grid[IDS], grid[POSITIONS], types, Texts(np.append(batch.starts, count)), wanted)
+        output = self.mode(operations, tokens)
         return batch.by_text(encoder.pooling(output, batch) if encoder.pooling else output, encoder.per_token)
 
 
 class NativeEncoderModel(NativeModel):
     def __init__(self, setup: NativeSetup, stored: EncoderAnswers, precision: str) -> None:
-        self._setup, self._samples, self._precision = setup, stored.samples, precision
-        encoder = NativeEncoder(setup, stored)
+        self._setup, self._samples, self._precision, self._family = setup, stored.samples, precision, setup.family()
+        encoder = NativeEncoder(setup, stored, self._family)
         self._runner = self._make_runner(load_task(setup.checkpoint, setup.settings, encoder, stored.head), encoder)
 
     def _make_runner(self, task: Task[Any], encoder: NativeEncoder) -> EncoderRunner:
-        setup, family = self._setup, self._setup.family()
+        setup, family = self._setup, self._family
         operations = cpu_operations(setup, family, self._precision)
         self.set_threads = operations.set_threads
         budget = setup.settings.batch_tokens or min(_MOST_TOKENS, _TOKENS_PER_THREAD * setup.threads)
-        return _CpuRunner(task, encoder, Native(functools.partial(operations.run, family)), budget)
+        mode = (Eager if setup.stands_in else Native)(lambda operations, tokens: operations.run(family, tokens))
+        self._on_cpu = _CpuRunner(task, encoder, mode, operations, family.layers, budget)
+        return self._on_cpu
 
     def describe(self) -> ModelInfo:
         return info.describe(self._runner.task, self._setup.checkpoint, self._setup.settings, self._precision, PACKED)
@@ -91,4 +114,6 @@ class NativeEncoderModel(NativeModel):
         return deviation
 
     def scheduler(self) -> EncoderScheduler:
-        return EncoderScheduler(self._runner, self._setup.beat, self._setup.settings)
+        return EncoderScheduler(
+            self._on_cpu, self._setup.beat, self._setup.settings, begin_long=self._on_cpu.begin_long
+        )

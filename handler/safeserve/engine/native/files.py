@@ -32,11 +32,12 @@ from safeserve.engine.native.kernels import build
 from safeserve.engine.native.kernels.build import Level
 from safeserve.families import head_of
 
-ANSWERS = "answers.arrays"
 
-
-def kernels_name(level: Level) -> str:
-    return f"kernels-{level.name}.arrays"
+def write_kernels(folder: Path, level: Level, library: bytes) -> None:
+    """For an archive."""
+    array_file.write(
+        folder / _kernels_name(level), _about_kernels(level), {"library": np.frombuffer(library, np.uint8)}
+    )
 
 
 class NativeFiles:
@@ -57,14 +58,16 @@ class NativeFiles:
         paths, adapter = checkpoint.weights.files, checkpoint.adapter
         paths = [*paths, *adapter.weights.files, adapter.folder / ADAPTER_CONFIG] if adapter else paths
         weights = [files.sums[path] for path in paths]
-        self._weights_key = key("weights", weights, checkpoint.config, head_of(checkpoint), here)
+        self._weights_key = key(
+            "weights", weights, checkpoint.config, head_of(checkpoint), checkpoint.scored_tokens, here
+        )
 
     def cached_answers(self, backend: Backend) -> Answers | None:
         file = self._from_cache(self._answers_name(backend), array_file.read, self._answers_entry)
         return Answers.from_file(file, self.subject, self._checkpoint) if file else None
 
     def carried_answers(self, backend: Backend) -> Answers | None:
-        file = None if backend is Backend.TORCH else array_file.read(self._carried / ANSWERS)
+        file = None if backend is Backend.TORCH else array_file.read(self._carried / prebuilt.ANSWERS)
         return Answers.from_file(file, self.subject, self._checkpoint) if file else None
 
     def keep_answers(self, recorded: Answers, backend: Backend) -> None:
@@ -82,22 +85,24 @@ class NativeFiles:
         """The best for this CPU, from the cache or from the archive."""
         for level in build.levels_here()[:1]:
             about = _about_kernels(level)
-            file = self._from_cache(key(about), array_file.read) or array_file.read(self._carried / kernels_name(level))
+            file = self._from_cache(key(about), array_file.read) or array_file.read(
+                self._carried / _kernels_name(level)
+            )
             if file and file.about.items() >= about.items():
                 return file.arrays["library"].tobytes()
         return None
 
     def kernels(self) -> bytes:
-        return self.stored_kernels() or self.built_kernels(build.levels_here()[0]).arrays["library"].tobytes()
+        return self.stored_kernels() or self.built_kernels(build.levels_here()[0])
 
-    def built_kernels(self, level: Level) -> ArrayFile:
+    def built_kernels(self, level: Level) -> bytes:
         """They suit every model, so a machine builds them once."""
         about = _about_kernels(level)
         if not (file := self._from_cache(key(about), array_file.read)):
             file = ArrayFile(about, {"library": np.frombuffer(build.portable(level), dtype=np.uint8)})
             with contextlib.suppress(OSError):
                 self._keep(key(about), file)
-        return ArrayFile(about, file.arrays)
+        return file.arrays["library"].tobytes()
 
     def weights(self, variant: object, lay_out: Callable[[], Arrays]) -> ArrayFile:
         """Mapped from the cache. Where that has no room, they stay in this process's memory.
@@ -141,3 +146,7 @@ def _path(root: Path, name: str, entry: str) -> Path:
 
 def _about_kernels(level: Level) -> dict[str, Any]:
     return {"kernels": build.source_digest(), "level": level.name}
+
+
+def _kernels_name(level: Level) -> str:
+    return f"kernels-{level.name}.arrays"

@@ -19,9 +19,10 @@ from safeserve.engine.native import on_kernels, on_numpy
 from safeserve.engine.native.answers import Answers
 from safeserve.engine.native.files import NativeFiles
 from safeserve.engine.native.kernels import panels
+from safeserve.engine.native.kernels.library import load_kernels
 from safeserve.engine.native.on_numpy import NumpyOperations, Texts
 from safeserve.engine.tokens.tokenizer import Encoding, Tokenizer
-from safeserve.families import FAMILIES, head_of
+from safeserve.families import family_of
 from safeserve.families.family import Family, Floats, Saved, Weights
 from safeserve.families.operations import Activation, Tokens
 from safeserve.ipc.messages import ModelInfo
@@ -42,6 +43,7 @@ class NativeSetup:
     device: str = "cpu"
     gpu: int = 0
     budgets: Budgets | None = None  # a generator's, if an earlier engine has settled them
+    stands_in: bool = False  # for the eager mode, whose transformers is too old for the model
 
     def family(self) -> Family:
         config = self.answers.config
@@ -49,8 +51,7 @@ class NativeSetup:
         positions = max(
             positions, self.budgets.max_total_tokens if self.budgets else self.settings.max_batch_total_tokens
         )
-        positions = min(positions, config["max_position_embeddings"]) if self.checkpoint.generates else 0
-        return FAMILIES[config["model_type"]](config, head_of(self.checkpoint), positions)
+        return family_of(self.checkpoint, config, min(positions, config.get("max_position_embeddings", positions)))
 
 
 class NativeModel(ABC):
@@ -77,7 +78,7 @@ def read_weights(checkpoint: Checkpoint, family: Family, precision: str = "float
         saved = arrays.of_tensors(pretrained.load(checkpoint, precision)[0].state_dict())
     else:
         saved = arrays.read(checkpoint.weights.files)
-    return family.weights(Saved(saved, family.prefix))
+    return family.weights(Saved(saved, family))
 
 
 def cpu_operations(setup: NativeSetup, family: Family, precision: str) -> NumpyOperations:
@@ -90,7 +91,7 @@ def cpu_operations(setup: NativeSetup, family: Family, precision: str) -> NumpyO
         seen = _inputs_of_layers(setup, family, texts) if precision == "int8" else {}
         return on_kernels.lay_out(read_weights(setup.checkpoint, family), precision, seen)
 
-    kernels = on_kernels.load_kernels(setup.files.kernels())
+    kernels = load_kernels(setup.files.kernels())
     kernels.set_threads(setup.threads)
     weights = setup.files.weights([precision, family.positions, texts], lay_out)
     return on_kernels.KernelOperations(kernels, weights, setup.beat)
@@ -101,9 +102,11 @@ def _inputs_of_layers(setup: NativeSetup, family: Family, texts: list[list[int]]
     seen: dict[str, Floats] = {}
 
     class Noting(NumpyOperations):
-        def linear(self, x: Floats, layer: str, activation: Activation | None = None) -> Floats:
+        def linear(
+            self, x: Floats, layer: str, activation: Activation | None = None, times: Floats | None = None
+        ) -> Floats:
             seen[layer] = x.copy()
-            return super().linear(x, layer, activation)
+            return super().linear(x, layer, activation, times)
 
     ids = np.concatenate(texts)
     positions = setup.tokenizer.bounds.first_position + np.concatenate([np.arange(len(text)) for text in texts])

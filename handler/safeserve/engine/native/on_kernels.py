@@ -1,8 +1,7 @@
 """The operations through the C in kernels/. What that lacks is left to NumPy."""
 
 import ctypes
-import functools
-import threading
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,43 +9,18 @@ import numpy as np
 
 from safeserve.cache.array_file import ArrayFile, Arrays
 from safeserve.core.errors import Failure
+from safeserve.engine.encoder.long_pass import LONG_TEXT
 from safeserve.engine.heartbeat import Beat
-from safeserve.engine.native.kernels import build, panels
-from safeserve.engine.native.on_numpy import Array, Cached, NumpyOperations, Texts
+from safeserve.engine.native.kernels import panels
+from safeserve.engine.native.kernels.library import ACTIVATIONS, AttentionOptions, Cache, Kernels
+from safeserve.engine.native.on_numpy import Array, NumpyOperations, Texts, activated
 from safeserve.engine.probing import Rejected
 from safeserve.families.family import Family, Floats, Linear, Weights
 from safeserve.families.operations import Activation, Attention, Tokens
 
-_ADDRESS, _INTEGER = ctypes.c_void_p, ctypes.c_int64
-_FUSED: dict[Activation | None, int] = {None: 0, "gelu": 1}  # by their numbers in kernel.h
-_GATES = {"silu": (1.0, 0.0), "gelu_tanh": (1.5957691216, 0.0713548163)}  # gate.c's a and b
+_BIAS_MARGIN = 16  # The kernel reads so far past a text's end.
 _LINE = 64  # bytes in a line of the CPU's cache
 _OVERWRITTEN = Failure("its weights were written to, in the cache", "Check the cache's disk.", stale=True, outside=True)
-
-
-class Kernels:
-    """The library and its threads. Only one thread at a time may call it."""
-
-    def __init__(self, library: bytes) -> None:
-        self._library = loaded = build.open_library(library)
-        self.linear, self.attention = loaded.safeserve_linear, loaded.safeserve_attention
-        self.add_and_norm, self.rms_norm = loaded.safeserve_add_and_norm, loaded.safeserve_rms_norm
-        self.gate, self.cached_attention = loaded.safeserve_gate, loaded.safeserve_cached_attention
-        self.linear.argtypes = [_ADDRESS] * 5 + [_INTEGER] * 6
-        self.attention.argtypes = [_ADDRESS] * 4 + [_INTEGER] * 5
-        self.add_and_norm.argtypes = [_ADDRESS] * 4 + [_INTEGER] * 2 + [ctypes.c_double, _INTEGER]
-        self.rms_norm.argtypes = [_ADDRESS] * 3 + [_INTEGER] * 2 + [ctypes.c_double]
-        self.gate.argtypes = [_ADDRESS] * 2 + [_INTEGER] + [ctypes.c_double] * 2
-        self.cached_attention.argtypes = [_ADDRESS] * 9 + [_INTEGER] * 6
-        self.threads = self._started = 1
-
-    def set_threads(self, count: int) -> None:
-        for number in range(self._started, count):
-            threading.Thread(target=self._library.safeserve_help, args=(_INTEGER(number),), daemon=True).start()
-        self.threads, self._started = count, max(count, self._started)
-
-
-load_kernels = functools.cache(Kernels)
 
 
 def lay_out(weights: Weights, precision: str, seen: Mapping[str, Floats] = {}) -> Arrays:
@@ -88,6 +62,7 @@ class KernelOperations(NumpyOperations):
         super().__init__(weights.arrays, beat)
         self._kernels, self._weights = kernels, weights
         self._addresses = {name: array.ctypes.data for name, array in weights.arrays.items()}
+        self._described: dict[Attention, tuple[AttentionOptions, float]] = {}
         self._linears = {
             name: _Panels(
                 tuple(self._addresses.get(f"{name}.{part}") for part in ("panels", "columns", "balance")),
@@ -109,29 +84,28 @@ class KernelOperations(NumpyOperations):
     def set_threads(self, count: int) -> None:
         self._kernels.set_threads(count)
 
-    def linear(self, x: Floats, layer: str, activation: Activation | None = None) -> Floats:
+    def linear(
+        self, x: Floats, layer: str, activation: Activation | None = None, times: Floats | None = None
+    ) -> Floats:
+        if activation not in ACTIVATIONS:
+            return activated(self.linear(x, layer), activation, times)
         addresses, outputs, inputs, depth = self._linears[layer]
-        _require(x.shape[1] == inputs, layer)
+        _require(x.shape[1] == inputs and (times is None or times.shape == (len(x), outputs)), layer)
+        if len(x) > LONG_TEXT:
+            self._beat()
         x, (out, address) = _padded(x), _empty(len(x), outputs)
-        numbers = len(x), outputs, x.shape[1], depth, _FUSED.get(activation, 0), self._kernels.threads
-        if self._kernels.linear(_address(x), *addresses, address, *numbers):
+        numbers = len(x), outputs, x.shape[1], depth, ACTIVATIONS[activation], self._kernels.threads
+        if self._kernels.linear(_address(x), None if times is None else _address(times), *addresses, address, *numbers):
             raise MemoryError("out of memory")
-        return self.activate(out, activation) if activation and activation not in _FUSED else out
-
-    def activate(self, x: Floats, activation: Activation, times: Floats | None = None) -> Floats:
-        if activation not in _GATES or x.size % panels.PANEL:
-            return super().activate(x, activation, times)
-        _require(times is None or times.shape == x.shape, activation)
-        self._kernels.gate(_address(x), None if times is None else _address(times), x.size, *_GATES[activation])
-        return x
+        return out
 
     def layer_norm(self, x: Floats, norm: str, epsilon: float, plus: Floats | None = None) -> Floats:
-        if plus is None:
-            x, plus = np.zeros_like(x), x
-        _require(x.shape == plus.shape and self._arrays[norm].shape == (2, x.shape[1]), norm)
-        addresses = (address := _address(x)), _address(plus), self._addresses[norm], address
-        self._kernels.add_and_norm(*addresses, *x.shape, epsilon, self._kernels.threads)
-        return x
+        _require((plus is None or x.shape == plus.shape) and self._arrays[norm].shape == (2, x.shape[1]), norm)
+        given = _address(x)
+        out, address = _empty(*x.shape) if plus is None else (x, given)
+        addresses = given, None if plus is None else _address(plus), self._addresses[norm], address
+        self._kernels.layer_norm(*addresses, *x.shape, epsilon, self._kernels.threads)
+        return out
 
     def rms_norm(self, x: Floats, norm: str, epsilon: float) -> Floats:
         [size] = self._arrays[norm].shape
@@ -144,64 +118,59 @@ class KernelOperations(NumpyOperations):
         self, query: Floats, key: Floats, value: Floats, texts: object, options: Attention, layer: int
     ) -> Floats:
         assert isinstance(texts, Texts)
-        tokens, heads, key_heads, size = len(query), options.heads, options.key_heads, options.size
-        fits = query.shape[1] == heads * size and key.shape == value.shape == (tokens, key_heads * size)
-        _require(fits and heads % key_heads == 0 and texts.offsets[-1] == tokens, "attention")
-        within_window = not options.window or texts.longest <= options.window
-        if within_window and texts.cached and options.causal and not options.bias:
-            out = self._attend_with_cache(query, key, value, texts, texts.cached, options, layer)
-        elif within_window and not (texts.cached or options.causal or options.rotations) and heads == key_heads:
-            out = self._attend_in_texts(query, key, value, texts, options)
-        else:
-            return super().attention(query, key, value, texts, options, layer)
-        self._beat()
-        return out
-
-    def _attend_in_texts(self, query: Floats, key: Floats, value: Floats, texts: Texts, options: Attention) -> Floats:
-        """The tokenizer has bounded the texts' lengths."""
-        joined, farthest, bias = _side_by_side(query, key, value), 0, None
-        if options.bias:
-            heads, width = self._arrays[options.bias].shape
-            _require(heads == options.heads, options.bias)
-            farthest, bias = width // 2, self._addresses[options.bias]
+        self.layer, tokens, heads = layer, len(query), options.heads
+        if options not in self._described:
+            self._described[options] = self._describe(options)
+        described, longest = self._described[options]
+        fits = query.shape[1] == heads * options.size and texts.offsets[-1] == tokens and texts.longest <= longest
+        fits = fits and key.shape == value.shape == (tokens, options.key_heads * options.size)
+        _require(fits and key.strides == value.strides and query.strides[1] == key.strides[1] == 4, "attention")
+        cache = None
+        if cached := texts.cached:  # The runner has checked the blocks.
+            keys, values = cached.arrays[2 * layer : 2 * layer + 2]
+            fits = keys.shape[1:] == (options.key_heads, options.size)
+            _require(fits and options.causal and not options.bias and not options.positions, "the KV cache")
+            cache = ctypes.byref(
+                Cache(_address(keys), _address(values), _address(cached.blocks), cached.blocks.shape[1])
+            )
         out, address = _empty(*query.shape)
-        numbers = len(texts.offsets) - 1, options.heads, options.size, farthest, self._kernels.threads
-        if self._kernels.attention(joined.ctypes.data, _address(texts.offsets), bias, address, *numbers):
-            raise MemoryError("out of memory")
+        addresses = query.ctypes.data, key.ctypes.data, value.ctypes.data, _address(texts.spans), cache, address
+        numbers = query.strides[0] // 4, key.strides[0] // 4, len(texts.spans)
+        at_once = 1 if tokens > LONG_TEXT and len(texts.spans) == 1 else heads  # so that a long pass can pause
+        for first in range(0, heads, at_once):
+            if self._kernels.attention(
+                ctypes.byref(described), *addresses, *numbers, first, at_once, self._kernels.threads
+            ):
+                raise MemoryError("out of memory")
+            self._beat()
         return out
 
-    def _attend_with_cache(
-        self, query: Floats, key: Floats, value: Floats, texts: Texts, cached: Cached, options: Attention, layer: int
-    ) -> Floats:
-        """cached_attention.c has the shapes. The runner has checked the blocks."""
-        keys, values = cached.arrays[2 * layer : 2 * layer + 2]
-        _require(keys.shape[1:] == (options.key_heads, options.size), "the KV cache")
-        rotations = None
+    def _describe(self, options: Attention) -> tuple[AttentionOptions, float]:
+        """For the kernel. With it comes the longest text that their tables have room for."""
+        heads, key_heads, size, arrays = options.heads, options.key_heads, options.size, self._arrays
+        _require(heads % key_heads == 0 and not (options.bias and options.positions), "attention")
+        longest, farthest, bucket_count = math.inf, 0, 0
         if options.rotations:
-            positions, size = self._arrays[options.rotations].shape
-            _require(texts.longest <= positions and size == options.size, options.rotations)
-            rotations = self._addresses[options.rotations]
-        given = [np.ascontiguousarray(each) for each in (query, key, value)]
-        out, address = _empty(*query.shape)
-        addresses = *map(_address, (*given, keys, values)), rotations, _address(texts.spans), _address(cached.blocks)
-        numbers = *cached.blocks.shape, options.heads, options.key_heads, options.size, self._kernels.threads
-        if self._kernels.cached_attention(*addresses, address, *numbers):
-            raise MemoryError("out of memory")
-        return out
+            longest = len(arrays[options.rotations])
+            _require(arrays[options.rotations].shape[1] == size and size % 2 == 0, options.rotations)
+        if options.bias:
+            farthest = arrays[options.bias].shape[1] // 2
+            longest = min(longest, farthest - _BIAS_MARGIN)
+            _require(arrays[options.bias].shape == (heads, 2 * farthest + 1), options.bias)
+        if options.positions:
+            assert options.buckets
+            buckets, bucket_count = arrays[options.buckets], arrays[options.positions].shape[2]
+            longest, farthest = min(longest, len(buckets) // 2), len(buckets) // 2
+            fits = arrays[options.positions].shape == (2, key_heads, bucket_count, size) and heads == key_heads
+            _require(fits and np.diff([0, *buckets, bucket_count - 1]).min() >= 0, options.positions)
+        tables = options.rotations, options.bias, options.positions, options.buckets
+        numbers = heads, key_heads, size, options.causal, options.window or 0, farthest, bucket_count
+        return AttentionOptions(*(self._addresses[name] if name else None for name in tables), *numbers), longest
 
 
 def _require(fits: bool, where: str) -> None:
     if not fits:
         raise ValueError(f"the weights of {where} do not have the shape that config.json gives")
-
-
-def _side_by_side(query: Floats, key: Floats, value: Floats) -> Floats:
-    """An array at whose address the three lie as attention.c takes them. The thirds of one array need no copy."""
-    start, row = query.ctypes.data, 4 * query.shape[1]
-    follow = (key.ctypes.data, value.ctypes.data) == (start + row, start + 2 * row)
-    if follow and query.strides == key.strides == value.strides == (3 * row, 4):
-        return query
-    return np.concatenate([query, key, value], axis=1)
 
 
 def _address(array: Array) -> int:

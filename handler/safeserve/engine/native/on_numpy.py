@@ -1,5 +1,6 @@
 """The operations in plain NumPy. They are the specification that the kernels and torch's operations are held to."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safeserve.cache.array_file import Arrays
+from safeserve.core.task_names import CLASSIFICATION
 from safeserve.engine.encoder.activations import relu, sigmoid
 from safeserve.engine.generator.kv_cache import slots_of
 from safeserve.engine.heartbeat import Beat
@@ -18,6 +20,7 @@ from safeserve.families.operations import Activation, Attention, Tokens
 
 Array = NDArray[Any]  # floats, or indices
 Indices = NDArray[np.int64]
+_QUERIES = 256  # at a time, so that memory grows no faster than the text
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,11 @@ _ACTIVATIONS: dict[Activation, Callable[[Floats], Floats]] = {
 }
 
 
+def activated(x: Floats, activation: Activation | None, times: Floats | None) -> Floats:
+    x = _ACTIVATIONS[activation](x) if activation else x
+    return x if times is None else x * times
+
+
 def lay_out(weights: Weights) -> Arrays:
     arrays: Arrays = {}
     for name, each in weights:
@@ -75,9 +83,21 @@ def lay_out(weights: Weights) -> Arrays:
 class NumpyOperations:
     def __init__(self, arrays: Arrays, beat: Beat = lambda: None) -> None:
         self._arrays, self._beat = arrays, beat
+        self.layer = 0  # how far the forward pass has come
+
+    def with_beat(self, beat: Beat) -> "NumpyOperations":
+        """For a forward pass that takes turns with others."""
+        own = copy.copy(self)
+        own._beat, own.layer = beat, 0
+        return own
 
     def run(self, family: Family, tokens: Tokens[Array]) -> Floats:
-        return family(self, tokens)
+        states = family.body(self, tokens)
+        if family.task == CLASSIFICATION and family.classifies == "mean":
+            assert isinstance(tokens.texts, Texts)
+            firsts, counts, _ = tokens.texts.spans.T
+            states = np.add.reduceat(states, firsts) / counts[:, None].astype(np.float32)
+        return family.head(self, states)
 
     def set_threads(self, count: int) -> None:
         """NumPy has its own."""
@@ -88,9 +108,11 @@ class NumpyOperations:
     def take(self, x: Floats, tokens: Array) -> Floats:
         return x.take(tokens, axis=0)
 
-    def linear(self, x: Floats, layer: str, activation: Activation | None = None) -> Floats:
-        out = x @ self._arrays[f"{layer}.weight"].T + self._arrays[f"{layer}.bias"]
-        return self.activate(out, activation) if activation else out
+    def linear(
+        self, x: Floats, layer: str, activation: Activation | None = None, times: Floats | None = None
+    ) -> Floats:
+        self._beat()
+        return activated(x @ self._arrays[f"{layer}.weight"].T + self._arrays[f"{layer}.bias"], activation, times)
 
     def thirds(self, x: Floats) -> tuple[Floats, Floats, Floats]:
         size = x.shape[1] // 3
@@ -100,9 +122,10 @@ class NumpyOperations:
         x += other
         return x
 
-    def activate(self, x: Floats, activation: Activation, times: Floats | None = None) -> Floats:
-        out = _ACTIVATIONS[activation](x)
-        return out if times is None else out * times
+    def with_neighbours(self, x: Floats, positions: Array) -> Floats:
+        follows = (positions > 0)[:, None]
+        before, after = np.where(follows, np.roll(x, 1, axis=0), 0), np.roll(np.where(follows, x, 0), -1, axis=0)
+        return np.concatenate([before, x, after], axis=1)
 
     def layer_norm(self, x: Floats, norm: str, epsilon: float, plus: Floats | None = None) -> Floats:
         gains, shifts = self._arrays[norm]
@@ -119,7 +142,7 @@ class NumpyOperations:
         self, query: Floats, key: Floats, value: Floats, texts: object, options: Attention, layer: int
     ) -> Floats:
         assert isinstance(texts, Texts)
-        outputs = []
+        self.layer, outputs = layer, []
         for text, (first, count, before) in enumerate(texts.spans.tolist()):
             queries, keys, values = (
                 each[first : first + count].reshape(count, -1, options.size) for each in (query, key, value)
@@ -134,26 +157,43 @@ class NumpyOperations:
                 all_keys[slots[asking]], all_values[slots[asking]] = keys, values
                 seen = np.arange(max(0, before - options.window + 1) if options.window else 0, before + count)
                 keys, values = all_keys[slots[seen]], all_values[slots[seen]]
-            outputs.append(self._attend(queries, keys, values, seen[None, :] - asking[:, None], options))
-        self._beat()
+            for start in range(0, count, _QUERIES):
+                some = slice(start, start + _QUERIES)
+                near = _in_reach(asking[some], seen, options)
+                distances = asking[some, None] - seen[None, near]
+                outputs.append(self._attend(queries[some], keys[near], values[near], distances, options))
+                self._beat()
         return np.concatenate(outputs)
 
     def _attend(self, queries: Floats, keys: Floats, values: Floats, distances: Indices, options: Attention) -> Floats:
-        """One text's, each [tokens, heads, size]. `distances` is [queries, keys]."""
-        count = len(queries)
-        grouped = queries.transpose(1, 0, 2).reshape(options.key_heads, -1, options.size)
-        scores = (grouped @ keys.transpose(1, 2, 0)).reshape(options.heads, count, -1) / math.sqrt(options.size)
+        """Of one text, each [tokens, heads, size]. `distances` is [queries, keys]."""
+        count, queries, keys = len(queries), queries.transpose(1, 0, 2), keys.transpose(1, 2, 0)
+        scores = (queries.reshape(options.key_heads, -1, options.size) @ keys).reshape(options.heads, count, -1)
+        if options.positions and options.buckets:
+            table = self._arrays[options.buckets]
+            buckets = table[None, distances + len(table) // 2]
+            for_queries, for_keys = self._arrays[options.positions][:, :, buckets.min() : buckets.max() + 1]
+            scores += np.take_along_axis(queries @ for_queries.transpose(0, 2, 1), buckets - buckets.min(), axis=2)
+            scores += np.take_along_axis(for_keys @ keys, buckets - buckets.min(), axis=1)
+        scores /= math.sqrt(options.size)
         if options.bias:
             table = self._arrays[options.bias]
             scores += table[:, distances + table.shape[1] // 2]
         if options.causal:
-            scores[:, distances > 0] = -np.inf
+            scores[:, distances < 0] = -np.inf
         if options.window:
             scores[:, np.abs(distances) >= options.window] = -np.inf
         shares = np.exp(scores - scores.max(axis=2, keepdims=True))
         shares /= shares.sum(axis=2, keepdims=True)
-        mixed = shares.reshape(options.key_heads, -1, len(keys)) @ values.transpose(1, 0, 2)
+        mixed = shares.reshape(options.key_heads, -1, len(values)) @ values.transpose(1, 0, 2)
         return mixed.reshape(options.heads, count, -1).transpose(1, 0, 2).reshape(count, -1)
+
+
+def _in_reach(asking: Indices, seen: Indices, options: Attention) -> slice:
+    """The keys that any of these queries may see. Both are given by their positions, which follow each other."""
+    reach = options.window - 1 if options.window else seen[-1]
+    last = asking[-1] if options.causal else asking[-1] + reach
+    return slice(max(0, asking[0] - reach - seen[0]), last + 1 - seen[0])
 
 
 def _rotated(x: Floats, turns: Floats) -> Floats:

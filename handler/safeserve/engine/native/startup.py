@@ -5,7 +5,7 @@ import importlib.util
 import platform
 import shutil
 
-from safeserve.cache import store
+from safeserve.cache import prebuilt, store
 from safeserve.checkpoint import folder, identity
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import machine, modes, tolerances
@@ -13,7 +13,7 @@ from safeserve.core.errors import Failure
 from safeserve.core.modes import Backend
 from safeserve.core.settings import Settings
 from safeserve.core.tolerances import Deviation
-from safeserve.diagnostics import driver, stack
+from safeserve.diagnostics import driver, remedies, stack
 from safeserve.engine import memory, probing
 from safeserve.engine.heartbeat import Beat
 from safeserve.engine.loop import Started
@@ -41,25 +41,71 @@ def start(model: ModelSpec, plan: Plan, beat: Beat) -> Started:
     with identity.unchanged(found):
         identity.check_no_new_files(found, checkpoint)
         files = NativeFiles(checkpoint, found, settings)
-        backend, answers = _following(report, files) if report else _on_its_own(checkpoint, settings, files)
-        setup = NativeSetup(
-            checkpoint,
-            settings,
-            answers,
-            files,
-            answers.proven_tokenizer(),
-            backend,
-            threads=report.threads if report else machine.thread_count(settings.threads, settings.workers),
-            beat=beat,
-            device=report.device if report else "cpu",
-            gpu=model.gpu,
-            budgets=report.info.budgets if report else None,
-        )
+        backend, answers = _following(report, files) if report else _on_its_own(settings, files)
+        setup = _set_up(model, report, checkpoint, files, answers, backend, beat)
         # A replacement keeps its forerunner's precision, and torch's operations take the stock model's.
         settled = plan.info or (report.info if report and backend is Backend.TORCH else None)
         loaded, info = _load_as_settled(setup, settled, plan) if settled else _choose_precision(setup, plan)
     ready = Ready(report or _report(setup, info, found), slowest_step=loaded.slowest_step, info=info)
     return Started(loaded.scheduler(), ready, loaded.set_threads)
+
+
+def stand_in(model: ModelSpec, report: StartupReport | None, beat: Beat) -> Started | None:
+    """The eager mode, where the stock model did not load and transformers is older than the one that packed it.
+
+    The family then runs on NumPy, against the archive's answers, so a fault in the kernels still has a way out.
+    """
+    settings = model.settings
+    if settings.device == "cuda" or (settings.device == "auto" and driver.gpus()):
+        return None
+    checkpoint = folder.inspect(model.folder).under(settings)
+    if backends.why_not(checkpoint, settings) or not (checkpoint.code / prebuilt.NATIVE_FOLDER).is_dir():
+        return None
+    found = report.identity if report else identity.take(checkpoint)
+    with identity.unchanged(found):
+        identity.check_no_new_files(found, checkpoint)
+        files, installed = NativeFiles(checkpoint, found, settings), stack.installed_version("transformers") or "0"
+        answers = files.carried_answers(Backend.NUMPY)
+        if not answers or stack.release(installed) >= stack.release(answers.config.get("transformers_version") or "0"):
+            return None
+        setup = _set_up(model, report, checkpoint, files, answers, Backend.NUMPY, beat)
+        loaded = _load(dataclasses.replace(setup, stands_in=True), "float32")
+        loaded.prove(tolerances.FLOAT32, waiting=bool(report), thorough=False)
+    cause = f"transformers {installed} cannot load this model"
+    obstacles = [Failure(cause, "Upgrade transformers.", modes.Need.NETWORK)]
+    if why := backends.why_not_on_kernels(settings.precision) if files.can_have_kernels() else "it has no kernels here":
+        obstacles.append(Failure(why, remedies.NO_ACTION, modes.Need.NATIVE))
+    info = loaded.describe()
+    info = dataclasses.replace(info, warnings=[*info.warnings, f"{cause}, so the eager mode runs it on NumPy."])
+    report = dataclasses.replace(
+        _report(setup, info, found), obstacles=obstacles, backend=None if why else Backend.KERNELS, without_torch=False
+    )
+    return Started(loaded.scheduler(), Ready(report, slowest_step=loaded.slowest_step), loaded.set_threads)
+
+
+def _set_up(
+    model: ModelSpec,
+    report: StartupReport | None,
+    checkpoint: Checkpoint,
+    files: NativeFiles,
+    answers: Answers,
+    backend: Backend,
+    beat: Beat,
+) -> NativeSetup:
+    settings = model.settings
+    return NativeSetup(
+        checkpoint,
+        settings,
+        answers,
+        files,
+        answers.proven_tokenizer(),
+        backend,
+        threads=report.threads if report else machine.thread_count(settings.threads, settings.workers),
+        beat=beat,
+        device=report.device if report else "cpu",
+        gpu=model.gpu,
+        budgets=report.info.budgets if report else None,
+    )
 
 
 def _following(report: StartupReport, files: NativeFiles) -> tuple[Backend, Answers]:
@@ -69,14 +115,14 @@ def _following(report: StartupReport, files: NativeFiles) -> tuple[Backend, Answ
     return report.backend, answers
 
 
-def _on_its_own(checkpoint: Checkpoint, settings: Settings, files: NativeFiles) -> tuple[Backend, Answers]:
+def _on_its_own(settings: Settings, files: NativeFiles) -> tuple[Backend, Answers]:
     """No engine with torch has run. Raises Rejected where one has to, or would do better."""
     backend = Backend.KERNELS if files.can_have_kernels() else Backend.NUMPY
     has_torch = importlib.util.find_spec("torch") is not None
     answers = files.cached_answers(backend)
     if not answers and (_suits_an_archives_choice(settings) or not has_torch):
         answers = files.carried_answers(backend)
-    if not answers or backends.why_not_on_kernels(checkpoint, settings.precision):
+    if not answers or backends.why_not_on_kernels(settings.precision):
         raise probing.Rejected(NOTHING_STORED)
     if backend is Backend.NUMPY and has_torch:  # eager is faster
         raise probing.Rejected(NOTHING_STORED)

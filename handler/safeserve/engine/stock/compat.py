@@ -35,10 +35,11 @@ def model_class(auto_class: Any, config: Any, trusted: bool) -> Any:
 
 
 def load_tokenizer(source: Path | str, **options: Any) -> Any:
-    """What version 5 saved is put into the older form for version 4, in a copy."""
+    """What newer libraries saved is put into the older form, in a copy."""
     folder = Path(source)
     config = read_json(folder / "tokenizer_config.json") if _TRANSFORMERS < (5, 0) else {}
-    if not (folder / "tokenizer.json").is_file() or not (config and "added_tokens_decoder" not in config):
+    saved_by_5 = config and "added_tokens_decoder" not in config
+    if not (folder / "tokenizer.json").is_file() or not (saved_by_5 or tokenizer_json.OLD):
         return transformers.AutoTokenizer.from_pretrained(source, **options)
     described = read_json(folder / "tokenizer.json")
     tokenizer_json.suit_installed_version(described)
@@ -92,12 +93,3 @@ def bare_generation_config(decoder_start: int | None) -> Any:
     if hasattr(config, "disable_compile"):
         config.disable_compile = True
     return config
-
-
-def block_mask(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """From a boolean [rows, width, width]. Each major version raises on the other's form."""
-    if _TRANSFORMERS < (5, 0):
-        return allowed.to(dtype)
-    # Additive, because eager attention takes a boolean mask without complaint and gets it wrong.
-    # Every token may see itself, so -inf is safe, and a finite minimum sends exp down its slow underflow path.
-    return torch.where(allowed, 0.0, -torch.inf).to(dtype)[:, None]

@@ -14,7 +14,6 @@ from safeserve.core import modes
 from safeserve.engine.device import Device, Forward
 from safeserve.engine.modes import CudaGraphs, Eager, Mode
 from safeserve.engine.stock import torch_compat
-from safeserve.engine.stock.on_kernels import library
 
 
 class Aot(Mode):
@@ -26,21 +25,14 @@ class Aot(Mode):
 
     def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
         self.runs += 1
-        try:
-            return self._run([*inputs, *self._state])[0]
-        except RuntimeError as error:
-            if library.ran_out_of_memory(error):
-                raise MemoryError("out of memory") from None
-            raise
+        return self._run([*inputs, *self._state])[0]
 
     @staticmethod
     def build(export: Callable[[], Any], folder: Path) -> None:
         use_cache(folder / "scratch")
         with torch.no_grad():
-            own = torch_compat.inductor_options(
-                aot_inductor__custom_ops_to_c_shims=library.SHIMS,
-                cpp__dynamic_threads=torch.get_num_threads() > 1,  # so that an engine can give some up
-            )
+            # With these, an engine can give some of its threads up.
+            own = torch_compat.inductor_options(cpp__dynamic_threads=torch.get_num_threads() > 1)
             torch_compat.build_aot(export(), _inductor_options() | own, folder)
         shutil.rmtree(folder / "scratch", ignore_errors=True)
 

@@ -1,6 +1,5 @@
 """What an engine needs from a stock encoder or generator, so that one ladder serves both."""
 
-import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,8 +14,7 @@ from safeserve.engine.heartbeat import Beat
 from safeserve.engine.loop import Scheduler
 from safeserve.engine.modes import Eager, Mode
 from safeserve.engine.native.answers import Answers
-from safeserve.engine.stock import racing
-from safeserve.engine.stock.on_kernels import library, quantize
+from safeserve.engine.stock import kernel_linear, racing
 from safeserve.engine.stock.precision import PrecisionChooser
 from safeserve.engine.stock.shards import Shards
 from safeserve.ipc.messages import ModelInfo
@@ -27,7 +25,7 @@ class Setup:
     checkpoint: Checkpoint
     device: Device
     settings: Settings
-    kernels: Callable[[], bytes]  # gives the shared library, which the first engine builds and hands to the others
+    kernels: Callable[[], bytes]  # gives the shared library
     shards: Shards | None = None
     native_leads: bool = False  # It will choose its own precision, and this model only answers until it serves.
 
@@ -77,20 +75,10 @@ class StockModel(ABC):
         """Over eager."""
         return racing.speedup(*racing.race(self.timed_calls(Eager(self.network)), self.timed_calls(mode)))
 
-    def load_kernels(self) -> None:
-        if not self._setup.device.runs_kernels:
-            raise NotImplementedError("it needs a CPU with AVX2")
-        library.load(self._setup.kernels())
-
-    def _kernels_for(self, precision: str, worthwhile: bool) -> bytes:
-        """What later engines will need."""
-        if precision == "int16" or (precision in ("float32", "int8") and worthwhile and not self._setup.native_leads):
-            with contextlib.suppress(OSError):  # The ladder says what is wrong with the compiler.
-                return self._setup.kernels()
-        return b""
-
-    def _use_kernels(self, network: torch.nn.Module) -> None:
-        """Before an export. With few rows, MKL spends half its time on packing the weights again."""
-        if self.info.kernels:
-            self.load_kernels()
-            quantize.use_kernels(network, self.info.precision)
+    def load_kernels(self, precision: str) -> None:
+        """If this precision needs them."""
+        device = self._setup.device
+        if precision == "int16" or (precision == "int8" and device.name == "cpu"):
+            if not device.runs_kernels:
+                raise NotImplementedError("it needs a CPU with AVX2, or an Arm CPU with dot products")
+            kernel_linear.use(self._setup.kernels())

@@ -118,6 +118,8 @@ def _loaded_for(checkpoint: Checkpoint) -> str:
     """The task of the transformers model, which may be only a part of what is served."""
     if checkpoint.sparse:
         return task_names.FILL_MASK
+    if checkpoint.scored_tokens:
+        return task_names.CAUSAL
     return task_names.EMBEDDING if checkpoint.head else checkpoint.task
 
 
@@ -168,6 +170,8 @@ def _load_tokenizer(checkpoint: Checkpoint) -> Any:
     remedy = f"Save the model's own into {checkpoint.root} with tokenizer.save_pretrained(folder)."
     try:
         tokenizer = compat.load_tokenizer(checkpoint.tokenizer, local_files_only=True, **options)
+    except FatalError:
+        raise
     except Exception as error:  # tokenizers raises bare Exceptions.
         if not isinstance(checkpoint.tokenizer, str):
             check_sentencepiece(checkpoint.tokenizer)

@@ -3,14 +3,14 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 
 from safeserve.cache import prebuilt, store
 from safeserve.cache.store import Artifact, VerdictStore
 from safeserve.checkpoint import folder, identity
-from safeserve.core import machine, modes
+from safeserve.core import machine, modes, tolerances
 from safeserve.core.errors import Failure, FatalError
 from safeserve.core.scratch import scratch_for_children
 from safeserve.core.settings import Settings, size
@@ -30,7 +30,6 @@ from safeserve.engine.stock.encoder.direct import DirectModel
 from safeserve.engine.stock.encoder.model import StockEncoderModel
 from safeserve.engine.stock.generator.model import StockGeneratorModel
 from safeserve.engine.stock.interface import Setup, StockModel
-from safeserve.engine.stock.on_kernels import library
 from safeserve.engine.stock.precision import PrecisionChooser
 from safeserve.engine.stock.shards import Shards
 from safeserve.ipc.messages import Built, ModelInfo, ModelSpec, Plan, Ready, StartupReport
@@ -141,20 +140,13 @@ def _load_first(
     folders = fingerprint.cache_folders(needs, installed, root)
     verdicts = VerdictStore(folders[0]) if folders else None
     carried, why_unused = prebuilt.find(checkpoint.code / prebuilt.FOLDER, needs)
-
-    def kernels() -> bytes:
-        return carried.kernels if carried and carried.kernels else library.built(verdicts)
-
-    native_files, ladder = (
-        NativeFiles(checkpoint, files, settings),
-        modes.ladder(device.name, settings.compile, served=True),
-    )
+    native_files = NativeFiles(checkpoint, files, settings)
+    ladder = modes.ladder(device.name, settings.compile, served=True)
     not_native = backends.why_not(checkpoint, settings)
     on_kernels = device.name == "cpu" and not not_native and native_files.can_have_kernels()
     # An archive's compiled model has a precision of its own.
-    setup = Setup(
-        checkpoint, device, settings, kernels, shards, on_kernels and ladder[0] == modes.NATIVE and not carried
-    )
+    native_leads = on_kernels and ladder[0] == modes.NATIVE and not carried
+    setup = Setup(checkpoint, device, settings, native_files.kernels, shards, native_leads)
     chooser = PrecisionChooser(
         settings.precision,
         device,
@@ -195,6 +187,7 @@ def _load_first(
         fingerprint=needs,
         prebuilt=None if why_unused else carried,
         identity=files,
+        kernels=native_files.kernels() if device.name == "cpu" and info.precision in tolerances.INTEGERS else b"",
         backend=backend if isinstance(backend, modes.Backend) else None,
     )
 
@@ -223,25 +216,18 @@ def _hand_to_native(answers: Answers, files: NativeFiles, setup: Setup, info: Mo
         return f"the stock model's answers cannot be kept in the cache: {error}"
 
 
-@contextlib.contextmanager
-def _proven_setup(model: ModelSpec, report: StartupReport, shards: Shards | None = None) -> Iterator[Setup]:
-    """For loading the model that the first engine proved, and no other."""
+def _load_proven(
+    model: ModelSpec, mode: str, report: StartupReport, shards: Shards | None = None
+) -> tuple[Setup, StockModel]:
+    """The model that the first engine proved, and no other."""
     os.environ.update(report.repair)
     with identity.unchanged(report.identity):
         checkpoint = _checkpoint(model)
         identity.check_no_new_files(report.identity, checkpoint)
+        files = NativeFiles(checkpoint, report.identity, model.settings)
         device = _open(report.device, model, shards, lambda: None)
-        yield Setup(checkpoint, device, model.settings, lambda: report.info.kernels, shards)
-
-
-def _load_proven(
-    model: ModelSpec, mode: str, report: StartupReport, shards: Shards | None = None
-) -> tuple[Setup, StockModel]:
-    with _proven_setup(model, report, shards) as setup:
-        loaded, files = (
-            _load(setup, report.info.loaded_as),
-            NativeFiles(setup.checkpoint, report.identity, model.settings),
-        )
+        setup = Setup(checkpoint, device, model.settings, lambda: report.kernels or files.kernels(), shards)
+        loaded = _load(setup, report.info.loaded_as)
         if mode == modes.EAGER and report.backend and not files.cached_answers(report.backend):  # They have been lost.
             with contextlib.suppress(OSError):
                 if isinstance(recorded := _record(loaded, setup.device), Answers):
@@ -259,8 +245,6 @@ def _make_mode(plan: Plan, setup: Setup, loaded: StockModel) -> Mode:
     if not plan.build and not artifact.intact():
         raise probing.Rejected(Failure("the compiled files are damaged", "Check the cache's disk.", stale=True))
     if plan.mode == modes.AOT:
-        if loaded.info.kernels:
-            loaded.load_kernels()
         try:
             return Aot(artifact.path, setup.device, loaded.state)
         except RuntimeError as error:  # An archive's may need libraries that this machine lacks.

@@ -47,7 +47,7 @@ class ZeroShot:
         inputs: list[TokenizedInput[ZeroShotOptions] | RequestError] = []
         for text in texts:
             premise, before = text, prompt
-            if isinstance(self._encoder, TokenizingEncoder):  # once, rather than once for each label
+            if isinstance(self._encoder, TokenizingEncoder) and not self._encoder.as_messages:  # once for all labels
                 tokenizer, whole, before = self._encoder.tokenizer, prompt + text, ""
                 limit = tokenizer.limit(options)
                 premise = tokenizer.shortened(whole, limit, options.side or tokenizer.stock.truncation_side)

@@ -20,7 +20,7 @@ def render(template: str, messages: list[ChatMessage], unfinished: bool, variabl
     last = messages[-1]
     if unfinished:
         messages = [*messages[:-1], ChatMessage(role=last["role"], content=last["content"] + _MARK)]
-    given = {"tools": None, "documents": None, **variables, "add_generation_prompt": not unfinished}
+    given = {"tools": None, "documents": None, "add_generation_prompt": not unfinished, **variables}
     text = _compiled(template).render(given | {"messages": messages})
     if not unfinished:
         return text

@@ -10,6 +10,7 @@ import tokenizers
 
 from safeserve.core.jobs import ChatMessage
 from safeserve.engine.tokens import tokenizer_json
+from safeserve.engine.tokens.messages import as_messages
 
 # What transformers' clean_up_tokenization_spaces does, in its order.
 _CLEAN_UPS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
@@ -50,11 +51,13 @@ def _check_chats(stock: Any, about: dict[str, Any]) -> None:
             return None
 
     continues = "continue_final_message" in inspect.signature(stock.apply_chat_template).parameters
-    for messages in (_CHAT[1:2], _CHAT[:2], _CHAT[1:], *([_CHAT[1:3]] if continues else [])):
-        unfinished = messages[-1]["role"] == "assistant"
-        ending = {"continue_final_message" if unfinished else "add_generation_prompt": True}
+    cases = [(messages, {"add_generation_prompt": True}) for messages in (_CHAT[1:2], _CHAT[:2], _CHAT[1:])]
+    cases += [(_CHAT[1:3], {"continue_final_message": True})] if continues else []
+    cases += [(as_messages(text, prompt), {}) for text in ("Why?", ("Why?", " So. ")) for prompt in ("", "Judge.")]
+    for messages, ending in cases:
         theirs = functools.partial(stock.apply_chat_template, messages, tokenize=False, **ending)
-        ours = functools.partial(_render_chat, about, messages, unfinished, {})
+        variables = {"add_generation_prompt": "add_generation_prompt" in ending}
+        ours = functools.partial(_render_chat, about, messages, "continue_final_message" in ending, variables)
         if outcome(ours) != outcome(theirs):
             raise NotImplementedError("it would not render this model's chat template as transformers does")
 
@@ -62,7 +65,7 @@ def _check_chats(stock: Any, about: dict[str, Any]) -> None:
 def _render_chat(
     about: dict[str, Any], messages: list[ChatMessage], unfinished: bool, variables: dict[str, Any]
 ) -> str:
-    from safeserve.engine.tokens import plain_chat  # An encoder has no need of Jinja.
+    from safeserve.engine.tokens import plain_chat  # Most encoders have no need of Jinja.
 
     return plain_chat.render(about["chat_template"], messages, unfinished, about["special_tokens"] | variables)
 
@@ -142,5 +145,6 @@ class PlainTokenizer:
         continue_final_message: bool = False,
         **variables: Any,
     ) -> str:
-        """It never tokenizes, and takes exactly one of the two endings."""
+        """It never tokenizes."""
+        variables["add_generation_prompt"] = add_generation_prompt
         return _render_chat(self._about, messages, continue_final_message, variables)

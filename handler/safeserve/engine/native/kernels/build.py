@@ -58,34 +58,32 @@ def source_digest() -> str:
 
 
 @functools.cache
-def build(command: str, options: str, *links: str, seconds: float = _BUILD_SECONDS) -> bytes:
-    """A shared library. It takes a few seconds, since it reads none of torch's headers."""
+def _build(command: str, options: str) -> bytes:
     words = shlex.split(command)
     if not shutil.which(words[0]):
         raise FileNotFoundError(f"No working C++ compiler found: {command}")
     with scratch_folder("build") as scratch:
         library = Path(scratch, "kernel.so")
         sources = [word for path in _SOURCES if path.suffix == ".c" for word in ("-xc", str(path))]
-        words += [*_FLAGS.split(), *options.split(), *sources, *links, "-o", str(library)]
+        words += [*_FLAGS.split(), *options.split(), *sources, "-o", str(library)]
         try:
             done = subprocess.run(
-                words, capture_output=True, timeout=seconds, env=os.environ | {"TMPDIR": str(scratch)}
+                words, capture_output=True, timeout=_BUILD_SECONDS, env=os.environ | {"TMPDIR": str(scratch)}
             )
         except subprocess.TimeoutExpired:
-            raise TimeoutError(f"{command} did not finish in {seconds} s") from None
+            raise TimeoutError(f"{command} did not finish in {_BUILD_SECONDS} s") from None
         if done.returncode:
             raise OSError(f"{command} failed: {' '.join(done.stderr.decode(errors='replace').split())[-300:]}")
         return library.read_bytes()
 
 
 def portable(level: Level) -> bytes:
-    """It needs nothing but the C library. Its own calls stay inside it, even beside torch's build."""
-    return build(compiler(), f"{level.options} -Wl,--as-needed -Wl,-Bsymbolic")
+    """A shared library that needs nothing but the C library. It takes a few seconds."""
+    return _build(compiler(), f"{level.options} -Wl,--as-needed -Wl,-Bsymbolic")
 
 
-@functools.cache
-def open_library(library: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
+def open_library(library: bytes) -> ctypes.CDLL:
     """From memory, so that a running engine depends on no file."""
     descriptor = os.memfd_create("safeserve-kernel")
     os.write(descriptor, library)
-    return ctypes.CDLL(f"/proc/self/fd/{descriptor}", mode)
+    return ctypes.CDLL(f"/proc/self/fd/{descriptor}")

@@ -25,7 +25,7 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_al
 typedef int32_t Integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 8") for
+#define UNROLLED _Pragma("GCC unroll 16") for
 
 // `larger` and `smaller` keep a NaN in their second argument.
 #ifdef __aarch64__
@@ -39,6 +39,19 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return X86(fmadd_ps
 INLINE Floats larger(Floats a, Floats b) { return X86(max_ps)(a, b); }
 INLINE Floats smaller(Floats a, Floats b) { return X86(min_ps)(a, b); }
 #endif
+
+// The lanes of `a` and `b` by turns, from their first halves or from their second.
+INLINE Floats zip(Floats a, Floats b, int second) {
+#if defined(__aarch64__)
+  return second ? vzip2q_f32(a, b) : vzip1q_f32(a, b);
+#elif defined(__AVX512BW__)
+  const Integers lanes = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+  return _mm512_permutex2var_ps(a, (Bits)(lanes + 8 * second), b);
+#else
+  const __m256 low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
+  return second ? _mm256_permute2f128_ps(low, high, 0x31) : _mm256_permute2f128_ps(low, high, 0x20);
+#endif
+}
 
 // The largest of the lanes, or their sum.
 INLINE float across(Floats values, int largest) {
@@ -68,6 +81,8 @@ INLINE Floats power_of_two(Floats exponent) {
   return ((series + 0.693146855f) * rest + 1) * (Floats)((Words)shifted << 23);
 }
 
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t round_up(int64_t count, int64_t multiple) { return (count + multiple - 1) / multiple * multiple; }
 
 // Does the items from `from` up to `to`. It returns nonzero if memory ran out.
@@ -76,19 +91,34 @@ typedef int Task(const void *context, int64_t from, int64_t to);
 // Shares `count` items among the threads, and returns nonzero if any task did.
 int safeserve_parallel(Task *task, const void *context, int64_t count, int64_t threads);
 
-enum { NO_ACTIVATION, GELU };
+enum { NO_ACTIVATION, GELU, GELU_TANH, SILU };
 
-int safeserve_linear(const float *x, const void *weight, const float *columns, const float *balance, float *out, int64_t m,
-                     int64_t n, int64_t k, int64_t depth, int64_t activation, int64_t threads);
-int safeserve_masked_attention(const float *query, const float *key, const float *value, const float *mask, float *out,
-                               int64_t rows, int64_t width, int64_t heads, int64_t size, double scale, int64_t threads);
-int safeserve_attention(const float *joined, const int64_t *offsets, const float *bias, float *out, int64_t texts,
-                        int64_t heads, int64_t size, int64_t farthest, int64_t threads);
-int safeserve_add_and_norm(const float *x, const float *residual, const float *weights, float *out, int64_t rows,
-                           int64_t size, double epsilon, int64_t threads);
+// Those of families/operations.py. A table may be NULL, and `window` 0.
+typedef struct {
+  const float *rotations;  // [positions, size]
+  const float *bias;       // [heads, 2 * farthest + 1], where `farthest` exceeds the longest text by 16
+  const float *positions;  // [2, heads, bucket_count, size]. It needs a key head for each head, and no cache.
+  const int64_t *buckets;  // [2 * farthest + 1], never falling
+  int64_t heads, key_heads, size, causal, window, farthest, bucket_count;
+} Attention;
+
+typedef struct {
+  int64_t first, count, cached;  // a text's first token in this step, its tokens in it, and those before them
+} Span;
+
+typedef struct {
+  float *keys, *values;   // [slots, key_heads, size]
+  const int64_t *blocks;  // [texts, most_blocks]
+  int64_t most_blocks;
+} Cache;
+
+// Each of these returns nonzero if memory ran out.
+int safeserve_linear(const float *x, const float *times, const void *weight, const float *columns, const float *balance,
+                     float *out, int64_t m, int64_t n, int64_t k, int64_t depth, int64_t activation, int64_t threads);
+// It does `heads` heads from `first_head` on. `out` is [tokens, options->heads, size], and `cache` may be NULL.
+int safeserve_attention(const Attention *options, const float *query, const float *key, const float *value, const Span *spans,
+                        const Cache *cache, float *out, int64_t query_stride, int64_t key_stride, int64_t texts,
+                        int64_t first_head, int64_t heads, int64_t threads);
+int safeserve_layer_norm(const float *x, const float *plus, const float *weights, float *out, int64_t rows, int64_t size,
+                         double epsilon, int64_t threads);
 int safeserve_rms_norm(const float *x, const float *gains, float *out, int64_t rows, int64_t size, double epsilon);
-int safeserve_gate(float *x, const float *times, int64_t count, double a, double b);
-int safeserve_cached_attention(float *query, const float *key, const float *value, float *keys, float *values,
-                               const float *rotations, const int64_t *sequences, const int64_t *blocks, float *out,
-                               int64_t count, int64_t most_blocks, int64_t heads, int64_t key_heads, int64_t size,
-                               int64_t threads);

@@ -1,4 +1,4 @@
-// out = activation(x * weight^T + bias), on weights that were laid out once, in float32 or in integers of 16 or 8 bits.
+// out = activation(x * weight^T + bias) * times, on weights that were laid out once, in float32, int16 or int8.
 //
 // The weights lie in panels of 16 outputs. A step of a panel is 64 bytes: for each output, one float32, two int16 or
 // four int8. `depth` is that 1, 2 or 4.
@@ -11,6 +11,7 @@ enum {
   COLUMNS = LANES * VECTORS,
   BLOCK_BYTES = LANES * 24 * 1024,  // of inputs, which stay in the L2 cache while every panel passes
   STEPS_AT_ONCE = LANES == 8 ? 2 : 1,  // AVX2's steps are so short that the loop's own instructions count.
+  GROUP = 128,  // inputs that share a scale in int16, as in panels.py
   FETCHING_TILES = 8,
   WIDEST_TILE = 64,
   FEW_NUMBERS = 16384,  // Sharing the rounding of fewer costs more than it saves.
@@ -32,13 +33,14 @@ typedef struct {
 
 typedef struct {
   const float *inputs;                  // [m, k]
+  const float *times;                   // NULL, or [m, n]
   const float *balance;                 // NULL, or a gain and a shift for each input, which int8 applies first
   Step *x;                              // [m, steps]: the inputs, or their integers
-  Grid *grids;                          // [m]
+  Grid *grids;                          // [m, groups]
   const Step *weight;                   // [panels, steps, PANEL]. Like the next line's, it is padded to whole tiles.
   const float *bias, *scales, *totals;  // totals: of each output's weights
   float *out;
-  int64_t m, n, steps, depth, activation;
+  int64_t m, n, steps, groups, depth, activation;
   int64_t block;  // rows
 } Matmul;
 
@@ -97,9 +99,9 @@ INLINE void store_rounded(Floats values, void *target, int depth) {
 }
 #endif
 
-// A row is scaled to a length of 32,767, and an output's weights to 65,000 at most. A dot product cannot exceed the
-// product of the lengths, so it fits in 32 bits. A NaN reaches the output through the step.
-static Grid round_to_16(const float *x, int64_t k, Step *rounded) {
+// A group of inputs is scaled to a length of 32,767, and the weights that it meets to 65,000 at most. A dot product cannot
+// exceed the product of the lengths, so it fits in 32 bits. A NaN reaches the output through the step.
+INLINE Grid round_to_16(const float *x, int64_t k, Step *rounded) {
   Floats squares[2] = {0};
   for (int64_t i = 0; i < k; i += LANES) {
     Floats some = *(const Floats *)(x + i), total = squares[1] + some * some;
@@ -135,7 +137,9 @@ static int round_rows(const void *context, int64_t from, int64_t to) {
   for (int64_t row = from; row < to; row++) {
     const float *x = p->inputs + row * k;
     Step *rounded = p->x + row * p->steps;
-    p->grids[row] = p->depth == 2 ? round_to_16(x, k, rounded) : round_to_8(x, p->balance, k, rounded);
+    Grid *grid = p->grids + row * p->groups;
+    if (p->depth == 4) *grid = round_to_8(x, p->balance, k, rounded);
+    for (int64_t i = 0; p->depth == 2 && i < k; i += GROUP) *grid++ = round_to_16(x + i, least(GROUP, k - i), rounded + i / 2);
   }
   return 0;
 }
@@ -145,6 +149,14 @@ INLINE Floats gelu(Floats x) {
   const Floats size = smaller(repeated(8), (Floats)((Words)x & 0x7fffffff));
   const Floats series = (((size * -0.00048811763f + 0.00719880659f) * size - 0.0521468018f) * size - 0.459595716f) * size;
   return larger((Floats){0}, x) - size * power_of_two((series - 1.15100057f) * size - 1);
+}
+
+INLINE Floats activated(Floats x, int64_t activation) {
+  if (activation == NO_ACTIVATION) return x;
+  if (activation == GELU) return gelu(x);
+  // The other two are x times a sigmoid, here with powers of 2.
+  const Floats exponent = activation == SILU ? x * -1.44269504f : x * (-2.30220819f - 0.102943240f * x * x);
+  return x / (1 + power_of_two(larger(repeated(-60), smaller(repeated(60), exponent))));
 }
 
 INLINE void add_step(Words sums[ROWS][VECTORS], const Step *x, const Step *weight, int64_t steps, int rows, int depth) {
@@ -162,12 +174,26 @@ INLINE void add_step(Words sums[ROWS][VECTORS], const Step *x, const Step *weigh
 INLINE void tile(const Matmul *p, int64_t row, int64_t column, const char *next, int64_t pace, int rows, int depth) {
   const int64_t steps = p->steps;
   const Step *x = p->x + row * steps, *weight = p->weight + column * steps;
-  Words sums[ROWS][VECTORS] = {0};
-  const int parts = rows <= 4 ? STREAMS : 1;  // Only few rows wait for memory.
-  for (int64_t step = 0; step < steps / parts; step += STEPS_AT_ONCE) UNROLLED(int part = 0; part < parts; part++) {
-    const int64_t at = step + part * (steps / parts);
-    __builtin_prefetch(next, 0, 2), __builtin_prefetch(next + STEPS_AT_ONCE * pace / 2, 0, 2), next += STEPS_AT_ONCE * pace;
-    UNROLLED(int i = 0; i < STEPS_AT_ONCE; i++) add_step(sums, x + at + i, weight + (at + i) * PANEL, steps, rows, depth);
+  const Grid *grids = p->grids + row * p->groups;
+  const int parts = rows <= 4 && depth != 2 ? STREAMS : 1;  // Only few rows wait for memory.
+  const int64_t each_part = steps / parts, group = depth == 2 ? GROUP / 2 : each_part;
+  volatile Floats totals[ROWS][VECTORS];  // The registers are for the sums.
+  UNROLLED(int r = 0; r < rows; r++) UNROLLED(int v = 0; v < VECTORS; v++) totals[r][v] = (Floats){0};
+  for (int64_t first = 0; first < each_part; first += group, grids++) {
+    Words sums[ROWS][VECTORS];
+    UNROLLED(int r = 0; r < rows; r++) UNROLLED(int v = 0; v < VECTORS; v++) sums[r][v] = (Words){0};
+    int64_t step = first, end = least(first + group, each_part);
+    do {
+      UNROLLED(int part = 0; part < parts; part++) {
+        const int64_t at = step + part * each_part;
+        __builtin_prefetch(next, 0, 2), __builtin_prefetch(next + STEPS_AT_ONCE * pace / 2, 0, 2), next += STEPS_AT_ONCE * pace;
+        UNROLLED(int i = 0; i < STEPS_AT_ONCE; i++) add_step(sums, x + at + i, weight + (at + i) * PANEL, steps, rows, depth);
+      }
+    } while ((step += STEPS_AT_ONCE) < end);
+    UNROLLED(int r = 0; r < rows; r++) UNROLLED(int v = 0; v < VECTORS; v++) {
+      if (depth == 1) totals[r][v] = (Floats)sums[r][v];
+      else totals[r][v] += __builtin_convertvector((Integers)sums[r][v], Floats) * grids[r * p->groups].step;
+    }
   }
   UNROLLED(int r = 0; r < rows; r++) {
     float *out = p->out + (row + r) * p->n + column, edge[COLUMNS];
@@ -175,9 +201,7 @@ INLINE void tile(const Matmul *p, int64_t row, int64_t column, const char *next,
     UNROLLED(int v = 0; v < VECTORS; v++) {
       Floats value = ((const Floats *)(p->bias + column))[v];
       if (depth == 4) value += ((const Floats *)(p->totals + column))[v] * p->grids[row + r].low;
-      if (depth == 1) value += (Floats)sums[r][v];
-      else value += __builtin_convertvector((Integers)sums[r][v], Floats) * ((const Floats *)(p->scales + column))[v] * p->grids[row + r].step;
-      target[v] = value;
+      target[v] = value + totals[r][v] * ((const Floats *)(p->scales + column))[v];
     }
     if (column + COLUMNS > p->n) memcpy(out, edge, (p->n - column) * sizeof(float));
   }
@@ -189,11 +213,15 @@ INLINE void tile(const Matmul *p, int64_t row, int64_t column, const char *next,
 
 // In a pass of its own, where no sums hold the registers.
 static void activate(const Matmul *p, int64_t row, int64_t rows, int64_t column) {
-  for (float *out = p->out + row * p->n + column; rows--; out += p->n) {
-    if (column + COLUMNS <= p->n) {
-      UNROLLED(int v = 0; v < VECTORS; v++) ((Floats *)out)[v] = gelu(((Floats *)out)[v]);
+  const int64_t activation = p->activation, count = least(COLUMNS, p->n - column);
+  for (int64_t at = row * p->n + column; rows--; at += p->n) {
+    float *out = p->out + at;
+    const float *times = p->times ? p->times + at : NULL;
+    if (count == COLUMNS) {
+      UNROLLED(int v = 0; v < VECTORS; v++)
+        ((Floats *)out)[v] = activated(((Floats *)out)[v], activation) * (times ? ((const Floats *)times)[v] : repeated(1));
     } else {
-      for (int64_t i = 0; i < p->n - column; i++) out[i] = gelu(repeated(out[i]))[0];
+      for (int64_t i = 0; i < count; i++) out[i] = activated(repeated(out[i]), activation)[0] * (times ? times[i] : 1);
     }
   }
 }
@@ -206,7 +234,7 @@ static void strip(const Matmul *p, int64_t row, int64_t end, int64_t column) {
     int64_t left = end - row, rows = left <= ROWS ? left : left < 2 * ROWS ? (left + 1) / 2 : ROWS;
     const char *next = (const char *)(p->weight + (column + COLUMNS) * p->steps) + (turn < sharing) * turn * pace * p->steps;
     switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
-    if (p->activation == GELU) activate(p, row, rows, column);
+    if (p->activation || p->times) activate(p, row, rows, column);
     row += rows;
   }
 }
@@ -223,16 +251,16 @@ static int multiply_strips(const void *context, int64_t from, int64_t to) {
 }
 
 // k is a multiple of 16. `columns` holds the bias, the scales and the totals, each padded to a multiple of WIDEST_TILE.
-// Returns nonzero if memory ran out.
-int safeserve_linear(const float *x, const void *weight, const float *columns, const float *balance, float *out, int64_t m,
-                     int64_t n, int64_t k, int64_t depth, int64_t activation, int64_t threads) {
+int safeserve_linear(const float *x, const float *times, const void *weight, const float *columns, const float *balance,
+                     float *out, int64_t m, int64_t n, int64_t k, int64_t depth, int64_t activation, int64_t threads) {
   if (!m) return 0;
   const int64_t steps = k / depth, coarse = depth > 1 ? m : 0, padded = round_up(n, WIDEST_TILE);
-  Step *rounded = malloc(coarse * (steps * sizeof(Step) + sizeof(Grid)) + 1);
+  const int64_t groups = depth == 2 ? round_up(k, GROUP) / GROUP : 1;
+  Step *rounded = malloc(coarse * (steps * sizeof(Step) + groups * sizeof(Grid)) + 1);
   if (!rounded) return 1;
   const int64_t blocks = m * steps * sizeof(Step) / BLOCK_BYTES + 1, block = round_up((m - 1) / blocks + 1, ROWS);
-  const Matmul p = {x, balance, coarse ? rounded : (Step *)x, (Grid *)(rounded + coarse * steps), weight, columns,
-                    columns + padded, columns + 2 * padded, out, m, n, steps, depth, activation, block};
+  const Matmul p = {x, times, balance, coarse ? rounded : (Step *)x, (Grid *)(rounded + coarse * steps), weight, columns,
+                    columns + padded, columns + 2 * padded, out, m, n, steps, groups, depth, activation, block};
   safeserve_parallel(round_rows, &p, coarse, m * k < FEW_NUMBERS ? 1 : threads);
   safeserve_parallel(multiply_strips, &p, round_up(m, block) / block * (round_up(n, COLUMNS) / COLUMNS), threads);
   free(rounded);

@@ -1,10 +1,10 @@
-// LayerNorm of a sum, and RMSNorm, a row at a time.
+// LayerNorm and RMSNorm, a row at a time.
 #include "kernel.h"
 
 enum { FEW_NUMBERS = 16384 };  // Sharing fewer costs more than it saves.
 
 typedef struct {
-  const float *x, *residual, *gains, *shifts;
+  const float *x, *plus, *gains, *shifts;
   float *out;
   int64_t size;
   float epsilon;
@@ -14,12 +14,13 @@ static int norm_rows(const void *context, int64_t from, int64_t to) {
   const Norm p = *(const Norm *)context;
   const int64_t whole = p.size / LANES * LANES;
   for (int64_t row = from; row < to; row++) {
-    const float *x = p.x + row * p.size, *residual = p.residual + row * p.size;
+    const float *x = p.x + row * p.size, *plus = p.plus ? p.plus + row * p.size : NULL;
     float *out = p.out + row * p.size;
     Floats sums = {0}, squares = {0};
-    for (int64_t i = 0; i < whole; i += LANES) sums += *(Floats *)(out + i) = *(const Floats *)(x + i) + *(const Floats *)(residual + i);
+    for (int64_t i = 0; i < whole; i += LANES)
+      sums += *(Floats *)(out + i) = *(const Floats *)(x + i) + (plus ? *(const Floats *)(plus + i) : (Floats){0});
     float sum = across(sums, 0);
-    for (int64_t i = whole; i < p.size; i++) sum += out[i] = x[i] + residual[i];
+    for (int64_t i = whole; i < p.size; i++) sum += out[i] = x[i] + (plus ? plus[i] : 0);
     const float mean = sum / p.size;
 
     for (int64_t i = 0; i < whole; i += LANES) squares += (*(Floats *)(out + i) - mean) * (*(Floats *)(out + i) - mean);
@@ -34,10 +35,10 @@ static int norm_rows(const void *context, int64_t from, int64_t to) {
   return 0;
 }
 
-// `weights` is [2, size]: the gains, and the shifts. `out` may be `x`.
-int safeserve_add_and_norm(const float *x, const float *residual, const float *weights, float *out, int64_t rows,
-                           int64_t size, double epsilon, int64_t threads) {
-  const Norm p = {x, residual, weights, weights + size, out, size, epsilon};
+// `plus` may be NULL, and `out` may be `x`. `weights` is [2, size]: the gains, and the shifts.
+int safeserve_layer_norm(const float *x, const float *plus, const float *weights, float *out, int64_t rows, int64_t size,
+                         double epsilon, int64_t threads) {
+  const Norm p = {x, plus, weights, weights + size, out, size, epsilon};
   return safeserve_parallel(norm_rows, &p, rows, rows * size < FEW_NUMBERS ? 1 : threads);
 }
 

@@ -14,6 +14,7 @@ from safeserve.core import machine
 
 PANEL = 16  # outputs, and also the multiple that the inputs have to be
 _WIDEST_TILE = 64
+_GROUP = 128  # inputs that share a scale in int16, as in linear.c
 # These calibrate int8. They are not the texts that judge it.
 ORDINARY_TEXTS = (
     "The committee met on 4 March, and agreed to repair the bridge before winter. Nobody knew what it would cost.",
@@ -38,7 +39,8 @@ def in_float32(weight: NDArray[Any], bias: NDArray[Any]) -> Quantized:
 
 def in_int16(weight: NDArray[Any], bias: NDArray[Any]) -> Quantized:
     largest = np.maximum(weight.max(axis=1), -weight.min(axis=1))
-    lengths = np.sqrt(np.einsum("ij,ij->i", weight, weight))
+    groups = (weight[:, start : start + _GROUP] for start in range(0, weight.shape[1], _GROUP))
+    lengths = np.sqrt(np.max([np.einsum("ij,ij->i", each, each) for each in groups], axis=0))
     scales = np.maximum(np.maximum(largest / 32767, lengths / 65000), 1e-30, dtype=np.float32)
     return Quantized(np.rint(weight / scales[:, None]).astype(np.int16), scales, bias)
 
@@ -66,9 +68,3 @@ def lay_out(layer: Quantized) -> tuple[NDArray[Any], NDArray[Any]]:
     columns = np.pad(np.stack([layer.bias, layer.scales, totals]).astype(np.float32), ((0, 0), (0, padding)))
     steps = np.ascontiguousarray(np.pad(weight, ((0, padding), (0, 0))) if padding else weight).view(np.int32)
     return np.ascontiguousarray(steps.reshape(-1, PANEL, steps.shape[1]).transpose(0, 2, 1)), columns
-
-
-def library_has_faster_int8() -> bool:
-    """oneDNN has AMX, which is far faster than linear.c, and VNNI at 256 bits, which linear.c lacks."""
-    flags = set(machine.cpu_flags())
-    return "amx_int8" in flags or ("avx_vnni" in flags and "avx512_vnni" not in flags)

@@ -1,24 +1,13 @@
-// A loop over several threads. Beside torch they are torch's own, so that two pools never compete for the cores.
+// A loop over several threads. Python lends them, so the library needs no OpenMP and loads on any Linux. The caller takes
+// parts too, and waits only for parts that have been begun. A helper that has no core therefore holds nobody up.
 #define _GNU_SOURCE
-#include "kernel.h"
-
-#ifdef _OPENMP
-
-int safeserve_parallel(Task *task, const void *context, int64_t count, int64_t threads) {
-  int failed = 0;
-#pragma omp parallel for num_threads(threads) reduction(| : failed)
-  for (int64_t part = 0; part < threads; part++) failed |= task(context, count * part / threads, count * (part + 1) / threads);
-  return failed;
-}
-
-#else
-// Without torch, Python lends the threads, so the library needs no OpenMP and loads on any Linux. The caller takes parts
-// too, and waits only for parts that have been begun. A helper that has no core therefore holds nobody up.
 #include <linux/futex.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+
+#include "kernel.h"
 
 enum { MOST_THREADS = 1024, PARTS_PER_THREAD = 2, SPINS = 3000 };  // The spins last about 0.1 ms.
 
@@ -58,6 +47,13 @@ void safeserve_help(int64_t number) {
   }
 }
 
+// Beside torch, this is its GOMP_parallel, so that two pools never compete for the cores.
+void (*safeserve_openmp)(void (*work)(void *), void *context, unsigned threads, unsigned flags);
+
+static void do_parts(void *unused) {
+  while (do_a_part()) continue;
+}
+
 int safeserve_parallel(Task *task, const void *context, int64_t count, int64_t threads) {
   if (threads == 1 || count <= 1) return task(context, 0, count);
   loop.task = task, loop.context = context, loop.count = count;
@@ -65,10 +61,13 @@ int safeserve_parallel(Task *task, const void *context, int64_t count, int64_t t
   loop.failed = 0;
   loop.unfinished = loop.parts = count < PARTS_PER_THREAD * threads ? count : PARTS_PER_THREAD * threads;
   loop.unclaimed = loop.parts;
+  if (safeserve_openmp) {
+    safeserve_openmp(do_parts, NULL, threads, 0);
+    return loop.failed;
+  }
   for (int number = 1; number < threads && number < loop.parts && number < MOST_THREADS; number++)
     if (atomic_exchange(&loop.asleep[number], 0)) syscall(SYS_futex, &loop.asleep[number], FUTEX_WAKE_PRIVATE, 1);
-  while (do_a_part()) continue;
+  do_parts(NULL);
   for (int64_t spins = 0; loop.unfinished; spins++) spins < SPINS ? relax() : (void)sched_yield();
   return loop.failed;
 }
-#endif

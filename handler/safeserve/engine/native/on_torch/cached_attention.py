@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from safeserve.engine.native.on_torch.attention import Spans, VariableLength
-from safeserve.engine.native.on_torch.operations import Attend, TorchOperations
+from safeserve.engine.native.on_torch.operations import Attend, TorchOperations, Turns, rotated
 from safeserve.families.family import Family
-from safeserve.families.operations import Tokens
+from safeserve.families.operations import Attention, Tokens
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class CachedAttention:
     kernel: VariableLength | None
 
     def run(self, tokens: Tokens[Tensor]) -> Tensor:
-        return self.family(self.operations, tokens)
+        return self.family.head(self.operations, self.family.body(self.operations, tokens))
 
     def in_view(self, slots: NDArray[np.int64], count: int) -> NDArray[np.int64]:
         """Those of a sequence that its last `count` tokens can see."""
@@ -36,11 +36,11 @@ class CachedAttention:
         new, turns = torch.cat([own[-count:] for own, count in zip(slots, counts, strict=True)]), self._turns(positions)
         masks = [_causal(count, own, self.family.attention.window) for own, count in zip(slots, counts, strict=True)]
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, layer: int) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor, _: Attention, layer: int) -> Tensor:
             queries, outputs = self._store(query, key, value, layer, new, turns).split(counts), []
             for own, asking, mask in zip(slots, queries, masks, strict=True):
                 keys, values = (each.transpose(0, 1)[None] for each in self._gather(layer, own))
-                count, _, groups, _ = asking.shape
+                count, groups = len(asking), asking.shape[2]
                 folded = asking.permute(1, 2, 0, 3).flatten(1, 2)[None].contiguous()
                 allowed = None if mask is None else mask.repeat(groups, 1)
                 output = functional.scaled_dot_product_attention(
@@ -59,7 +59,7 @@ class CachedAttention:
         ids, positions, new = grid
         turns, numbers = self._turns(positions), torch.arange(len(offsets), dtype=torch.int32, device=offsets.device)
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, layer: int) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor, _: Attention, layer: int) -> Tensor:
             assert self.kernel
             asking = self._store(query, key, value, layer, new, turns).transpose(
                 1, 2
@@ -71,19 +71,17 @@ class CachedAttention:
 
         return self.run(Tokens(ids, positions, ids, attend))
 
-    def _turns(self, positions: Tensor) -> tuple[Tensor, Tensor] | None:
-        if (table := self.family.attention.rotations) is None:
-            return None
-        cosines, sines = self.operations.look_up(table, positions)[:, None].chunk(2, dim=2)
-        return torch.cat([cosines, cosines], dim=2), torch.cat([-sines, sines], dim=2)
+    def _turns(self, positions: Tensor) -> Turns | None:
+        table = self.family.attention.rotations
+        return self.operations.turns(table, positions) if table else None
 
     def _store(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: int, slots: Tensor, turns: tuple[Tensor, Tensor] | None
+        self, query: Tensor, key: Tensor, value: Tensor, layer: int, slots: Tensor, turns: Turns | None
     ) -> Tensor:
         """Returns the queries, as [tokens, key heads, groups, size]."""
-        _, key_heads, size = self.cache[2 * layer].shape
+        key_heads = self.cache[2 * layer].shape[1]
         if turns:
-            query, key = (each * turns[0] + each.roll(size // 2, 2) * turns[1] for each in (query, key))
+            query, key = rotated(query, turns), rotated(key, turns)
         self.cache[2 * layer].index_copy_(0, slots, key)
         self.cache[2 * layer + 1].index_copy_(0, slots, value)
         return query.unflatten(1, (key_heads, -1))

@@ -15,6 +15,7 @@ from safeserve.engine.device import Device, open_device
 from safeserve.engine.encoder.batch import IDS, POSITIONS, SEGMENTS, TYPES, Batch
 from safeserve.engine.encoder.packing import LEAST_LENGTH, Arrangement, native_buckets
 from safeserve.engine.encoder.pooling import token_shares
+from safeserve.engine.encoder.probe import LONGEST_PROBED
 from safeserve.engine.encoder.runner import EncoderRunner, PackingRunner, Vectors
 from safeserve.engine.encoder.scheduler import EncoderScheduler
 from safeserve.engine.modes import CudaGraphs, Eager
@@ -28,7 +29,7 @@ from safeserve.families.family import Family, Weights
 from safeserve.families.operations import Tokens
 
 # These planes follow a batch's four. The last is repeated for each mode of pooling, and holds float32.
-_OFFSETS, _STARTS, _SHARES = range(4, 7)
+_OFFSETS, _PICKS, _SHARES = range(4, 7)
 
 
 def _most_texts(rows: int, width: int) -> int:
@@ -40,14 +41,14 @@ class GraphEncoder:
         self, family: Family, weights: Weights, encoder: NativeEncoder, device: Device, dtype: torch.dtype
     ) -> None:
         self._family, self._operations = family, TorchOperations(weights, device, dtype)
-        self._encoder, self._task, self._pooling, self._dtype = encoder, family.task, encoder.pooling, dtype
+        self._encoder, self._task, self._pooling = encoder, family.task, encoder.pooling
         self._summed = self._pooling.modes if self._pooling and "max" not in self._pooling.modes else []
-        options = family.attention
-        if options.causal or options.window or options.rotations or options.key_heads != options.heads:
-            raise NotImplementedError("on a GPU, it does not implement this encoder's attention")
-        self._bias = self._operations.tables[options.bias] if options.bias else None
-        # The kernels that take offsets cannot add a bias.
-        self.kernel = None if options.bias else attention.find_kernel(device, dtype, options.heads, options.size)
+        if self._task == task_names.CLASSIFICATION and family.classifies == "mean":
+            self._summed = ["mean"]
+        plain = all(attention.fits_a_kernel(family.attention_in(layer)) for layer in range(family.layers))
+        self.kernel = (
+            attention.find_kernel(device, dtype, family.attention.heads, family.attention.size) if plain else None
+        )
 
     def planes(self, batch: Batch) -> NDArray[Any]:
         """All that a pass needs, as one array [planes, rows, width]."""
@@ -61,7 +62,7 @@ class GraphEncoder:
         begins[::width] |= planes[SEGMENTS, ::width] == 0
         planes[_OFFSETS] = rows * width
         planes[_OFFSETS, : begins.sum()] = np.flatnonzero(begins)
-        planes[_STARTS, : len(batch.starts)] = batch.starts
+        planes[_PICKS, : len(batch.picks)] = batch.picks
         for plane, mode in enumerate(self._summed, _SHARES):
             planes[plane].view(np.float32)[batch.picks] = token_shares(mode, batch)
         return planes.reshape(-1, rows, width)
@@ -70,22 +71,15 @@ class GraphEncoder:
         """A vector for each text that there is room for, or else one for each token."""
         flat, (_, rows, width) = planes.flatten(1), planes.shape
         texts = _most_texts(rows, width)
-        if self.kernel:
-            spans = attention.Spans(flat[_OFFSETS, : texts + rows + 2], width)
-            attend = functools.partial(self.kernel, spans, spans)
-        else:
-            mask = attention.rows_mask(planes[SEGMENTS], self._bias, self._dtype)
-            attend = functools.partial(attention.in_rows, mask)
-        wanted = flat[_STARTS, :texts] if self._task == task_names.CLASSIFICATION else None
-
-        def in_any_layer(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _: int) -> torch.Tensor:
-            return attend(query, key, value)
-
-        tokens = Tokens(flat[IDS], flat[POSITIONS], flat[TYPES], in_any_layer, wanted)
-        states = self._family.body(self._operations, tokens)
+        spans = attention.Spans(flat[_OFFSETS, : texts + rows + 2], width)
+        by_offsets = functools.partial(self.kernel, spans, spans) if self.kernel else None
+        attend = attention.WithinTexts(self._operations, planes[SEGMENTS], flat[POSITIONS], by_offsets)
+        wanted = flat[_PICKS, :texts] if self._task == task_names.CLASSIFICATION and not self._summed else None
+        states = self._family.body(self._operations, Tokens(flat[IDS], flat[POSITIONS], flat[TYPES], attend, wanted))
         if self._summed:
             weighted = (flat[_SHARES:].view(torch.float32).T[:, :, None] * states[:, None]).flatten(1)
-            return weighted.new_zeros(1 + texts, weighted.shape[1]).index_add_(0, flat[SEGMENTS], weighted)[1:]
+            sums = weighted.new_zeros(1 + texts, weighted.shape[1]).index_add_(0, flat[SEGMENTS], weighted)[1:]
+            return self._family.head(self._operations, sums.to(states.dtype)) if self._task else sums
         return states if self._task == task_names.FILL_MASK else self._family.head(self._operations, states)
 
     def wanted(self, output: torch.Tensor, batch: Batch, device: Device) -> torch.Tensor:
@@ -103,6 +97,7 @@ class GraphEncoder:
 
 @dataclass(frozen=True)
 class GraphRunner(PackingRunner):
+    encoder: NativeEncoder
     device: Device
     network: GraphEncoder
 
@@ -124,7 +119,7 @@ class GraphRunner(PackingRunner):
 
     @torch.no_grad()
     def _launch_pass(self, texts: list[Encoding], arrangement: Arrangement) -> Callable[[], Vectors]:
-        batch = self.lay_out(texts, arrangement)
+        batch = self.lay_out(list(map(self.encoder.narrowed, texts)), arrangement)
         output = self.mode(self.device.upload(self.network.planes(batch)))
         copied = self.device.download(self.network.wanted(output, batch, self.device))
         return lambda: self.network.by_text(copied(), batch)
@@ -132,12 +127,12 @@ class GraphRunner(PackingRunner):
 
 class TorchEncoderModel(NativeEncoderModel):
     def _make_runner(self, task: Task[Any], encoder: NativeEncoder) -> EncoderRunner:
-        setup, family = self._setup, self._setup.family()
+        setup, family = self._setup, self._family
         self.set_threads = torch.set_num_threads
         torch.set_num_threads(setup.threads)
         device, weights = open_device(setup.device, setup.gpu, lambda: None), read_weights(setup.checkpoint, family)
         network = GraphEncoder(family, weights, encoder, device, getattr(torch, self._precision))
-        longest = max(len(sample.tokens.ids) for sample in self._samples)
+        longest = min(LONGEST_PROBED, max(len(sample.tokens.ids) for sample in self._samples))
         packer = native_buckets(longest, setup.settings.batch_tokens or device.batch_tokens, network.kernel is not None)
         self._graphs = GraphRunner(task, encoder, device, packer, CudaGraphs(Eager(network), device), network)
         return self._graphs

@@ -2,18 +2,22 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from safeserve.engine.device import Device
 from safeserve.engine.heartbeat import Beat
-from safeserve.families.family import Floats, Linear, Weights
+from safeserve.families.family import Linear, Weights
 from safeserve.families.operations import Activation, Attention
 
-# What stands for `texts` here. It takes the queries, keys and values, each [tokens, heads, size], and the layer.
-Attend = Callable[[Tensor, Tensor, Tensor, int], Tensor]
+# What stands for `texts` here. It takes the queries, keys and values, each [tokens, heads, size], the options and
+# the layer.
+Attend = Callable[[Tensor, Tensor, Tensor, Attention, int], Tensor]
+Turns = tuple[Tensor, Tensor]  # what `rotated` multiplies by, for each token
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
@@ -24,10 +28,15 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
+def rotated(x: Tensor, turns: Turns) -> Tensor:
+    """Of [tokens, heads, size]."""
+    return x * turns[0] + x.roll(x.shape[2] // 2, 2) * turns[1]
+
+
 class TorchOperations:
     def __init__(self, weights: Weights, device: Device, dtype: torch.dtype, beat: Beat = lambda: None) -> None:
-        def tensor(array: Floats) -> Tensor:
-            return torch.from_numpy(array).to(device.target, dtype)
+        def tensor(array: NDArray[Any]) -> Tensor:
+            return torch.from_numpy(array).to(device.target, dtype if array.dtype.kind == "f" else torch.int64)
 
         self._beat, words = beat, None
         self._linears: dict[str, tuple[Tensor, Tensor | None]] = {}
@@ -46,9 +55,12 @@ class TorchOperations:
     def take(self, x: Tensor, tokens: Tensor) -> Tensor:
         return x.index_select(0, tokens)
 
-    def linear(self, x: Tensor, layer: str, activation: Activation | None = None) -> Tensor:
+    def linear(
+        self, x: Tensor, layer: str, activation: Activation | None = None, times: Tensor | None = None
+    ) -> Tensor:
         out = functional.linear(x, *self._linears[layer])
-        return _ACTIVATIONS[activation](out) if activation else out
+        out = _ACTIVATIONS[activation](out) if activation else out
+        return out if times is None else out.mul_(times)
 
     def thirds(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         query, key, value = x.chunk(3, dim=1)
@@ -57,9 +69,13 @@ class TorchOperations:
     def add(self, x: Tensor, other: Tensor) -> Tensor:
         return x.add_(other)
 
-    def activate(self, x: Tensor, activation: Activation, times: Tensor | None = None) -> Tensor:
-        x = _ACTIVATIONS[activation](x)
-        return x if times is None else x.mul_(times)
+    def with_neighbours(self, x: Tensor, positions: Tensor) -> Tensor:
+        starts = (positions == 0)[:, None]
+        return torch.cat([x.roll(1, 0).masked_fill(starts, 0), x, x.masked_fill(starts, 0).roll(-1, 0)], dim=1)
+
+    def turns(self, table: str, positions: Tensor) -> Turns:
+        cosines, sines = self.look_up(table, positions)[:, None].chunk(2, dim=2)
+        return torch.cat([cosines, cosines], dim=2), torch.cat([-sines, sines], dim=2)
 
     def layer_norm(self, x: Tensor, norm: str, epsilon: float, plus: Tensor | None = None) -> Tensor:
         gains, shifts = self.tables[norm]
@@ -74,8 +90,8 @@ class TorchOperations:
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, texts: object, options: Attention, layer: int
     ) -> Tensor:
-        """The runner has made `texts` for these options, since a mask or a rotation serves every layer."""
+        """The runner has made `texts`, since a mask or a rotation serves many layers."""
         assert callable(texts)
-        output: Tensor = texts(*(each.unflatten(1, (-1, options.size)) for each in (query, key, value)), layer)
+        output: Tensor = texts(*(each.unflatten(1, (-1, options.size)) for each in (query, key, value)), options, layer)
         self._beat()
         return output.flatten(1)

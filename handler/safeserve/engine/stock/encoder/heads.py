@@ -9,22 +9,18 @@ from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAtte
 
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import task_names
-from safeserve.core.layouts import PACKED, PADDED, SINGLE
+from safeserve.core.errors import FatalError
+from safeserve.core.layouts import PADDED, SINGLE
 from safeserve.core.settings import Settings
 from safeserve.engine.encoder.batch import Batch
 from safeserve.engine.stock.encoder.network import Network, NetworkEncoder, joined, to_host
 
 
 class _GivenStates(torch.nn.Module):
-    """Stands in for the body, so that the stock head runs on states that were computed in packed rows."""
-
-    def __init__(self, pooler: torch.nn.Module | None) -> None:
-        super().__init__()
-        self.pooler = pooler
+    """Stands in for the body, so that the stock head runs on only the states that are wanted."""
 
     def forward(self, *_: Any, inputs_embeds: torch.Tensor, **__: Any) -> Any:
-        pooled = self.pooler(inputs_embeds) if self.pooler else None
-        return BaseModelOutputWithPoolingAndCrossAttentions(last_hidden_state=inputs_embeds, pooler_output=pooled)
+        return BaseModelOutputWithPoolingAndCrossAttentions(last_hidden_state=inputs_embeds)
 
 
 class _WithHead(NetworkEncoder):
@@ -34,19 +30,9 @@ class _WithHead(NetworkEncoder):
             ("start_logits", "end_logits") if checkpoint.task == task_names.QUESTION_ANSWERING else ("logits",)
         )
         self.size = self.model.config.num_labels
-        stand_in = _GivenStates(getattr(self.model.base_model, "pooler", None))
-        self._head = copy.copy(self.model)
-        self._head._modules = {**self.model._modules, self.model.base_model_prefix: stand_in}
-
-    def head(self, states: torch.Tensor) -> torch.Tensor:
-        """[tokens, hidden] to [tokens, size]."""
-        return joined(self._head(inputs_embeds=states[:, None], return_dict=True), self.outputs).flatten(1)
 
     def stock_vectors(self, inputs: dict[str, torch.Tensor]) -> NDArray[Any]:
-        return to_host(self._stock_logits(inputs))
-
-    def _stock_logits(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-        return joined(self.model(**inputs, return_dict=True), self.outputs).flatten(0, -2)
+        return to_host(joined(self.model(**inputs, return_dict=True), self.outputs).flatten(0, -2))
 
 
 class SequenceEncoder(_WithHead):
@@ -58,16 +44,44 @@ class SequenceEncoder(_WithHead):
         self._last_token_head = getattr(self.model, "classification_head", None)
 
     def network(self, layout: str) -> Network:
-        if layout == PACKED or (layout == PADDED and self._last_token_head):
-            return Network(self.model.base_model, layout == PACKED, self.takes_types)
-        return Network(self.model, False, self.takes_types, self.outputs)
+        if layout == PADDED and self._last_token_head:
+            return Network(self.model.base_model, self.takes_types)
+        return Network(self.model, self.takes_types, self.outputs)
 
     def vectors(self, output: torch.Tensor, batch: Batch, layout: str) -> NDArray[Any]:
-        if output.ndim == 2:
-            return to_host(output[: len(batch.starts)])
-        if self._last_token_head:
-            return to_host(self._last_token_head(output.flatten(0, 1)[batch.starts + batch.counts - 1]))
-        return to_host(self.head(output.flatten(0, 1)[batch.starts]))
+        if layout == PADDED and self._last_token_head:
+            return to_host(self._last_token_head(_last_states(output, batch)))
+        return to_host(output[: len(batch.starts)])
+
+
+class LogitScoreEncoder(NetworkEncoder):
+    """A language model that reranks. Its score is the logit that it would say yes next, less that of no."""
+
+    size = 1
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        super().__init__(checkpoint, settings)
+        assert checkpoint.scored_tokens
+        self._scored = [each for each in checkpoint.scored_tokens if each is not None]
+        if not all(0 <= each < self.tokenizer.bounds.vocabulary for each in self._scored):
+            raise FatalError(f"{checkpoint.root} scores the tokens {self._scored}, which its model does not have.")
+
+    def network(self, layout: str) -> Network:
+        return Network(self.model.base_model, self.takes_types)
+
+    def vectors(self, output: torch.Tensor, batch: Batch, layout: str) -> NDArray[Any]:
+        return self._score(_last_states(output, batch) @ self.model.lm_head.weight[self._scored].T)
+
+    def stock_vectors(self, inputs: dict[str, torch.Tensor]) -> NDArray[Any]:
+        return self._score(self.model.lm_head(self.model.base_model(**inputs)[0][:, -1])[:, self._scored])
+
+    def _score(self, logits: torch.Tensor) -> NDArray[Any]:
+        found = to_host(logits)
+        return found[:, :1] - found[:, 1:].sum(axis=1, keepdims=True)
+
+
+def _last_states(output: torch.Tensor, batch: Batch) -> torch.Tensor:
+    return output.flatten(0, 1)[batch.starts + batch.counts - 1]
 
 
 class TokenEncoder(_WithHead):
@@ -75,10 +89,19 @@ class TokenEncoder(_WithHead):
 
     per_token = True
 
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        super().__init__(checkpoint, settings)
+        self._head = copy.copy(self.model)
+        self._head._modules = {**self.model._modules, self.model.base_model_prefix: _GivenStates()}
+
+    def head(self, states: torch.Tensor) -> torch.Tensor:
+        """[tokens, hidden] to [tokens, size]."""
+        return joined(self._head(inputs_embeds=states[:, None], return_dict=True), self.outputs).flatten(1)
+
     def network(self, layout: str) -> Network:
         if layout == SINGLE:  # the last resort, for a head that cannot be parted from its body
-            return Network(self.model, False, self.takes_types, self.outputs)
-        return Network(self.model.base_model, layout == PACKED, self.takes_types)
+            return Network(self.model, self.takes_types, self.outputs)
+        return Network(self.model.base_model, self.takes_types)
 
     def vectors(self, output: torch.Tensor, batch: Batch, layout: str) -> NDArray[Any]:
         picked = output.flatten(0, 1)[batch.picks]

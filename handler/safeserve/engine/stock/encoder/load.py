@@ -9,7 +9,7 @@ from safeserve.core.settings import Settings
 from safeserve.engine import memory
 from safeserve.engine.encoder import info
 from safeserve.engine.encoder.base import Encoder
-from safeserve.engine.stock.encoder.heads import SequenceEncoder, TokenEncoder
+from safeserve.engine.stock.encoder.heads import LogitScoreEncoder, SequenceEncoder, TokenEncoder
 from safeserve.engine.stock.encoder.library import LibraryEncoder
 from safeserve.engine.stock.encoder.splade import SpladeEncoder
 from safeserve.engine.stock.encoder.states import StatesEncoder
@@ -27,6 +27,8 @@ def load_encoder(checkpoint: Checkpoint, settings: Settings) -> Encoder:
         return StaticEncoder(checkpoint.sentence, settings)
     if checkpoint.sparse:
         return SpladeEncoder(checkpoint, settings)
+    if checkpoint.scored_tokens:
+        return LogitScoreEncoder(checkpoint, settings)
     if checkpoint.head or checkpoint.task == task_names.EMBEDDING:
         return StatesEncoder(checkpoint, settings)
     return (SequenceEncoder if checkpoint.task == task_names.CLASSIFICATION else TokenEncoder)(checkpoint, settings)

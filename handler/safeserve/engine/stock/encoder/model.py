@@ -1,6 +1,5 @@
 """An encoder on its device, in the layout and at the precision that the first engine settled on."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -12,31 +11,31 @@ import torch
 from safeserve.checkpoint import bounds
 from safeserve.core import machine, modes, tolerances
 from safeserve.core.errors import Failure
-from safeserve.core.layouts import ENCODER_LAYOUTS, PACKED, SINGLE
+from safeserve.core.layouts import PADDED, SINGLE
 from safeserve.core.modes import Need
 from safeserve.core.options import EncoderOptions
 from safeserve.core.tolerances import FLOAT32, SIXTEEN_BITS, Deviation
 from safeserve.diagnostics import catalogue, remedies
 from safeserve.engine import probing
-from safeserve.engine.encoder.packing import NARROWEST, Packer, TokenBuckets, native_buckets
+from safeserve.engine.encoder.packing import NARROWEST, Packer, native_buckets
 from safeserve.engine.encoder.probe import LONGEST_PROBED, SHORT, EncoderProbe, EncoderSample
 from safeserve.engine.encoder.scheduler import EncoderScheduler
 from safeserve.engine.heartbeat import Beat
 from safeserve.engine.modes import Eager, Mode
-from safeserve.engine.native.answers import Answers, EncoderAnswers
-from safeserve.engine.stock import compat, watch
+from safeserve.engine.native.answers import Answers, EncoderAnswers, resolved
+from safeserve.engine.stock import compat, quantize, watch
 from safeserve.engine.stock.encoder import load
 from safeserve.engine.stock.encoder.network import NetworkEncoder
 from safeserve.engine.stock.encoder.runner import StockEncoderRunner
 from safeserve.engine.stock.encoder.samples import take_sample
 from safeserve.engine.stock.interface import Setup, StockModel
-from safeserve.engine.stock.on_kernels import activation, attention, quantize
 from safeserve.engine.stock.precision import PrecisionChooser
 from safeserve.engine.tasks.setfit.linear_head import LinearHead
 from safeserve.engine.tokens.tokenizer import Encoding
+from safeserve.families import family_of
 from safeserve.ipc.messages import ModelInfo, PrecisionTrial
 
-_CACHED_TOKENS = 256  # for each thread: a layer's tensors then stay near the core
+_PAST_WINDOW = 64  # tokens
 _SWITCHES_ATTENTION = Failure(
     "this model is not compiled, because it swaps its attention layers with the length of the text",
     "This needs no action.",
@@ -62,6 +61,10 @@ class StockEncoderModel(StockModel):
             samples = self._samples(native_buckets(self._longest, self._packer().budget).widths(), probing.ROUNDS)
         else:
             samples = self._samples([self._longest], rounds=1)
+        family = family_of(self._setup.checkpoint, resolved(encoder.model.config), encoder.max_tokens)
+        window = max(family.attention_in(layer).window or 0 for layer in range(family.layers))
+        if window < encoder.max_tokens and self._longest < (past := min(window + _PAST_WINDOW, encoder.max_tokens)):
+            samples += [take_sample(self.task, past, 0)] * (probing.ROUNDS if self._setup.device.name == "cuda" else 1)
         outputs = EncoderAnswers(
             encoder.takes_types,
             encoder.size,
@@ -70,7 +73,9 @@ class StockEncoderModel(StockModel):
             head if isinstance(head, LinearHead) else None,
         )
         precision = "int16" if self.task.smooth and not quantize.is_tiny(encoder.model) else "float32"
-        return Answers.record(encoder.model.config, encoder.tokenizer, encoder.warnings, precision, outputs)
+        return Answers.record(
+            encoder.model.config, encoder.tokenizer, bool(encoder.as_messages), encoder.warnings, precision, outputs
+        )
 
     def _samples(self, lengths: list[int], rounds: int) -> list[EncoderSample]:
         """Of the short lengths, and of these."""
@@ -102,7 +107,6 @@ class StockEncoderModel(StockModel):
             memory=weights,
             working_memory=self._working_memory(),
             rounding=rounding,
-            kernels=self._kernels_for(chosen, suits_kernels),
             obstacle=_SWITCHES_ATTENTION if self._config.get("attention_type") == "block_sparse" else None,
         )
         return self.info
@@ -139,29 +143,18 @@ class StockEncoderModel(StockModel):
         rows = torch.export.Dim("rows", min=1, max=max(2, packer.most_rows(2)))
         width = torch.export.Dim("width", min=2 if packer.layout == SINGLE else NARROWEST, max=packer.max_tokens)
         module = self._encoder.network(self._layout)
-        self._use_kernels(module)
-        with contextlib.ExitStack() as substitutes:
-            if self.info.kernels:
-                substitutes.enter_context(attention.SkipMasked())
-            if self.info.precision in tolerances.INTEGERS:
-                substitutes.enter_context(activation.PolynomialGelu())
-            return torch.export.export(module, (grid,), dynamic_shapes=({1: rows, 2: width},), strict=False)
+        return torch.export.export(module, (grid,), dynamic_shapes=({1: rows, 2: width},), strict=False)
 
     def scheduler(self, mode: Mode, beat: Beat) -> EncoderScheduler:
         runner = dataclasses.replace(self.runner(mode), beat=beat)
         if not mode.compiled:
             watch.between_layers(self._encoder.model, beat)
-        # With int8 the export may still call into the model's layers.
-        if mode.exported and self.info.precision != "int8" and self._encoder.max_tokens <= self._longest:
+        if mode.exported and self._encoder.max_tokens <= self._longest:
             del self._encoder.model
         return EncoderScheduler(runner, beat, self._setup.settings)
 
     def runner(self, mode: Mode) -> StockEncoderRunner:
-        packer = self._packer(mode.bucketed)
-        if mode.exported and self._skips_masked:
-            budget = self._setup.settings.batch_tokens or min(packer.budget, _CACHED_TOKENS * torch.get_num_threads())
-            packer = dataclasses.replace(packer, budget=budget, row_width=_CACHED_TOKENS)
-        return StockEncoderRunner(self.task, self._encoder, self._setup.device, packer, mode)
+        return StockEncoderRunner(self.task, self._encoder, self._setup.device, self._packer(mode.bucketed), mode)
 
     def lower(self, precision: str) -> Deviation:
         self._convert(precision)
@@ -179,8 +172,7 @@ class StockEncoderModel(StockModel):
     def _convert(self, precision: str) -> None:
         """In place, so the probe's float32 references have to be taken first. Integers leave the head alone."""
         model = self._encoder.model
-        if precision == "int16":
-            self.load_kernels()
+        self.load_kernels(precision)
         part = model.base_model if precision in tolerances.INTEGERS else model
         quantize.convert(part, precision, self._setup.device, self._calibrate)
 
@@ -191,8 +183,7 @@ class StockEncoderModel(StockModel):
 
     def _packer(self, bucketed: bool = False) -> Packer:
         budget = self._setup.settings.batch_tokens or self._setup.device.batch_tokens
-        kind = TokenBuckets if bucketed and self._layout == PACKED else Packer
-        return kind(self._layout, self._longest, budget, bucketed)
+        return Packer(self._layout, self._longest, budget, bucketed)
 
     def _working_memory(self) -> int:
         """An estimate for float32. A layer's tensors are about 16 times the hidden size, besides attention's."""
@@ -202,15 +193,6 @@ class StockEncoderModel(StockModel):
 
     def _eager(self) -> StockEncoderRunner:
         return self.runner(Eager(self._encoder.network(self._layout)))
-
-    @functools.cached_property
-    def _skips_masked(self) -> bool:
-        """Whether the export has our attention. Then a wide row costs no more than its texts, and needs no padding."""
-        if not self.info.kernels:
-            return False
-        with attention.SkipMasked() as seen:
-            self._eager()(self._probe.typical()[:3])
-        return seen.taken
 
     def _allowed(self) -> Deviation:
         return tolerances.widened(self.info.precision, self.info.rounding)
@@ -231,17 +213,16 @@ class StockEncoderModel(StockModel):
         return [*floats, "int16"] if machine.has_matrix_units() else ["int16", *floats]
 
     def _choose_layout(self, warnings: list[str]) -> Deviation:
-        """The densest layout that gives the stock model's numbers. Adds to `warnings`."""
-        for layout in ENCODER_LAYOUTS[:-1]:
-            self._layout = layout
-            try:
-                return self._probe.check(self._eager(), FLOAT32)
-            except Exception as error:  # An architecture that cannot take a block mask may say so in any way at all.
-                if not self._setup.device.usable():
-                    raise
-                if catalogue.is_out_of_memory(error):
-                    cause = f"The {layout} layout ran out of memory in its probe, so a slower one is used."
-                    warnings.append(f"{cause} {remedies.MORE_MEMORY}")
-            self._setup.device.release_memory()
-        self._layout = ENCODER_LAYOUTS[-1]
+        """Texts share a pass if that gives the stock model's numbers. Adds to `warnings`."""
+        self._layout = PADDED
+        try:
+            return self._probe.check(self._eager(), FLOAT32)
+        except Exception as error:  # An architecture that cannot take padding may say so in any way at all.
+            if not self._setup.device.usable():
+                raise
+            if catalogue.is_out_of_memory(error):
+                cause = f"The {PADDED} layout ran out of memory in its probe, so a slower one is used."
+                warnings.append(f"{cause} {remedies.MORE_MEMORY}")
+        self._setup.device.release_memory()
+        self._layout = SINGLE
         return self._probe.check(self._eager(), FLOAT32)

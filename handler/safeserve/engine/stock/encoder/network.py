@@ -11,8 +11,8 @@ from tokenizers import normalizers
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core.settings import Settings
 from safeserve.engine.encoder.base import TokenizingEncoder
-from safeserve.engine.encoder.batch import IDS, POSITIONS, SEGMENTS, TYPES, Batch
-from safeserve.engine.stock import compat, pretrained
+from safeserve.engine.encoder.batch import IDS, SEGMENTS, TYPES, Batch
+from safeserve.engine.stock import pretrained
 from safeserve.engine.tokens.tokenizer import Tokenizer
 
 HIDDEN_STATES = ("last_hidden_state",)
@@ -21,24 +21,18 @@ HIDDEN_STATES = ("last_hidden_state",)
 class Network(torch.nn.Module):
     """The stock model as a function of one tensor. This is the part that gets compiled."""
 
-    def __init__(self, model: Any, packed: bool, takes_types: bool, outputs: tuple[str, ...] = HIDDEN_STATES) -> None:
+    def __init__(self, model: Any, takes_types: bool, outputs: tuple[str, ...] = HIDDEN_STATES) -> None:
         super().__init__()
         self.model = model
-        self.packed = packed
         self.takes_types = takes_types
         self.outputs = outputs
         arguments = inspect.signature(model.forward).parameters
         self.fixed = {"return_dict": True} | ({"use_cache": False} if "use_cache" in arguments else {})
-        self.dtype = model.dtype
 
     def forward(self, grid: torch.Tensor) -> torch.Tensor:
-        segments = grid[SEGMENTS]
-        inputs = {"token_type_ids": grid[TYPES]} if self.takes_types else {}
-        if self.packed:
-            inputs["position_ids"] = grid[POSITIONS]
-            inputs["attention_mask"] = compat.block_mask(segments[:, :, None] == segments[:, None, :], self.dtype)
-        else:
-            inputs["attention_mask"] = (segments > 0).long()
+        inputs = {"attention_mask": (grid[SEGMENTS] > 0).long()} | (
+            {"token_type_ids": grid[TYPES]} if self.takes_types else {}
+        )
         return joined(self.model(input_ids=grid[IDS], **self.fixed, **inputs), self.outputs)
 
 
@@ -61,7 +55,7 @@ class NetworkEncoder(TokenizingEncoder):
         bounds = pretrained.find_bounds(
             self.model, stock, saved.get("max_seq_length"), settings.max_input_tokens, self.warnings
         )
-        self.tokenizer, self.max_tokens = Tokenizer(stock, bounds), bounds.max_tokens
+        self.use_tokenizer(Tokenizer(stock, bounds), checkpoint.sentence)
         # GPT-2 looks token types up among its words, so it gets them only if its tokenizer sends them.
         expects_types = hasattr(self.model.config, "type_vocab_size") or "token_type_ids" in stock("a")
         self.takes_types = expects_types and "token_type_ids" in inspect.signature(self.model.forward).parameters

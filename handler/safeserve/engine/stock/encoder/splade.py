@@ -35,7 +35,7 @@ class SpladeEncoder(TokenEncoder):
         return to_host(torch.stack(pooled))
 
     def stock_vectors(self, inputs: dict[str, torch.Tensor]) -> NDArray[Any]:
-        return to_host(self._pool([self._stock_logits(inputs)])[None])
+        return to_host(self._pool([self.model(**inputs, return_dict=True).logits[0]])[None])
 
     def _pool(self, parts: Iterable[torch.Tensor]) -> torch.Tensor:
         """One text's logits, in parts of [tokens, vocabulary], to [vocabulary]."""

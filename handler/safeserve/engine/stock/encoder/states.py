@@ -7,7 +7,6 @@ import torch
 from numpy.typing import NDArray
 
 from safeserve.checkpoint.folder import Checkpoint
-from safeserve.core.layouts import PACKED
 from safeserve.core.settings import Settings
 from safeserve.engine.encoder.batch import Batch
 from safeserve.engine.encoder.pooling import Pooling
@@ -26,7 +25,7 @@ class StatesEncoder(NetworkEncoder):
         self.size = self.stock_vectors({"input_ids": token, "attention_mask": torch.ones_like(token)}).shape[1]
 
     def network(self, layout: str) -> Network:
-        return Network(self.model, layout == PACKED, self.takes_types)
+        return Network(self.model, self.takes_types)
 
     def vectors(self, output: torch.Tensor, batch: Batch, layout: str = "") -> NDArray[Any]:
         states = output.flatten(0, 1)[batch.picks].float()

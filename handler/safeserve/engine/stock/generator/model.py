@@ -22,7 +22,7 @@ from safeserve.engine.generator.scheduler import GeneratorScheduler
 from safeserve.engine.heartbeat import Beat
 from safeserve.engine.modes import Eager, Mode
 from safeserve.engine.native.answers import Answers, GeneratorAnswers
-from safeserve.engine.stock import watch
+from safeserve.engine.stock import quantize, watch
 from safeserve.engine.stock.generator import placement
 from safeserve.engine.stock.generator.attention import CachedStepper, Stepper
 from safeserve.engine.stock.generator.generate_fallback import GenerateFallback
@@ -30,7 +30,6 @@ from safeserve.engine.stock.generator.runner import StockGeneratorRunner
 from safeserve.engine.stock.generator.sharded_runner import on_every_shard
 from safeserve.engine.stock.generator.task import StockTask
 from safeserve.engine.stock.interface import Setup, StockModel
-from safeserve.engine.stock.on_kernels import quantize
 from safeserve.engine.stock.precision import PrecisionChooser
 from safeserve.engine.tokens.tokenizer import Tokenizer
 from safeserve.ipc.messages import ModelInfo
@@ -54,14 +53,13 @@ class StockGeneratorModel(StockModel):
         # int16 is as small as the checkpoint's bfloat16, and more exact. Any other would lose bits.
         lower = placement.saved_dtype(self._setup) == "bfloat16" and not quantize.is_tiny(task.model)
         tokenizer = Tokenizer(task.tokenizer, Bounds(task.traits.readable, 0, 0, task.target.most, 0))
-        return Answers.record(task.model.config, tokenizer, [], "int16" if lower else "float32", outputs)
+        return Answers.record(task.model.config, tokenizer, True, [], "int16" if lower else "float32", outputs)
 
     def decide(self, chooser: PrecisionChooser) -> ModelInfo:
         task, settings = self.task, self._setup.settings
         reason, token_bytes = self._set_budgets()
         self._probe = GeneratorProbe(self._samples(self._lengths()), self._dtype)
         weights = sum(tensor.numel() * tensor.element_size() for tensor in task.model.parameters())
-        suits_kernels = quantize.suits_kernels(task.model, self._setup.device)
         passed, trials = chooser.choose(self, []) if settings.precision in INTEGERS else (None, [])
         chosen = passed.precision if passed else self._dtype
         self._probe.rounding = passed.deviation.vectors if passed else 0.0
@@ -74,7 +72,6 @@ class StockGeneratorModel(StockModel):
             precisions=trials,
             loaded_as=self._dtype,
             rounding=Deviation(self._probe.rounding, 0.0),
-            kernels=self._kernels_for(chosen, suits_kernels and not task.sharded and not reason),
             layout_reason=reason,
             warnings=task.traits.warnings + chooser.warnings(trials, chosen),
             memory=weights,
@@ -137,8 +134,7 @@ class StockGeneratorModel(StockModel):
         return task
 
     def _convert(self, precision: str) -> None:
-        if precision == "int16":
-            self.load_kernels()
+        self.load_kernels(precision)
         device = self._setup.device
         quantize.convert(self.task.model, precision, device, functools.partial(self.task.read_text, device.target))
 
@@ -166,7 +162,6 @@ class StockGeneratorModel(StockModel):
         assert self._runner
         grid, table, _ = self._runner.lay_out(made_up_step(self._runner, self._probe.past(self._runner), 8, 64, 0))
         inputs = [self._setup.device.upload(each) for each in (grid, table, np.arange(3))]
-        self._use_kernels(self._runner.stepper)
         free = torch.export.Dim.DYNAMIC
         shapes = ({1: free}, {1: free}, {0: free}, [{0: free} for _ in self.state])
         return torch.export.export(self._runner.stepper, (*inputs, self.state), dynamic_shapes=shapes, strict=False)

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from safeserve.engine.device import Device
 from safeserve.engine.native.kernels import panels
-from safeserve.engine.stock.on_kernels import linear
-from safeserve.engine.stock.on_kernels.int8 import Int8Linear
+from safeserve.engine.stock.gpu_int8 import Int8Linear
+from safeserve.engine.stock.kernel_linear import KernelLinear
 
 _FEW_WEIGHTS = 1e6  # Below this the time goes elsewhere.
 
@@ -21,23 +23,25 @@ def convert(model: torch.nn.Module, precision: str, device: Device, run_text: Ca
     if precision == "int8":
         device.check_int8()
         seen = _inputs(model, run_text)
-        on_gpu = device.name == "cuda"
-        _replace(
-            model,
-            lambda old, weight: Int8Linear(weight, old.bias, seen.pop(old), len(seen), on_gpu) if old in seen else old,
-        )
+
+        def in_int8(old: Any, weight: torch.Tensor) -> torch.nn.Module:
+            if old not in seen:
+                return old
+            layer = panels.in_int8(
+                *_as_arrays(weight, old.bias), seen.pop(old).float().cpu().numpy(), device.name == "cuda"
+            )
+            return Int8Linear(layer, weight.device) if device.name == "cuda" else KernelLinear(layer)
+
+        _replace(model, in_int8)
     elif precision == "int16":
-        _replace(model, lambda old, weight: linear.in_int16(weight, old.bias))
+        _replace(model, lambda old, weight: KernelLinear(panels.in_int16(*_as_arrays(weight, old.bias))))
     else:
         model.to(getattr(torch, precision))
 
 
-def use_kernels(model: torch.nn.Module, precision: str) -> None:
-    """The same numbers, but for the order of the sums."""
-    if precision == "float32":
-        _replace(model, lambda old, weight: linear.in_float32(weight, old.bias))
-    for layer in [each for each in model.modules() if isinstance(each, Int8Linear)]:
-        layer.use_kernels()
+def _as_arrays(weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[NDArray[Any], NDArray[Any]]:
+    shifts = np.zeros(len(weight), np.float32) if bias is None else bias.detach().float().cpu().numpy()
+    return weight.detach().float().cpu().numpy(), shifts
 
 
 def suits_kernels(model: torch.nn.Module, device: Device) -> bool:

@@ -1,0 +1,49 @@
+"""The built library, with the types of its functions. kernel.h describes them."""
+
+import ctypes
+import functools
+import threading
+
+from safeserve.engine.native.kernels import build
+from safeserve.families.operations import Activation
+
+ACTIVATIONS: dict[Activation | None, int] = {None: 0, "gelu": 1, "gelu_tanh": 2, "silu": 3}
+_ADDRESS, _INTEGER = ctypes.c_void_p, ctypes.c_int64
+
+
+class AttentionOptions(ctypes.Structure):
+    _fields_ = (
+        *((name, _ADDRESS) for name in ("rotations", "bias", "positions", "buckets")),
+        *((name, _INTEGER) for name in ("heads", "key_heads", "size", "causal", "window", "farthest", "bucket_count")),
+    )
+
+
+class Cache(ctypes.Structure):
+    _fields_ = (("keys", _ADDRESS), ("values", _ADDRESS), ("blocks", _ADDRESS), ("most_blocks", _INTEGER))
+
+
+class Kernels:
+    """The library and its threads. Only one thread at a time may call it."""
+
+    def __init__(self, library: bytes) -> None:
+        self._library = loaded = build.open_library(library)
+        self.linear, self.attention = loaded.safeserve_linear, loaded.safeserve_attention
+        self.layer_norm, self.rms_norm = loaded.safeserve_layer_norm, loaded.safeserve_rms_norm
+        self.linear.argtypes = [_ADDRESS] * 6 + [_INTEGER] * 6
+        self.attention.argtypes = [_ADDRESS] * 7 + [_INTEGER] * 6
+        self.layer_norm.argtypes = [_ADDRESS] * 4 + [_INTEGER] * 2 + [ctypes.c_double, _INTEGER]
+        self.rms_norm.argtypes = [_ADDRESS] * 3 + [_INTEGER] * 2 + [ctypes.c_double]
+        self.threads = self._started = 1
+
+    def set_threads(self, count: int) -> None:
+        for number in range(self._started, count):
+            threading.Thread(target=self._library.safeserve_help, args=(_INTEGER(number),), daemon=True).start()
+        self.threads, self._started = count, max(count, self._started)
+
+    def share_threads_with(self, other: ctypes.CDLL) -> None:
+        """A library that has OpenMP's threads. Without them, the calling thread does all the work."""
+        if start := getattr(other, "GOMP_parallel", None):
+            _ADDRESS.in_dll(self._library, "safeserve_openmp").value = ctypes.cast(start, _ADDRESS).value
+
+
+load_kernels = functools.cache(Kernels)

@@ -1,1 +1,0 @@
-"""Integer layers and our kernels, as parts of a torch model."""
