@@ -76,6 +76,7 @@ def _compare(
         rivals = {
             name: stack.enter_context(contextlib.closing(Rival(kind, model, options.threads, home)))
             for name, kind in _KINDS.items()
+            if kind != "openvino" or "DeBERTa" not in title  # It cannot compile that graph.
         }
         cosines, times = dict.fromkeys(rivals, 1.0), {}
         for work, draw in works.items():

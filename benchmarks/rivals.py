@@ -110,7 +110,7 @@ def openvino(model: Path, threads: int, home: Path, variant: str) -> Run:
         network = openvino.convert_model(body, example_input=dict.fromkeys(names, ones), input=shapes)
     else:
         network = openvino.Core().read_model(_onnx(model, home))
-    names = [each.any_name for each in network.inputs]
+        names = [each.any_name for each in network.inputs]
     if variant == "int8":
         import nncf
 
@@ -123,7 +123,7 @@ def openvino(model: Path, threads: int, home: Path, variant: str) -> Run:
     options |= {"INFERENCE_PRECISION_HINT": "f32"} if variant.endswith("float32") else {}
     infer = openvino.Core().compile_model(network, "CPU", options).create_infer_request().infer
     sharing = {"share_inputs": True, "share_outputs": True}
-    return _sorted_batches(model, lambda inputs: infer({name: inputs[name] for name in names}, **sharing)[0])
+    return _sorted_batches(model, lambda inputs: infer([inputs[name] for name in names], **sharing)[0])
 
 
 def llama_cpp(model: Path, threads: int, home: Path, _: str) -> Run:

@@ -16,6 +16,7 @@ import pytest
 from botocore.exceptions import ClientError, ConnectionClosedError
 
 import models
+import natives
 from fake_aws import BUCKET, ROLE, SCALING, deploy, package, refusal, refuse, update
 from paths import ROOT
 from safeserve.aws import images, instances
@@ -340,6 +341,21 @@ def test_a_model_that_the_image_cannot_load_is_refused(aws, tmp_path, capsys):
     assert (deploy(folder, "--dry-run"), deploy(folder, "--image=2.1.0")) == (0, 1)
     assert "transformers 4.37.0, which does not know gemma2" in capsys.readouterr().err
     assert aws.calls == []
+
+
+def test_a_native_encoder_needs_only_a_cpu_and_a_tokenizer_that_the_old_image_can_read(aws, tmp_path, capsys):
+    folder = natives.save(tmp_path / "m", "modernbert", "SequenceClassification")
+    assert deploy(folder, "--image=2.1.0", "--dry-run") == 0
+    assert deploy(folder, "--image=2.1.0", "--instance-type=ml.g4dn.xlarge") == 1
+    assert "does not know modernbert" in capsys.readouterr().err
+
+    described = json.loads((folder / "tokenizer.json").read_text())
+    models.edit_json(folder / "tokenizer.json", model=described["model"] | {"ignore_merges": True})
+    assert (deploy(folder, "--dry-run"), deploy(folder, "--image=2.1.0")) == (0, 1)
+    assert "The tokenizer sets ignore_merges" in capsys.readouterr().err
+    assert aws.calls == []
+    assert main(["package", str(folder), "-o", str(tmp_path / "model.tar.gz"), "--no-compare"]) == 0
+    assert "2.1.0 image cannot follow. The archive needs a newer image." in capsys.readouterr().err
 
 
 @pytest.mark.old_stack

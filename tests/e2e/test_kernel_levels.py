@@ -1,20 +1,21 @@
 """The kernels give NumPy's numbers at each x86 level that this CPU has, and on Arm, under qemu."""
 
 import itertools
-import math
 import shutil
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
-import scipy.special
 
 from paths import ROOT
 from safeserve.core import machine
 from safeserve.engine.native.kernels import build, panels
+from safeserve.engine.native.kernels.library import ACTIVATIONS
+from safeserve.engine.native.on_numpy import Cached, NumpyOperations, Texts, activated
+from safeserve.families.operations import Attention
 
-LINEAR, ATTENTION, NORM, RMS_NORM, GATE, CACHED_ATTENTION = range(6)
+LINEAR, ATTENTION, NORM, RMS_NORM = range(4)
 ARM_TOOLS = ("aarch64-linux-gnu-gcc", "qemu-aarch64")
 rng = np.random.default_rng(0)
 
@@ -24,27 +25,48 @@ def normal(*shape):
 
 
 def linear_cases():
-    for rows, outputs, inputs, depth, gelu in itertools.product((1, 5, 13), (3, 70), (16, 400), (1, 2, 4), (0, 1)):
+    for rows, outputs, inputs, depth, activation in itertools.product(
+        (1, 5, 13), (3, 70), (16, 400), (1, 2, 4), ACTIVATIONS
+    ):
         x, weight, bias = normal(rows, inputs) + 1, normal(outputs, inputs) * 3 / inputs**0.5, normal(outputs)
         quantize = {1: panels.in_float32, 2: panels.in_int16, 4: panels.in_int8}[depth]
         layer = quantize(weight, bias, *[normal(50, inputs) + 1] * (depth == 4))
-        expected = x.astype(float) @ weight.T + bias
-        if gelu:
-            expected *= (1 + np.vectorize(math.erf)(expected / 2**0.5)) / 2
-        arrays = x, *panels.lay_out(layer), layer.balance
-        yield LINEAR, (rows, outputs, inputs, depth, gelu), arrays, expected, {1: 2e-5, 2: 1e-2, 4: 0.3}[depth]
+        times = np.sin(normal(rows, outputs)) if rows == 5 else None
+        expected = activated(x.astype(float) @ weight.T + bias, activation, times)
+        arrays, tolerance = (x, times, *panels.lay_out(layer), layer.balance), {1: 2e-5, 2: 4e-3, 4: 0.3}[depth]
+        yield LINEAR, (rows, outputs, inputs, depth, ACTIVATIONS[activation]), arrays, expected, tolerance
+
+
+def attention_case(options, lengths, cached=None):
+    size = options.size
+    tables = {
+        "rotations": normal(128, size) / 2,
+        "bias": normal(4, 2 * 150 + 1),
+        "positions": normal(2, 4, 30, size),
+        "buckets": np.sort(rng.integers(0, 30, 2 * 150 + 1)),
+    }
+    three = [normal(sum(lengths), heads * size) for heads in (4, options.key_heads, options.key_heads)]
+    cache, blocks = normal(2, 128, options.key_heads, size), rng.permutation(8)[None]
+    texts = Texts(
+        np.cumsum([0, *lengths]), None if cached is None else Cached(list(cache.copy()), np.array([cached]), blocks)
+    )
+    arrays = [table if getattr(options, name) else None for name, table in tables.items()]
+    arrays += [*three, texts.spans, *([cache, blocks] if texts.cached else [])]
+    numbers = 4, options.key_heads, size, options.causal, options.window or 0, 150, 30, len(lengths)
+    return ATTENTION, numbers, arrays, NumpyOperations(tables).attention(*three, texts, options, 0), 3e-5
 
 
 def attention_cases():
-    for lengths, size, biased in itertools.product(([1], [7, 40, 2], [70]), (8, 26, 64), (False, True)):
-        offsets, farthest = np.cumsum([0, *lengths]), max(lengths) + 32
-        joined, bias, expected = normal(offsets[-1], 3, 2, size), normal(2, 2 * farthest + 1) * biased, []
-        for text in np.split(joined.astype(float), offsets[1:-1]):
-            (query, key, value), places = text.transpose(1, 2, 0, 3), np.arange(len(text))
-            scores = np.exp(query @ key.transpose(0, 2, 1) / size**0.5 + bias[:, places - places[:, None] + farthest])
-            expected.append((scores / scores.sum(axis=2, keepdims=True) @ value).transpose(1, 0, 2))
-        arrays = joined, offsets, bias if biased else None, None
-        yield ATTENTION, (len(lengths), 2, size, farthest), arrays, np.concatenate(expected), 1e-5
+    kinds = [
+        {},
+        {"bias": "bias"},
+        {"positions": "positions", "buckets": "buckets"},
+        {"window": 9, "rotations": "rotations"},
+    ]
+    for lengths, size, kind in itertools.product(([1], [7, 40, 2], [120]), (8, 26, 64), kinds):
+        yield attention_case(Attention(4, 4, size, **kind), lengths)
+    for (cached, count), size, window in itertools.product(((0, 1), (37, 1), (0, 7), (20, 91)), (6, 64, 80), (None, 9)):
+        yield attention_case(Attention(4, 2, size, True, window, "rotations"), [count], cached)
 
 
 def norm_cases():
@@ -52,40 +74,16 @@ def norm_cases():
         x, residual, weights = normal(5, size) + 3, normal(5, size), normal(2, size)
         total = x.astype(float) + residual
         normed = (total - total.mean(axis=1, keepdims=True)) / np.sqrt(total.var(axis=1, keepdims=True) + 1e-5)
-        yield NORM, (5, size), (x, residual, weights, None), normed * weights[0] + weights[1], 1e-5
+        yield NORM, (5, size), (x, residual, weights), normed * weights[0] + weights[1], 1e-5
         normed = x / np.sqrt(np.square(x).mean(axis=1, keepdims=True) + 1e-5)
-        yield RMS_NORM, (5, size), (x, weights[0], None, None), normed * weights[0], 1e-5
-
-
-def generator_cases():
-    x, times = normal(64) * np.float32(10) ** rng.integers(-1, 2, 64, dtype=np.int8), normal(64)
-    yield GATE, (), (x, times, None, None), x * scipy.special.expit(x + 0.5 * x.astype(float) ** 3) * times, 1e-4
-    for (cached, count), size in itertools.product(((0, 1), (37, 1), (0, 7), (20, 41)), (6, 64, 80)):
-        query, key, value = normal(count, 4, size), normal(count, 2, size), normal(count, 2, size)
-        cache, rotations, blocks = normal(2, 64, 2, size), normal(64, size) / 2, rng.permutation(4)
-        turns = rotations[cached : cached + count, None]
-        past = cache[:, (blocks[:, None] * 16 + np.arange(16)).ravel()[:cached]]
-        keys, values = (
-            np.concatenate(each).repeat(2, axis=1) for each in ((past[0], rotated(key, turns)), (past[1], value))
-        )
-        scores = np.exp(np.einsum("qhs,khs->hqk", rotated(query, turns), keys) / size**0.5) * np.tri(
-            count, cached + count, cached
-        )
-        expected = np.einsum("hqk,khs->qhs", scores / scores.sum(axis=2, keepdims=True), values)
-        arrays = np.concatenate([query, key, value], axis=None), cache, rotations, np.array([0, count, cached, *blocks])
-        yield CACHED_ATTENTION, (count, size, 64), arrays, expected, 2e-5
-
-
-def rotated(x, turns):
-    (a, b), (cosines, sines) = np.split(x.astype(float), 2, axis=2), np.split(turns, 2, axis=2)
-    return np.concatenate([a * cosines - b * sines, b * cosines + a * sines], axis=2)
+        yield RMS_NORM, (5, size), (x, weights[0]), normed * weights[0], 1e-5
 
 
 def assert_like_numpy(*command):
-    cases, sent = [*linear_cases(), *attention_cases(), *norm_cases(), *generator_cases()], []
+    cases, sent = [*linear_cases(), *attention_cases(), *norm_cases()], []
     for kernel, numbers, arrays, expected, _ in cases:
-        sent.append(np.array([kernel, 4 * expected.size, *numbers, *[0] * (10 - len(numbers))]).tobytes())
-        for content in (b"" if each is None else each.tobytes() for each in arrays):
+        sent.append(np.array([kernel, 4 * expected.size, *numbers, *[0] * (14 - len(numbers))]).tobytes())
+        for content in (b"" if each is None else each.tobytes() for each in (*arrays, *[None] * (10 - len(arrays)))):
             sent += [np.int64(len(content)).tobytes(), content]
     output = np.frombuffer(subprocess.check_output(command, input=b"".join(sent), timeout=300), np.float32)
     parts = np.split(output, np.cumsum([expected.size for *_, expected, _ in cases])[:-1])

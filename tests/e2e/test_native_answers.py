@@ -21,13 +21,13 @@ from safeserve.core import machine, tolerances
 from safeserve.core.modes import Backend
 from safeserve.core.settings import Settings
 from safeserve.engine import probing
-from safeserve.engine.native import backends, on_kernels, startup
+from safeserve.engine.native import backends, startup
 from safeserve.engine.native.answers import Answers
-from safeserve.engine.native.kernels import build
-from safeserve.engine.native.on_numpy import NumpyOperations
+from safeserve.engine.native.kernels import build, library
+from safeserve.engine.native.on_numpy import NumpyOperations, Texts
 from safeserve.engine.stock import quantize
-from safeserve.families import FAMILIES, mpnet
-from safeserve.ipc.messages import NOTHING_STORED, ModelInfo
+from safeserve.families import FAMILIES, deberta, mpnet
+from safeserve.ipc.messages import NOTHING_STORED, ModelInfo, Plan
 
 pytestmark = pytest.mark.skipif(not build.levels_here(), reason="the kernels do not run on this CPU")
 TEXTS = [*models.texts(9), "", " It's Zoë <pad> [PAD] 我住在东京 😀 ", " ".join(models.texts(30))]
@@ -41,8 +41,9 @@ def pipeline(task, folder):
 def _asked_of_the_library(folder, head):
     """Bodies, each with the answer of transformers' pipeline. It has none left for questions, so eager stands in."""
     if head == "SequenceClassification":
-        inputs = [*TEXTS, *({"text": "why", "text_pair": text} for text in FITTING)]
         library = pipeline("text-classification", folder)
+        inputs = [text for text in TEXTS if library.tokenizer(text).input_ids]
+        inputs += [{"text": "why", "text_pair": text} for text in FITTING]
         if not getattr(library.model.config, "type_vocab_size", 0):
             library.tokenizer.model_input_names = ["input_ids", "attention_mask"]
         yield {"inputs": inputs, "top_k": None}, library(inputs, top_k=None, truncation=True)
@@ -61,9 +62,7 @@ def _asked_of_the_library(folder, head):
         yield {"inputs": FITTING}, pipeline("feature-extraction", folder)(FITTING)
 
 
-@pytest.mark.parametrize(
-    ("family", "head"), [(family, head) for family, (*_, heads) in natives.ENCODERS.items() for head in heads]
-)
+@pytest.mark.parametrize(("family", "head"), natives.CASES)
 def test_each_family_gives_transformers_answers(family, head, tmp_path):
     engines = natives.on_each_backend(folder := natives.save(tmp_path / "m", family, head))
     for body, expected in _asked_of_the_library(folder, head):
@@ -72,7 +71,53 @@ def test_each_family_gives_transformers_answers(family, head, tmp_path):
 
 
 def test_no_family_goes_untested():
-    assert FAMILIES.keys() == natives.ENCODERS.keys() | generators.NATIVE.keys()
+    rows = {row.partition(":")[0] for row in natives.ENCODERS}
+    assert rows == {kind for kind, family in FAMILIES.items() if family.encodes}
+    assert generators.NATIVE.keys() == {kind for kind, family in FAMILIES.items() if family.generates}
+
+
+@pytest.mark.parametrize("kind", [kind for kind, family in FAMILIES.items() if family.encodes])
+def test_no_task_that_transformers_gives_a_family_goes_untested(kind):
+    offered = {head for head in natives.HEADS[:-1] if transformers.CONFIG_MAPPING[kind] in _classes_for(head)}
+    same_code = [row for row in natives.ENCODERS if FAMILIES[row.partition(":")[0]] is FAMILIES[kind]]
+    assert {head for row, head in natives.CASES if row in same_code} == {*offered, ""}
+
+
+def _classes_for(head):
+    return getattr(transformers, f"AutoModelFor{head}")._model_mapping
+
+
+@pytest.mark.parametrize("row", natives.ENCODERS)
+def test_the_rows_weights_are_large_enough_that_each_wrong_attention_fails(row, tmp_path, monkeypatch):
+    folder = natives.save(tmp_path / "m", row, natives.ENCODERS[row][2][0])
+    plan = Plan("native", dataclasses.replace(Local(folder).startup_report, backend=Backend.NUMPY))
+    right, used = NumpyOperations.attention, set()
+
+    def start_with(wrong):
+        def attention(ops, query, key, value, texts, options, layer):
+            used.update(
+                name for name in ("causal", "window", "rotations", "bias", "positions") if getattr(options, name)
+            )
+            if wrong == "queries":
+                query = 0 * query
+            elif wrong == "texts":
+                texts, options = (
+                    Texts(texts.offsets[[0, -1]]),
+                    options._replace(rotations=None, bias=None, positions=None),
+                )
+            elif wrong == "window":
+                options = options._replace(window=options.window and options.window + 1)
+            elif wrong:
+                options = options._replace(**{wrong: None})
+            return right(ops, query, key, value, texts, options, layer)
+
+        monkeypatch.setattr(NumpyOperations, "attention", attention)
+        return Local(folder, plan)
+
+    start_with(None)
+    for wrong in ("queries", "texts", *sorted(used)):
+        with pytest.raises(probing.Rejected, match="wrong numbers"):
+            start_with(wrong)
 
 
 @pytest.mark.parametrize(
@@ -135,13 +180,20 @@ def test_odd_sizes_and_files(changes, rewrite, tmp_path):
 
 
 @pytest.mark.parametrize(("precision", "least"), [("float32", 0.999999), ("int16", 0.99999), ("int8", 0.99)])
-def test_minilm_in_each_precision(precision, least, tmp_path, monkeypatch):
-    monkeypatch.setattr(backends.panels, "library_has_faster_int8", lambda: False)
+def test_minilm_in_each_precision(precision, least, tmp_path):
     library = sentence_models.sentence_transformers.SentenceTransformer(models.MINILM, device="cpu")
     library.save(str(tmp_path / "m"), create_model_card=False)
     served = natives.serve(tmp_path / "m", precision=precision, threads=2)
     assert served.info.precision == precision
     assert (np.array(served({"inputs": TEXTS})) * library.encode(TEXTS)).sum(axis=1).min() > least
+
+
+@pytest.mark.parametrize(("buckets", "longest"), [(256, 512), (256, 1024), (128, 512), (16, 202)])
+def test_debertas_buckets_are_those_of_transformers(buckets, longest):
+    stock = transformers.models.deberta_v2.modeling_deberta_v2.make_log_bucket_position
+    expected = (stock(torch.arange(-2000, 2001), buckets, longest) + buckets).clamp(0, 2 * buckets - 1)
+    config = {"position_buckets": buckets, "max_relative_positions": -1, "max_position_embeddings": longest}
+    assert deberta.distance_buckets(config, 2000).tolist() == expected.tolist()
 
 
 def test_mpnets_buckets_are_those_of_transformers():
@@ -156,6 +208,15 @@ def test_mpnets_buckets_are_those_of_transformers():
         ({"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ({"is_decoder": True}, "is_decoder"),
         ({"model_type": "funnel"}, "funnel"),
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"model_type": "modernbert", "hidden_activation": "mish"}, "hidden_activation"),
+        ({"model_type": "modernbert", "rope_parameters": {"full_attention": {"rope_type": "longrope"}}}, "rope_type"),
+        ({"model_type": "deberta-v2", "conv_kernel_size": 5}, "conv_kernel_size"),
+        ({"model_type": "deberta-v2", "embedding_size": 16}, "embedding_size"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({"model_type": "nomic_bert", "moe_every_n_layers": 2}, "moe_every_n_layers"),
+        ({"model_type": "gte", "rope_scaling": {"type": "ntk", "factor": 8.0}}, "type"),
+        ({"model_type": "qwen3", "hidden_act": "silu", "use_sliding_window": True}, "use_sliding_window"),
     ],
 )
 def test_a_config_that_is_not_implemented_goes_down_the_ladder(tiny, changes, cause):
@@ -184,7 +245,7 @@ def recorded(tmp_path):
 
 
 def test_wrong_numbers_do_not_pass(recorded, monkeypatch):
-    monkeypatch.setitem(on_kernels._FUSED, "gelu", 0)
+    monkeypatch.setitem(library.ACTIVATIONS, "gelu", 0)
     with pytest.raises(probing.Rejected, match="wrong numbers"):
         natives.start(recorded[0])
 

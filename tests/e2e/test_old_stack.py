@@ -2,10 +2,12 @@
 
 import json
 import shutil
+import signal
 import subprocess
 
 import numpy as np
 import pytest
+import tokenizers
 import transformers
 from sentence_transformers.sentence_transformer.modules import CNN, Dense, Normalize, Pooling
 from sentence_transformers.sparse_encoder.modules import SpladePooling
@@ -23,6 +25,7 @@ import natives
 from local import Local
 from paths import ANY_SPEED, ROOT
 from references import assert_close
+from safeserve.aws import images
 from safeserve.engine.device import Device
 from saved_models import close
 from sentence_models import from_sparse, load, save, static, to_old_layout, transformer
@@ -30,6 +33,8 @@ from sentence_models import from_sparse, load, save, static, to_old_layout, tran
 pytestmark = pytest.mark.old_stack
 OLD = ROOT / ".venv-old/bin/python"
 TEXTS = models.texts(12)
+
+NEWER_FAMILIES = ("albert", "deberta-v2", "modernbert", "nomic_bert", "gte", "gemma3_text", "llama", "qwen2", "qwen3")
 
 TRAIN = """
 import json, sys
@@ -109,11 +114,63 @@ def test_each_familys_archive_starts_natively(tmp_path):
         ("roberta", "MaskedLM", {"inputs": "It's my <mask>, isn't it?"}),
         ("xlm-roberta", "TokenClassification", {"inputs": " ".join(TEXTS), "aggregation_strategy": "simple"}),
         ("mpnet", "SequenceClassification", {"inputs": TEXTS}),
+        *((row, "SequenceClassification", {"inputs": TEXTS}) for row in NEWER_FAMILIES),
     ):
-        (home := tmp_path / family).mkdir()
-        expected.append(Local(folder := natives.save(home / "saved", family, head))(body))
-        cases.append((str(hosts.unpacked(folder, home)), body))
+        expected.append(Local(folder := natives.save(tmp_path / family, family, head))(body))
+        natives.record(folder)
+        cases.append((str(folder), body))
     assert_close(run(OLD, NATIVELY, json.dumps(cases)), expected, 1e-3)
+
+
+def test_modernbert_serves_natively_though_the_image_has_never_heard_of_it_and_survives_a_crash(tmp_path):
+    folder = natives.save(tmp_path / "saved", "modernbert", "SequenceClassification")
+    expected = Local(folder)({"inputs": TEXTS})
+    hosts.unpacked(folder, tmp_path)
+    with stock_image(tmp_path, SAFESERVE_CACHE_DIR=str(tmp_path / "cache"), CXX="/nonexistent") as server:
+        assert server.wait(300, settled=True)["mode"] == "native"
+        assert_close(server.post({"inputs": TEXTS}).json(), expected)
+        server.find("safeserve-fast").send_signal(signal.SIGSEGV)
+        harness.wait_for(lambda: "runs in the mode eager" in server.log, 120, "the eager mode")
+        assert_close(server.post({"inputs": TEXTS}).json(), expected)
+        assert "transformers 4.37.0 cannot load this model, so the eager mode runs it on NumPy" in server.log
+        status = server.wait(120, settled=True)
+        assert (status["mode"], status["restarts"]) == ("native", 1)
+
+
+TOKENIZE = """
+import json, sys, tokenizers
+from safeserve.checkpoint import older_tokenizers
+found = []
+for described in json.loads(sys.argv[1]):
+    older_tokenizers.rewrite(described)
+    try:
+        found.append(tokenizers.Tokenizer.from_str(json.dumps(described)).encode("ab  a b").ids)
+    except Exception:
+        found.append(None)
+print(json.dumps(found))
+"""
+
+
+def test_the_tokenizers_that_are_called_unreadable_are_those_that_the_old_library_gets_wrong():
+    def described(merges=(("a", "b"),), normalizer=None, split=True, **options):
+        words = ["a", "b", "ab", "▁", "▁▁", " ", "a ", "▁ab", "Ġ"]
+        model = tokenizers.models.BPE({word: row for row, word in enumerate(words)}, list(merges), **options)
+        built = tokenizers.Tokenizer(model)
+        built.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(split=split)
+        if normalizer:
+            built.normalizer = normalizer
+        return json.loads(built.to_str()), built.encode("ab  a b").ids
+
+    files, expected = zip(
+        described(),
+        described(ignore_merges=True),
+        described([("a", " ")]),
+        described([("▁", "▁")], split=False),
+        described(normalizer=tokenizers.normalizers.ByteLevel()),
+        strict=True,
+    )
+    same = [found == ids for found, ids in zip(run(OLD, TOKENIZE, json.dumps(files)), expected, strict=True)]
+    assert same == [images.why_unreadable_in_old_image(each) is None for each in files] == [True, *[False] * 4]
 
 
 NATIVELY = f"""

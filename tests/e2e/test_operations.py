@@ -10,7 +10,9 @@ from safeserve.cache.array_file import ArrayFile
 from safeserve.engine.device import Device
 from safeserve.engine.native import on_kernels, on_numpy
 from safeserve.engine.native.kernels import build
+from safeserve.engine.native.kernels.library import load_kernels
 from safeserve.engine.native.on_numpy import Cached, NumpyOperations, Texts
+from safeserve.engine.native.on_torch.attention import WithinTexts
 from safeserve.engine.native.on_torch.cached_attention import CachedAttention
 from safeserve.engine.native.on_torch.operations import TorchOperations
 from safeserve.families.family import Linear
@@ -25,12 +27,14 @@ def floats(*shape):
 
 
 WEIGHTS = {
-    "layer": Linear(floats(50, 48) / 7, floats(50)),
+    "layer": Linear(floats(80, 48) / 14, floats(80)),
     "norm": floats(2, 48),
     "gains": floats(48),
     "head_gains": floats(12),
-    "rotations": floats(128, 12),
-    "bias": floats(4, 2 * 128 + 1),
+    "rotations": floats(700, 12) / 2,
+    "bias": floats(4, 2 * 720 + 1),
+    "buckets": np.sort(RANDOM.integers(0, 90, 2 * 700 + 1)),
+    "positions": floats(2, 4, 90, 12),
 }
 NUMPY = NumpyOperations(on_numpy.lay_out(WEIGHTS.items()))
 TORCH = TorchOperations(WEIGHTS.items(), Device(), torch.float32)
@@ -38,7 +42,7 @@ TORCH = TorchOperations(WEIGHTS.items(), Device(), torch.float32)
 
 @pytest.fixture(scope="module")
 def kernels():
-    library = on_kernels.load_kernels(build.portable(build.levels_here()[0]))
+    library = load_kernels(build.portable(build.levels_here()[0]))
     return on_kernels.KernelOperations(library, ArrayFile({}, on_kernels.lay_out(WEIGHTS.items(), "float32")))
 
 
@@ -47,7 +51,11 @@ CALLS = {
         f"linear-{name}": lambda ops, x, _, name=name: ops.linear(x, "layer", name)
         for name in (None, "gelu", "gelu_tanh", "silu", "relu", "tanh")
     },
-    "gated": lambda ops, x, other: ops.activate(x, "silu", other),
+    **{
+        f"gated-{name}": lambda ops, x, other, name=name: ops.linear(x, "layer", name, ops.linear(other, "layer"))
+        for name in ("gelu", "silu", "relu")
+    },
+    "with_neighbours": lambda ops, x, other: ops.with_neighbours(x, (other[:, 0] > 0).cumsum(0) % 3),
     "layer_norm": lambda ops, x, _: ops.layer_norm(x, "norm", 0.1),
     "layer_norm-of-a-sum": lambda ops, x, other: ops.layer_norm(x, "norm", 1e-12, other),
     "rms_norm": lambda ops, x, _: ops.rms_norm(x, "gains", 0.1),
@@ -65,12 +73,38 @@ def test_the_operations_on_each_token(kernels, call, tokens):
     np.testing.assert_allclose(call(TORCH, *map(torch.tensor, given)), expected, atol=1e-4)
 
 
-@given(st.lists(st.integers(1, 70), min_size=1, max_size=4), st.sampled_from([None, "bias"]), st.booleans())
-def test_attention_within_texts(kernels, lengths, bias, apart):
-    texts, options = Texts(np.cumsum([0, *lengths])), Attention(4, 4, 12, bias=bias)
-    three = NUMPY.thirds(floats(sum(lengths), 3 * 48))
-    found = kernels.attention(*(map(np.copy, three) if apart else three), texts, options, 0)
-    np.testing.assert_allclose(found, NUMPY.attention(*three, texts, options, 0), atol=1e-4)
+@given(
+    st.lists(st.integers(1, 140), min_size=1, max_size=4) | st.just([600]),
+    st.sampled_from([{}, {"bias": "bias"}, {"buckets": "buckets", "positions": "positions"}, {"key_heads": 2}]),
+    st.fixed_dictionaries(
+        {
+            "causal": st.booleans(),
+            "window": st.sampled_from([None, 1, 5, 70]),
+            "rotations": st.sampled_from([None, "rotations"]),
+        }
+    ),
+    st.integers(1, 3),
+)
+def test_attention_within_texts(kernels, lengths, kind, switches, threads):
+    texts, options = Texts(np.cumsum([0, *lengths])), Attention(4, 4, 12)._replace(**kind, **switches)
+    query, key, value = NUMPY.thirds(floats(sum(lengths), 3 * 48))
+    three = query, key[:, : 12 * options.key_heads], value[:, : 12 * options.key_heads]
+    expected = NUMPY.attention(*three, texts, options, 0)
+    kernels.set_threads(threads)
+    np.testing.assert_allclose(kernels.attention(*three, texts, options, 0), expected, atol=1e-4)
+    segments = torch.tensor(np.arange(len(lengths)).repeat(lengths))[None]
+    attend = WithinTexts(TORCH, segments, torch.cat([torch.arange(length) for length in lengths]))
+    np.testing.assert_allclose(TORCH.attention(*map(torch.tensor, three), attend, options, 0), expected, atol=1e-4)
+
+
+def test_a_nan_stays_in_its_own_text_and_a_text_past_a_table_is_refused(kernels):
+    query, key, value = floats(3, 150, 48)
+    key[120, 3] = np.nan
+    found = kernels.attention(query, key, value, Texts(np.array([0, 10, 150])), Attention(4, 4, 12), 0)
+    assert (np.isfinite(found[:10]).all(), np.isnan(found[10:, :12]).all()) == (True, True)
+    for table in ({"rotations": "rotations"}, {"bias": "bias"}, {"buckets": "buckets", "positions": "positions"}):
+        with pytest.raises(ValueError, match="attention"):
+            kernels.attention(*floats(3, 705, 48), Texts(np.array([0, 705])), Attention(4, 4, 12, **table), 0)
 
 
 @given(

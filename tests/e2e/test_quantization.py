@@ -28,7 +28,7 @@ needs_avx2 = pytest.mark.skipif(not Device().runs_kernels, reason="the kernel ne
     ],
 )
 def test_auto_puts_int16_before_bfloat16_except_on_amx(tmp_path, monkeypatch, flag, compiler, weights, tried):
-    monkeypatch.setattr(machine, "cpu_flags", lambda: ["avx2", "fma", flag])
+    monkeypatch.setattr(machine, "cpu_flags", lambda: ["x86_64", "avx2", "fma", flag])
     monkeypatch.setattr(quantize, "_FEW_WEIGHTS", 0)
     monkeypatch.setenv("CXX", compiler)
     info = Local(
@@ -70,7 +70,7 @@ def test_without_a_compiler_auto_keeps_float32(demo, tmp_path, monkeypatch):
     monkeypatch.setattr(Device, "lower_precisions", lambda _: [])
     monkeypatch.setenv("CXX", "/nonexistent")
     served = Local(demo, precision="auto", cache_dir=tmp_path)
-    assert (served.info.precision, served.info.kernels) == ("float32", b"")
+    assert (served.info.precision, served.startup_report.kernels) == ("float32", b"")
     assert "No working C++ compiler" in served.info.precisions[0].cause
 
 

@@ -200,11 +200,11 @@ def test_a_cut_text_is_reported_where_the_body_has_no_place_for_it(served):
 @pytest.mark.parametrize(
     ("family", "head", "task", "layout"),
     [
-        ("roberta", "TokenClassification", "token-classification", "packed"),
+        ("roberta", "TokenClassification", "token-classification", "padded"),
         ("deberta-v2", "TokenClassification", "token-classification", "padded"),
-        ("albert", "MaskedLM", "fill-mask", "packed"),
+        ("albert", "MaskedLM", "fill-mask", "padded"),
         ("modernbert", "MaskedLM", "fill-mask", "padded"),
-        ("distilbert", None, "feature-extraction", "packed"),
+        ("distilbert", None, "feature-extraction", "padded"),
     ],
 )
 def test_other_architectures_match_the_pipeline(tmp_path, family, head, task, layout):

@@ -35,17 +35,34 @@ BODIES = {
     "MaskedLM": {"inputs": ["It's my <mask>, isn't it?", "A <mask>."]},
     "": {"inputs": TEXTS},
 }
-HEADS = {"mpnet": "", "distilbert": "TokenClassification", "roberta": "MaskedLM"}  # The others take their first.
+BODIES["QuestionAnswering"] = {"question": "where", "context": " ".join(TEXTS[:9])}
 
 
-@pytest.mark.parametrize("family", natives.ENCODERS)
-def test_the_native_encoder_on_torch_answers_as_the_stock_model_does(gpu, tmp_path, family):
-    head = HEADS.get(family, natives.ENCODERS[family][2][0])
+@pytest.mark.parametrize(
+    ("row", "head"),
+    [pytest.param(row, head, marks=[pytest.mark.slow] * (head != natives.HEADS[0])) for row, head in natives.CASES],
+)
+def test_the_native_encoder_on_torch_answers_as_the_stock_model_does(gpu, tmp_path, row, head):
+    folder = natives.save(tmp_path / "model", row, head, max_position_embeddings=66)
+    stock = Local(folder, device="cuda", batch_tokens=128)
+    native = Local(folder, Plan("native", stock.startup_report), device="cuda", batch_tokens=128)
     body = BODIES[head]
-    folder = natives.save(tmp_path / "model", family, head)
-    chosen = {"device": "cuda", "batch_tokens": 256}
-    stock = Local(folder, **chosen)
-    assert_close(Local(folder, Plan("native", stock.startup_report), **chosen)(body), stock(body))
+    if head == "MaskedLM":
+        mask = stock.scheduler._runner.encoder.tokenizer.stock.mask_token
+        body = {"inputs": [text.replace("<mask>", mask) for text in body["inputs"]]}
+    assert_close(native(body), stock(body))
+
+
+@pytest.mark.parametrize(("row", "pooling"), [("modernbert", "mean"), ("qwen3", "lasttoken"), ("nomic_bert", "cls")])
+def test_on_torch_a_text_that_is_longer_than_any_graph_gets_a_pass_of_its_own(gpu, tmp_path, row, pooling):
+    folder = natives.with_pooling(natives.save(tmp_path / "model", row, "", max_position_embeddings=1202), pooling)
+    stock, body = (
+        Local(folder, device="cuda", batch_tokens=128),
+        {"inputs": ["why", " ".join(models.texts(99)), "a fee"]},
+    )
+    assert_close(
+        Local(folder, Plan("native", stock.startup_report), device="cuda", batch_tokens=128)(body), stock(body)
+    )
 
 
 def test_a_graph_of_code_that_was_not_compiled_is_refused(gpu):

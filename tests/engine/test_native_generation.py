@@ -112,6 +112,7 @@ def test_beam_search_finds_the_texts_of_generate_and_gives_its_blocks_back(llama
     [
         {"rope_type": "default"},
         {"rope_type": "linear", "factor": 3.0},
+        {"rope_type": "dynamic", "factor": 3.0},
         {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
         {"rope_type": "yarn", "factor": 4.0},
         {
@@ -132,7 +133,7 @@ def test_the_rotations_are_those_of_transformers(rope):
     stock = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(config)
     cosines, sines = stock(torch.zeros(1), torch.arange(1024)[None])
     expected = torch.cat([cosines[0, :, :64], sines[0, :, :64]], dim=1)
-    np.testing.assert_allclose(rotary.table(config.to_dict(), 128, 1024), expected, atol=2e-4)
+    np.testing.assert_allclose(rotary.table(config.to_dict(), config.rope_parameters, 128, 1024), expected, atol=2e-4)
 
 
 def test_a_seed_resumes_in_another_mode(llama):
@@ -173,7 +174,8 @@ def test_a_sequence_attends_to_no_neighbours_keys(llama, monkeypatch):
     ("changes", "cause"),
     [
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type"),
+        ({"is_causal": False}, "is_causal"),
         ({"model_type": "phi"}, "phi"),
     ],
 )

@@ -15,7 +15,7 @@ from safeserve.core.options import ClassifyOptions
 from safeserve.core.settings import Settings
 from safeserve.engine.encoder.scheduler import EncoderScheduler
 from safeserve.engine.modes import Eager
-from safeserve.engine.stock import compat
+from safeserve.engine.stock.encoder.network import Network
 
 
 @pytest.fixture(scope="module")
@@ -104,13 +104,16 @@ def test_a_step_tokenizes_a_bounded_share_and_starts_with_the_smallest_request(r
 
 
 def test_running_out_of_memory_while_choosing_the_layout_is_reported(tiny, monkeypatch):
-    def cramped(*_):
-        raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+    def cramped(network, grid):
+        if grid.shape[1] > 1:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+        return forward(network, grid)
 
-    monkeypatch.setattr(compat, "block_mask", cramped)
+    forward = Network.forward
+    monkeypatch.setattr(Network, "forward", cramped)
     info = Engine(tiny).info
-    assert info.layout == "padded"
-    assert "The packed layout ran out of memory" in info.warnings[0]
+    assert info.layout == "single"
+    assert "The padded layout ran out of memory" in info.warnings[0]
 
 
 def test_a_large_request_keeps_a_quarter_of_the_steps_however_many_small_ones_come(runner):

@@ -48,7 +48,7 @@ TEXTS = [*models.texts(24), "", "   ", "word " * 400, "Ünïcödé 😀 مرحب
 def test_single_label_heads_match_setfit(tmp_path, head, targets):
     reference = models.save_setfit(tmp_path / "m", head, targets)
     engine = Classifier(tmp_path / "m")
-    assert engine.info.layout == "packed"
+    assert engine.info.layout == "padded"
     np.testing.assert_allclose(engine.scores(TEXTS), reference.predict_proba(TEXTS, as_numpy=True), atol=1e-4)
     assert engine.best(TEXTS) == list(reference.predict(TEXTS))
 
@@ -93,7 +93,7 @@ def test_multi_label_heads_score_each_label(tmp_path, head):
 def test_bodies_and_pooling_match_setfit(tmp_path, shape):
     reference = models.save_setfit(tmp_path / "m", LogisticRegression(C=0.1), **shape)
     engine = Classifier(tmp_path / "m")
-    assert engine.info.layout == "packed"
+    assert engine.info.layout == "padded"
     np.testing.assert_allclose(engine.scores(TEXTS), reference.predict_proba(TEXTS, as_numpy=True), atol=1e-4)
 
 
@@ -118,14 +118,14 @@ def test_a_folder_in_setfit_1_0s_layout(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "layout"),
     [
-        ("bert", {}, "packed"),
-        ("bert", {"problem_type": "multi_label_classification"}, "packed"),
-        ("bert", {"id2label": {0: "score"}}, "packed"),
-        ("bert", {"id2label": {0: "score"}, "problem_type": "regression"}, "packed"),
-        ("distilbert", {}, "packed"),
-        ("roberta", {}, "packed"),
-        ("mpnet", {}, "packed"),
-        ("electra", {}, "packed"),
+        ("bert", {}, "padded"),
+        ("bert", {"problem_type": "multi_label_classification"}, "padded"),
+        ("bert", {"id2label": {0: "score"}}, "padded"),
+        ("bert", {"id2label": {0: "score"}, "problem_type": "regression"}, "padded"),
+        ("distilbert", {}, "padded"),
+        ("roberta", {}, "padded"),
+        ("mpnet", {}, "padded"),
+        ("electra", {}, "padded"),
         ("albert", {}, "padded"),
         ("deberta-v2", {"pooler_hidden_size": 32}, "padded"),
         ("gpt2", {"pad_token_id": 0}, "padded"),

@@ -15,6 +15,10 @@ from safeserve.engine import probing
 _SIZE = 10_100  # The fake GPU knows the table of words by its size.
 _KNOWN = ["[CLS]", "[PAD]", "[UNK]", *sorted(set(probing.text(5000, 0).split()))]  # with all of the probe's words
 _WORDS = _KNOWN + [f"w{each}" for each in range(_SIZE - len(_KNOWN))]
+_OWN_KEYS = {
+    **{family: {"num_key_value_heads": 1} for family in ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")},
+    "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "conv_kernel_size": 3},
+}
 
 
 def texts(count, longest):
@@ -57,6 +61,7 @@ def save_setfit(folder, family="bert", width=64, layers=2, positions=64):
         num_attention_heads=width // 32,
         max_position_embeddings=positions + 2,
         **{"hidden_dim" if family == "distilbert" else "intermediate_size": 4 * width},
+        **_OWN_KEYS.get(family, {}),
     )
     model = transformers.AutoModel.from_config(config)
     if family == "mpnet":  # It starts too small for a mistake in it to show.

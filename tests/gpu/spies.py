@@ -10,6 +10,7 @@ from unittest import mock
 import fake_attention
 import fake_gpu
 import torch
+import transformers
 from torch._inductor import compile_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
@@ -34,6 +35,7 @@ from safeserve.families import FAMILIES
 from small_models import save_generator, save_setfit
 
 aten = torch.ops.aten
+_CAPTURED_AS_STOCK = ("bert", "roberta", "distilbert", "mpnet")
 
 
 class HostTraffic(TorchDispatchMode):
@@ -116,14 +118,16 @@ def _compiled(network):
 def encoder(family, folder):
     save_setfit(folder, family)
     model = _decided(StockEncoderModel, folder)
-    network = FAMILIES[family](model.record().config, None, 0)
+    network = FAMILIES[family](model.record().config, None, 66)
     model.follow(model.info, "eager")
     runner, texts = model._eager(), model._probe.typical()
     batch = runner.lay_out(texts, next(runner.arrange(texts)))
     found = {"inductor": given_to_inductor(_compiled(model.network), runner.grid(batch))} if family == "mpnet" else {}
     native = GraphEncoder(network, read_weights(inspect(folder), network), runner.encoder, Meta(), torch.float16)
     found["native"] = host_traffic(native, torch.from_numpy(native.planes(batch)))
-    return found | {"stock": host_traffic(model.network.to("meta"), runner.grid(batch))}
+    if family in _CAPTURED_AS_STOCK:
+        found["stock"] = host_traffic(model.network.to("meta"), runner.grid(batch))
+    return found
 
 
 def generator(family, folder):
@@ -165,12 +169,14 @@ def main():
     fake_attention.register()
     with tempfile.TemporaryDirectory() as folder, fake_gpu.Halves():
         found = {"kernels": kernels(), "precision": precision(Path(folder))}
-    checks = dict.fromkeys(("bert", "roberta", "distilbert", "mpnet"), encoder)
-    checks |= dict.fromkeys(("gpt2", "llama"), generator)
+    known = {kind: family for kind, family in FAMILIES.items() if kind in transformers.CONFIG_MAPPING}
+    checks = [(kind, encoder) for kind, family in known.items() if family.encodes]
+    checks += [(kind, generator) for kind in ("gpt2", "llama")]
     found["networks"] = {}
-    for family, check in checks.items():
+    for family, check in checks:
         with tempfile.TemporaryDirectory() as folder:
-            found["networks"] |= {f"{family} {name}": each for name, each in check(family, Path(folder)).items()}
+            faults = check(family, Path(folder))
+        found["networks"] |= {f"{family} {check.__name__} {name}": each for name, each in faults.items()}
     json.dump(found, sys.stdout)
 
 

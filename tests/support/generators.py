@@ -36,9 +36,10 @@ class Generator(Engine):
         self.reference.compare(prompt, [token.id for token in completion.tokens], completion.text, **parameters)
 
 
+LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 1000.0, "factor": 2.0}
 NATIVE = {
     "gpt2": {},
-    "llama": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1000.0, "factor": 2.0}, "attention_bias": True},
+    "llama": {"rope_parameters": LINEAR_ROPE, "attention_bias": True},
     "mistral": {"sliding_window": 24},
     "qwen2": {
         "rope_parameters": {

@@ -15,6 +15,7 @@ from safeserve.checkpoint import hub
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 DISTILGPT2, SMOLLM, T5 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
+MODERNBERT, DEBERTA = "answerdotai/ModernBERT-base", "cross-encoder/nli-deberta-v3-small"
 LABELS = ["refund", "card", "other"]
 _WORDS = "card refund late policy where my why bank report lost fee transfer please good terrible today ? café 日本"
 

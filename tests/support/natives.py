@@ -1,11 +1,14 @@
 """Tiny models of the families that run natively, with their real tokenizers, and a way to run them in this process."""
 
 import dataclasses
+import functools
+import json
 import os
 
 import torch
 import transformers
 
+import generators
 import models
 from local import Local
 from safeserve.archives import native_files
@@ -16,7 +19,22 @@ from safeserve.core.settings import Settings
 from safeserve.ipc.messages import Plan
 
 HEADS = ("SequenceClassification", "MaskedLM", "TokenClassification", "QuestionAnswering", "")
-# For each model_type: whose tokenizer it takes, what differs from the tiny config, and the heads to try.
+_NO_MASKS = tuple(each for each in HEADS if each != "MaskedLM")
+_NO_QUESTIONS = tuple(each for each in HEADS if each != "QuestionAnswering")
+_CLASSIFIER_AND_BODY = (HEADS[0], "")
+_MODERNBERT = {"num_hidden_layers": 3, "global_attn_every_n_layers": 2, "local_attention": 8, "pad_token_id": 0}
+_DEBERTA = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 32}
+_DEBERTA_V3 = {
+    "position_buckets": 16,
+    "share_att_key": True,
+    "norm_rel_ebd": "layer_norm",
+    "position_biased_input": False,
+}
+_GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2}
+_GEMMA = _GROUPED | {"head_dim": 16, "query_pre_attn_scalar": 5, "sliding_window": 8}
+_GEMMA |= {"layer_types": ["sliding_attention", "full_attention"]}
+# A row's name is a model_type, with a suffix if that has several shapes. The row says whose tokenizer it takes, what
+# differs from the tiny config, and the heads to try.
 ENCODERS = {
     "bert": (models.MINILM, {"tie_word_embeddings": False}, HEADS),
     "roberta": ("FacebookAI/roberta-base", {}, HEADS),
@@ -25,24 +43,67 @@ ENCODERS = {
     "mpnet": ("sentence-transformers/all-mpnet-base-v2", {}, HEADS),
     "distilbert": (models.MINILM, {}, HEADS),
     "electra": (models.MINILM, {"embedding_size": 24}, HEADS),
+    "albert": (models.MINILM, {"embedding_size": 24, "num_hidden_layers": 3}, HEADS),
+    "albert:groups": (models.MINILM, {"num_hidden_groups": 2, "inner_group_num": 2, "hidden_act": "gelu"}, HEADS[:1]),
+    "modernbert": (models.MODERNBERT, _MODERNBERT | {"classifier_pooling": "mean"}, HEADS),
+    "modernbert:biases": (
+        models.MINILM,
+        _MODERNBERT | dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True),
+        HEADS[:1],
+    ),
+    "deberta-v2": (models.MINILM, _DEBERTA | _DEBERTA_V3, HEADS),
+    "deberta-v2:xlarge": (
+        models.MINILM,
+        _DEBERTA | {"conv_kernel_size": 3, "conv_act": "gelu", "max_relative_positions": 20, "legacy": False},
+        HEADS[:2],
+    ),
+    "deberta-v2:c2p": (models.MINILM, _DEBERTA | {"pos_att_type": "c2p", "type_vocab_size": 2}, HEADS[:1]),
+    "nomic_bert": (models.MINILM, {"head_dim": 24}, _NO_QUESTIONS),
+    "gte": (models.MINILM, {"type_vocab_size": 2}, _NO_QUESTIONS),
+    "gte:stretched": (models.MINILM, {"type_vocab_size": 0, "rope_parameters": generators.LINEAR_ROPE}, ("",)),
+    "gemma3_text": (models.MINILM, _GEMMA | {"use_bidirectional_attention": True}, _CLASSIFIER_AND_BODY),
+    "gemma3_text:causal": (models.MINILM, _GEMMA, HEADS[:1]),
+    "llama": (models.MINILM, _GROUPED | {"pad_token_id": 102}, _NO_MASKS),  # Every text ends with that token.
+    "llama:bidirectional": (models.MINILM, _GROUPED | {"is_causal": False}, ("",)),
+    "mistral": (models.MINILM, _GROUPED | {"sliding_window": 6, "pad_token_id": 0}, _NO_MASKS),
+    "qwen2": (models.SMOLLM, _GROUPED, _NO_MASKS),
+    "qwen3": (models.MINILM, _GROUPED | {"head_dim": 40, "pad_token_id": 0}, _NO_MASKS),
 }
+CASES = [(row, head) for row, (*_, heads) in ENCODERS.items() for head in heads]
 
 
-def save(folder, family, head, dtype=torch.float32, **changes):
+def save(folder, row, head, dtype=torch.float32, **changes):
     """Its biases and norms are random too, since transformers starts them at values that would hide a mistake."""
     torch.manual_seed(0)
-    tokenizer, own, _ = ENCODERS[family]
-    words = transformers.AutoTokenizer.from_pretrained(tokenizer, model_max_length=200)
+    tokenizer, own, _ = ENCODERS[row]
     labels = dict(enumerate(models.LABELS[: 2 if head == "QuestionAnswering" else 3]))
-    config = models.config(
-        family, vocab_size=len(words), max_position_embeddings=202, **{"id2label": labels} | own | changes
-    )
+    given = {"id2label": labels, "vocab_size": _vocabulary(tokenizer), "max_position_embeddings": 202} | own | changes
+    config = models.config(row.partition(":")[0], **given)
     model = getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel").from_config(config)
     for name, weight in model.named_parameters():
         if weight.ndim == 1 or "relative_attention_bias" in name:
             weight.data += (0.1 if weight.ndim == 1 else 1) * torch.randn_like(weight)
     model.to(dtype).save_pretrained(folder)
-    words.save_pretrained(folder)
+    models.save_tokenizer(folder, tokenizer, model_max_length=config.max_position_embeddings - 2)
+    return folder
+
+
+@functools.cache
+def _vocabulary(tokenizer):
+    return len(transformers.AutoTokenizer.from_pretrained(tokenizer))
+
+
+def with_pooling(folder, mode="mean"):
+    """Makes a body's folder a sentence-transformers model."""
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+    modules = [
+        {"idx": place, "name": str(place), "path": path, "type": f"sentence_transformers.models.{kinds[path]}"}
+        for place, path in enumerate(kinds)
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    size = json.loads((folder / "config.json").read_text())["hidden_size"]
+    (folder / "1_Pooling/config.json").write_text(json.dumps({"embedding_dimension": size, "pooling_mode": mode}))
     return folder
 
 
@@ -60,6 +121,13 @@ def start(folder, **chosen):
 def serve(folder, task="auto", **chosen):
     record(folder, task=task)
     return start(folder, task=task, **chosen)
+
+
+def after_eager(folder, **chosen):
+    chosen = {"cache_dir": os.environ["SAFESERVE_CACHE_DIR"]} | chosen
+    report = Local(folder, **chosen).startup_report
+    assert report.backend, report.obstacles
+    return Local(folder, Plan("native", report, timed=True), **chosen)
 
 
 def on_each_backend(folder):

@@ -99,7 +99,7 @@ def reranker_with_prompts(folder, serve):
     )
     prompts = {"prompts": {"web": "search the web: ", "mail": "search my mail: "}, "default_prompt_name": "web"}
     reference, ask = save(folder, [body], "CrossEncoder", activation_fn=torch.nn.Tanh(), **prompts), serve(folder)
-    assert ask.status["layout"] == "packed"
+    assert ask.status["layout"] == "padded"
     close(ask({"text_pairs": PAIRS})["scores"], reference.predict(PAIRS))
     close(ask({"text_pairs": PAIRS, "prompt_name": "mail"})["scores"], reference.predict(PAIRS, prompt_name="mail"))
     ranks = ask({"query": PAIRS[0][0], "texts": TEXTS, "raw_scores": True})
@@ -111,7 +111,7 @@ def reranker_with_prompts(folder, serve):
 def splade(folder, serve):
     body = transformer(folder, head="MaskedLM", transformer_task="fill-mask")
     reference, ask = save(folder, [body, SpladePooling()], "SparseEncoder", max_active_dims=200), serve(folder)
-    assert (ask.status["task"], ask.status["layout"]) == ("feature-extraction", "packed")
+    assert (ask.status["task"], ask.status["layout"]) == ("feature-extraction", "padded")
     expected = reference.encode(TEXTS)
     close(from_sparse(ask({"inputs": TEXTS})), expected.to_dense())
     [[first, *_]] = ask({"inputs": TEXTS[0]})
@@ -194,7 +194,7 @@ def long_context_embedder(folder, serve):
 def t5_encoder(folder, serve):
     reference = save(folder, [transformer(folder, "t5"), Pooling(32), Dense(32, 8), Normalize()])
     ask = serve(folder)
-    assert ask.status["layout"] == "packed"
+    assert ask.status["layout"] == "padded"
     close(ask({"inputs": TEXTS}), reference.encode(TEXTS))
 
 
@@ -220,7 +220,7 @@ def reranker_on_a_causal_model(folder, serve):
     changes = {"num_key_value_heads": 1, "head_dim": 16}
     body = transformer(folder, "qwen3", "CausalLM", words, changes, transformer_task="text-generation")
     reference, ask = save(folder, [body, LogitScore(2748, 2053)], "CrossEncoder"), serve(folder)
-    assert (ask.status["layout"], "LogitScore" in ask.status["layout_reason"]) == ("library", True)
+    assert ask.status["layout"] != "library"
     close(ask({"text_pairs": PAIRS})["scores"], alone(reference.predict, PAIRS))
     ranks = ask({"query": PAIRS[0][0], "texts": TEXTS})
     assert [each["index"] for each in ranks if "truncated" in each] == [TEXTS.index("word " * 300)]

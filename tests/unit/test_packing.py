@@ -3,7 +3,7 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safeserve.core.layouts import ENCODER_LAYOUTS
+from safeserve.core.layouts import PADDED, SINGLE
 from safeserve.engine.encoder.packing import Packer, TokenBuckets
 
 
@@ -11,11 +11,10 @@ from safeserve.engine.encoder.packing import Packer, TokenBuckets
 def cases(draw):
     limit = draw(st.sampled_from([8, 48, 64, 100, 256, 512]))
     packer = Packer(
-        draw(st.sampled_from(ENCODER_LAYOUTS)),
+        draw(st.sampled_from([PADDED, SINGLE])),
         limit,
         draw(st.sampled_from([1, 300, 8192])),
         draw(st.booleans()),
-        draw(st.sampled_from([64, 256])),
     )
     return packer, draw(st.lists(st.integers(1, limit) | st.integers(1, min(limit, 20)), min_size=1, max_size=200))
 
@@ -30,15 +29,14 @@ def test_every_text_gets_one_place_within_the_limits(case):
         assert not packer.bucketed or shape in packer.buckets()
         for row in rows:
             assert sum(lengths[index] for index in row) <= shape.width
-            assert len(row) == 1 or packer.layout == "packed"
+            assert len(row) == 1
             placed += row
     assert sorted(placed) == list(range(len(lengths)))
 
 
-@given(st.lists(st.integers(3, 24), min_size=16, max_size=64))
-def test_short_texts_pack_with_little_padding(lengths):
-    cells = sum(shape.rows * shape.width for _, shape in Packer("packed", 256, 1024).arrange(lengths))
-    assert cells <= 1.35 * sum(lengths)
+@given(st.lists(st.integers(8, 256), min_size=1, max_size=64))
+def test_no_more_than_half_of_a_pass_is_padding(lengths):
+    assert sum(shape.rows * shape.width for _, shape in Packer(PADDED, 256, 1024).arrange(lengths)) <= 2 * sum(lengths)
 
 
 @given(cases(), st.booleans(), st.sampled_from([1, 8]))

@@ -147,13 +147,13 @@ class EncoderScheduler:
     def _advance_long(self) -> float:
         """Returns how many tokens' worth of work it did."""
         item, long_pass = self._long.popleft()
-        before = long_pass.progress
+        length, before = len(item.tokens.ids), long_pass.progress
         long_pass.advance(_TURN)
         if long_pass.outcome.done():
             self._run([item], finished=long_pass.outcome.result)
         else:
             self._long.append((item, long_pass))
-        return (long_pass.progress - before) * len(item.tokens.ids)
+        return (long_pass.progress - before) * length
 
     def _close(self, number: int, outcome: Result | RequestError) -> None:
         if number in self._open:

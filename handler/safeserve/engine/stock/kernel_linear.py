@@ -1,6 +1,7 @@
 """A torch module for a linear layer in int16 or int8 on a CPU, which calls the same kernel as the mode native does."""
 
 import ctypes
+import functools
 from pathlib import Path
 
 import torch
@@ -15,10 +16,15 @@ _loaded: list[Kernels] = []
 
 
 def use(library: bytes) -> None:
-    """Before a layer runs. The kernel then runs on torch's threads."""
-    if not _loaded:
-        _loaded.append(Kernels(library))
-        _loaded[0].share_threads_with(ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so")))
+    """Before a layer runs."""
+    _loaded[:] = [_on_torchs_threads(library)]
+
+
+@functools.cache
+def _on_torchs_threads(library: bytes) -> Kernels:
+    kernels = Kernels(library)
+    kernels.share_threads_with(ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so")))
+    return kernels
 
 
 def _shape(x: Tensor, weight: Tensor, columns: Tensor, balance: Tensor | None, outputs: int, depth: int) -> Tensor:

@@ -1,25 +1,14 @@
 """Integer precisions are measured before they serve, and give way when they fail."""
 
 import pytest
-import torch
-from safeserve.engine.stock.on_kernels import activation, quantize
-from torch.nn import functional
 
 import models
 from local import Local
 from safeserve.engine.device import Device
+from safeserve.engine.stock import quantize
 from safeserve.ipc.messages import Plan
 
 TEXTS = ["How to create policy?", "Send me the PDF.", *models.texts(6)]
-
-
-def test_the_polynomial_is_gelu():
-    x = torch.cat([torch.linspace(-8, 8, 10_001), torch.tensor([-1e9, 1e9, torch.nan])])
-    with activation.PolynomialGelu():
-        found, other = functional.gelu(x), functional.gelu(x, approximate="tanh")
-    assert not found[:-1].equal(functional.gelu(x)[:-1])
-    torch.testing.assert_close(found, functional.gelu(x), atol=4e-5, rtol=1e-5, equal_nan=True)
-    assert other[:-1].equal(functional.gelu(x, approximate="tanh")[:-1])
 
 
 @pytest.mark.parametrize("generator", [False, True])
@@ -35,7 +24,7 @@ def test_int8_that_is_too_far_off_leaves_no_trace_and_is_not_tried_again(tmp_pat
     assert served({"inputs": TEXTS, **body}) == Local(folder)({"inputs": TEXTS, **body})
 
     tried = []
-    monkeypatch.setattr(quantize, "Int8Linear", lambda *_: tried.append(1) or 1 / 0)
+    monkeypatch.setattr(quantize, "KernelLinear", lambda *_: tried.append(1) or 1 / 0)
     assert (Local(folder, precision="int8").info.precisions[0].cached, tried) == (True, [])
     again = Local(folder, Plan("eager", remember=False), precision="int8")  # as `safeserve check` starts
     assert (again.info.precisions[0].cause, tried) == ("ZeroDivisionError: division by zero", [1])
