@@ -295,7 +295,7 @@ def test_wrong_tokens_do_not_pass(recorded):
         natives.start(folder, cache_dir=f"{folder}-cache")
 
 
-@pytest.mark.parametrize("change", ["weights", "max_input_tokens", "task", "AMX"])
+@pytest.mark.parametrize("change", ["weights", "max_input_tokens", "task", "AMX", "Arm"])
 def test_answers_that_were_stored_for_something_else_are_not_used(recorded, change, monkeypatch):
     folder, chosen = recorded[0], {"precision": "auto", "compile": "auto"}
     monkeypatch.setattr(machine, "has_matrix_units", lambda: False)
@@ -304,6 +304,9 @@ def test_answers_that_were_stored_for_something_else_are_not_used(recorded, chan
         natives.save(folder, "bert", "SequenceClassification", initializer_range=0.1)
     elif change == "AMX":  # bfloat16 may be faster there, and only torch can tell.
         monkeypatch.setattr(machine, "has_matrix_units", lambda: True)
+    elif change == "Arm":
+        flags = machine.cpu_flags()
+        monkeypatch.setattr(machine, "cpu_flags", lambda: [*flags, "bf16"])
     else:
         chosen[change] = {"max_input_tokens": 20, "task": "feature-extraction"}[change]
     with pytest.raises(probing.Rejected) as raised:

@@ -85,6 +85,11 @@ def has_matrix_units() -> bool:
     return "amx_bf16" in cpu_flags()
 
 
+def prefers_bfloat16() -> bool:
+    """Whether it multiplies bfloat16 matrices faster than int16 ones, as AMX and Arm's BFMMLA should."""
+    return has_matrix_units() or "bf16" in cpu_flags()
+
+
 @functools.cache
 def cpu_flags() -> list[str]:
     info = _fields(Path("/proc/cpuinfo"))

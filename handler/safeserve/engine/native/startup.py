@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.util
-import platform
 import shutil
 
 from safeserve.cache import prebuilt, store
@@ -130,10 +129,9 @@ def _on_its_own(settings: Settings, files: NativeFiles) -> tuple[Backend, Answer
 
 
 def _suits_an_archives_choice(settings: Settings) -> bool:
-    """With AMX or on Arm, the stock model may be compiled in bfloat16 instead."""
+    """On some CPUs the stock model may be compiled in bfloat16 instead."""
     chosen = settings.precision != "auto" or modes.NATIVE in settings.compile
-    ordinary_x86 = platform.machine() == "x86_64" and not machine.has_matrix_units()
-    return chosen or ordinary_x86 or not shutil.which(build.compiler())
+    return chosen or not machine.prefers_bfloat16() or not shutil.which(build.compiler())
 
 
 def _load(setup: NativeSetup, precision: str) -> NativeModel:

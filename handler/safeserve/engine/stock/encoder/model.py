@@ -206,11 +206,11 @@ class StockEncoderModel(StockModel):
         named = device.name == "cpu" and self._setup.settings.compile[:1] == (modes.NATIVE,)
         floats = [] if named else device.lower_precisions()
         if self._setup.native_leads:  # It has int16, and gives way only where bfloat16 should be the faster.
-            return floats if machine.has_matrix_units() or not device.runs_kernels else []
+            return floats if machine.prefers_bfloat16() or not device.runs_kernels else []
         if not suits_kernels:
             return floats
         # Without matrix units the two are equally fast, and int16 is the more exact.
-        return [*floats, "int16"] if machine.has_matrix_units() else ["int16", *floats]
+        return [*floats, "int16"] if machine.prefers_bfloat16() else ["int16", *floats]
 
     def _choose_layout(self, warnings: list[str]) -> Deviation:
         """Texts share a pass if that gives the stock model's numbers. Adds to `warnings`."""
