@@ -56,6 +56,16 @@ def test_a_real_body_embeds_in_int16_as_its_library_does(name, pooling, tmp_path
 
 
 @pytest.mark.slow
+def test_the_real_modernbert_gives_each_token_its_vector_in_float32(tmp_path):
+    folder = models.downloaded(models.MODERNBERT)
+    served = on_kernels(folder, task="feature-extraction", cache_dir=str(tmp_path / "cache"))
+    assert served.info.precision == "float32"
+    pipeline = transformers.pipeline("feature-extraction", str(folder), device="cpu")
+    for text in PROSE[3:9]:
+        assert least_cosine(np.reshape(served({"inputs": text}), (-1, 768)), np.array(pipeline(text)[0])) > 0.999999
+
+
+@pytest.mark.slow
 def test_the_real_deberta_classifies_zero_shot_in_int16_as_the_pipeline_does(tmp_path):
     folder, labels = models.downloaded(models.DEBERTA), ["travel", "a person's name", "banking"]
     served = on_kernels(folder, cache_dir=str(tmp_path / "cache"))

@@ -81,6 +81,7 @@ class Saved:
 class Family(ABC):
     encodes: ClassVar[bool] = True
     generates: ClassVar[bool] = False
+    magnifies_rounding: ClassVar[bool] = False  # in the state of a rare token, which a probe is likely to miss
     prefix: ClassVar[str]  # of the body's weights, in a model that has a head
     renamed: ClassVar[dict[str, str]] = {}  # patterns in other checkpoints' names, and what `weights` calls them
     # The keys of config.json that change how the model computes, with the values that are implemented.

@@ -10,6 +10,7 @@ from safeserve.families.operations import Array, Attention, Operations, Tokens
 
 class ModernBert(Family):
     prefix = "model."
+    magnifies_rounding = True  # In int16, a token that is about to get a huge activation can be off by 9%.
     implemented: ClassVar[Implemented] = Family.implemented | {
         "hidden_activation": tuple(ACTIVATIONS),
         "classifier_activation": tuple(ACTIVATIONS),

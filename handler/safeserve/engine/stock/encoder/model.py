@@ -32,7 +32,7 @@ from safeserve.engine.stock.interface import Setup, StockModel
 from safeserve.engine.stock.precision import PrecisionChooser
 from safeserve.engine.tasks.setfit.linear_head import LinearHead
 from safeserve.engine.tokens.tokenizer import Encoding
-from safeserve.families import family_of
+from safeserve.families import FAMILIES, family_of
 from safeserve.ipc.messages import ModelInfo, PrecisionTrial
 
 _PAST_WINDOW = 64  # tokens
@@ -72,7 +72,7 @@ class StockEncoderModel(StockModel):
             samples,
             head if isinstance(head, LinearHead) else None,
         )
-        precision = "int16" if self.task.smooth and not quantize.is_tiny(encoder.model) else "float32"
+        precision = "float32" if self._keeps_float32() else "int16"
         return Answers.record(
             encoder.model.config, encoder.tokenizer, bool(encoder.as_messages), encoder.warnings, precision, outputs
         )
@@ -197,10 +197,16 @@ class StockEncoderModel(StockModel):
     def _allowed(self) -> Deviation:
         return tolerances.widened(self.info.precision, self.info.rounding)
 
+    def _keeps_float32(self) -> bool:
+        """A tiny model gains nothing on a CPU."""
+        encoder, family = self._encoder, FAMILIES.get(self._config["model_type"])
+        fragile = encoder.per_token and family is not None and family.magnifies_rounding
+        on_cpu = self._setup.device.name == "cpu"
+        return not self.task.smooth or (on_cpu and (fragile or quantize.is_tiny(encoder.model)))
+
     def _automatic_precisions(self, suits_kernels: bool) -> list[str]:
         device = self._setup.device
-        # A tiny model gains nothing on a CPU.
-        if not self.task.smooth or (device.name == "cpu" and quantize.is_tiny(self._encoder.model)):
+        if self._keeps_float32():
             return []
         # A user who names the mode native wants a precision that it has.
         named = device.name == "cpu" and self._setup.settings.compile[:1] == (modes.NATIVE,)
