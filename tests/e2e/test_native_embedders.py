@@ -143,6 +143,14 @@ def test_a_language_model_that_reranks_as_its_library_saves_it(row, no, default,
         assert "pair" in served({"inputs": "a"}, 400)["message"]
 
 
+def test_a_reranker_scores_after_an_exported_mode_has_let_go_of_the_model(tmp_path):
+    body = _transformer(tmp_path / "m", "qwen3", "CausalLM", RERANKING, transformer_task="text-generation")
+    library = sentence_models.save(tmp_path / "m", [body, LogitScore(2748, 2053)], "CrossEncoder")
+    served = Local(tmp_path / "m")
+    del served.scheduler._runner.task.encoder.model
+    assert_close(served({"text_pairs": PAIRS})["scores"], alone(library.predict, PAIRS))
+
+
 def test_a_template_that_drops_the_document_is_refused_and_one_that_asks_for_the_task_goes_to_the_library(tmp_path):
     body = _transformer(tmp_path / "m", "qwen3", "CausalLM", RERANKING, transformer_task="text-generation")
     sentence_models.save(tmp_path / "m", [body, LogitScore(2748, 2053)], "CrossEncoder")
@@ -165,3 +173,32 @@ def test_both_namings_of_the_weights_and_an_auto_map_that_is_not_trusted(row, tm
     save_file({name: each.clone() for name, each in renamed.state_dict().items()}, folder / "model.safetensors")
     assert_close(on_kernels(folder)({"inputs": TEXTS}), expected)
     assert "trust_remote_code is set" in why_not_native(dataclasses.replace(inspect(folder), trusted=True))
+
+
+@pytest.mark.parametrize(
+    ("row", "key", "harmless", "value"),
+    [
+        ("nomic_bert", "rotary_emb_base", 1000, 10_000),
+        ("nomic_bert", "n_head", 2, 4),
+        ("nomic_bert", "prenorm", False, True),
+        ("gte", "logn_attention_scale", False, True),
+    ],
+)
+def test_a_value_that_only_the_models_own_code_would_follow_is_refused(row, key, harmless, value, tmp_path):
+    folder = natives.with_pooling(natives.save(tmp_path / "m", row, "", num_attention_heads=2))
+    models.edit_json(folder / "config.json", auto_map={"AutoModel": "own.Model"}, **{key: harmless})
+    assert Local(folder).startup_report.backend
+    models.edit_json(folder / "config.json", **{key: value})
+    with pytest.raises(FatalError, match=f"sets {key}, which transformers would ignore.*trust_remote_code"):
+        Local(folder)
+
+
+def test_nomic_reads_its_whole_saved_length_unless_it_would_stretch_its_positions(tmp_path):
+    folder, texts = natives.with_pooling(natives.save(tmp_path / "m", "nomic_bert", "")), [" ".join(models.texts(90))]
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 700}')
+    expected = alone(sentence_models.load(folder).encode, texts)
+    for served in (Local(folder), *natives.on_each_backend(folder)):
+        assert served.info.max_tokens == 700
+        assert_close(served({"inputs": texts}), expected)
+    models.edit_json(folder / "config.json", rotary_scaling_factor=2)
+    assert Local(folder).info.max_tokens == 202

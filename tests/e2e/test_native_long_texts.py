@@ -14,6 +14,7 @@ from safeserve.core.jobs import Job
 from safeserve.core.options import EmbedOptions
 from safeserve.engine import probing
 from safeserve.engine.encoder import scheduler
+from safeserve.engine.encoder.long_pass import LongPass
 from safeserve.engine.native.kernels import build
 from safeserve.engine.native.on_kernels import KernelOperations
 from safeserve.engine.native.on_numpy import NumpyOperations, Texts
@@ -105,6 +106,25 @@ def test_a_long_text_ends_however_many_short_ones_come(engine, short_turns):
             break
     engine.run([])
     assert number < 1999
+
+
+@pytest.mark.parametrize("turns", [1, 2, 3, 4])
+def test_a_bulk_of_long_texts_keeps_its_share_however_many_turns_each_takes(engine, short_turns, turns, monkeypatch):
+    def begin(tokens):
+        def work(pause):
+            for turn in range(1, turns):
+                pause(turn / turns)
+            return [np.ones((1, 32), np.float32)]
+
+        return LongPass(work)
+
+    queue, long_text, number = engine.scheduler, text(800), 3
+    monkeypatch.setattr(queue, "_begin_long", begin)
+    queue.add({0: job(*[long_text] * 10), 1: job(long_text), 2: job(long_text), 3: job(long_text)})
+    while 0 not in (done := queue.step().outcomes) and number < 100:
+        queue.add({(number := number + 1): job(long_text) for _ in done})
+    engine.run([])
+    assert number <= 3 + 30
 
 
 def test_long_texts_of_like_length_wait_for_each_other_and_a_cancelled_one_frees_its_thread(engine, short_turns):

@@ -24,6 +24,12 @@ def own_limit(config: dict[str, Any], first_position: int, stated: float | None)
     return min((int(limit) for limit in limits if 0 < limit < 1e9), default=None)
 
 
+def reads_any_length(config: dict[str, Any]) -> bool:
+    """NomicBERT is saved to read more tokens than it has positions. Its first version stretches them to do so."""
+    stretched = config.get("rotary_scaling_factor") or (config.get("rope_parameters") or {}).get("factor")
+    return config.get("model_type") == "nomic_bert" and not stretched
+
+
 def longest_text(own: int | None, asked: int, warnings: list[str]) -> int:
     """In tokens. `asked` is the setting max_input_tokens. Adds to `warnings`."""
     if own is None:

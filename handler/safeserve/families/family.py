@@ -78,6 +78,11 @@ class Saved:
         return self[f"{layer}.bias"] if f"{layer}.bias" in self else np.zeros(size, np.float32)
 
 
+def first_outside(config: Config, allowed: Implemented) -> str | None:
+    """The first key that is set to none of its allowed values."""
+    return next((key for key, values in allowed.items() if config.get(key) not in (None, *values)), None)
+
+
 class Family(ABC):
     encodes: ClassVar[bool] = True
     generates: ClassVar[bool] = False
@@ -106,10 +111,12 @@ class Family(ABC):
     @classmethod
     def unimplemented_key(cls, config: Config) -> str | None:
         """Of config.json as it was saved. A key that is left out has its default, which is implemented."""
-        stated = {key: value for key, value in config.items() if value is not None}
-        return next(
-            (key for key, values in cls.implemented.items() if key in stated and stated[key] not in values), None
-        )
+        return first_outside(config, cls.implemented)
+
+    @classmethod
+    def key_for_own_code(cls, config: Config) -> str | None:
+        """One that changes how the checkpoint's own code computes, and that transformers' class ignores."""
+        return None
 
     def attention_in(self, layer: int) -> Attention:
         return self.attention

@@ -4,13 +4,12 @@ from typing import ClassVar
 
 from safeserve.families import rotary
 from safeserve.families.bert import Bert
-from safeserve.families.family import ACTIVATIONS, Config, Family, Implemented, Linear, Saved, Weights
+from safeserve.families.family import ACTIVATIONS, Config, Family, Implemented, Linear, Saved, Weights, first_outside
 from safeserve.families.operations import Array, Operations
-
-_IMPLEMENTED: Implemented = Family.implemented | {"hidden_act": tuple(ACTIVATIONS), "is_causal": (False,)}
 
 
 class _RotaryBert(Bert):
+    implemented: ClassVar[Implemented] = Family.implemented | {"hidden_act": tuple(ACTIVATIONS), "is_causal": (False,)}
     has_positions = False
     layer_list = "layers"
     query_key_value = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
@@ -65,22 +64,29 @@ class NomicBert(_RotaryBert):
         r"\.norm1": ".post_attention_layernorm",
         r"\.norm2": ".post_mlp_layernorm",
     }
-    implemented: ClassVar[Implemented] = _IMPLEMENTED | {  # Only its first code reads these.
-        "activation_function": ("swiglu",),
-        "causal": (False,),
-        "moe_every_n_layers": (0,),
-        "parallel_block": (False,),
-        "prenorm": (False,),
-        "rotary_emb_fraction": (1,),
-        "rotary_emb_interleaved": (False,),
-        "rotary_emb_scale_base": (),
-        "use_rms_norm": (False,),
-    }
     mask_norm = "cls.predictions.transform.layer_norm"
 
     def __init__(self, config: Config, task: str | None, positions: int) -> None:
         super().__init__(config, task, positions)
         self.mask_activation = self.activation
+
+    @classmethod
+    def key_for_own_code(cls, config: Config) -> str | None:
+        same_as_transformers: Implemented = {
+            "activation_function": ("swiglu",),
+            "causal": (False,),
+            "layer_norm_epsilon": (config.get("layer_norm_eps", 1e-12),),
+            "moe_every_n_layers": (0,),
+            "n_head": (config.get("num_attention_heads", 12),),
+            "parallel_block": (False,),
+            "prenorm": (False,),
+            "rotary_emb_base": (rotary.parameters({"rope_theta": 1000, **config})["rope_theta"],),
+            "rotary_emb_fraction": (1,),
+            "rotary_emb_interleaved": (False,),
+            "rotary_emb_scale_base": (),
+            "use_rms_norm": (False,),
+        }
+        return first_outside(config, same_as_transformers)
 
 
 class Gte(_RotaryBert):
@@ -94,9 +100,13 @@ class Gte(_RotaryBert):
         r"\.mlp_ln": ".post_mlp_layernorm",
         r"^lm_head\.norm": "lm_head.layer_norm",
     }
-    implemented: ClassVar[Implemented] = _IMPLEMENTED | {  # Only its first code reads these.
-        "layer_norm_type": ("layer_norm",),
-        "logn_attention_scale": (False,),
-        "position_embedding_type": ("rope",),
-    }
     mask_hidden, mask_norm, mask_output = "lm_head.dense", "lm_head.layer_norm", "lm_head.decoder"
+
+    @classmethod
+    def key_for_own_code(cls, config: Config) -> str | None:
+        same_as_transformers: Implemented = {
+            "layer_norm_type": ("layer_norm",),
+            "logn_attention_scale": (False,),
+            "position_embedding_type": ("rope",),
+        }
+        return first_outside(config, same_as_transformers)

@@ -2,8 +2,8 @@
 
 import itertools
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -86,6 +86,13 @@ def _oldest(queue: _Queue) -> _Queue:
     return sorted(queue, key=lambda pair: pair[1].came_at)
 
 
+_ORDERS = (_least_left, _in_turn, _least_left, _oldest)  # by turns, so that no kind of request starves
+
+
+def _doubling(item: _Item) -> int:
+    return len(item.tokens.ids).bit_length()
+
+
 class EncoderScheduler:
     def __init__(
         self,
@@ -97,13 +104,16 @@ class EncoderScheduler:
     ) -> None:
         """With `launch`, the next step is tokenized while the device works on this one.
 
-        With `begin_long`, long texts and short ones take turns, and each kind gets half of the time.
+        With `begin_long`, long texts and short ones take turns, and the long ones keep at least half of the time.
         """
         self._runner, self._launch, self._begin_long = runner, launch, begin_long
         self._long: deque[tuple[_Item, LongPass]] = deque()
         self._owed_to_long = 0.0  # seconds
         self._beat = beat
-        self._orders = itertools.cycle([_least_left, _in_turn, _least_left, _oldest])
+        self._orders = itertools.cycle(_ORDERS)
+        self._long_orders: dict[int, Iterator[Callable[[_Queue], _Queue]]] = defaultdict(
+            lambda: itertools.cycle(_ORDERS)
+        )
         self.full_step_tokens: float | None = None
         self.shared_step_tokens: float | None = None  # A request that shares a step does not wait for the others.
         self.batch_tokens = runner.budget
@@ -131,6 +141,7 @@ class EncoderScheduler:
     def step(self) -> StepResult:
         if not self._launch or not any(request.waiting for request in self._open.values()):
             self._tokenize()
+        self._start_long()
         items = [] if self._long and self._owed_to_long > 0 else self._fill()
         backlog, began = any(request.waiting for request in self._open.values()), time.monotonic()
         tokens: float = sum(len(item.tokens.ids) for item in items)
@@ -212,30 +223,42 @@ class EncoderScheduler:
             # A tokenizer's own message may quote the text.
             return [RequestError(Kind.MODEL_FAILED, f"made the tokenizer fail ({type(error).__name__}).", index=0)]
 
+    def _start_long(self) -> None:
+        """One text at a time for each doubling of the length, which bounds their memory."""
+        if not self._begin_long:
+            return
+        queues: dict[int, _Queue] = defaultdict(list)
+        for number, request in self._open.items():
+            if request.waiting and self._is_long(item := self._next_of(number)):
+                queues[_doubling(item)].append((number, request))
+        for doubling in queues.keys() - {_doubling(item) for item, _ in self._long}:
+            number, _ = next(self._long_orders[doubling])(queues[doubling])[0]
+            item = self._take(number)
+            self._long.append((item, self._begin_long(item.tokens)))
+
     def _fill(self) -> list[_Item]:
-        """Windows up to the token budget. The steps go by three orders, so that no kind of request starves."""
+        """Windows up to the token budget."""
         items: list[_Item] = []
         room = self._runner.budget
-        turns = deque(next(self._orders)([pair for pair in self._open.items() if pair[1].waiting]))
-        while turns:
-            number, request = turns[0]
-            item = _Item(number, request, *request.waiting[0])
-            length = len(item.tokens.ids)
-            if self._begin_long and length > LONG_TEXT:
-                # One at a time for each doubling of the length, which bounds their memory.
-                if any(len(other.tokens.ids).bit_length() == length.bit_length() for other, _ in self._long):
-                    turns.popleft()
-                    continue
-                self._long.append((item, self._begin_long(item.tokens)))
-            elif (room := room - length) < 0 and items:
-                break
-            else:
-                items.append(item)
-            self._open[number] = self._open.pop(number)  # Whoever gets a turn goes to the back.
-            request.waiting.popleft()
-            if not request.waiting:
-                turns.popleft()
+        for number, request in next(self._orders)([pair for pair in self._open.items() if pair[1].waiting]):
+            while request.waiting and not self._is_long(item := self._next_of(number)):
+                room -= len(item.tokens.ids)
+                if room < 0 and items:
+                    return items
+                items.append(self._take(number))
         return items
+
+    def _is_long(self, item: _Item) -> bool:
+        return self._begin_long is not None and len(item.tokens.ids) > LONG_TEXT
+
+    def _next_of(self, number: int) -> _Item:
+        return _Item(number, self._open[number], *self._open[number].waiting[0])
+
+    def _take(self, number: int) -> _Item:
+        item = self._next_of(number)
+        item.request.waiting.popleft()
+        self._open[number] = self._open.pop(number)  # Whoever gets a turn goes to the back.
+        return item
 
     def _run(self, items: list[_Item], retry: bool = True, finished: Callable[[], Vectors] | None = None) -> None:
         """`finished` gives the vectors or raises, for a forward pass that has been made already."""

@@ -51,7 +51,8 @@ class NativeSetup:
         positions = max(
             positions, self.budgets.max_total_tokens if self.budgets else self.settings.max_batch_total_tokens
         )
-        return family_of(self.checkpoint, config, min(positions, config.get("max_position_embeddings", positions)))
+        own = max(config.get("max_position_embeddings", positions), self.tokenizer.bounds.max_tokens)
+        return family_of(self.checkpoint, config, min(positions, own))
 
 
 class NativeModel(ABC):

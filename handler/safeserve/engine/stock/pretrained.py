@@ -14,6 +14,7 @@ from safeserve.checkpoint.weights import LOW_RANK
 from safeserve.core import task_names
 from safeserve.core.errors import FatalError
 from safeserve.engine.stock import compat, lora, state_dict
+from safeserve.families import FAMILIES
 
 _CLASSES = {
     task_names.CLASSIFICATION: "AutoModelForSequenceClassification",
@@ -71,6 +72,8 @@ def load(checkpoint: Checkpoint, precision: str = "float32", **placement: Any) -
             f"{checkpoint.body / 'config.json'} has model_type {kind}, which transformers "
             f"{transformers.__version__} does not know. {remedy}"
         )
+    if own_code and kind in FAMILIES and (key := FAMILIES[kind].key_for_own_code(checkpoint.config)):
+        raise FatalError(f"{checkpoint.body / 'config.json'} sets {key}, which transformers would ignore. {_TRUST}")
     adapter, path = checkpoint.adapter, checkpoint.weights.files[0]
     model, report = _read(checkpoint, precision, placement)
     missing = {
@@ -208,4 +211,6 @@ def find_bounds(model: Any, tokenizer: Any, stated: int | None, asked: int, warn
     config, rows, first = model.config.to_dict(), model.get_input_embeddings().num_embeddings, first_position(model)
     warnings += vocabulary.check_sizes(rows, tokenizer.vocab_size, len(tokenizer))
     own = bounds.own_limit(config, first, stated or tokenizer.model_max_length)
+    if stated and bounds.reads_any_length(config):
+        own = stated
     return bounds.work_out(config, rows, first, bounds.longest_text(own, asked, warnings), tokenizer.pad_token_id)

@@ -62,6 +62,7 @@ class LogitScoreEncoder(NetworkEncoder):
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
         assert checkpoint.scored_tokens
+        self._head = self.model.lm_head  # An exported mode lets go of the model.
         self._scored = [each for each in checkpoint.scored_tokens if each is not None]
         if not all(0 <= each < self.tokenizer.bounds.vocabulary for each in self._scored):
             raise FatalError(f"{checkpoint.root} scores the tokens {self._scored}, which its model does not have.")
@@ -70,10 +71,10 @@ class LogitScoreEncoder(NetworkEncoder):
         return Network(self.model.base_model, self.takes_types)
 
     def vectors(self, output: torch.Tensor, batch: Batch, layout: str) -> NDArray[Any]:
-        return self._score(_last_states(output, batch) @ self.model.lm_head.weight[self._scored].T)
+        return self._score(_last_states(output, batch) @ self._head.weight[self._scored].T)
 
     def stock_vectors(self, inputs: dict[str, torch.Tensor]) -> NDArray[Any]:
-        return self._score(self.model.lm_head(self.model.base_model(**inputs)[0][:, -1])[:, self._scored])
+        return self._score(self._head(self.model.base_model(**inputs)[0][:, -1])[:, self._scored])
 
     def _score(self, logits: torch.Tensor) -> NDArray[Any]:
         found = to_host(logits)
