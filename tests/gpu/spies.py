@@ -170,6 +170,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, fake_gpu.Halves():
         found = {"kernels": kernels(), "precision": precision(Path(folder))}
     known = {kind: family for kind, family in FAMILIES.items() if kind in transformers.CONFIG_MAPPING}
+    known.pop("qwen2", None)  # It runs Llama's code, and transformers would swap our tokenizer for Qwen's.
     checks = [(kind, encoder) for kind, family in known.items() if family.encodes]
     checks += [(kind, generator) for kind in ("gpt2", "llama")]
     found["networks"] = {}

@@ -43,7 +43,7 @@ slow = _before_each_call(lambda: time.sleep(0.05))
 def _wrong_when(condition):
     def backend(graph, _):
         def run(*args):
-            return [each.roll(1, -1) if each.ndim == 3 and condition(each) else each for each in graph(*args)]
+            return [each.roll(1, -1) if each.ndim > 1 and condition(each) else each for each in graph(*args)]
 
         return run
 
@@ -51,7 +51,7 @@ def _wrong_when(condition):
 
 
 wrong = _wrong_when(lambda _: True)
-wrong_at_batch_1 = _wrong_when(lambda states: len(states) == 1)
+wrong_at_batch_1 = _wrong_when(lambda output: len(output) == 1)
 
 
 def nothing(graph, _):
