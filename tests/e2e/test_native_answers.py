@@ -214,7 +214,7 @@ def test_mpnets_buckets_are_those_of_transformers():
         ({"model_type": "deberta-v2", "conv_kernel_size": 5}, "conv_kernel_size"),
         ({"model_type": "deberta-v2", "embedding_size": 16}, "embedding_size"),
         ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
-        ({"model_type": "nomic_bert", "moe_every_n_layers": 2}, "moe_every_n_layers"),
+        ({"model_type": "nomic_bert", "hidden_act": "mish"}, "hidden_act"),
         ({"model_type": "gte", "rope_scaling": {"type": "ntk", "factor": 8.0}}, "type"),
         ({"model_type": "qwen3", "hidden_act": "silu", "use_sliding_window": True}, "use_sliding_window"),
     ],

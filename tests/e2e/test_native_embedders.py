@@ -180,7 +180,7 @@ def test_both_namings_of_the_weights_and_an_auto_map_that_is_not_trusted(row, tm
     [
         ("nomic_bert", "rotary_emb_base", 1000, 10_000),
         ("nomic_bert", "n_head", 2, 4),
-        ("nomic_bert", "prenorm", False, True),
+        ("nomic_bert", "moe_every_n_layers", 0, 2),
         ("gte", "logn_attention_scale", False, True),
     ],
 )

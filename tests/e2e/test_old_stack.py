@@ -1,6 +1,7 @@
 """SageMaker's Hugging Face 2.1.0 stack from its real pins: real MMS, the real toolkit, and no safeserve installed."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -127,9 +128,10 @@ def test_modernbert_serves_natively_though_the_image_has_never_heard_of_it_and_s
     expected = Local(folder)({"inputs": TEXTS})
     hosts.unpacked(folder, tmp_path)
     with stock_image(tmp_path, SAFESERVE_CACHE_DIR=str(tmp_path / "cache"), CXX="/nonexistent") as server:
-        assert server.wait(300, settled=True)["mode"] == "native"
+        status = server.wait(300, settled=True)
+        assert status["mode"] == "native"
         assert_close(server.post({"inputs": TEXTS}).json(), expected)
-        server.find("safeserve-fast").send_signal(signal.SIGSEGV)
+        os.kill(status["engine_pid"], signal.SIGSEGV)
         harness.wait_for(lambda: "runs in the mode eager" in server.log, 120, "the eager mode")
         assert_close(server.post({"inputs": TEXTS}).json(), expected)
         assert "transformers 4.37.0 cannot load this model, so the eager mode runs it on NumPy" in server.log

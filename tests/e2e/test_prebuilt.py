@@ -79,7 +79,7 @@ def older_torch(_, carried):
         (lambda _, carried: os.truncate(next(carried.rglob("*.so")), 1000), {}, "its files are damaged"),
         (lambda _, carried: os.truncate(carried / "machine.json", 9), {}, "machine.json is damaged"),
         (lambda _, carried: models.edit_json(carried / "machine.json", about={}), {}, "machine.json is damaged"),
-        (lambda _, carried: models.edit_json(carried / "machine.json", format=2), {}, "from a later safeserve"),
+        (lambda _, carried: models.edit_json(carried / "machine.json", format=99), {}, "from a later safeserve"),
     ],
 )
 def test_it_is_ignored_where_it_does_not_fit(unpacked, change, chosen, said):
