@@ -5,7 +5,7 @@ import sys
 import hypothesis
 import pytest
 
-from paths import ROOT
+from paths import FAULTS, ROOT
 
 pytest.register_assert_rewrite("answers", "builtin", "cases", "generators", "hosts", "references", "saved_models")
 
@@ -56,6 +56,14 @@ def _shared_builds(shared_folder):
         patch.setenv("SHARED_BUILDS", str(shared_folder / "builds"))
         patch.setenv("PATH", str(ROOT / "tests/support/shared_builds"), prepend=":")
         patch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # Or every build first compiles a trial for each vector width.
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_imports():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(FAULTS), prepend=":")
+        patch.setenv("QUICK_IMPORTS", "1")
         yield
 
 

@@ -43,10 +43,7 @@ class Settled:
 
 
 # Each of these takes a compile of its own.
-SLOW = (
-    *("splade", "long_context_embedder", "setfit_on_a_t5_encoder"),
-    *("sentencepiece_without_a_tokenizer_json", "t5_encoder"),
-)
+SLOW = ("splade", "setfit_on_a_t5_encoder", "t5_encoder")
 
 
 @pytest.mark.parametrize(

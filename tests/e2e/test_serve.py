@@ -74,7 +74,7 @@ def curl(server, *arguments):
 def test_it_answers_while_it_compiles_and_the_switch_drops_nothing(first_start, mode, demo):
     _, before, after, calls = first_start
     assert (before["mode"], before["settled"]) == ("eager", False)
-    assert (after["mode"], after["layout"], after["restarts"]) == (mode, "packed", 0)
+    assert (after["mode"], after["layout"], after["restarts"]) == (mode, "packed" if mode == "native" else "padded", 0)
     assert_all_right(demo, calls)
 
 

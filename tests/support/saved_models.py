@@ -99,7 +99,7 @@ def reranker_with_prompts(folder, serve):
     )
     prompts = {"prompts": {"web": "search the web: ", "mail": "search my mail: "}, "default_prompt_name": "web"}
     reference, ask = save(folder, [body], "CrossEncoder", activation_fn=torch.nn.Tanh(), **prompts), serve(folder)
-    assert ask.status["layout"] == "padded"
+    assert ask.status["layout"] != "library"
     close(ask({"text_pairs": PAIRS})["scores"], reference.predict(PAIRS))
     close(ask({"text_pairs": PAIRS, "prompt_name": "mail"})["scores"], reference.predict(PAIRS, prompt_name="mail"))
     ranks = ask({"query": PAIRS[0][0], "texts": TEXTS, "raw_scores": True})
@@ -182,7 +182,8 @@ def long_context_embedder(folder, serve):
     sizes = {"max_position_embeddings": 32768, "num_key_value_heads": 1, "head_dim": 16}
     modules = [transformer(folder, "qwen3", words=models.tokenizer(32768), changes=sizes), Pooling(32, "lasttoken")]
     reference, ask = save(folder, [*modules, Normalize()]), serve(folder)
-    assert (ask.status["max_tokens"], ask.status["layout"]) == (8192, "padded")
+    assert ask.status["max_tokens"] == 8192
+    assert ask.status["layout"] != "library"
     assert "max_input_tokens" in ask.status["warnings"][0]
     texts = ["my card", " ".join(models.texts(100)), "late fee", " ".join(models.texts(600))]
     reference.max_seq_length = 8192

@@ -1,5 +1,7 @@
-"""With this folder on PYTHONPATH and FAULTS_DIR set, every Python process gets the fakes as it imports torch."""
+"""With this folder on PYTHONPATH, the variables at the end of this file change every Python process as it imports."""
 
+import atexit
+import gc
 import importlib.abc
 import importlib.util
 import os
@@ -37,10 +39,18 @@ def _show_a_gpu(native_startup):
     native_startup.driver = types.SimpleNamespace(gpus=lambda: ["Fake T4"])
 
 
+def _collect_rarely(_):
+    """Looking for garbage takes half of the time of a process that imports transformers and ends."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+
+
 def _fake_gpu():
     return importlib.import_module("fake_gpu")
 
 
+if os.environ.get("QUICK_IMPORTS"):
+    sys.meta_path.insert(0, _AfterImport("torch", _collect_rarely))
 if os.environ.get("ANY_SPEED"):
     sys.meta_path.insert(0, _AfterImport("safeserve.engine.stock.racing", _accept_any_speed))
 if os.environ.get("FAULTS_DIR"):
