@@ -19,6 +19,8 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         self.searching = True
         spec = importlib.util.find_spec(name)
         self.searching = False
+        if spec is None:
+            return None
         execute = spec.loader.exec_module
 
         def exec_module(module):
