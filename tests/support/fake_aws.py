@@ -2,7 +2,10 @@
 
 import copy
 import functools
+import io
+import json
 import re
+import tarfile
 
 import boto3
 import botocore.client
@@ -19,11 +22,15 @@ from moto.server import ThreadedMotoServer
 import harness
 from harness import free_port
 from safeserve.aws import endpoint
+from safeserve.cli import check
+from safeserve.cli import package as packaging
 from safeserve.cli.main import main
+from safeserve.core import settings
 
 ROLE = "arn:aws:iam::123456789012:role/SageMaker"
 REGION, BUCKET = "us-east-1", "my-bucket"
 SCALING = ["--instance-count=2", "--max-instances=4", "--target-invocations=600"]
+ROLLBACK, TEARDOWN = ["deploy", "--name=intents", "--rollback"], ["teardown", "intents"]
 _send = botocore.client.BaseClient._make_api_call
 
 
@@ -224,3 +231,27 @@ def update(model, *flags):
 def package(model, path, *flags):
     assert main(["package", "--no-compare", str(model), "-o", str(path), *flags]) == 0
     return str(path)
+
+
+@pytest.fixture
+def quick_deploy(monkeypatch):
+    """Leaves out the local check, and packs only the settings."""
+
+    def write(_, path, __, ___, chosen, **____):
+        path.with_name("safeserve.json").write_text(settings.to_file(chosen))
+        with tarfile.open(path, "w:gz") as archive:
+            archive.add(path.with_name("safeserve.json"), "safeserve.json")
+
+    monkeypatch.setattr(check, "climb", lambda _: None)
+    monkeypatch.setattr(packaging, "write", write)
+
+
+def stored(aws):
+    """The live version's settings."""
+    body = boto3.client("s3").get_object(Bucket=BUCKET, Key=f"team/safeserve-deployments/{aws.live()}/model.tar.gz")
+    with tarfile.open(fileobj=io.BytesIO(body["Body"].read())) as archive:
+        return json.load(archive.extractfile("safeserve.json"))
+
+
+def variant(aws):
+    return aws.given("CreateEndpointConfig")[-1]["ProductionVariants"][0]
