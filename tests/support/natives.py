@@ -43,6 +43,7 @@ ENCODERS = {
     "mpnet": ("sentence-transformers/all-mpnet-base-v2", {}, HEADS),
     "distilbert": (models.MINILM, {}, HEADS),
     "electra": (models.MINILM, {"embedding_size": 24}, HEADS),
+    "electra:unprojected": (models.MINILM, {"embedding_size": 32, "tie_word_embeddings": False}, HEADS[:2]),
     "albert": (models.MINILM, {"embedding_size": 24, "num_hidden_layers": 3}, HEADS),
     "albert:groups": (models.MINILM, {"num_hidden_groups": 2, "inner_group_num": 2, "hidden_act": "gelu"}, HEADS[:1]),
     "modernbert": (models.MODERNBERT, _MODERNBERT | {"classifier_pooling": "mean"}, HEADS),
