@@ -180,7 +180,8 @@ class Server:
 
 
 def safeserve(model: Path | str, home: Path, *flags: Any, env: Mapping[str, str] = {}) -> Server:
-    port = free_port()
+    """On TorchServe, unless the flags ask for another server."""
+    port, env = free_port(), {"SAFESERVE_SERVER": "torchserve", **env}
     return Server([BIN / "safeserve", "serve", model, "--port", port, *flags], port, home, env)
 
 

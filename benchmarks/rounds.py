@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import torch
 
 from safeserve.engine.device import Device
-from safeserve.engine.native.kernels import build, panels
+from safeserve.engine.native.kernels import panels
+from safeserve.engine.native.kernels.library import best_library
 from safeserve.engine.stock import kernel_linear
 
 PEERS = Path(__file__).resolve().parent.parent / ".venv-peers" / "bin"
@@ -103,7 +104,7 @@ def _quickest(work: Callable[[], object], repeats: int) -> float:
 
 
 def _on_kernel(quantize: Callable[..., panels.Quantized], weight: torch.Tensor) -> kernel_linear.KernelLinear:
-    kernel_linear.use(build.portable(build.levels_here()[0]))
+    kernel_linear.use(best_library())
     return kernel_linear.KernelLinear(quantize(weight.numpy(), torch.zeros(len(weight)).numpy()))
 
 

@@ -7,7 +7,9 @@ import pytest
 
 from paths import FAULTS, ROOT
 
-pytest.register_assert_rewrite("answers", "builtin", "cases", "generators", "hosts", "references", "saved_models")
+pytest.register_assert_rewrite(
+    "answers", "builtin", "cases", "generators", "hosts", "natives", "references", "saved_models"
+)
 
 pytest_plugins = ["fake_aws", "mirror"]
 

@@ -17,6 +17,10 @@ from safeserve.cli.main import main
     ("flags", "cause"),
     [
         ("--instance-type=ml.c7g.xlarge", "Arm"),
+        ("--instance-type=ml.m6g.large --image=mine:slim-amd64", "linux/arm64"),
+        ("--instance-type=ml.m5.large --image=mine:slim-arm64", "linux/amd64"),
+        ("--serverless --image=mine:slim-arm64", "linux/amd64"),
+        ("--instance-type=ml.g5.xlarge --image=mine:slim", "no torch"),
         ("--instance-type=ml.inf2.xlarge", "accelerator"),
         ("--instance-type=ml.m5.xlarg", "upgrade boto3"),
         ("--instance-type=ml.g7e.2xlarge", "none runs on sm_120"),
@@ -48,6 +52,15 @@ def test_a_model_that_the_image_cannot_load_is_refused(aws, tmp_path, capsys):
     assert (deploy(folder, "--dry-run"), deploy(folder, "--image=2.1.0")) == (0, 1)
     assert "transformers 4.37.0, which does not know gemma2" in capsys.readouterr().err
     assert aws.calls == []
+
+
+def test_the_slim_image_takes_a_native_model_to_graviton_and_refuses_another(aws, quick_deploy, tiny, tmp_path, capsys):
+    flags = ["--image=mine:slim-arm64", "--instance-type=ml.c7g.xlarge"]
+    assert (deploy(models.save_generator(tmp_path / "m", "gemma2"), *flags), aws.calls) == (1, [])
+    assert "has only the mode native" in capsys.readouterr().err
+    assert deploy(tiny, *flags) == 0
+    [variant] = aws.given("CreateEndpointConfig")[0]["ProductionVariants"]
+    assert (variant["InstanceType"], "InferenceAmiVersion" in variant) == ("ml.c7g.xlarge", False)
 
 
 def test_a_native_encoder_needs_only_a_cpu_and_a_tokenizer_that_the_old_image_can_read(aws, tmp_path, capsys):

@@ -89,8 +89,7 @@ def test_the_copy_of_a_predict_that_is_ended_goes_at_once_or_at_the_next_start(t
     assert list(scratch.glob("safeserve-*")) == []
 
 
-@pytest.mark.parametrize("mode", ["native", "aot"])
-def test_what_a_killed_compiler_leaves_goes_too(tiny, tmp_path, mode):
+def test_what_a_killed_compiler_leaves_goes_too(tiny, tmp_path):
     (scratch := tmp_path / "tmp").mkdir()
     compiler, ran = tmp_path / "g++", tmp_path / "ran"
     compiler.write_text(
@@ -98,5 +97,5 @@ def test_what_a_killed_compiler_leaves_goes_too(tiny, tmp_path, mode):
     )
     compiler.chmod(0o755)
     env = os.environ | {"TMPDIR": str(scratch), "CXX": str(compiler), "SAFESERVE_CACHE_DIR": str(tmp_path / "cache")}
-    subprocess.run([SAFESERVE, "check", tiny, "--no-compare", f"--compile={mode},eager"], env=env, timeout=600)
+    subprocess.run([SAFESERVE, "check", tiny, "--no-compare", "--compile=aot,eager"], env=env, timeout=600)
     assert (ran.exists(), list(scratch.rglob("cc.s"))) == (True, [])

@@ -25,7 +25,12 @@ CAUSES = {
 def fallen(tiny, tmp_path_factory):
     """One server falls through every bad backend and then through the stock modes, with no compiler, under load."""
     home = tmp_path_factory.mktemp("fallen")
-    flags = ["--compile", ",".join(CAUSES), "--hang-timeout=4", f"--cache-dir={home}/cache"]
+    flags = [
+        "--compile",
+        ",".join([*CAUSES, "aot", "default", "eager"]),
+        "--hang-timeout=4",
+        f"--cache-dir={home}/cache",
+    ]
     env = {"PYTHONPATH": str(FAULTS), "CXX": "/nonexistent"}
     with harness.safeserve(tiny, home, *flags, env=env) as server:
         server.wait()
@@ -41,9 +46,7 @@ def test_every_request_is_answered_by_eager_meanwhile(fallen, tiny):
     assert_all_right(tiny, calls)
 
 
-@pytest.mark.parametrize(
-    ("mode", "cause"), [*CAUSES.items(), *((mode, "C++ compiler") for mode in ("native", "aot", "default"))]
-)
+@pytest.mark.parametrize(("mode", "cause"), [*CAUSES.items(), *((mode, "C++ compiler") for mode in ("aot", "default"))])
 def test_the_cause_and_a_remedy_are_in_the_status_and_on_one_log_line(fallen, mode, cause):
     status, _, log = fallen
     [attempt] = [each for each in status["attempts"] if each["mode"] == mode]

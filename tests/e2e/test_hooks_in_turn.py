@@ -48,7 +48,7 @@ def test_no_caller_gets_anothers_value(tiny, tmp_path, host):
         assert server.status()["open_requests"] == 0
 
 
-@pytest.mark.parametrize("arguments", ["serve", "serve --server=builtin", "package -o m.mar --no-compare"])
+@pytest.mark.parametrize("arguments", ["serve", "serve --server=torchserve", "package -o m.mar --no-compare"])
 def test_a_predict_fn_stops_the_command(tiny, tmp_path, arguments):
     folder = with_code(tiny, tmp_path, "def predict_fn(data, model):\n    return 'blocked'")
     command = [harness.BIN / "safeserve", *arguments.split(), folder, "--compile=off"]

@@ -1,16 +1,17 @@
 """The kernels give NumPy's numbers at each x86 level that this CPU has, and on Arm, under qemu."""
 
 import itertools
+import platform
+import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from paths import ROOT
 from safeserve.core import machine
-from safeserve.engine.native.kernels import build, panels
+from safeserve.engine.native.kernels import levels, panels
 from safeserve.engine.native.kernels.library import ACTIVATIONS
 from safeserve.engine.native.on_numpy import Cached, NumpyOperations, Texts, activated
 from safeserve.families.operations import Attention
@@ -91,31 +92,35 @@ def assert_like_numpy(*command):
         np.testing.assert_allclose(found, expected.ravel(), atol=tolerance, rtol=0, err_msg=f"{kernel} {numbers}")
 
 
-def compiled(compiler, level, folder):
-    own = Path(build.__file__).parent
-    flags = f"-O2 -ffp-contract=fast -fno-math-errno -static {level.options} -I{own}".split()
-    subprocess.run(
-        [compiler, *flags, ROOT / "tests/support/call_kernel.c", *own.glob("*.c"), "-o", folder / "run"], check=True
-    )
+def caller(compiler, level, folder):
+    """A program that calls the package's own library."""
+    source = ROOT / "tests/support/call_kernel.c"
+    subprocess.run([compiler, "-O1", f"-I{levels.FOLDER}", source, level.library, "-o", folder / "run"], check=True)
     return folder / "run"
 
 
-@pytest.mark.parametrize("level", build.levels_here(), ids=lambda level: level.name)
+@pytest.mark.parametrize("level", levels.runnable(machine.cpu_flags()), ids=lambda level: level.name)
 def test_each_level_of_this_cpu(level, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "cpu_flags", level.needs.split)
-    assert_like_numpy(compiled("gcc", level, tmp_path))
+    assert_like_numpy(caller("gcc", level, tmp_path))
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ARM_TOOLS)), reason="needs qemu-user and gcc-aarch64-linux-gnu")
 def test_neon_on_graviton_2s_core(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "cpu_flags", build.NEON.needs.split)
-    assert_like_numpy(ARM_TOOLS[1], "-cpu", "neoverse-n1", compiled(ARM_TOOLS[0], build.NEON, tmp_path))
+    monkeypatch.setattr(machine, "cpu_flags", levels.NEON.needs.split)
+    program = caller(ARM_TOOLS[0], levels.NEON, tmp_path)
+    assert_like_numpy(ARM_TOOLS[1], "-L", "/usr/aarch64-linux-gnu", "-cpu", "neoverse-n1", program)
 
 
-def test_a_portable_library_needs_only_the_old_images_c_library(tmp_path):
-    (tmp_path / "k.so").write_bytes(build.portable(build.X86_LEVELS[0]))
-    lines = [
-        line.split() for line in subprocess.check_output(["objdump", "-p", tmp_path / "k.so"], text=True).splitlines()
-    ]
-    assert [words[1] for words in lines if words[:1] == ["NEEDED"]] == ["libc.so.6"]
-    assert max(int(words[-1].split(".")[1]) for words in lines if words and words[-1].startswith("GLIBC_")) <= 31
+@pytest.mark.skipif(not shutil.which("qemu-x86_64") or platform.machine() != "x86_64", reason="needs qemu-user on x86")
+def test_avx2_uses_nothing_of_the_newer_cpu_that_built_it(tmp_path, monkeypatch):
+    [level] = [each for each in levels.LEVELS if each.name == "avx2"]
+    monkeypatch.setattr(machine, "cpu_flags", level.needs.split)
+    assert_like_numpy("qemu-x86_64", "-cpu", "Haswell", caller("gcc", level, tmp_path))
+
+
+@pytest.mark.parametrize("level", levels.LEVELS, ids=lambda level: level.name)
+def test_each_library_needs_only_the_old_images_c_library(level):
+    described = subprocess.check_output(["readelf", "--dynamic", "--version-info", level.library], text=True)
+    assert re.findall(r"Shared library: \[(.*)\]", described) == ["libc.so.6"]
+    assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", described))) <= 17

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from paths import ROOT
 from properties import examples
+from safeserve.core import machine
 from safeserve.engine.device import Device
-from safeserve.engine.native.kernels import build, panels
+from safeserve.engine.native.kernels import levels, panels
 from safeserve.engine.stock import kernel_linear
 from safeserve.engine.stock.kernel_linear import KernelLinear
 
@@ -24,7 +25,7 @@ each_width = pytest.mark.parametrize("level", [0, -1], ids=["best", "plainest"])
 
 @contextlib.contextmanager
 def on_kernel(count, level=0):
-    kernel_linear.use(build.portable(build.levels_here()[level]))
+    kernel_linear.use(levels.runnable(machine.cpu_flags())[level].library)
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     yield

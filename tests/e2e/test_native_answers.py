@@ -14,58 +14,30 @@ import models
 import natives
 import sentence_models
 from local import Local
+from natives import FITTING, TEXTS, pipeline
 from references import assert_close
 from safeserve.cache import array_file
 from safeserve.checkpoint.folder import inspect
-from safeserve.core import machine, tolerances
+from safeserve.core import extras, machine, tolerances
 from safeserve.core.modes import Backend
 from safeserve.core.settings import Settings
 from safeserve.engine import probing
-from safeserve.engine.native import backends, startup
+from safeserve.engine.native import backends
 from safeserve.engine.native.answers import Answers
-from safeserve.engine.native.kernels import build, library
+from safeserve.engine.native.kernels import library, panels
+from safeserve.engine.native.kernels.library import best_library
 from safeserve.engine.native.on_numpy import NumpyOperations, Texts
-from safeserve.engine.stock import quantize
 from safeserve.families import FAMILIES, deberta, mpnet
 from safeserve.ipc.messages import NOTHING_STORED, ModelInfo, Plan
 
-pytestmark = pytest.mark.skipif(not build.levels_here(), reason="the kernels do not run on this CPU")
-TEXTS = [*models.texts(9), "", " It's Zoë <pad> [PAD] 我住在东京 😀 ", " ".join(models.texts(30))]
-FITTING = TEXTS[:9]
-
-
-def pipeline(task, folder):
-    return transformers.pipeline(task, str(folder), device="cpu", dtype=torch.float32)
-
-
-def _asked_of_the_library(folder, head):
-    """Bodies, each with the answer of transformers' pipeline. It has none left for questions, so eager stands in."""
-    if head == "SequenceClassification":
-        library = pipeline("text-classification", folder)
-        inputs = [text for text in TEXTS if library.tokenizer(text).input_ids]
-        inputs += [{"text": "why", "text_pair": text} for text in FITTING]
-        if not getattr(library.model.config, "type_vocab_size", 0):
-            library.tokenizer.model_input_names = ["input_ids", "attention_mask"]
-        yield {"inputs": inputs, "top_k": None}, library(inputs, top_k=None, truncation=True)
-    elif head == "MaskedLM":
-        library = pipeline("fill-mask", folder)
-        texts = [f"It's my {library.tokenizer.mask_token} , isn't it? {text}" for text in FITTING[:3]]
-        yield {"inputs": texts}, library(texts)
-    elif head == "TokenClassification":
-        library = pipeline("token-classification", folder)
-        for strategy in ("none", "simple"):
-            yield {"inputs": FITTING, "aggregation_strategy": strategy}, library(FITTING, aggregation_strategy=strategy)
-    elif head == "QuestionAnswering":
-        body = {"question": "where", "context": " ".join(TEXTS), "top_k": 3}
-        yield body, Local(folder)(body)
-    else:
-        yield {"inputs": FITTING}, pipeline("feature-extraction", folder)(FITTING)
+pytestmark = pytest.mark.skipif(not best_library(), reason="the kernels do not run on this CPU")
 
 
 @pytest.mark.parametrize(("family", "head"), natives.CASES)
 def test_each_family_gives_transformers_answers(family, head, tmp_path):
     engines = natives.on_each_backend(folder := natives.save(tmp_path / "m", family, head))
-    for body, expected in _asked_of_the_library(folder, head):
+    natives.assert_numpy_records_the_same(folder, engines[0].settings)
+    for body, expected in natives.asked_of_the_library(folder, head):
         for served in engines:
             assert_close(served(body), expected)
 
@@ -230,12 +202,16 @@ def test_a_config_that_is_not_implemented_goes_down_the_ladder(tiny, changes, ca
     [
         ("cuda", "int8", True, "no int8"),
         ("cpu", "bfloat16", True, "runs in bfloat16"),
-        ("cpu", "float32", False, "compiler"),
+        ("cpu", "float32", False, "AVX2"),
     ],
 )
-def test_so_does_a_precision_or_a_machine_that_it_has_no_operations_for(tiny, device, precision, has_kernels, cause):
+def test_so_does_a_precision_or_a_machine_that_it_has_no_operations_for(
+    tiny, device, precision, has_kernels, cause, monkeypatch
+):
+    if not has_kernels:
+        monkeypatch.setattr(machine, "cpu_flags", list)
     with pytest.raises(NotImplementedError, match=cause):
-        backends.choose(inspect(tiny), device, ModelInfo("text-classification", precision, "packed", 64), has_kernels)
+        backends.choose(inspect(tiny), device, ModelInfo("text-classification", precision, "packed", 64))
 
 
 @pytest.fixture
@@ -262,7 +238,7 @@ def test_numbers_that_are_far_off_for_their_precision_do_not_pass(recorded, monk
 
 def test_an_archive_whose_int16_is_too_coarse_serves_in_float32(tmp_path, monkeypatch):
     folder = natives.save(tmp_path / "m", "bert", "SequenceClassification")
-    monkeypatch.setattr(quantize, "is_tiny", lambda _: False)
+    monkeypatch.setattr(panels, "FEW_WEIGHTS", 0)
     monkeypatch.setitem(tolerances.OF_PRECISION, "int16", tolerances.NO_DEVIATION)
     info = natives.serve(folder, precision="auto", compile="native").info
     assert (info.precision, [each.outcome for each in info.precisions]) == ("float32", ["failed"])
@@ -270,10 +246,10 @@ def test_an_archive_whose_int16_is_too_coarse_serves_in_float32(tmp_path, monkey
 
 def test_with_no_kernels_an_archive_runs_on_numpy_unless_torch_is_there(recorded, monkeypatch):
     expected = Local(recorded[0], compile="off")({"inputs": FITTING})
-    monkeypatch.setattr(build, "levels_here", list)
+    monkeypatch.setattr(machine, "cpu_flags", list)
     with pytest.raises(probing.Rejected, match=NOTHING_STORED.cause):
         natives.start(recorded[0])
-    monkeypatch.setattr(startup.importlib.util, "find_spec", lambda _: None)
+    monkeypatch.setattr(extras, "has_torch", lambda: False)
     served = natives.start(recorded[0], precision="auto")
     assert served.startup_report.backend is Backend.NUMPY
     assert_close(served({"inputs": FITTING}), expected)

@@ -19,11 +19,11 @@ from local import Local
 from references import assert_close
 from safeserve.checkpoint.folder import inspect
 from safeserve.core.errors import FatalError
-from safeserve.engine.native.kernels import build
+from safeserve.engine.native.kernels.library import best_library
 from safeserve.families import why_not_native
 from sentence_models import alone
 
-pytestmark = pytest.mark.skipif(not build.levels_here(), reason="the kernels do not run on this CPU")
+pytestmark = pytest.mark.skipif(not best_library(), reason="the kernels do not run on this CPU")
 TEXTS = [*models.texts(8), " It's Zoë [SEP] 我住在东京 😀 ", " ".join(models.texts(30))]
 PAIRS = [[TEXTS[place - 1], text] for place, text in enumerate(TEXTS)]
 PROSE = [references.SHORT, references.FOREIGN, references.LONG, *references.LONG.split(". ")[:12], *TEXTS[:8]]

@@ -5,21 +5,23 @@ import torch
 
 import generators
 import models
+import natives
 from generators import PROMPTS
 from safeserve.core import machine
 from safeserve.core.modes import Backend
-from safeserve.engine.stock import quantize
+from safeserve.engine.native.kernels import panels
 
 
 @pytest.mark.parametrize("backend", [Backend.KERNELS, Backend.NUMPY])
 @pytest.mark.parametrize("family", generators.NATIVE)
 def test_greedy_text_is_generates(tmp_path, family, backend):
     engine = generators.native(generators.save_native(tmp_path / "m", family), backend, threads=2)
+    natives.assert_numpy_records_the_same(engine.folder, engine.settings)
     generators.assert_greedy_alone_together_and_reused(engine)
 
 
 def test_a_checkpoint_in_bfloat16_gets_int16_and_one_in_float32_keeps_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(quantize, "_FEW_WEIGHTS", 0)
+    monkeypatch.setattr(panels, "FEW_WEIGHTS", 0)
     monkeypatch.setattr(machine, "has_matrix_units", lambda: False)
     folder = generators.save_native(tmp_path / "m", "llama", initializer_range=0.02)
     assert generators.native(folder, precision="auto").info.precision == "float32"

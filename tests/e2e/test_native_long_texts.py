@@ -15,12 +15,12 @@ from safeserve.core.options import EmbedOptions
 from safeserve.engine import probing
 from safeserve.engine.encoder import scheduler
 from safeserve.engine.encoder.long_pass import LongPass
-from safeserve.engine.native.kernels import build
+from safeserve.engine.native.kernels.library import best_library
 from safeserve.engine.native.on_kernels import KernelOperations
 from safeserve.engine.native.on_numpy import NumpyOperations, Texts
 from safeserve.families.operations import Attention
 
-pytestmark = pytest.mark.skipif(not build.levels_here(), reason="the kernels do not run on this CPU")
+pytestmark = pytest.mark.skipif(not best_library(), reason="the kernels do not run on this CPU")
 
 
 def text(tokens):

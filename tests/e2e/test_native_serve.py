@@ -14,10 +14,11 @@ import models
 import safeserve
 from answers import assert_all_right, assert_right
 from safeserve.cli.main import main
-from safeserve.engine.native.kernels import build
+from safeserve.engine.native.kernels import levels
+from safeserve.engine.native.kernels.library import best_library
 from safeserve.supervisor.processes import Processes
 
-pytestmark = pytest.mark.skipif(not build.levels_here(), reason="the kernels do not run on this CPU")
+pytestmark = pytest.mark.skipif(not best_library(), reason="the kernels do not run on this CPU")
 TEXTS = models.texts(40)
 NO_COMPILER = {"CXX": "/nonexistent"}
 
@@ -64,7 +65,7 @@ def server(demo, warm_cache, tmp_path):
 
 
 def cached_files(flags):
-    """The kernels, the answers and the weights."""
+    """The answers and the weights."""
     return sorted(flags[-1].rglob("*.arrays"), key=lambda path: path.stat().st_size)
 
 
@@ -143,18 +144,10 @@ def test_a_generator_takes_two_engines_at_its_first_start_and_no_torch_after_tha
 
 def test_an_archive_starts_natively_with_no_compiler_and_no_cache(demo, tmp_path):
     assert main(["package", str(demo), "-o", str(tmp_path / "m.mar"), "--no-compare"]) == 0
-    carried = [name for name in zipfile.ZipFile(tmp_path / "m.mar").namelist() if "safeserve-native" in name]
-    assert len(carried) == 1 + len(build.X86_LEVELS)
+    carried = {name.rpartition("/")[2] for name in zipfile.ZipFile(tmp_path / "m.mar").namelist()}
+    assert carried >= {"answers.arrays", *(level.library.name for level in levels.LEVELS)}
     with harness.safeserve(tmp_path / "m.mar", tmp_path, "--cache-dir=/proc/none", env=NO_COMPILER) as server:
         status = server.wait()
         assert (status["mode"], status["precision"], status["settled"]) == ("native", "int16", True)
         hosts.assert_serves(server, demo)
         assert not heavy_libraries(server)
-
-
-def test_without_a_compiler_package_says_what_the_archive_lacks(tiny, tmp_path, monkeypatch, capfd):
-    monkeypatch.setenv("CXX", NO_COMPILER["CXX"])
-    monkeypatch.setenv("SAFESERVE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    assert main(["package", str(tiny), "-o", str(tmp_path / "m.mar"), "--no-compare"]) == 0
-    assert "the archive has no kernels" in capfd.readouterr().err

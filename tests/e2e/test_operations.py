@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from safeserve.cache.array_file import ArrayFile
 from safeserve.engine.device import Device
 from safeserve.engine.native import on_kernels, on_numpy
-from safeserve.engine.native.kernels import build
-from safeserve.engine.native.kernels.library import load_kernels
+from safeserve.engine.native.kernels.library import best_library, load_kernels
 from safeserve.engine.native.on_numpy import Cached, NumpyOperations, Texts
 from safeserve.engine.native.on_torch.attention import WithinTexts
 from safeserve.engine.native.on_torch.cached_attention import CachedAttention
@@ -18,7 +17,7 @@ from safeserve.engine.native.on_torch.operations import TorchOperations
 from safeserve.families.family import Linear
 from safeserve.families.operations import Attention
 
-pytestmark = pytest.mark.skipif(not build.levels_here(), reason="the kernels do not run on this CPU")
+pytestmark = pytest.mark.skipif(not best_library(), reason="the kernels do not run on this CPU")
 RANDOM = np.random.default_rng(0)
 
 
@@ -42,7 +41,7 @@ TORCH = TorchOperations(WEIGHTS.items(), Device(), torch.float32)
 
 @pytest.fixture(scope="module")
 def kernels():
-    library = load_kernels(build.portable(build.levels_here()[0]))
+    library = load_kernels(best_library())
     return on_kernels.KernelOperations(library, ArrayFile({}, on_kernels.lay_out(WEIGHTS.items(), "float32")))
 
 

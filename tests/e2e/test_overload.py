@@ -165,7 +165,7 @@ def test_only_the_announced_ports_can_be_reached(server, host):
 
 
 def test_a_port_that_another_server_has_for_its_metrics_is_explained(server, tiny):
-    command = [harness.BIN / "safeserve", "serve", tiny, f"--port={metrics_port(server)}"]
+    command = [harness.BIN / "safeserve", "serve", tiny, "--server=torchserve", f"--port={metrics_port(server)}"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert done.returncode == 1
     assert f"another safeserve (pid {server.process.pid})" in done.stderr
@@ -183,7 +183,14 @@ def test_a_full_temporary_folder_is_named(tiny):
     ]
     if subprocess.run([*with_a_small_disk, "true"], capture_output=True).returncode:
         pytest.skip("this machine allows no private mount")
-    command = [*with_a_small_disk, harness.BIN / "safeserve", "serve", tiny, f"--port={free_port()}"]
+    command = [
+        *with_a_small_disk,
+        harness.BIN / "safeserve",
+        "serve",
+        tiny,
+        "--server=torchserve",
+        f"--port={free_port()}",
+    ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (done.returncode, "Traceback" in done.stderr) == (1, False)
     assert re.search("has 8 kB free.* TMPDIR", done.stderr)

@@ -3,7 +3,6 @@
 import json
 import shutil
 import subprocess
-import sys
 import sysconfig
 import tarfile
 import venv
@@ -54,27 +53,6 @@ def test_plain_torchserve_serves_the_archive(demo, tmp_path, config):
         assert server.post(b'{"inputs": "ma\xf1ana"}', "/predictions/demo", key).status == 400
         assert_right(demo, "my policy", server.post({"inputs": "my policy"}, "/predictions/demo", key).json()[0])
         assert server.post({"safeserve": "status"}, "/predictions/demo", key).json()["ladder"] == ["eager"]
-
-
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_an_install_away_from_the_checkout_serves_a_folder(tiny, tmp_path, source):
-    python, port, clone = without_safeserve(tmp_path / "venv"), free_port(), tmp_path / "clone"
-    shutil.copytree(ROOT / "handler", clone / "handler", ignore=shutil.ignore_patterns("*.egg-info", "__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, clone)
-    if source == "git":
-        for step in ("init -q", "add .", "-c user.name=test -c user.email=test@example.com commit -qm test"):
-            subprocess.run(["git", *step.split()], cwd=clone, check=True)
-        requirement = f"git+{clone.as_uri()}"
-    else:
-        subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", clone], cwd=tmp_path, check=True)
-        [requirement] = tmp_path.glob("*.whl")
-    subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "-q", requirement], check=True)
-    shutil.rmtree(clone)
-    command = [python.with_name("safeserve"), "serve", tiny, "--port", port, "--compile=off"]
-    with harness.Server(command, port, tmp_path) as server:
-        server.wait()
-        assert_right(tiny, "my card", server.post({"inputs": "my card"}, "/predictions/tiny").json()[0])
 
 
 @pytest.mark.parametrize("name", ["m.mar", "model.tar.gz"])

@@ -16,7 +16,7 @@ from safeserve.cache import prebuilt, store
 from safeserve.cli.main import main
 from safeserve.core import machine
 from safeserve.engine.device import Device
-from safeserve.engine.stock import quantize
+from safeserve.engine.native.kernels import panels
 
 pytestmark = pytest.mark.slow
 NO_COMPILER = {"CXX": "/no/such/g++"}
@@ -102,7 +102,7 @@ def test_auto_keeps_the_archives_precision_whatever_it_would_measure(unpacked, m
     (unpacked[1] / f"aot-{PRECISION}").rename(unpacked[1] / "aot-float32")
     describe(unpacked[1], precision="float32")
     monkeypatch.setattr(Device, "lower_precisions", lambda _: ["bfloat16"])
-    monkeypatch.setattr(quantize, "_FEW_WEIGHTS", 0)
+    monkeypatch.setattr(panels, "FEW_WEIGHTS", 0)
     served = Local(unpacked[0], precision="auto", trust_remote_code=True)
     assert (served.info.precisions, served.startup_report.prebuilt.precision) == ([], "float32")
 

@@ -1,4 +1,4 @@
-"""Real models in int16 and int8, and the choice that `auto` makes where the kernels can be built."""
+"""Real models in int16 and int8, and the choice that `auto` makes."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from answers import assert_right
 from local import Local
 from safeserve.core import machine
 from safeserve.engine.device import Device
-from safeserve.engine.stock import quantize
+from safeserve.engine.native.kernels import levels, panels
 
 TEXTS = ["How to create policy?", "Send me the PDF.", *models.texts(6)]
 
@@ -19,18 +19,17 @@ needs_avx2 = pytest.mark.skipif(not Device().runs_kernels, reason="the kernel ne
 
 @needs_avx2
 @pytest.mark.parametrize(
-    ("flag", "compiler", "weights", "tried"),
+    ("flags", "weights", "tried"),
     [
-        ("avx512_bf16", "g++", 0.02, ["int16"]),
-        ("avx512_bf16", "/nonexistent", 0.02, ["int16", "bfloat16"]),
-        ("amx_bf16", "g++", 0.02, ["bfloat16"]),
-        ("amx_bf16", "g++", 0.6, ["bfloat16", "int16"]),  # which bfloat16 rounds too coarsely
+        ("avx2 avx512_bf16", 0.02, ["int16"]),
+        ("avx512_bf16", 0.02, ["bfloat16"]),  # a CPU that has no kernels
+        ("avx2 amx_bf16", 0.02, ["bfloat16"]),
+        ("avx2 amx_bf16", 0.6, ["bfloat16", "int16"]),  # which bfloat16 rounds too coarsely
     ],
 )
-def test_auto_puts_int16_before_bfloat16_except_on_amx(tmp_path, monkeypatch, flag, compiler, weights, tried):
-    monkeypatch.setattr(machine, "cpu_flags", lambda: ["x86_64", "avx2", "fma", flag])
-    monkeypatch.setattr(quantize, "_FEW_WEIGHTS", 0)
-    monkeypatch.setenv("CXX", compiler)
+def test_auto_puts_int16_before_bfloat16_except_on_amx(tmp_path, monkeypatch, flags, weights, tried):
+    monkeypatch.setattr(machine, "cpu_flags", lambda: ["x86_64", "fma", *flags.split()])
+    monkeypatch.setattr(panels, "FEW_WEIGHTS", 0)
     info = Local(
         models.save_classifier(tmp_path / "m", initializer_range=weights), precision="auto", compile="aot"
     ).info
@@ -66,12 +65,11 @@ def test_a_generator_in_int8_chooses_tokens_that_float32_finds_nearly_as_likely(
 
 
 @needs_avx2
-def test_without_a_compiler_auto_keeps_float32(demo, tmp_path, monkeypatch):
-    monkeypatch.setattr(Device, "lower_precisions", lambda _: [])
-    monkeypatch.setenv("CXX", "/nonexistent")
-    served = Local(demo, precision="auto", cache_dir=tmp_path)
-    assert (served.info.precision, served.startup_report.kernels) == ("float32", b"")
-    assert "No working C++ compiler" in served.info.precisions[0].cause
+def test_a_checkout_whose_sources_are_newer_than_its_kernels_does_not_load_them(demo, tmp_path, monkeypatch):
+    monkeypatch.setattr(levels, "_source_bytes", lambda: b"edited")
+    served = Local(demo, precision="int16", cache_dir=tmp_path)
+    assert (served.info.precision, served.startup_report.backend) == ("float32", None)
+    assert "pip install -e ." in served.info.precisions[0].cause
 
 
 @pytest.mark.large

@@ -12,6 +12,7 @@ import models
 from generators import PROMPTS, Generator, job
 from local import Local
 from safeserve.checkpoint.folder import inspect
+from safeserve.core import machine
 from safeserve.core.modes import Backend
 from safeserve.core.options import Grammar
 from safeserve.engine.generator.logits import Logits
@@ -22,8 +23,9 @@ LONG = " ".join(PROMPTS[:7])
 
 
 def on_torch(home, family):
-    """It has a cache of its own, since it would take any kernels that another test has built."""
-    return generators.native(generators.save_native(home / "m", family), Backend.TORCH, cache_dir=home / "cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(machine, "cpu_flags", list)  # a CPU that has no kernels
+        return generators.native(generators.save_native(home / "m", family), Backend.TORCH, cache_dir=home / "cache")
 
 
 @pytest.fixture(scope="module")

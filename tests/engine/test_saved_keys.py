@@ -23,7 +23,7 @@ from sklearn.linear_model import LogisticRegression
 import models
 from local import Local
 from safeserve.checkpoint import saved_keys
-from safeserve.engine.stock.generator import saved_config
+from safeserve.engine.metadata import generation_keys
 from saved_models import close, save_setfit
 from sentence_models import alone, from_sparse, save, static, transformer
 
@@ -70,10 +70,10 @@ def test_every_key_that_setfit_saves_is_listed():
 
 def test_every_key_of_a_generation_config_is_listed():
     listed = {
-        *saved_config.IMPLEMENTED,
-        *saved_config.HARMLESS,
-        *saved_config.LEFT_TO_THE_CALLER,
-        *saved_config.REFUSED,
+        *generation_keys.IMPLEMENTED,
+        *generation_keys.HARMLESS,
+        *generation_keys.LEFT_TO_THE_CALLER,
+        *generation_keys.REFUSED,
     }
     assert vars(transformers.GenerationConfig()).keys() - listed == set()
 

@@ -24,7 +24,7 @@ from safeserve.core import machine
 from safeserve.core.errors import FatalError, Kind
 from safeserve.core.options import ClassifyOptions
 from safeserve.engine.device import Device
-from safeserve.engine.stock import quantize
+from safeserve.engine.native.kernels import panels
 
 TEXTS = [*models.texts(24), "", "   ", "word " * 400, "Ünïcödé 😀 مرحبا"]
 
@@ -204,7 +204,7 @@ def test_a_tiny_model_stays_in_float32(tiny, monkeypatch):
 def test_auto_keeps_float32_where_rounding_would_change_the_scores(tmp_path, monkeypatch):
     folder = models.save_classifier(tmp_path / "m", initializer_range=2.0)
     monkeypatch.setattr(machine, "cpu_flags", lambda: ["amx_bf16"])
-    monkeypatch.setattr(quantize, "_FEW_WEIGHTS", 0)
+    monkeypatch.setattr(panels, "FEW_WEIGHTS", 0)
     info = Classifier(folder, precision="auto").info
     assert (info.precision, info.precisions[0].outcome) == ("float32", "failed")
     assert "more than precision=auto would accept" in Classifier(folder, precision="bfloat16").info.warnings[0]

@@ -81,12 +81,9 @@ def held_back(mode, cache_dir, home):
         with Artifact(cache_dir / FORMAT / "key", mode, "float32").locked(lambda: None):
             yield {}
         return
-    (hold := home / "hold").touch()  # Its kernels wait for their compiler.
-    waits = f'[ "$1" = --version ] || while [ -e {hold} ]; do sleep 0.02; done'
-    (home / "g++").write_text(f'#!/bin/sh\n{waits}\nexec /usr/bin/g++ "$@"\n')
-    (home / "g++").chmod(0o755)
+    (hold := home / "hold").touch()
     try:
-        yield {"PATH": f"{home}:{os.environ['PATH']}"}
+        yield {"HOLD_NATIVE": str(hold)}
     finally:
         hold.unlink()
 

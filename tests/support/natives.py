@@ -5,6 +5,7 @@ import functools
 import json
 import os
 
+import numpy as np
 import torch
 import transformers
 
@@ -13,9 +14,12 @@ import models
 from local import Local
 from safeserve.archives import native_files
 from safeserve.cache.prebuilt import NATIVE_FOLDER
+from safeserve.checkpoint import identity
 from safeserve.checkpoint.folder import inspect
 from safeserve.core.modes import Backend
 from safeserve.core.settings import Settings
+from safeserve.engine.native import reference
+from safeserve.engine.native.files import NativeFiles
 from safeserve.ipc.messages import Plan
 
 HEADS = ("SequenceClassification", "MaskedLM", "TokenClassification", "QuestionAnswering", "")
@@ -71,6 +75,8 @@ ENCODERS = {
     "qwen3": (models.MINILM, _GROUPED | {"head_dim": 40, "pad_token_id": 0}, _NO_MASKS),
 }
 CASES = [(row, head) for row, (*_, heads) in ENCODERS.items() for head in heads]
+TEXTS = [*models.texts(9), "", " It's Zoë <pad> [PAD] 我住在东京 😀 ", " ".join(models.texts(30))]
+FITTING = TEXTS[:9]
 
 
 def save(folder, row, head, dtype=torch.float32, **changes):
@@ -138,3 +144,50 @@ def on_each_backend(folder):
     assert report.backend is Backend.KERNELS, report.obstacles
     plans = [Plan("native", dataclasses.replace(report, backend=each)) for each in (Backend.KERNELS, Backend.NUMPY)]
     return [Local(folder, plan, **chosen) for plan in plans]
+
+
+def assert_numpy_records_the_same(folder, settings):
+    """As the stock model did, in an eager engine that has run with these settings."""
+    checkpoint = inspect(folder).under(settings)
+    files = NativeFiles(checkpoint, identity.take(checkpoint), settings)
+    stock, ours = (
+        each.as_file({}) for each in (files.cached_answers(Backend.KERNELS), reference.record(checkpoint, settings))
+    )
+    about = [json.loads(json.dumps(each.about)) for each in (stock, ours)]
+    assert [each.pop("proof") for each in about] == ["stock", "numpy"]
+    for each in about:  # The stock model notes the type that it was loaded in, and has token types that it ignores.
+        each["config"].pop("dtype")
+        if not each["bounds"]["token_types"]:
+            each.get("encoder", {}).pop("takes_types", None)
+    assert about[1] == about[0]
+    assert ours.arrays.keys() == stock.arrays.keys()
+    for name, expected in stock.arrays.items():
+        np.testing.assert_allclose(ours.arrays[name], expected, atol=2e-4, rtol=1e-4, err_msg=name)
+
+
+def pipeline(task, folder):
+    return transformers.pipeline(task, str(folder), device="cpu", dtype=torch.float32)
+
+
+def asked_of_the_library(folder, head):
+    """Bodies, each with the answer of transformers' pipeline. It has none left for questions, so eager stands in."""
+    if head == "SequenceClassification":
+        library = pipeline("text-classification", folder)
+        inputs = [text for text in TEXTS if library.tokenizer(text).input_ids]
+        inputs += [{"text": "why", "text_pair": text} for text in FITTING]
+        if not getattr(library.model.config, "type_vocab_size", 0):
+            library.tokenizer.model_input_names = ["input_ids", "attention_mask"]
+        yield {"inputs": inputs, "top_k": None}, library(inputs, top_k=None, truncation=True)
+    elif head == "MaskedLM":
+        library = pipeline("fill-mask", folder)
+        texts = [f"It's my {library.tokenizer.mask_token} , isn't it? {text}" for text in FITTING[:3]]
+        yield {"inputs": texts}, library(texts)
+    elif head == "TokenClassification":
+        library = pipeline("token-classification", folder)
+        for strategy in ("none", "simple"):
+            yield {"inputs": FITTING, "aggregation_strategy": strategy}, library(FITTING, aggregation_strategy=strategy)
+    elif head == "QuestionAnswering":
+        body = {"question": "where", "context": " ".join(TEXTS), "top_k": 3}
+        yield body, Local(folder)(body)
+    else:
+        yield {"inputs": FITTING}, pipeline("feature-extraction", folder)(FITTING)

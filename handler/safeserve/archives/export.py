@@ -8,23 +8,39 @@ import sys
 from pathlib import Path
 
 from safeserve.checkpoint.folder import LINEAR_HEAD, Checkpoint, inspect
+from safeserve.core import extras
 from safeserve.core.errors import FatalError
 from safeserve.core.settings import Settings
-from safeserve.engine.stock import pretrained
-from safeserve.engine.stock.encoder.load import load_encoder
+from safeserve.engine.tasks.setfit import head_pickle
+from safeserve.engine.tasks.setfit.linear_forms import as_linear
 from safeserve.engine.tasks.setfit.linear_head import LinearHead
 from safeserve.engine.tasks.setfit.task import SetFit
 
 
 def export(checkpoint: Checkpoint, settings: Settings, folder: Path) -> None:
-    if checkpoint.head:
-        head = SetFit(checkpoint, settings, load_encoder(checkpoint, settings)).head
-        if isinstance(head, LinearHead):
-            head.save(folder / LINEAR_HEAD)
-    if not checkpoint.adapter:
-        return
-    saved = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-    model, tokenizer, _ = pretrained.load(checkpoint, saved if checkpoint.generates and saved else "float32")
+    if checkpoint.head and (head := _linear_head(checkpoint, settings)):
+        head.save(folder / LINEAR_HEAD)
+    if checkpoint.adapter:
+        _merge_adapter(checkpoint, folder)
+
+
+def _linear_head(checkpoint: Checkpoint, settings: Settings) -> LinearHead | None:
+    """With torch, the head is also tried on its body."""
+    assert checkpoint.head
+    if not extras.has_torch():
+        return as_linear(head_pickle.outline(checkpoint.head))
+    from safeserve.engine.stock.encoder.load import load_encoder
+
+    head = SetFit(checkpoint, settings, load_encoder(checkpoint, settings)).head
+    return head if isinstance(head, LinearHead) else None
+
+
+def _merge_adapter(checkpoint: Checkpoint, folder: Path) -> None:
+    assert checkpoint.adapter
+    extras.require("adapters", f"{checkpoint.adapter.folder} holds an adapter", "peft")
+    from safeserve.engine.stock import pretrained
+
+    model, tokenizer, _ = pretrained.load(checkpoint, checkpoint.saved_dtype if checkpoint.generates else "float32")
     if (sentence := checkpoint.sentence) and sentence.folder != checkpoint.root:  # The modules are the base's.
         for path in sentence.folder.iterdir():
             if path.is_dir() and path.name[0].isdecimal():

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from safeserve.core import extras
 from safeserve.core.errors import FatalError
 
 _ABSENT = re.compile(
@@ -42,10 +43,9 @@ class Location(NamedTuple):
 
 @contextlib.contextmanager
 def session(region: str | None) -> Iterator[Any]:
-    try:
-        import boto3
-    except ImportError:
-        raise FatalError("This command needs boto3. In safeserve's checkout, run: pip install '.[aws]'") from None
+    extras.require("aws", "This command calls AWS", "boto3")
+    import boto3
+
     try:
         yield boto3.Session(region_name=region)
     except errors() as error:

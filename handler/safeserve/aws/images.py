@@ -10,6 +10,7 @@ from safeserve.checkpoint.older_tokenizers import Described
 from safeserve.core.errors import FatalError
 from safeserve.core.files import read_json
 from safeserve.core.log import log
+from safeserve.families import why_not_native
 
 _REPOSITORY = "huggingface-pytorch-inference"
 DEFAULT = "2.6.0"
@@ -61,6 +62,33 @@ def is_stock(image: str) -> bool:
     return f"/{_REPOSITORY}:" in image
 
 
+def is_slim(image: str) -> bool:
+    return "slim" in _words(image)
+
+
+def _words(image: str) -> set[str]:
+    """Of its tag, which is all that says what it holds."""
+    return set(re.split(r"[-._]", tag_of(image).lower()))
+
+
+def check_architecture(host: str, has: str, image: str) -> None:
+    """`has` is Arm or x86. An image whose tag names neither may be for both."""
+    words = _words(image)
+    for_x86, for_arm = is_stock(image) or bool(words & {"amd64", "x86"}), bool(words & {"arm64", "aarch64"})
+    if for_x86 != for_arm and for_arm != (has == "Arm"):
+        raise FatalError(
+            f"{host} has an {has} CPU, and the image is for {'Arm' if for_arm else 'x86'}. Build safeserve's slim "
+            f"image for linux/{'amd64' if for_arm else 'arm64'}, and give it as --image."
+        )
+
+
+def _check_slim(checkpoint: Checkpoint) -> None:
+    """An adapter's archive has its merged weights as safetensors."""
+    pickled = not checkpoint.adapter and checkpoint.weights.files[0].suffix != ".safetensors"
+    if why := why_not_native(checkpoint) or (pickled and "its weights are a pickle of torch's"):
+        raise FatalError(f"The slim image has only the mode native, which cannot run this model: {why}.")
+
+
 def model_types() -> dict[str, list[str]]:
     """Those that the transformers of each of AWS's images knows."""
     listed = json.loads(Path(__file__).with_name("model_types.json").read_bytes())
@@ -77,6 +105,8 @@ def check_loads(checkpoint: Checkpoint, image: str, carries_answers: bool, token
 
     An archive that `carries_answers` needs none of the image's transformers. `tokenizer` is the one that it carries.
     """
+    if is_slim(image):
+        _check_slim(checkpoint)
     if not is_stock(image):
         return
     found = re.search(r"transformers([\d.]+)", tag_of(image))

@@ -3,7 +3,7 @@
 import functools
 import re
 
-from safeserve.aws.images import is_stock, tag_of
+from safeserve.aws.images import check_architecture, is_slim, is_stock, tag_of
 from safeserve.core.errors import FatalError
 from safeserve.diagnostics import rules, tables, what_if
 from safeserve.diagnostics.stack import cuda_of_tag, release
@@ -33,8 +33,9 @@ def check_type(instance_type: str, image: str) -> None:
         raise FatalError(
             f"--instance-type must be like ml.g4dn.xlarge; got {instance_type!r}. If it is a new type, upgrade boto3."
         )
-    if is_stock(image) and re.match(r"ml\.([cmrt]\d+g|p6e-gb)", instance_type):
-        raise FatalError(f"{instance_type} has an Arm CPU, and AWS's image is for x86. Give --image, or another type.")
+    check_architecture(instance_type, "Arm" if re.match(r"ml\.([cmrt]\d+g|p6e-gb)", instance_type) else "x86", image)
+    if is_slim(image) and has_gpu(instance_type):
+        raise FatalError(f"{instance_type} has a GPU, and the slim image has no torch to use it with.")
     if is_stock(image) and instance_type.startswith(("ml.inf", "ml.trn")):
         raise FatalError(f"safeserve cannot use the accelerator of {instance_type}, which you would pay for.")
 

@@ -2,7 +2,7 @@
 
 <root>/v1/<key>/verdicts.json      the precisions and the modes that cannot work
 <root>/v1/<key>/<mode>/            an artifact, valid only while its manifest.json matches its files
-<root>/v1/<key>/<name>.arrays      a file of the mode native: its kernels, or a model's answers or weights
+<root>/v1/<key>/<name>.arrays      a file of the mode native: a model's answers or weights
 """
 
 import contextlib

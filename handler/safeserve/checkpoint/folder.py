@@ -69,6 +69,10 @@ class Checkpoint:
         return self.task in task_names.SEQ2SEQ
 
     @property
+    def saved_dtype(self) -> str:
+        return self.config.get("dtype") or self.config.get("torch_dtype") or "float32"
+
+    @property
     def handover(self) -> Handover | None:
         return self.sentence.handover if self.sentence else None
 

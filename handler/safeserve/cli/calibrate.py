@@ -7,6 +7,7 @@ from pathlib import Path
 from safeserve.archives.source import open_model
 from safeserve.checkpoint import calibration
 from safeserve.cli import file_flags, flags
+from safeserve.core import extras
 from safeserve.core.errors import FatalError
 from safeserve.core.files import writing
 from safeserve.core.log import log
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
+    extras.require("files", "calibrate works out statistics", "scipy", "sklearn")
     from safeserve.tools.evaluation import fitting, measures
     from safeserve.tools.evaluation.examples import Examples
 

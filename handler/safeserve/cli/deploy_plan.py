@@ -158,6 +158,8 @@ def plan(
         raise FatalError("--multi-model needs safeserve's own image as --image, and an instance without a GPU.")
     if not gpu and chosen.get("device") == "cuda":
         raise FatalError("The model's device is set to cuda, and the endpoint would have no GPU. Add --device auto.")
+    if parsed.serverless:
+        images.check_architecture("A serverless endpoint", "x86", image)
     served = settings.Settings(**chosen)
     images.check_loads(model.under(served), image, not parsed.multi_model and package.records_answers(model, served))
     weights = sum(path.stat().st_size for path in model.weights.files)

@@ -8,6 +8,7 @@ from typing import Any
 
 from safeserve.archives.source import open_model
 from safeserve.cli import file_flags, flags, report
+from safeserve.core import extras
 from safeserve.core.errors import FatalError
 from safeserve.core.files import writing
 from safeserve.core.log import log
@@ -32,6 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
+    extras.require("files", "eval works out statistics", "scipy", "sklearn")
+    if parsed.report:
+        extras.require("files", "--report draws plots", "matplotlib")
     from safeserve.tools.evaluation import measures, summary, truth
     from safeserve.tools.evaluation.examples import Examples
 

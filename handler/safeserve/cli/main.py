@@ -24,6 +24,7 @@ from safeserve.cli import (
     loadtest,
     package,
     predict,
+    properties,
     push,
     serve,
     teardown,
@@ -43,7 +44,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="safeserve", description="Serve a SetFit or transformers text model.")
     parser.add_argument("--version", action="version", version=f"safeserve {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    here = (serve, predict, eval, calibrate, check, doctor, explain, package)
+    here = (serve, predict, eval, calibrate, check, doctor, explain, package, properties)
     for command in (*here, push, versions, deploy, teardown, loadtest):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)

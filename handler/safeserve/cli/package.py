@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from safeserve.archives import BROKEN_MODEL
 from safeserve.archives.registry import check_version
 from safeserve.archives.source import open_model
 from safeserve.archives.writer import MAR, TAR, left_out, write_archive
@@ -20,13 +21,12 @@ from safeserve.checkpoint.folder import Checkpoint
 from safeserve.checkpoint.older_tokenizers import Described
 from safeserve.cli import flags
 from safeserve.cli.check import climb
-from safeserve.core import modes
+from safeserve.core import extras, modes
 from safeserve.core.errors import Failure, FatalError
 from safeserve.core.files import read_json
 from safeserve.core.log import log
 from safeserve.core.scratch import scratch_folder
 from safeserve.core.settings import Settings
-from safeserve.core.tolerances import INTEGERS
 from safeserve.diagnostics import driver
 from safeserve.families import why_not_native
 from safeserve.hosts.jvm.manifest import model_name
@@ -73,6 +73,7 @@ def run(parsed: argparse.Namespace) -> int:
     command = ["torchserve", "--start", "--ncs", "--model-store", str(output.parent), "--models", output.name]
     print(f"Wrote {output} ({output.stat().st_size / 1e6:.0f} MB). To serve it at /predictions/{name}:")
     print(f"  {shlex.join(command)}")
+    print("`safeserve properties > config.properties` writes the settings that suit it.")
     print("Requests then need the key in key_file.json, unless you add --disable-token-auth.")
     return 0
 
@@ -104,28 +105,29 @@ def write(
         prepared.mkdir()
         write_archive(checkpoint, first, name, version, chosen)
         with open_model(str(first)) as source:
-            precision = _compile(source.checkpoint, settings, prepared / prebuilt.FOLDER) if compiled else None
-            if native or precision in INTEGERS:
-                _prepare_native(source.checkpoint, settings, prepared / prebuilt.NATIVE_FOLDER, answers=native)
+            if compiled:
+                _compile(source.checkpoint, settings, prepared / prebuilt.FOLDER)
+            if native:
+                _record_answers(source.checkpoint, settings, prepared / prebuilt.NATIVE_FOLDER, checkpoint.root)
             write_archive(source.checkpoint, output, name, version, chosen, prepared)
         answers = array_file.read(prepared / prebuilt.NATIVE_FOLDER / prebuilt.ANSWERS)
         return json.loads(answers.arrays["tokenizer"].tobytes()) if answers else None
 
 
-def _prepare_native(packed: Checkpoint, settings: Settings, folder: Path, answers: bool) -> None:
-    """An archive without these files still serves, so a failure is only a warning."""
-    log.info("recording the model's answers, and building the kernels" if answers else "building the kernels")
+def _record_answers(packed: Checkpoint, settings: Settings, folder: Path, original: Path) -> None:
+    """An archive without them still serves, so a failure is only a warning, unless the model is at fault."""
+    log.info("recording the model's answers")
     command = [sys.executable, "-m", "safeserve.archives.native_files", str(folder)]
-    done = subprocess.run(command, input=pickle.dumps((packed.under(settings), settings, answers)), capture_output=True)
-    said = (done.stderr if done.returncode else done.stdout).decode(errors="replace").strip().splitlines()[-1:]
+    done = subprocess.run(command, input=pickle.dumps((packed.under(settings), settings)), capture_output=True)
+    said = done.stderr.decode(errors="replace").replace(str(packed.root), str(original)).strip().splitlines()
+    if done.returncode == BROKEN_MODEL:
+        raise FatalError(f"No archive was written. {said[-1]}")
     if done.returncode:
-        log.warning("the archive will start eagerly: %s", *said or ["its model crashed on loading"])
-    elif said:
-        log.warning("%s", *said)
+        log.warning("the archive will start eagerly: %s", said[-1] if said else "its model crashed on loading")
 
 
-def _compile(packed: Checkpoint, settings: Settings, compiled: Path) -> str:
-    """Returns its precision."""
+def _compile(packed: Checkpoint, settings: Settings, compiled: Path) -> None:
+    extras.require("torch", "--compiled stores a model that torch has compiled")
     device = settings.device if settings.device != "auto" else "cuda" if driver.gpus() else "cpu"
     if modes.AOT not in modes.ladder(device, settings.compile):
         raise FatalError("--compiled stores the aot mode, which this model would not try. Add --compile aot.")
@@ -139,4 +141,3 @@ def _compile(packed: Checkpoint, settings: Settings, compiled: Path) -> str:
     folder = next(each for each in startup_report.cache_folders if Artifact(each, modes.AOT, precision).intact())
     prebuilt.Prebuilt(folder, precision).export(compiled, startup_report.fingerprint)
     log.info("compiled in %s, for %s", precision, ", ".join(map(" ".join, startup_report.fingerprint.items())))
-    return startup_report.info.precision

@@ -1,4 +1,4 @@
-"""Serve models on TorchServe, MMS or the built-in server, in the foreground."""
+"""Serve models on the built-in server, TorchServe or MMS, in the foreground."""
 
 import argparse
 import contextlib
@@ -15,7 +15,7 @@ from safeserve.cli.serve_config import Config
 from safeserve.core import task_names
 from safeserve.core.errors import FatalError
 from safeserve.core.log import json_log, log
-from safeserve.core.settings import KEY_VARIABLE
+from safeserve.core.settings import KEY_VARIABLE, SERVER_VARIABLE
 from safeserve.hosts.address import LOOPBACK, Address, free_port
 from safeserve.hosts.jvm.command import SERVERS
 from safeserve.hosts.jvm.launcher import Launcher
@@ -41,7 +41,7 @@ def _port(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [[NAME=]MODEL ...] [options]"
     parser.add_argument("models", metavar="MODEL", nargs="*", help=f"{flags.MODEL_HELP} (default: $HF_MODEL_ID, or .)")
-    text = "YAML with these flags, and each model's own settings. It implies --server builtin"
+    text = "YAML with these flags, and each model's own settings"
     parser.add_argument("--config", type=Path, metavar="FILE", help=text)
     _add_server_flags(parser)
     flags.add_settings(parser)
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     """None has a default here, so that one which is not given can come from the file."""
     group = parser.add_argument_group("server")
-    group.add_argument("--server", choices=[*SERVERS, _BUILTIN], help="default: torchserve; builtin needs no Java")
+    group.add_argument("--server", choices=[_BUILTIN, *SERVERS], help=f"default: ${SERVER_VARIABLE}, or builtin")
     group.add_argument("--port", type=_port, metavar="N", help=f"default: {_PORT}")
     group.add_argument("--bind", metavar="ADDR", help=f"the address to listen on (default: {LOOPBACK})")
     group.add_argument("--name", help="the NAME in /predictions/NAME (default: the model's folder or file)")
@@ -58,7 +58,7 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
         "--metrics-port",
         type=_port,
         metavar="N",
-        help="serve TorchServe's metrics on ADDR (default: a free port on loopback)",
+        help="serve /metrics on this port of ADDR too",
     )
     group = parser.add_argument_group(
         "built-in server", "Each of these implies --server builtin, as several models do."
@@ -114,12 +114,14 @@ def _serve(parsed: argparse.Namespace, config: Config | None) -> None:
     needs += [KEY_VARIABLE] if in_environment is not None else []
     needs += ["More than one model"] if len(parsed.models) > 1 else []
     multi_model = os.environ.get("SAGEMAKER_MULTI_MODEL", "").lower() == "true"
-    server = parsed.server or (_BUILTIN if needs or (multi_model and not parsed.models) else "torchserve")
+    server = parsed.server or (_BUILTIN if needs or (multi_model and not parsed.models) else _usual_server())
     if needs and server != _BUILTIN:
         raise FatalError(f"{needs[0]} needs the built-in server. Leave --server {server} out.")
     may_have_none = server == _BUILTIN and (parsed.model_store or multi_model)
     models = _by_name(parsed.models or ([] if may_have_none else [os.environ.get("HF_MODEL_ID") or "."]), parsed.name)
     address = Address((parsed.bind or LOOPBACK).strip("[]"), parsed.port or _PORT)
+    if parsed.metrics_port == address.port:
+        raise FatalError("--metrics-port must differ from --port.")
     if server == _BUILTIN:
         own_flags = config.own_settings if config else {}
         if not may_have_none and (unknown := own_flags.keys() - models.keys()):
@@ -128,6 +130,13 @@ def _serve(parsed: argparse.Namespace, config: Config | None) -> None:
     else:
         [(name, model)] = models.items()
         _run_on_java(parsed, server, name, model, address)
+
+
+def _usual_server() -> str:
+    server = os.environ.get(SERVER_VARIABLE, "").strip().lower() or _BUILTIN
+    if server != _BUILTIN and server not in SERVERS:
+        raise FatalError(f"{SERVER_VARIABLE} must be {_BUILTIN}, {' or '.join(SERVERS)}; got {server!r}.")
+    return server
 
 
 def _by_name(given: list[str], name_flag: str | None) -> dict[str, str]:
@@ -151,11 +160,9 @@ def _by_name(given: list[str], name_flag: str | None) -> dict[str, str]:
 def _run_on_java(parsed: argparse.Namespace, server: str, name: str, model: str, inference: Address) -> None:
     on_mms = server == "mms"
     if on_mms and parsed.metrics_port:
-        raise FatalError("MMS has no Prometheus endpoint. Leave --metrics-port out, or use TorchServe.")
+        raise FatalError("MMS has no Prometheus endpoint. Leave --metrics-port out, or use another server.")
     if on_mms and inference.port > 32767:
         raise FatalError("MMS takes no port above 32767. Choose a lower one.")
-    if parsed.metrics_port == inference.port:
-        raise FatalError("--metrics-port must differ from --port.")
     if parsed.metrics_port:
         metrics = Address(inference.host, parsed.metrics_port)
     else:
@@ -185,8 +192,6 @@ def _run_builtin(
     from safeserve.hosts.builtin import guard, server
     from safeserve.hosts.builtin.options import Options
 
-    if parsed.metrics_port:
-        raise FatalError("The built-in server has its metrics at /metrics, on --port. Leave --metrics-port out.")
     if parsed.ssl_keyfile and not parsed.ssl_certfile:
         raise FatalError("--ssl-keyfile needs --ssl-certfile.")
     store, model_root = parsed.model_store, None
@@ -194,6 +199,7 @@ def _run_builtin(
         raise FatalError(f"The model store {store} is not a folder.")
     if multi_model:
         store, model_root = None, store or Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"), "models")
+    metrics = Address(address.host, parsed.metrics_port or address.port)
     for_people = parsed.log_format != "json"
     progress = report.ServerProgress() if for_people else report.StartReporter()
 
@@ -202,7 +208,7 @@ def _run_builtin(
 
     def on_open(served: "Models") -> None:
         on_look(served)
-        log.info("serving on %s, with metrics at %s/metrics", url(address), url(address))
+        log.info("serving on %s, with metrics at %s/metrics", url(address), url(metrics))
         if not key and not address.is_loopback:
             log.warning("there is no --api-key, so anyone who can reach %s can use the models", url(address))
         if for_people and (model := next((each for each in served if each.version), None)):
@@ -225,6 +231,7 @@ def _run_builtin(
         allowed_hosts=guard.host_names(parsed.allowed_host or ()),
         cors_origins=guard.origins(parsed.cors_origin or ()),
         access_log=bool(parsed.access_log),
+        metrics_port=parsed.metrics_port,
     )
     for model in models.values():
         log.info("loading %s", model)

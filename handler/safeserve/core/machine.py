@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from safeserve.core import extras
+
 _CGROUP = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _INSTRUCTIONS = re.compile(
@@ -71,7 +73,9 @@ def free_memory(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> float
 
 
 def expected_memory(weight_bytes: int) -> int:
-    """For a model that has not been measured: an engine with torch, beside one that prepares a faster mode."""
+    """For a model that has not been measured: its first engine, beside one that prepares a faster mode."""
+    if not extras.has_torch():  # One engine does both.
+        return 150 * 2**20 + 2 * weight_bytes
     return 600 * 2**20 + 3 * weight_bytes
 
 

@@ -8,6 +8,8 @@ NATIVE = "native"
 AOT = "aot"
 CUDA_GRAPHS = "cuda-graphs"
 INDUCTOR_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite", "inductor")
+# What a fast path has matched: transformers' model, or where there is no torch, its family in plain NumPy.
+STOCK_PROOF, NUMPY_PROOF = "stock", "numpy"
 _LADDERS = {"cpu": (AOT, "default", EAGER), "cuda": ("reduce-overhead", CUDA_GRAPHS, "default", EAGER)}
 
 

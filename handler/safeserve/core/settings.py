@@ -18,6 +18,7 @@ FILE_NAME = "safeserve.json"
 FILE_VERSION = 1
 PREFIX = "SAFESERVE_"
 KEY_VARIABLE = "SAFESERVE_API_KEY"  # It is not a setting, so that no archive, status or log can come to hold it.
+SERVER_VARIABLE = "SAFESERVE_SERVER"  # for `serve`, unless its flags ask for another
 HOST_MESSAGE_LIMIT = 6_553_500  # TorchServe's default max_request_size and max_response_size
 SERVE_DEFAULTS: dict[str, Any] = {"max_reply_bytes": 64 * 2**20}  # under `safeserve serve`, which owns its host
 PROFILES = ("pipeline", "hub", "tei", "torchserve")
@@ -218,7 +219,7 @@ def gather(
     variables = {
         key.removeprefix(PREFIX).lower(): value
         for key, value in environ.items()
-        if key.startswith(PREFIX) and key != KEY_VARIABLE and not _set_by_kubernetes(key)
+        if key.startswith(PREFIX) and key not in (KEY_VARIABLE, SERVER_VARIABLE) and not _set_by_kubernetes(key)
     }
     models_own = {
         **checked(inherited, lambda name: f"The value for {name} in setup_config.json or model-config.yaml"),

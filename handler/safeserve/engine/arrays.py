@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safeserve.checkpoint.weights import QUANTISED, plain_name
+from safeserve.core import extras
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -55,6 +56,8 @@ def of_tensors(tensors: Mapping[str, "Tensor"]) -> SavedArrays:
 
 
 def _through_torch(files: list[Path]) -> SavedArrays:
+    kind = "has quantised weights" if files[0].suffix == ".safetensors" else "is a pickle of torch's"
+    extras.require("torch", f"{files[0]} {kind}")
     from safeserve.engine.stock import state_dict
 
     return of_tensors(state_dict.read(files))

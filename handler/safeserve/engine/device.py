@@ -15,7 +15,7 @@ from safeserve.core.errors import FatalError
 from safeserve.diagnostics import driver
 from safeserve.diagnostics.stack import release
 from safeserve.engine.cpu import Cpu, zero_bytes
-from safeserve.engine.native.kernels import build
+from safeserve.engine.native.kernels.library import best_library
 
 Forward = Callable[..., torch.Tensor]
 
@@ -36,7 +36,7 @@ class Device(Cpu):
     @property
     def runs_kernels(self) -> bool:
         """Whether our kernels can run here."""
-        return self.name == "cpu" and bool(build.levels_here())
+        return self.name == "cpu" and best_library() is not None
 
     def check_int8(self) -> None:
         """Raises NotImplementedError for a GPU that lacks it."""

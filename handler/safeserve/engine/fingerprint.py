@@ -19,7 +19,7 @@ from safeserve.diagnostics.stack import Stack
 @functools.cache
 def code_digest() -> str:
     """The code can differ between two installs of one version."""
-    return key([path.read_text(encoding="utf-8") for path in archive.serving_code()])
+    return key([path.read_text(encoding="utf-8") for path in archive.serving_code() if path.suffix != ".so"])
 
 
 def take(weights: str, stack: Stack, device: str, threads: int, settings: Settings) -> Fingerprint:

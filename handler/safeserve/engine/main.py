@@ -6,11 +6,12 @@ import gc
 import importlib
 from collections.abc import Callable
 
-from safeserve.core import modes
+from safeserve.core import extras, modes
 from safeserve.core.errors import Failure, FatalError
 from safeserve.diagnostics import catalogue, remedies
 from safeserve.engine import loop, memory, probing
 from safeserve.engine.heartbeat import Heartbeat
+from safeserve.engine.native import stand_in
 from safeserve.engine.native import startup as native
 from safeserve.engine.threads import CoreWait, ThreadGovernor
 from safeserve.ipc.channel import Channel
@@ -23,18 +24,20 @@ def start_engine(
     """`announce` is told of each precision that the stock model tries."""
     if plan.mode == modes.NATIVE:
         return native.start(model, plan, beat)
+    if not extras.has_torch():
+        return stand_in.for_torch(model, plan.startup_report, beat)
     from safeserve.engine.stock import startup as stock
 
     try:
         return stock.start(model, plan, beat, announce)
     except Exception:
-        if plan.mode == modes.EAGER and (started := native.stand_in(model, plan.startup_report, beat)):
+        if plan.mode == modes.EAGER and (started := stand_in.for_transformers(model, plan.startup_report, beat)):
             return started
         raise
 
 
 def import_startup(with_torch: bool) -> None:
-    if with_torch:
+    if with_torch and extras.has_torch():
         importlib.import_module("safeserve.engine.stock.startup")
 
 

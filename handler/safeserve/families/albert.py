@@ -10,6 +10,7 @@ from safeserve.families.operations import Array, Operations, Tokens
 class Albert(Bert):
     prefix = "albert."
     implemented: ClassVar[Implemented] = Bert.implemented | {"hidden_act": tuple(ACTIVATIONS)}
+    followed = f"{Bert.followed} embedding_size inner_group_num num_hidden_groups"
 
     query_key_value = ("attention.query", "attention.key", "attention.value")
     attention_output, attention_norm = "attention.dense", "attention.LayerNorm"

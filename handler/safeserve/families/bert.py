@@ -15,6 +15,7 @@ class Bert(Family):
         "is_decoder": (False,),
         "is_causal": (False,),
     }
+    followed = "layer_norm_eps type_vocab_size"
     has_types = has_positions = True  # tables
     activation: Activation = "gelu"
 
@@ -64,9 +65,8 @@ class Bert(Family):
         elif self.task == FILL_MASK:
             yield "head.hidden", saved.linear(self.mask_hidden)
             yield "head.norm", saved.layer_norm(self.mask_norm)
-            output = saved.tied_linear(self.mask_output, words)
-            has_own_bias = f"{self.mask_output}.bias" in saved
-            yield "head.output", output if has_own_bias else output._replace(bias=saved[self.mask_bias])
+            bias = f"{self.mask_output}.bias" if f"{self.mask_output}.bias" in saved else self.mask_bias
+            yield "head.output", Linear(saved.tied_weight(self.mask_output, words), saved[bias])
         elif self.task:
             yield "head.output", saved.linear("qa_outputs" if self.task == QUESTION_ANSWERING else "classifier")
 

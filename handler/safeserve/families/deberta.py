@@ -20,6 +20,10 @@ class Deberta(Bert):
         "conv_kernel_size": (0, 3),
         "conv_groups": (1,),
     }
+    followed = (
+        f"{Bert.followed} legacy max_relative_positions pooler_hidden_size pos_att_type position_biased_input "
+        "relative_attention"
+    )
     query_key_value = ("attention.self.query_proj", "attention.self.key_proj", "attention.self.value_proj")
 
     def __init__(self, config: Config, task: str | None, positions: int) -> None:

@@ -9,6 +9,7 @@ from safeserve.families.family import Config, Implemented
 class DistilBert(Bert):
     prefix = "distilbert."
     implemented: ClassVar[Implemented] = Bert.implemented | {"activation": ("gelu", "gelu_python")}
+    followed = "dim hidden_dim n_heads n_layers sinusoidal_pos_embds"
     has_types = False
 
     layer_list = "transformer.layer"

@@ -7,6 +7,7 @@ from safeserve.families.operations import Array, Operations, Tokens
 
 class Electra(Bert):
     prefix = "electra."
+    followed = f"{Bert.followed} embedding_size"
     classifier_hidden, classifier_output = "classifier.dense", "classifier.out_proj"
     classifier_activation = "gelu"
     mask_hidden, mask_norm = "generator_predictions.dense", "generator_predictions.LayerNorm"

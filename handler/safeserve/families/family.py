@@ -24,6 +24,11 @@ ACTIVATIONS: dict[str, Activation] = {  # by their names in a config
     "relu": "relu",
     "tanh": "tanh",
 }
+# Sizes, and keys that do not change an answer.
+_EVERY_FAMILYS = re.compile(
+    r"(vocab|hidden|intermediate)_size|num_hidden_layers|num_attention_heads|max_position_embeddings"
+    r"|tie_word_embeddings|use_cache|\w+_token_id|\w*(dropout|pdrop)\w*|(initializer|summary)?_\w+"
+)
 
 
 class Linear(NamedTuple):
@@ -40,11 +45,16 @@ class Linear(NamedTuple):
 Weights = Iterator[tuple[str, Linear | NDArray[Any]]]
 
 
+class MissingWeight(KeyError):
+    pass
+
+
 class Saved:
     """A checkpoint's weights in float32, by their names without the body's prefix."""
 
     def __init__(self, arrays: Mapping[str, Floats], family: "Family") -> None:
-        self._arrays, self._names = arrays, {}
+        self._arrays, self._family, self._names = arrays, family, {}
+        self.unread = set(arrays)
         for saved in arrays:
             name = saved.removeprefix(family.prefix)
             for pattern, replacement in family.renamed.items():
@@ -55,6 +65,9 @@ class Saved:
         return name in self._names
 
     def __getitem__(self, name: str) -> Floats:
+        if name not in self:
+            raise MissingWeight(name)
+        self.unread.discard(self._names[name])
         return self._arrays[self._names[name]]
 
     def linear(self, *layers: str) -> Linear:
@@ -63,9 +76,13 @@ class Saved:
         biases = [self._bias(layer, len(weight)) for layer, weight in zip(layers, weights, strict=True)]
         return Linear(np.concatenate(weights) if len(layers) > 1 else weights[0], np.concatenate(biases))
 
+    def tied_weight(self, layer: str, words: Floats) -> Floats:
+        """Of a layer whose weight is left out of the file if it is the table of words."""
+        tied = f"{layer}.weight" not in self and self._family.config.get("tie_word_embeddings", True)
+        return words if tied else self[f"{layer}.weight"]
+
     def tied_linear(self, layer: str, words: Floats) -> Linear:
-        """A layer whose weight is left out of the file if it is the table of words."""
-        return self.linear(layer) if f"{layer}.weight" in self else Linear(words, self._bias(layer, len(words)))
+        return Linear(self.tied_weight(layer, words), self._bias(layer, len(words)))
 
     def layer_norm(self, norm: str) -> Floats:
         """[2, size]: the gains and the shifts."""
@@ -75,7 +92,7 @@ class Saved:
         return np.stack([gains, self._bias(norm, len(gains))])
 
     def _bias(self, layer: str, size: int) -> Floats:
-        return self[f"{layer}.bias"] if f"{layer}.bias" in self else np.zeros(size, np.float32)
+        return self[f"{layer}.bias"] if self._family.has_bias(layer) else np.zeros(size, np.float32)
 
 
 def first_outside(config: Config, allowed: Implemented) -> str | None:
@@ -95,6 +112,8 @@ class Family(ABC):
         "pruned_heads": ({},),
         "per_layer_config": ({},),
     }
+    # The other keys of its config class, whose every value it follows. _EVERY_FAMILYS has the usual ones.
+    followed: ClassVar[str] = ""
     classifies: Literal["first", "last", "mean"] = "first"  # the tokens whose states a classifier's head gets
     skipped_last: int | None = None  # the id of a token that does not count as the last
 
@@ -117,6 +136,20 @@ class Family(ABC):
     def key_for_own_code(cls, config: Config) -> str | None:
         """One that changes how the checkpoint's own code computes, and that transformers' class ignores."""
         return None
+
+    @classmethod
+    def knows(cls, key: str) -> bool:
+        """Whether a key of transformers' config class has been considered. A later version may add others."""
+        return key in cls.implemented or key in cls.followed.split() or bool(_EVERY_FAMILYS.fullmatch(key))
+
+    @classmethod
+    def first_position(cls, config: Config) -> int:
+        """The row of the position table that a text's first token takes."""
+        return 0
+
+    def has_bias(self, layer: str) -> bool:
+        """Of a linear layer or a LayerNorm, by its saved name."""
+        return True
 
     def attention_in(self, layer: int) -> Attention:
         return self.attention

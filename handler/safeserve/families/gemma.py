@@ -14,8 +14,10 @@ class Gemma3(Qwen3):
     implemented: ClassVar[Implemented] = Family.implemented | {
         "hidden_activation": tuple(ACTIVATIONS),
         "attn_logit_softcapping": (),
+        "final_logit_softcapping": (),
         "is_causal": (),
     }
+    followed = f"{Qwen3.followed} query_pre_attn_scalar use_bidirectional_attention"
     norms: ClassVar[dict[str, str]] = Qwen3.norms | {
         "attended_norm": "post_attention_layernorm",
         "mlp_norm": "pre_feedforward_layernorm",

@@ -19,11 +19,15 @@ class Gpt2(Family):
         "sliding_window": (),
         "attention_chunk_size": (),
     }
+    followed = "layer_norm_epsilon n_embd n_head n_inner n_layer n_positions reorder_and_upcast_attn"
 
     def __init__(self, config: Config, task: str | None, positions: int) -> None:
         super().__init__(config, task, positions)
         self.attention = self.attention._replace(causal=True)
         self.epsilon: float = config["layer_norm_epsilon"]
+
+    def has_bias(self, layer: str) -> bool:
+        return layer != "lm_head"
 
     def weights(self, saved: Saved) -> Weights:
         words = saved["wte.weight"]

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from safeserve.core.task_names import CAUSAL, QUESTION_ANSWERING
+from safeserve.core.task_names import CAUSAL, QUESTION_ANSWERING, TOKEN_CLASSIFICATION
 from safeserve.families import rotary
 from safeserve.families.family import Config, Family, Floats, Implemented, Linear, Saved, Weights
 from safeserve.families.operations import Activation, Array, Attention, Operations, Tokens
@@ -28,6 +28,7 @@ class Llama(Family):
     prefix = "model."
     renamed: ClassVar[dict[str, str]] = {r"^transformer\.": ""}  # in a model that answers questions
     implemented: ClassVar[Implemented] = _IMPLEMENTED | {"sliding_window": ()}
+    followed = "attention_bias head_dim mlp_bias num_key_value_heads rms_norm_eps rope_parameters"
     classifies = "last"
     activation: Activation = "silu"
     norms: ClassVar[dict[str, str]] = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
@@ -48,6 +49,14 @@ class Llama(Family):
     @classmethod
     def unimplemented_key(cls, config: Config) -> str | None:
         return super().unimplemented_key(config) or rotary.unimplemented_key(config)
+
+    def has_bias(self, layer: str) -> bool:
+        if layer == "score":
+            return self.task == TOKEN_CLASSIFICATION and self.config.get("token_classification_bias", True)
+        return self.has_bias_in_layers(layer) if layer.startswith("layers.") else layer == "qa_outputs"
+
+    def has_bias_in_layers(self, layer: str) -> bool:
+        return bool(self.config.get("mlp_bias" if ".mlp." in layer else "attention_bias"))
 
     def weights(self, saved: Saved) -> Weights:
         words = saved["embed_tokens.weight"]
@@ -105,15 +114,27 @@ class Llama(Family):
 class Mistral(Llama):
     # With layer_types, only some layers have the window.
     implemented: ClassVar[Implemented] = _IMPLEMENTED | {"layer_types": (), "is_causal": (True,)}
+    followed = "head_dim num_key_value_heads rms_norm_eps rope_parameters sliding_window"
 
     def __init__(self, config: Config, task: str | None, positions: int) -> None:
         super().__init__(config, task, positions)
         self.attention = self.attention._replace(window=config.get("sliding_window"))
 
+    def has_bias_in_layers(self, layer: str) -> bool:
+        return False
+
 
 class Qwen2(Llama):
     implemented: ClassVar[Implemented] = _IMPLEMENTED | {"use_sliding_window": (False,)}
+    followed = f"{Mistral.followed} layer_types max_window_layers"
+
+    def has_bias_in_layers(self, layer: str) -> bool:
+        return layer.endswith(("q_proj", "k_proj", "v_proj"))
 
 
 class Qwen3(Qwen2):
+    followed = f"{Qwen2.followed} attention_bias"
     norms: ClassVar[dict[str, str]] = Llama.norms | {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
+
+    def has_bias_in_layers(self, layer: str) -> bool:
+        return ".self_attn." in layer and bool(self.config.get("attention_bias"))

@@ -7,6 +7,15 @@ from safeserve.families import rotary
 from safeserve.families.family import ACTIVATIONS, Config, Family, Implemented, Saved, Weights
 from safeserve.families.operations import Array, Attention, Operations, Tokens
 
+# The key that gives a layer its bias, by the first of these that is in the layer's name.
+_BIASES = {
+    "norm": "norm_bias",
+    ".attn.": "attention_bias",
+    ".mlp.": "mlp_bias",
+    "head.dense": "classifier_bias",
+    "decoder": "decoder_bias",
+}
+
 
 class ModernBert(Family):
     prefix = "model."
@@ -18,6 +27,10 @@ class ModernBert(Family):
         "is_causal": (False,),
         "head_dim": (),
     }
+    followed = (
+        "attention_bias classifier_bias decoder_bias deterministic_flash_attn layer_types local_attention mlp_bias "
+        "norm_bias norm_eps rope_parameters sparse_pred_ignore_index sparse_prediction"
+    )
 
     def __init__(self, config: Config, task: str | None, positions: int) -> None:
         super().__init__(config, task, positions)
@@ -34,6 +47,10 @@ class ModernBert(Family):
     @classmethod
     def unimplemented_key(cls, config: Config) -> str | None:
         return super().unimplemented_key(config) or rotary.unimplemented_key(config)
+
+    def has_bias(self, layer: str) -> bool:
+        switch = next((key for part, key in _BIASES.items() if part in layer), None)
+        return switch is None or self.config[switch]
 
     def attention_in(self, layer: int) -> Attention:
         return self._sliding if self._layer_types[layer] == rotary.SLIDING else self.attention

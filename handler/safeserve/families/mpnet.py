@@ -8,6 +8,7 @@ _MARGIN = 16  # head.h reads so far past a text's end
 
 class Mpnet(Roberta):
     prefix = "mpnet."
+    followed = "layer_norm_eps relative_attention_num_buckets"
     has_types = False
     query_key_value = ("attention.attn.q", "attention.attn.k", "attention.attn.v")
     attention_output, attention_norm = "attention.attn.o", "attention.LayerNorm"
@@ -15,6 +16,10 @@ class Mpnet(Roberta):
     def __init__(self, config: Config, task: str | None, positions: int) -> None:
         super().__init__(config, task, positions)
         self.attention = self.attention._replace(bias="distances")
+
+    @classmethod
+    def first_position(cls, config: Config) -> int:
+        return 2  # whatever its padding token is
 
     def weights(self, saved: Saved) -> Weights:
         yield from super().weights(saved)

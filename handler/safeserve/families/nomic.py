@@ -10,6 +10,7 @@ from safeserve.families.operations import Array, Operations
 
 class _RotaryBert(Bert):
     implemented: ClassVar[Implemented] = Family.implemented | {"hidden_act": tuple(ACTIVATIONS), "is_causal": (False,)}
+    followed = f"{Bert.followed} head_dim rope_parameters"
     has_positions = False
     layer_list = "layers"
     query_key_value = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
@@ -70,6 +71,9 @@ class NomicBert(_RotaryBert):
         super().__init__(config, task, positions)
         self.mask_activation = self.activation
 
+    def has_bias(self, layer: str) -> bool:
+        return not layer.endswith(("_proj", ".qkv"))
+
     @classmethod
     def key_for_own_code(cls, config: Config) -> str | None:
         same_as_transformers: Implemented = {
@@ -101,6 +105,9 @@ class Gte(_RotaryBert):
         r"^lm_head\.norm": "lm_head.layer_norm",
     }
     mask_hidden, mask_norm, mask_output = "lm_head.dense", "lm_head.layer_norm", "lm_head.decoder"
+
+    def has_bias(self, layer: str) -> bool:
+        return not layer.endswith(("up_proj", "gate_proj"))
 
     @classmethod
     def key_for_own_code(cls, config: Config) -> str | None:

@@ -10,7 +10,7 @@ from safeserve.checkpoint.budgets import Budgets
 from safeserve.checkpoint.identity import Identity
 from safeserve.core.errors import Failure, RequestError
 from safeserve.core.jobs import GeneratedToken, Job, Result
-from safeserve.core.modes import Backend
+from safeserve.core.modes import STOCK_PROOF, Backend
 from safeserve.core.settings import Settings
 from safeserve.core.tolerances import NO_DEVIATION, Deviation
 
@@ -61,6 +61,7 @@ class ModelInfo:
     memory: int = 0  # bytes of weights
     working_memory: int = 0  # bytes for the largest step, and for any KV cache
     rounding: Deviation = NO_DEVIATION  # how far the precision moves the model from the reference
+    proof: str = STOCK_PROOF  # what that reference is
 
     @property
     def compiled_as(self) -> str:
@@ -84,7 +85,6 @@ class StartupReport:
     fingerprint: dict[str, str] = field(default_factory=dict)  # what a compiled model depends on
     prebuilt: Prebuilt | None = None  # the archive's own, if that suits this machine
     identity: Identity = field(default_factory=Identity)
-    kernels: bytes = field(default=b"", repr=False)  # the library that its precision needs, should the cache lose it
     backend: Backend | None = None  # for the mode native, if that can run the model
     without_torch: bool = False  # A native engine made it. The first engine that has torch makes a new one.
 

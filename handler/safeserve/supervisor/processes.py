@@ -29,6 +29,7 @@ _BOOT = (
 )
 _DEFAULTS = {
     "OPENBLAS_NUM_THREADS": "1",  # heads are small, and a second pool would spin against torch's
+    "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",  # It would say that it cannot run a model without torch.
     "TOKENIZERS_PARALLELISM": "false",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # an import that asks for CUDA must not initialise it

@@ -166,7 +166,7 @@ class Supervisor:
                     name: getattr(info, name, None)
                     for name in ("task", "precision", "layout", "layout_reason", "max_tokens", "labels", "dimensions")
                 },
-                **{name: getattr(info, name, None) for name in ("temperature", "threshold")},
+                **{name: getattr(info, name, None) for name in ("temperature", "threshold", "proof")},
                 **{name: getattr(report, name, None) for name in ("device", "threads")},
                 "tasks": [info.task, *info.also] if info else [],
                 "precisions": list(map(dataclasses.asdict, info.precisions)) if info else [],

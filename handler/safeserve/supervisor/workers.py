@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from safeserve.cache import prebuilt, store
 from safeserve.checkpoint import folder, identity
-from safeserve.core import modes
+from safeserve.core import extras, modes
 from safeserve.core.errors import Failure
 from safeserve.core.jobs import Job
 from safeserve.core.log import log
@@ -32,6 +32,8 @@ def _may_start_natively(model: ModelSpec) -> bool:
     """Whether the stock model's answers seem to be stored. Otherwise an eager engine has to record them first."""
     if model.settings.device == "cuda" or modes.ladder("cpu", model.settings.compile, served=True)[0] != modes.NATIVE:
         return False
+    if not extras.has_torch():  # It records NumPy's answers itself.
+        return True
     try:
         checkpoint = folder.inspect(model.folder)
         entry = Path(store.FORMAT, identity.glance(checkpoint))

@@ -46,19 +46,12 @@ def test_the_stored_calibration_applies(tmp_path):
     assert_holds(RECORDED["evaluated"], user.evaluated(tmp_path), "eval")
 
 
-def test_the_archive_starts_natively_from_its_stored_answers_and_keeps_its_calibration(tmp_path):
-    answers, status = user.loaded(user.STORED / "native.tar.gz", cache_dir=tmp_path)
-    assert_holds(RECORDED["loaded"], answers, "answers")
-    assert (status["model_version"], status["mode"]) == ("3", "native")
-
-
-def test_without_a_compiler_for_todays_kernels_it_gives_the_same_answers_and_says_what_it_lacks(tmp_path, monkeypatch):
+def test_the_archive_starts_natively_with_no_compiler_and_keeps_its_calibration(tmp_path, monkeypatch):
     for compiler in ("CC", "CXX"):
         monkeypatch.setenv(compiler, "/nonexistent")
-    answers, status = user.loaded(user.STORED / "native.tar.gz", cache_dir=tmp_path, wait_for_compile=True)
+    answers, status = user.loaded(user.STORED / "native.tar.gz", cache_dir=tmp_path)
     assert_holds(RECORDED["loaded"], answers, "answers")
-    [attempt] = [each for each in status["attempts"] if each["mode"] == "native"]
-    assert "C++ compiler" in attempt["cause"]
+    assert (status["model_version"], status["mode"], status["proof"]) == ("3", "native", "stock")
 
 
 def test_a_half_finished_predict_goes_on(tmp_path):

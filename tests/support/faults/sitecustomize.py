@@ -6,6 +6,7 @@ import importlib.abc
 import importlib.util
 import os
 import sys
+import time
 import types
 
 
@@ -41,6 +42,18 @@ def _show_a_gpu(native_startup):
     native_startup.driver = types.SimpleNamespace(gpus=lambda: ["Fake T4"])
 
 
+def _hold(loading):
+    """The kernels do not load for as long as the file exists."""
+    load = loading.load_kernels
+
+    def when_released(library):
+        while os.path.exists(os.environ["HOLD_NATIVE"]):  # noqa: PTH110
+            time.sleep(0.02)
+        return load(library)
+
+    loading.load_kernels = when_released
+
+
 def _collect_rarely(_):
     """Looking for garbage takes half of the time of a process that imports transformers and ends."""
     gc.set_threshold(50_000)
@@ -55,6 +68,8 @@ if os.environ.get("QUICK_IMPORTS"):
     sys.meta_path.insert(0, _AfterImport("torch", _collect_rarely))
 if os.environ.get("ANY_SPEED"):
     sys.meta_path.insert(0, _AfterImport("safeserve.engine.stock.racing", _accept_any_speed))
+if os.environ.get("HOLD_NATIVE"):
+    sys.meta_path.insert(0, _AfterImport("safeserve.engine.native.loading", _hold))
 if os.environ.get("FAULTS_DIR"):
     sys.meta_path.insert(0, _AfterImport("torch", lambda module: _fake_gpu().inject_faults(module)))
     sys.meta_path.insert(0, _AfterImport("safeserve.engine.device", lambda module: _fake_gpu().install(module)))

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from safeserve.core import extras
+
 Activation = Callable[[NDArray[Any]], NDArray[Any]]
 
 
@@ -31,6 +33,7 @@ def named(import_path: str, weights: Mapping[str, NDArray[Any]] = {}) -> Activat
     name, own = import_path.rpartition(".")[2], import_path.startswith("torch.nn.")
     if own and name in _COMMON and not weights:
         return _COMMON[name]
+    extras.require("torch", f"The model has the activation {name}")
     torch = importlib.import_module("torch")
     module = getattr(torch.nn, name)() if own else pkgutil.resolve_name(import_path)()
     if weights:  # A cross-encoder saves none for its activation.

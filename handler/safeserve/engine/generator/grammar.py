@@ -100,7 +100,7 @@ class Grammars:
         try:
             from llguidance import LLTokenizer
         except ImportError:
-            message = "JSON output and grammars need llguidance on the server: pip install llguidance"
+            message = "JSON output and grammars need the extra `json` on the server: pip install llguidance"
             raise RequestError(Kind.INVALID_PARAMETER, message) from None
         try:
             if not self._stock.is_fast:

@@ -1,6 +1,7 @@
-"""What the stock model answered to the probe, and what else a start without it needs to know.
+"""What the reference answered to the probe, and what else a start without it needs to know.
 
-An engine that has torch records them once. They are kept in an array file, in the cache and in archives.
+The reference is the stock model, or without torch the family on NumPy. Its answers are recorded once, and are kept in
+an array file, in the cache and in archives.
 """
 
 import dataclasses
@@ -16,6 +17,7 @@ from safeserve.checkpoint.budgets import Positions
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core.errors import Failure
 from safeserve.core.jobs import Text
+from safeserve.core.modes import STOCK_PROOF
 from safeserve.core.options import EncoderOptions
 from safeserve.diagnostics import remedies
 from safeserve.engine.encoder.probe import EncoderSample
@@ -39,7 +41,7 @@ _AWKWARD_TEXTS: list[Text] = [
 ]
 _CUT_AT = 12  # tokens
 _SIZES = ("num_hidden_layers", "num_attention_heads", "hidden_size", "max_position_embeddings")
-_PLAIN = ("config", "warnings", "about_tokenizer", "tokenized", "precision")
+_PLAIN = ("config", "warnings", "about_tokenizer", "tokenized", "precision", "proof")
 
 About = dict[str, Any]
 
@@ -97,6 +99,7 @@ class Answers:
     tokenized: list[tuple[Text, list[Any]]]  # awkward texts, and the trace of each
     precision: str  # what `auto` tries first on the kernels
     outputs: EncoderAnswers | GeneratorAnswers
+    proof: str
 
     @classmethod
     def record(
@@ -107,11 +110,12 @@ class Answers:
         warnings: list[str],
         precision: str,
         outputs: EncoderAnswers | GeneratorAnswers,
+        proof: str = STOCK_PROOF,
     ) -> "Answers":
         """`config` is the stock model's. Raises NotImplementedError for a tokenizer that native cannot stand in for."""
         saved, about = plain_tokenizer.describe(stock.stock, chats)
         tokenized = [(text, _trace(stock, text)) for text in _AWKWARD_TEXTS]
-        return cls(resolved(config), stock.bounds, list(warnings), saved, about, tokenized, precision, outputs)
+        return cls(resolved(config), stock.bounds, list(warnings), saved, about, tokenized, precision, outputs, proof)
 
     def proven_tokenizer(self) -> Tokenizer:
         """Raises Rejected unless it gives the stock tokenizer's ids."""
@@ -137,7 +141,8 @@ class Answers:
     @classmethod
     def from_file(cls, file: ArrayFile, subject: About, checkpoint: Checkpoint) -> "Answers | None":
         """None if they were recorded for something else, or by a later safeserve."""
-        about, arrays = file.about, file.arrays
+        about: About = {"proof": STOCK_PROOF} | file.about
+        arrays = file.arrays
         if about.get("subject") == {"format": 1, **subject}:
             about = _from_format_1(about, checkpoint)
         elif about.get("subject") != {"format": FORMAT, **subject}:

@@ -4,7 +4,7 @@ from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core.modes import Backend
 from safeserve.core.settings import Settings
 from safeserve.core.tolerances import INTEGERS
-from safeserve.engine.native.kernels import build
+from safeserve.engine.native.kernels import library
 from safeserve.families import why_not_native
 from safeserve.ipc.messages import ModelInfo
 
@@ -25,14 +25,12 @@ def why_not_on_kernels(precision: str) -> str | None:
     return None
 
 
-def choose(checkpoint: Checkpoint, device: str, stock: ModelInfo, can_have_kernels: bool) -> Backend:
+def choose(checkpoint: Checkpoint, device: str, stock: ModelInfo) -> Backend:
     """Where the stock model runs too. NumPy would be slower than that. Raises NotImplementedError with the reason."""
     if device == "cuda":
         cause = "on a GPU it has no int8"
-    elif not can_have_kernels and build.levels_here():
-        cause = f"No working C++ compiler found for its kernels: {build.compiler()}"
-    elif not can_have_kernels:
-        cause = "it needs a CPU with AVX2, or an Arm CPU with dot products"
+    elif not library.best_library():
+        cause = library.why_no_library()
     elif stock.loaded_as != "float32":
         cause = f"its integer precisions need float32 to start from, and the model was loaded in {stock.loaded_as}"
     elif found := why_not_on_kernels(stock.precision):

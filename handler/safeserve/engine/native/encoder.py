@@ -1,10 +1,13 @@
 """An encoder in the mode native. on_torch/encoder.py has the runner for a GPU."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import task_names
 from safeserve.core.layouts import PACKED
 from safeserve.core.tolerances import Deviation
@@ -20,11 +23,11 @@ from safeserve.engine.encoder.scheduler import EncoderScheduler
 from safeserve.engine.modes import Eager, Mode, Native
 from safeserve.engine.native.answers import EncoderAnswers
 from safeserve.engine.native.loading import NativeModel, NativeSetup, cpu_operations
-from safeserve.engine.native.on_numpy import NumpyOperations, Texts
+from safeserve.engine.native.on_numpy import Array, NumpyOperations, Texts
 from safeserve.engine.tasks.base import Task
 from safeserve.engine.tasks.load import load_task
-from safeserve.engine.tokens.tokenizer import Encoding
-from safeserve.families.family import Family
+from safeserve.engine.tokens.tokenizer import Encoding, Tokenizer
+from safeserve.families.family import Family, Floats
 from safeserve.families.operations import Tokens
 from safeserve.ipc.messages import ModelInfo
 
@@ -34,17 +37,30 @@ _TOKENS_PER_THREAD, _MOST_TOKENS = 256, 1024  # in a forward pass, so that a lay
 class NativeEncoder(TokenizingEncoder):
     """What the tasks know of it."""
 
-    def __init__(self, setup: NativeSetup, stored: EncoderAnswers, family: Family) -> None:
-        checkpoint, self._skipped_last = setup.checkpoint, None
-        self.config, self.warnings = checkpoint.config, list(setup.answers.warnings)
-        self.use_tokenizer(setup.tokenizer, checkpoint.sentence)
-        self.size, self.per_token, self.takes_types = stored.size, stored.per_token, stored.takes_types
+    def __init__(
+        self, checkpoint: Checkpoint, family: Family, tokenizer: Tokenizer, takes_types: bool, warnings: list[str]
+    ) -> None:
+        self.config, self.warnings, self.takes_types = checkpoint.config, list(warnings), takes_types
+        self.use_tokenizer(tokenizer, checkpoint.sentence)
+        self.per_token = family.task != task_names.CLASSIFICATION if family.task else not checkpoint.sentence
+        self._skipped_last = None
         self._reads: str | None = None
         if family.task == task_names.CLASSIFICATION:
             self._reads, self._skipped_last = family.classifies, family.skipped_last
-        elif checkpoint.sentence and not family.task and not self.per_token:
+        elif checkpoint.sentence and not family.task:
             self.pooling = Pooling(checkpoint.sentence.modules[1:])
             self._reads = {"cls": "first", "lasttoken": "last"}.get("+".join(self.pooling.modes))
+
+    def forward(self, texts: list[Encoding], run: Callable[[Tokens[Array]], Floats]) -> Vectors:
+        """One pass, with the texts end to end."""
+        count = sum(len(text.ids) for text in texts)
+        batch = lay_out([list(map(self.narrowed, texts))], 1, count, self.tokenizer.bounds)
+        grid = batch.grid[:, 0]
+        types = grid[TYPES] if self.takes_types else np.zeros_like(grid[TYPES])
+        wanted = batch.picks if len(batch.picks) < count else None
+        tokens = Tokens(grid[IDS], grid[POSITIONS], types, Texts(np.append(batch.starts, count)), wanted)
+        output = run(tokens)
+        return batch.by_text(self.pooling(output, batch) if self.pooling else output, self.per_token)
 
     def narrowed(self, text: Encoding) -> Encoding:
         """With only the pick that its answer is read from, if that is a single token."""
@@ -77,21 +93,16 @@ class _CpuRunner:
         return LongPass(work)
 
     def _forward(self, texts: list[Encoding], operations: NumpyOperations) -> Vectors:
-        """One pass, with the texts end to end."""
-        encoder, count = self.encoder, sum(len(text.ids) for text in texts)
-        batch = lay_out([list(map(encoder.narrowed, texts))], 1, count, encoder.tokenizer.bounds)
-        grid = batch.grid[:, 0]
-        types = grid[TYPES] if encoder.takes_types else np.zeros_like(grid[TYPES])
-        wanted = batch.picks if len(batch.picks) < count else None
-        tokens = Tokens(grid[IDS], grid[POSITIONS], types, Texts(np.append(batch.starts, count)), wanted)
-        output = self.mode(operations, tokens)
-        return batch.by_text(encoder.pooling(output, batch) if encoder.pooling else output, encoder.per_token)
+        return self.encoder.forward(texts, functools.partial(self.mode, operations))
 
 
 class NativeEncoderModel(NativeModel):
     def __init__(self, setup: NativeSetup, stored: EncoderAnswers, precision: str) -> None:
         self._setup, self._samples, self._precision, self._family = setup, stored.samples, precision, setup.family()
-        encoder = NativeEncoder(setup, stored, self._family)
+        encoder = NativeEncoder(
+            setup.checkpoint, self._family, setup.tokenizer, stored.takes_types, setup.answers.warnings
+        )
+        encoder.size = stored.size
         self._runner = self._make_runner(load_task(setup.checkpoint, setup.settings, encoder, stored.head), encoder)
 
     def _make_runner(self, task: Task[Any], encoder: NativeEncoder) -> EncoderRunner:

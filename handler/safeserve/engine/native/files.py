@@ -1,19 +1,12 @@
-"""Where the mode native keeps its stored answers, its kernels and its laid-out weights.
+"""Where the mode native keeps its stored answers and its laid-out weights.
 
-The cache has all three. An archive has the first two, since the weights are quick to lay out:
-
-code/safeserve-native/answers.arrays
-code/safeserve-native/kernels-<level>.arrays
+The cache has both. An archive has only code/safeserve-native/answers.arrays, since the weights are quick to lay out.
 """
 
 import contextlib
 import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from safeserve.cache import array_file, prebuilt, store
 from safeserve.cache.array_file import ArrayFile, Arrays
@@ -21,30 +14,21 @@ from safeserve.checkpoint import identity
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.checkpoint.identity import Identity
 from safeserve.checkpoint.locate import ADAPTER_CONFIG
-from safeserve.core import machine
+from safeserve.core import extras, machine
 from safeserve.core.files import key
 from safeserve.core.modes import Backend
 from safeserve.core.settings import Settings, size
 from safeserve.diagnostics import stack
 from safeserve.engine import fingerprint
 from safeserve.engine.native.answers import Answers
-from safeserve.engine.native.kernels import build
-from safeserve.engine.native.kernels.build import Level
 from safeserve.families import head_of
-
-
-def write_kernels(folder: Path, level: Level, library: bytes) -> None:
-    """For an archive."""
-    array_file.write(
-        folder / _kernels_name(level), _about_kernels(level), {"library": np.frombuffer(library, np.uint8)}
-    )
 
 
 class NativeFiles:
     def __init__(self, checkpoint: Checkpoint, files: Identity, settings: Settings) -> None:
         # Stored answers hold only for the same values of all of these.
         self.subject = {"files": files.digest, "task": checkpoint.task, "max_input_tokens": settings.max_input_tokens}
-        self._checkpoint, self._carried = checkpoint, checkpoint.code / prebuilt.NATIVE_FOLDER
+        self.checkpoint, self._carried = checkpoint, checkpoint.code / prebuilt.NATIVE_FOLDER
         self._root = store.chosen_root(settings.cache_dir)
         existing = filter(os.path.exists, (self._root, store.fallback_root()))
         self._readable = [each for each in existing if not store.problem_with(each)]
@@ -53,7 +37,8 @@ class NativeFiles:
         limits = settings.max_total_tokens, settings.max_batch_prefill_tokens, settings.max_batch_total_tokens
         chosen = settings.precision, settings.batch_tokens, limits
         self._answers_entry = identity.glance(checkpoint)
-        self._answers_key = key("answers", self.subject, here, chosen, stack.installed_version("transformers"))
+        libraries = stack.installed_version("transformers"), extras.has_torch()
+        self._answers_key = key("answers", self.subject, here, chosen, libraries)
         # Only what the layout depends on, so that versions with another head, calibration or limit share one file.
         paths, adapter = checkpoint.weights.files, checkpoint.adapter
         paths = [*paths, *adapter.weights.files, adapter.folder / ADAPTER_CONFIG] if adapter else paths
@@ -64,11 +49,11 @@ class NativeFiles:
 
     def cached_answers(self, backend: Backend) -> Answers | None:
         file = self._from_cache(self._answers_name(backend), array_file.read, self._answers_entry)
-        return Answers.from_file(file, self.subject, self._checkpoint) if file else None
+        return Answers.from_file(file, self.subject, self.checkpoint) if file else None
 
     def carried_answers(self, backend: Backend) -> Answers | None:
         file = None if backend is Backend.TORCH else array_file.read(self._carried / prebuilt.ANSWERS)
-        return Answers.from_file(file, self.subject, self._checkpoint) if file else None
+        return Answers.from_file(file, self.subject, self.checkpoint) if file else None
 
     def keep_answers(self, recorded: Answers, backend: Backend) -> None:
         """Raises OSError."""
@@ -77,32 +62,6 @@ class NativeFiles:
     def _answers_name(self, backend: Backend) -> str:
         """Those for torch's operations may be in 16 bits, and have a text for each graph."""
         return key(self._answers_key, backend is Backend.TORCH)
-
-    def can_have_kernels(self) -> bool:
-        return bool(build.levels_here() and (shutil.which(build.compiler().split()[0]) or self.stored_kernels()))
-
-    def stored_kernels(self) -> bytes | None:
-        """The best for this CPU, from the cache or from the archive."""
-        for level in build.levels_here()[:1]:
-            about = _about_kernels(level)
-            file = self._from_cache(key(about), array_file.read) or array_file.read(
-                self._carried / _kernels_name(level)
-            )
-            if file and file.about.items() >= about.items():
-                return file.arrays["library"].tobytes()
-        return None
-
-    def kernels(self) -> bytes:
-        return self.stored_kernels() or self.built_kernels(build.levels_here()[0])
-
-    def built_kernels(self, level: Level) -> bytes:
-        """They suit every model, so a machine builds them once."""
-        about = _about_kernels(level)
-        if not (file := self._from_cache(key(about), array_file.read)):
-            file = ArrayFile(about, {"library": np.frombuffer(build.portable(level), dtype=np.uint8)})
-            with contextlib.suppress(OSError):
-                self._keep(key(about), file)
-        return file.arrays["library"].tobytes()
 
     def weights(self, variant: object, lay_out: Callable[[], Arrays]) -> ArrayFile:
         """Mapped from the cache. Where that has no room, they stay in this process's memory.
@@ -142,11 +101,3 @@ class NativeFiles:
 
 def _path(root: Path, name: str, entry: str) -> Path:
     return root / store.FORMAT / (entry or name) / f"{name}.arrays"
-
-
-def _about_kernels(level: Level) -> dict[str, Any]:
-    return {"kernels": build.source_digest(), "level": level.name}
-
-
-def _kernels_name(level: Level) -> str:
-    return f"kernels-{level.name}.arrays"

@@ -7,6 +7,7 @@ import numpy as np
 
 from safeserve.checkpoint import budgets
 from safeserve.core.layouts import POOLED
+from safeserve.core.settings import Settings
 from safeserve.core.tolerances import Deviation
 from safeserve.engine.cpu import Cpu, zero_floats
 from safeserve.engine.generator import logits
@@ -54,10 +55,7 @@ class NativeGeneratorModel(NativeModel):
         setup, task, device, shapes = self._setup, self._task, Cpu(), slot_shapes(family)
         operations = cpu_operations(setup, family, self._precision)
         self.set_threads = operations.set_threads
-        room = max(0, device.free_memory() / (4 * np.prod(shapes, axis=1).sum()) - SPARE_SLOTS)
-        task.budgets = setup.budgets or budgets.work_out(
-            None, task.target, setup.settings, room, default_prefill_tokens(device)
-        )
+        task.budgets = setup.budgets or budgets_on_cpu(task, family, setup.settings)
         kv_cache = KVCache(shapes, zero_floats, task.budgets.max_batch_total_tokens, device.idle_cache_tokens)
         mode = Native(functools.partial(operations.run, family))
         return _CpuRunner(task=task, device=device, kv_cache=kv_cache, mode=mode)
@@ -80,6 +78,11 @@ class NativeGeneratorModel(NativeModel):
         return GeneratorScheduler(
             self._task, runner.device, runner, self._setup.beat, functools.partial(BeamSearch, runner)
         )
+
+
+def budgets_on_cpu(task: GenerationTask, family: Family, settings: Settings) -> budgets.Budgets:
+    room = max(0, Cpu().free_memory() / (4 * np.prod(slot_shapes(family), axis=1).sum()) - SPARE_SLOTS)
+    return budgets.work_out(None, task.target, settings, room, default_prefill_tokens(Cpu()))
 
 
 def slot_shapes(family: Family) -> list[tuple[int, ...]]:

@@ -19,7 +19,7 @@ from safeserve.engine.native import on_kernels, on_numpy
 from safeserve.engine.native.answers import Answers
 from safeserve.engine.native.files import NativeFiles
 from safeserve.engine.native.kernels import panels
-from safeserve.engine.native.kernels.library import load_kernels
+from safeserve.engine.native.kernels.library import best_library, load_kernels
 from safeserve.engine.native.on_numpy import NumpyOperations, Texts
 from safeserve.engine.tokens.tokenizer import Encoding, Tokenizer
 from safeserve.families import family_of
@@ -92,7 +92,7 @@ def cpu_operations(setup: NativeSetup, family: Family, precision: str) -> NumpyO
         seen = _inputs_of_layers(setup, family, texts) if precision == "int8" else {}
         return on_kernels.lay_out(read_weights(setup.checkpoint, family), precision, seen)
 
-    kernels = load_kernels(setup.files.kernels())
+    kernels = load_kernels(best_library())
     kernels.set_threads(setup.threads)
     weights = setup.files.weights([precision, family.positions, texts], lay_out)
     return on_kernels.KernelOperations(kernels, weights, setup.beat)

@@ -1,14 +1,16 @@
-"""Starts an engine in the mode native, for an encoder or a generator, from the stock model's stored answers."""
+"""Starts an engine in the mode native, for an encoder or a generator, from its reference's answers."""
 
+import contextlib
 import dataclasses
-import importlib.util
+import os
 import shutil
+from collections.abc import Callable
 
-from safeserve.cache import prebuilt, store
+from safeserve.cache import store
 from safeserve.checkpoint import folder, identity
 from safeserve.checkpoint.folder import Checkpoint
-from safeserve.core import machine, modes, tolerances
-from safeserve.core.errors import Failure
+from safeserve.core import extras, machine, modes, tolerances
+from safeserve.core.errors import Failure, FatalError
 from safeserve.core.modes import Backend
 from safeserve.core.settings import Settings
 from safeserve.core.tolerances import Deviation
@@ -16,12 +18,12 @@ from safeserve.diagnostics import driver, remedies, stack
 from safeserve.engine import memory, probing
 from safeserve.engine.heartbeat import Beat
 from safeserve.engine.loop import Started
-from safeserve.engine.native import backends
+from safeserve.engine.native import backends, without_torch
 from safeserve.engine.native.answers import Answers, EncoderAnswers
 from safeserve.engine.native.encoder import NativeEncoderModel
 from safeserve.engine.native.files import NativeFiles
 from safeserve.engine.native.generator import NativeGeneratorModel
-from safeserve.engine.native.kernels import build
+from safeserve.engine.native.kernels import library
 from safeserve.engine.native.loading import NativeModel, NativeSetup
 from safeserve.ipc.messages import NOTHING_STORED, ModelInfo, ModelSpec, Plan, PrecisionTrial, Ready, StartupReport
 
@@ -40,42 +42,42 @@ def start(model: ModelSpec, plan: Plan, beat: Beat) -> Started:
     with identity.unchanged(found):
         identity.check_no_new_files(found, checkpoint)
         files = NativeFiles(checkpoint, found, settings)
-        backend, answers = _following(report, files) if report else _on_its_own(settings, files)
+        backend, answers = _following(report, settings, files, beat) if report else _on_its_own(settings, files, beat)
         setup = _set_up(model, report, checkpoint, files, answers, backend, beat)
         # A replacement keeps its forerunner's precision, and torch's operations take the stock model's.
         settled = plan.info or (report.info if report and backend is Backend.TORCH else None)
         loaded, info = _load_as_settled(setup, settled, plan) if settled else _choose_precision(setup, plan)
+    info = dataclasses.replace(info, proof=answers.proof)
     ready = Ready(report or _report(setup, info, found), slowest_step=loaded.slowest_step, info=info)
     return Started(loaded.scheduler(), ready, loaded.set_threads)
 
 
-def stand_in(model: ModelSpec, report: StartupReport | None, beat: Beat) -> Started | None:
-    """The eager mode, where the stock model did not load and transformers is older than the one that packed it.
-
-    The family then runs on NumPy, against the archive's answers, so a fault in the kernels still has a way out.
-    """
+def start_on_numpy(
+    model: ModelSpec,
+    report: StartupReport | None,
+    beat: Beat,
+    lacking: Failure,
+    obtain: Callable[[NativeFiles], Answers | None],
+) -> Started | None:
+    """The eager mode with no stock model, so that a fault in the kernels has a way out. `lacking` says why."""
     settings = model.settings
-    if settings.device == "cuda" or (settings.device == "auto" and driver.gpus()):
-        return None
-    checkpoint = folder.inspect(model.folder).under(settings)
-    if backends.why_not(checkpoint, settings) or not (checkpoint.code / prebuilt.NATIVE_FOLDER).is_dir():
-        return None
+    with identity.unchanged(report.identity if report else identity.Identity()):
+        checkpoint = folder.inspect(model.folder).under(settings)
     found = report.identity if report else identity.take(checkpoint)
     with identity.unchanged(found):
         identity.check_no_new_files(found, checkpoint)
-        files, installed = NativeFiles(checkpoint, found, settings), stack.installed_version("transformers") or "0"
-        answers = files.carried_answers(Backend.NUMPY)
-        if not answers or stack.release(installed) >= stack.release(answers.config.get("transformers_version") or "0"):
+        files = NativeFiles(checkpoint, found, settings)
+        if not (answers := obtain(files)):
             return None
         setup = _set_up(model, report, checkpoint, files, answers, Backend.NUMPY, beat)
         loaded = _load(dataclasses.replace(setup, stands_in=True), "float32")
         loaded.prove(tolerances.FLOAT32, waiting=bool(report), thorough=False)
-    cause = f"transformers {installed} cannot load this model"
-    obstacles = [Failure(cause, "Upgrade transformers.", modes.Need.NETWORK)]
-    if why := backends.why_not_on_kernels(settings.precision) if files.can_have_kernels() else "it has no kernels here":
+    obstacles = [lacking]
+    if why := backends.why_not_on_kernels(settings.precision) if library.best_library() else library.why_no_library():
         obstacles.append(Failure(why, remedies.NO_ACTION, modes.Need.NATIVE))
     info = loaded.describe()
-    info = dataclasses.replace(info, warnings=[*info.warnings, f"{cause}, so the eager mode runs it on NumPy."])
+    warnings = [*info.warnings, f"{lacking.cause}, so the eager mode runs on NumPy."]
+    info = dataclasses.replace(info, warnings=warnings, proof=answers.proof)
     report = dataclasses.replace(
         _report(setup, info, found), obstacles=obstacles, backend=None if why else Backend.KERNELS, without_torch=False
     )
@@ -107,31 +109,35 @@ def _set_up(
     )
 
 
-def _following(report: StartupReport, files: NativeFiles) -> tuple[Backend, Answers]:
+def _following(report: StartupReport, settings: Settings, files: NativeFiles, beat: Beat) -> tuple[Backend, Answers]:
     assert report.backend
-    if (answers := files.cached_answers(report.backend) or files.carried_answers(report.backend)) is None:
+    if not extras.has_torch():
+        return report.backend, without_torch.answers(files, settings, beat)
+    answers = files.cached_answers(report.backend) or files.carried_answers(report.backend)
+    if answers is None or answers.proof != report.info.proof:
         raise probing.Rejected(_DAMAGED)
     return report.backend, answers
 
 
-def _on_its_own(settings: Settings, files: NativeFiles) -> tuple[Backend, Answers]:
-    """No engine with torch has run. Raises Rejected where one has to, or would do better."""
-    backend = Backend.KERNELS if files.can_have_kernels() else Backend.NUMPY
-    has_torch = importlib.util.find_spec("torch") is not None
-    answers = files.cached_answers(backend)
-    if not answers and (_suits_an_archives_choice(settings) or not has_torch):
-        answers = files.carried_answers(backend)
-    if not answers or backends.why_not_on_kernels(settings.precision):
-        raise probing.Rejected(NOTHING_STORED)
-    if backend is Backend.NUMPY and has_torch:  # eager is faster
-        raise probing.Rejected(NOTHING_STORED)
-    return backend, answers
+def _on_its_own(settings: Settings, files: NativeFiles, beat: Beat) -> tuple[Backend, Answers]:
+    """No eager engine has run. Raises Rejected where one has to, or would do better."""
+    if not extras.has_torch():
+        with contextlib.suppress(FatalError):  # The eager engine meets the same error, and reports it.
+            backend = Backend.KERNELS if library.best_library() else Backend.NUMPY
+            return backend, without_torch.answers(files, settings, beat)
+    elif library.best_library() and not backends.why_not_on_kernels(settings.precision):
+        answers = files.cached_answers(Backend.KERNELS)
+        if not answers and _suits_an_archives_choice(settings):
+            answers = files.carried_answers(Backend.KERNELS)
+        if answers and answers.proof == modes.STOCK_PROOF:
+            return Backend.KERNELS, answers
+    raise probing.Rejected(NOTHING_STORED)
 
 
 def _suits_an_archives_choice(settings: Settings) -> bool:
     """On some CPUs the stock model may be compiled in bfloat16 instead."""
     chosen = settings.precision != "auto" or modes.NATIVE in settings.compile
-    return chosen or not machine.prefers_bfloat16() or not shutil.which(build.compiler())
+    return chosen or not machine.prefers_bfloat16() or not shutil.which(os.environ.get("CXX") or "g++")
 
 
 def _load(setup: NativeSetup, precision: str) -> NativeModel:
@@ -179,13 +185,14 @@ def _choose_precision(setup: NativeSetup, plan: Plan) -> tuple[NativeModel, Mode
 
 def _report(setup: NativeSetup, info: ModelInfo, found: identity.Identity) -> StartupReport:
     root = store.chosen_root(setup.settings.cache_dir)
+    slow = setup.backend is Backend.NUMPY and not library.best_library()
     return StartupReport(
         info=info,
         device="cpu",
         threads=setup.threads,
         stack=dataclasses.asdict(stack.read(None, (), root, store.problem_with(root))),
         obstacles=[],
-        warnings=[],
+        warnings=[f"The model runs on NumPy, in float32, because {library.why_no_library()}."] if slow else [],
         cache_folders=[],
         room_for_two=True,
         identity=found,

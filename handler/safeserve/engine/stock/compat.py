@@ -1,17 +1,13 @@
 """Smooths over the differences between transformers 4 and 5."""
 
 import copy
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from safeserve.checkpoint import bounds
-from safeserve.core.files import read_json, write_json
-from safeserve.core.scratch import scratch_folder
 from safeserve.diagnostics.stack import release
-from safeserve.engine.tokens import tokenizer_json
 
 _TRANSFORMERS = release(transformers.__version__)
 
@@ -32,29 +28,6 @@ def model_class(auto_class: Any, config: Any, trusted: bool) -> Any:
         return auto_class
     with torch.device("meta"):
         return type(auto_class.from_config(copy.deepcopy(config), trust_remote_code=trusted))
-
-
-def load_tokenizer(source: Path | str, **options: Any) -> Any:
-    """What newer libraries saved is put into the older form, in a copy."""
-    folder = Path(source)
-    config = read_json(folder / "tokenizer_config.json") if _TRANSFORMERS < (5, 0) else {}
-    saved_by_5 = config and "added_tokens_decoder" not in config
-    if not (folder / "tokenizer.json").is_file() or not (saved_by_5 or tokenizer_json.OLD):
-        return transformers.AutoTokenizer.from_pretrained(source, **options)
-    described = read_json(folder / "tokenizer.json")
-    tokenizer_json.suit_installed_version(described)
-    if config.get("tokenizer_class") == "TokenizersBackend":
-        config["tokenizer_class"] = "PreTrainedTokenizerFast"
-    if isinstance(config.get("extra_special_tokens"), list):
-        config["additional_special_tokens"] = config.pop("extra_special_tokens")
-    if (template := folder / "chat_template.jinja").is_file():
-        config["chat_template"] = template.read_text(encoding="utf-8")
-    with scratch_folder("tokenizer") as older:
-        for path in folder.iterdir():
-            Path(older, path.name).symlink_to(path.resolve())
-        write_json(Path(older, "tokenizer.json"), described)
-        write_json(Path(older, "tokenizer_config.json"), config)
-        return transformers.AutoTokenizer.from_pretrained(older, **options)
 
 
 def keep_sparse_attention(model: torch.nn.Module) -> None:

@@ -14,6 +14,7 @@ from safeserve.engine.heartbeat import Beat
 from safeserve.engine.loop import Scheduler
 from safeserve.engine.modes import Eager, Mode
 from safeserve.engine.native.answers import Answers
+from safeserve.engine.native.kernels import library
 from safeserve.engine.stock import kernel_linear, racing
 from safeserve.engine.stock.precision import PrecisionChooser
 from safeserve.engine.stock.shards import Shards
@@ -25,7 +26,6 @@ class Setup:
     checkpoint: Checkpoint
     device: Device
     settings: Settings
-    kernels: Callable[[], bytes]  # gives the shared library
     shards: Shards | None = None
     native_leads: bool = False  # It will choose its own precision, and this model only answers until it serves.
 
@@ -79,6 +79,6 @@ class StockModel(ABC):
         """If this precision needs them."""
         device = self._setup.device
         if precision == "int16" or (precision == "int8" and device.name == "cpu"):
-            if not device.runs_kernels:
-                raise NotImplementedError("it needs a CPU with AVX2, or an Arm CPU with dot products")
-            kernel_linear.use(self._setup.kernels())
+            if device.name != "cpu" or not (found := library.best_library()):
+                raise NotImplementedError(library.why_no_library() if device.name == "cpu" else "it needs a CPU")
+            kernel_linear.use(found)

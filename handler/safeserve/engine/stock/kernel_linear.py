@@ -15,13 +15,13 @@ from safeserve.engine.native.kernels.panels import Quantized
 _loaded: list[Kernels] = []
 
 
-def use(library: bytes) -> None:
+def use(library: Path) -> None:
     """Before a layer runs."""
     _loaded[:] = [_on_torchs_threads(library)]
 
 
 @functools.cache
-def _on_torchs_threads(library: bytes) -> Kernels:
+def _on_torchs_threads(library: Path) -> Kernels:
     kernels = Kernels(library)
     kernels.share_threads_with(ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so")))
     return kernels

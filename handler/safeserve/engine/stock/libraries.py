@@ -15,10 +15,12 @@ from safeserve.checkpoint.folder import Checkpoint
 from safeserve.checkpoint.locate import ADAPTER_CONFIG
 from safeserve.checkpoint.modules import SETFIT_CONFIG, module_folders
 from safeserve.checkpoint.sentence import SentenceModel
+from safeserve.core import extras
 from safeserve.core.errors import FatalError
 from safeserve.diagnostics.catalogue import describe
 from safeserve.diagnostics.stack import release
-from safeserve.engine.stock import compat, pretrained
+from safeserve.engine.metadata.tokenizer import check_sentencepiece
+from safeserve.engine.stock import compat
 from safeserve.engine.tasks.setfit import head_pickle
 
 _WEIGHTS_ONLY = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
@@ -34,7 +36,9 @@ def load(checkpoint: Checkpoint) -> Any:
     try:
         package = importlib.import_module(handover.package.replace("-", "_"))
     except ImportError as error:
-        raise FatalError(f"{needs} It cannot be imported ({error}). Run: pip install {handover.package}") from None
+        raise FatalError(
+            f"{needs} It cannot be imported ({error}). Run: {extras.install_line(handover.package)}"
+        ) from None
     _check_version(sentence, needs)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -47,7 +51,7 @@ def load(checkpoint: Checkpoint) -> Any:
         raise
     except Exception as error:
         for folder in module_folders(sentence.modules):
-            pretrained.check_sentencepiece(folder)
+            check_sentencepiece(folder)
         raise FatalError(f"{needs} That cannot load it either: {describe(error).splitlines()[0][:300]}") from None
     # The library takes a text that looks like an address or a path for a picture, and would fetch it.
     if others := [each for each in getattr(model, "modalities", ()) if each not in ("text", "message")]:
@@ -77,7 +81,7 @@ def _check_version(sentence: SentenceModel, needs: str) -> None:
     if sentence.version and (saved := release(sentence.version)[:2]) > release(installed)[:2]:
         raise FatalError(
             f"{needs} It was saved by version {sentence.version}, and this is {installed}. "
-            f'Run: pip install "sentence-transformers>={saved[0]}.{saved[1]}"'
+            f"Run: {extras.install_line(f'sentence-transformers>={saved[0]}.{saved[1]}')}"
         )
 
 

@@ -8,6 +8,7 @@ import torch
 
 from safeserve.checkpoint.adapter import MERGE_STEPS, Adapter
 from safeserve.checkpoint.weights import LOW_RANK
+from safeserve.core import extras
 from safeserve.core.errors import FatalError
 from safeserve.diagnostics.catalogue import describe
 from safeserve.engine.stock.state_dict import State
@@ -18,13 +19,9 @@ _HEAD = re.compile(r"(pre_)?classifier|score|qa_outputs|classification_head")
 
 def merge(model: Any, adapter: Adapter, state: State, rows: int | None) -> set[str]:
     """`state` is the adapter's, and `rows` the size of its vocabulary. Returns the whole weights that it brought."""
-    try:
-        import peft
-    except ImportError:
-        raise FatalError(
-            f"{adapter.folder} holds an adapter, and peft is not installed. Install it, or serve an archive from "
-            "`safeserve package`, which merges the adapter."
-        ) from None
+    extras.require("adapters", f"{adapter.folder} holds an adapter, which only an archive has merged", "peft")
+    import peft
+
     path = adapter.weights.files[0]
     low_rank = {_ADAPTER_NAME.sub(r"\1", name): tensor for name, tensor in state.items() if LOW_RANK.search(name)}
     if len(low_rank) != sum(map(bool, map(LOW_RANK.search, state))):

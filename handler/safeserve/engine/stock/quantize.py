@@ -12,8 +12,6 @@ from safeserve.engine.native.kernels import panels
 from safeserve.engine.stock.gpu_int8 import Int8Linear
 from safeserve.engine.stock.kernel_linear import KernelLinear
 
-_FEW_WEIGHTS = 1e6  # Below this the time goes elsewhere.
-
 
 def convert(model: torch.nn.Module, precision: str, device: Device, run_text: Callable[[str], object]) -> None:
     """In place, and for good. An integer precision is that of the linear layers; the rest stays as it is.
@@ -45,12 +43,7 @@ def _as_arrays(weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[NDArray
 
 
 def suits_kernels(model: torch.nn.Module, device: Device) -> bool:
-    return device.runs_kernels and sum(weight.numel() for *_, weight in _linears(model)) >= _FEW_WEIGHTS
-
-
-def is_tiny(model: torch.nn.Module) -> bool:
-    working = (each for each in model.modules() if not isinstance(each, torch.nn.Embedding))
-    return sum(weight.numel() for each in working for weight in each.parameters(recurse=False)) < _FEW_WEIGHTS
+    return device.runs_kernels and sum(weight.numel() for *_, weight in _linears(model)) >= panels.FEW_WEIGHTS
 
 
 def _linears(model: torch.nn.Module) -> list[tuple[torch.nn.Module, str, torch.Tensor]]:

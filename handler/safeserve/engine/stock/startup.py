@@ -10,7 +10,7 @@ import torch
 from safeserve.cache import prebuilt, store
 from safeserve.cache.store import Artifact, VerdictStore
 from safeserve.checkpoint import folder, identity
-from safeserve.core import machine, modes, tolerances
+from safeserve.core import machine, modes
 from safeserve.core.errors import Failure, FatalError
 from safeserve.core.scratch import scratch_for_children
 from safeserve.core.settings import Settings, size
@@ -143,10 +143,10 @@ def _load_first(
     native_files = NativeFiles(checkpoint, files, settings)
     ladder = modes.ladder(device.name, settings.compile, served=True)
     not_native = backends.why_not(checkpoint, settings)
-    on_kernels = device.name == "cpu" and not not_native and native_files.can_have_kernels()
+    on_kernels = device.runs_kernels and not not_native
     # An archive's compiled model has a precision of its own.
     native_leads = on_kernels and ladder[0] == modes.NATIVE and not carried
-    setup = Setup(checkpoint, device, settings, native_files.kernels, shards, native_leads)
+    setup = Setup(checkpoint, device, settings, shards, native_leads)
     chooser = PrecisionChooser(
         settings.precision,
         device,
@@ -187,7 +187,6 @@ def _load_first(
         fingerprint=needs,
         prebuilt=None if why_unused else carried,
         identity=files,
-        kernels=native_files.kernels() if device.name == "cpu" and info.precision in tolerances.INTEGERS else b"",
         backend=backend if isinstance(backend, modes.Backend) else None,
     )
 
@@ -207,7 +206,7 @@ def _record(loaded: StockModel, device: Device) -> Answers | str:
 def _hand_to_native(answers: Answers, files: NativeFiles, setup: Setup, info: ModelInfo) -> modes.Backend | str:
     """The operations that it will run on, or why it cannot run."""
     try:
-        backend = backends.choose(setup.checkpoint, setup.device.name, info, files.can_have_kernels())
+        backend = backends.choose(setup.checkpoint, setup.device.name, info)
         files.keep_answers(answers, backend)
         return backend
     except NotImplementedError as error:
@@ -226,7 +225,7 @@ def _load_proven(
         identity.check_no_new_files(report.identity, checkpoint)
         files = NativeFiles(checkpoint, report.identity, model.settings)
         device = _open(report.device, model, shards, lambda: None)
-        setup = Setup(checkpoint, device, model.settings, lambda: report.kernels or files.kernels(), shards)
+        setup = Setup(checkpoint, device, model.settings, shards)
         loaded = _load(setup, report.info.loaded_as)
         if mode == modes.EAGER and report.backend and not files.cached_answers(report.backend):  # They have been lost.
             with contextlib.suppress(OSError):

@@ -78,9 +78,12 @@ class App:
         self._prometheus = reports.Prometheus(self._models, self._unassigned)
         self._routes = self._make_routes()
         self._router = with_cors(Router(self._routes, redirect_slashes=False), options)
+        self._metrics_router = Router([route for route in self._routes if route.path == "/metrics"])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._router(scope, receive, send)
+        metrics_port = self._options.metrics_port
+        for_metrics = metrics_port is not None and scope["server"][1] == metrics_port
+        await (self._metrics_router if for_metrics else self._router)(scope, receive, send)
 
     def _make_routes(self) -> list[Route]:
         routes: list[Route] = []

@@ -4,13 +4,13 @@ import asyncio
 import math
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
 
 import anyio
 
 from safeserve.core.errors import Kind, RequestError
 from safeserve.hosts.builtin.client_routes import TOKENIZE, ClientRoute, unwrapped
 from safeserve.hosts.builtin.exchange import Exchange
+from safeserve.hosts.builtin.hook_context import HookContext
 from safeserve.hosts.builtin.instance import Instance
 from safeserve.hosts.builtin.lanes import Lane
 from safeserve.hosts.builtin.model import ServedModel
@@ -66,7 +66,7 @@ class Call:
         reply = await self._step(lane, lambda: self._service.open({self._key: incoming}, self._wake))
         while True:
             if reply:
-                headers = contexts.reply_headers(incoming.context) if incoming.context else {}
+                headers = contexts.reply_headers(incoming.context, contexts.HOOK_BYTES) if incoming.context else {}
                 await self._exchange.send(reply, headers | {"x-safeserve-model": self._service.model_version})
                 if not reply.more:
                     return
@@ -101,14 +101,5 @@ class Call:
             )
             raise RequestError(Kind.NOT_SUPPORTED, message)
 
-    def _context_for_hooks(self) -> Any:
-        """Hooks are written against TorchServe's, and find a header under any usual spelling."""
-        from ts.context import Context, RequestProcessor
-
-        context, given = (
-            Context(self._model.name, str(self._version.spec.folder), {}, 1, None, ""),
-            self._exchange.headers,
-        )
-        context.request_ids = {0: self._exchange.name}
-        context.request_processor = [RequestProcessor(given | {name.title(): value for name, value in given.items()})]
-        return context
+    def _context_for_hooks(self) -> HookContext:
+        return HookContext(self._model.name, self._version.spec.folder, self._exchange.name, self._exchange.headers)

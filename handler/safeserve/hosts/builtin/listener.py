@@ -13,38 +13,49 @@ _AT_ONCE = 32
 _PAUSE = 0.05
 
 
+def _open(address: Address) -> socket.socket:
+    both = address.host == "::" and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    listening = socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=both)
+    listening.setblocking(False)
+    return listening
+
+
 class Listener:
     """At the limit, a new connection replaces the one whose caller has been silent for the longest."""
 
     def __init__(
-        self, address: Address, make: Callable[[Idle], Connection], most: Callable[[], int], tls: ssl.SSLContext | None
+        self,
+        addresses: list[Address],
+        make: Callable[[Idle], Connection],
+        most: Callable[[], int],
+        tls: ssl.SSLContext | None,
     ) -> None:
-        both = address.host == "::" and socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        self._socket = socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=both)
-        self._socket.setblocking(False)
+        self._sockets = list(map(_open, addresses))
         self._make, self._most, self._tls = make, most, tls
         self._loop = asyncio.get_running_loop()
         self._idle: Idle = {}
         self._serving: set[asyncio.Task[None]] = set()
-        self._listen()
+        for each in self._sockets:
+            self._listen(each)
 
     def close(self) -> None:
-        self._loop.remove_reader(self._socket.fileno())
-        self._socket.close()
+        for each in self._sockets:
+            self._loop.remove_reader(each.fileno())
+            each.close()
 
-    def _listen(self) -> None:
-        if self._socket.fileno() >= 0:
-            self._loop.add_reader(self._socket.fileno(), self._accept)
+    def _listen(self, listening: socket.socket) -> None:
+        if listening.fileno() >= 0:
+            self._loop.add_reader(listening.fileno(), self._accept, listening)
 
-    def _accept(self) -> None:
+    def _accept(self, listening: socket.socket) -> None:
         excess = len(self._serving) + 1 - self._most()
         if excess > 0 and self._idle:
             self._idle.pop(next(iter(self._idle)))()  # Its descriptor is free by a later turn of the loop.
             return
         for _ in range(min(_AT_ONCE, 1 - excess)):
             try:
-                accepted, _ = self._socket.accept()
+                accepted, _ = listening.accept()
             except (BlockingIOError, ConnectionError):
                 return
             except OSError:  # no descriptor, or no memory
@@ -54,8 +65,8 @@ class Listener:
         else:
             if excess <= 0:
                 return
-        self._loop.remove_reader(self._socket.fileno())
-        self._loop.call_later(_PAUSE, self._listen)
+        self._loop.remove_reader(listening.fileno())
+        self._loop.call_later(_PAUSE, self._listen, listening)
 
     async def _serve(self, accepted: socket.socket) -> None:
         connection, task = self._make(self._idle), asyncio.current_task()

@@ -20,6 +20,7 @@ class Options:
     allowed_hosts: tuple[str, ...] = ()
     cors_origins: tuple[str, ...] = ()
     access_log: bool = False
+    metrics_port: int | None = None  # a second one, which has no other route
     any_path: bool = False  # its only model answers to any name, and a POST anywhere is for that model
 
     @property

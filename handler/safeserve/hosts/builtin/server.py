@@ -36,10 +36,15 @@ class Port(NamedTuple):
 
 def run(options: Options, port: Port, on_open: Callable[[Models], None], on_look: Callable[[Models], None]) -> None:
     """Returns after a signal and a drain. Raises FatalError when there is nothing that it could serve."""
-    port.address.check_free()
+    for address in _addresses(options, port):
+        address.check_free()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each connection is a file, and 1,024 is a usual limit.
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_FILES)), hard))
     uvloop.run(_Server(options, port).run(on_open, on_look))
+
+
+def _addresses(options: Options, port: Port) -> list[Address]:
+    return [port.address, *([Address(port.address.host, options.metrics_port)] if options.metrics_port else [])]
 
 
 class _Uvicorn(uvicorn.Server):
@@ -51,7 +56,7 @@ class _Uvicorn(uvicorn.Server):
 
 class _Server:
     def __init__(self, options: Options, port: Port) -> None:
-        self._address = port.address
+        self._addresses = _addresses(options, port)
         self._keeper = Keeper(options)
         self._models = self._keeper.models
         self._app = App(self._keeper, options)
@@ -71,7 +76,7 @@ class _Server:
             if not self._signals:
                 serving = loop.create_task(self._uvicorn.serve(sockets=[]))
                 most, tls = self._models.most_connections, self._uvicorn.config.ssl
-                with contextlib.closing(Listener(self._address, self._make_connection, most, tls)):
+                with contextlib.closing(Listener(self._addresses, self._make_connection, most, tls)):
                     on_open(self._models)
                     await self._wait_for_first(serving, watching)
                     await self._drain()

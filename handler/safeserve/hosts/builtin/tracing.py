@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from starlette.types import Message, Receive, Scope, Send
 
 from safeserve import __version__
+from safeserve.core import extras
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 from safeserve.hosts.builtin.exchange import Exchange
@@ -23,7 +24,7 @@ def from_environment() -> "Tracing | None":
     try:
         return Tracing(exporter)
     except ImportError:  # A platform may set these variables for every container.
-        log.warning("no traces are sent, though OpenTelemetry's variables ask for them. Install '.[otel]' for that")
+        log.warning("no traces are sent, though OpenTelemetry's variables ask for them. %s", extras.remedy("otel"))
         return None
 
 

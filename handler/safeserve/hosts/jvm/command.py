@@ -6,7 +6,6 @@ answered; the host then finds no model in it, and goes on.
 """
 
 import contextlib
-import importlib.util
 import io
 import os
 import re
@@ -20,7 +19,7 @@ from typing import Any, ClassVar
 
 from safeserve.checkpoint import archive
 from safeserve.checkpoint.folder import Checkpoint
-from safeserve.core import machine
+from safeserve.core import extras, machine
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 from safeserve.core.settings import Settings
@@ -74,7 +73,7 @@ def _heap_bytes(settings: Settings) -> int:
 class Server:
     title: ClassVar[str]
     module: ClassVar[str]
-    package: ClassVar[str]
+    extra: ClassVar[str]
     options: ClassVar[str]
     gate: ClassVar[str]
     jvm_options: ClassVar[str] = ""
@@ -147,8 +146,8 @@ class Server:
 
     @classmethod
     def check_installed(cls) -> None:
-        if importlib.util.find_spec(cls.module) is None:
-            raise FatalError(f"{cls.title} is not installed. Run: pip install {cls.package}")
+        modules = [cls.module, "torch"] if cls.module == "ts" else [cls.module]  # TorchServe's worker imports it.
+        extras.require(cls.extra, f"{cls.title} cannot be started", *modules)
         home = os.environ.get("JAVA_HOME")
         if not shutil.which(f"{home}/bin/java" if home else "java"):
             where = f"JAVA_HOME is {home}, which has no bin/java" if home else "there is no java on PATH"
@@ -176,7 +175,7 @@ class Server:
 
 
 class TorchServe(Server):
-    title, module, package, options = "TorchServe", "ts", "torchserve", "--ncs --ts-config"
+    title, module, extra, options = "TorchServe", "ts", "torchserve", "--ncs --ts-config"
     gate = "gate.mar"
     jvm_options = _NETTY_OPTIONS
 
@@ -204,7 +203,7 @@ class TorchServe(Server):
 
 
 class Mms(Server):
-    title, module, package, options = "MMS", "mms", "multi-model-server", "--mms-config"
+    title, module, extra, options = "MMS", "mms", "mms", "--mms-config"
     gate = f"store/gate/{archive.MANIFEST}"
 
     def _own_properties(self, settings: Settings, ports: list[Address]) -> dict[str, Any]:

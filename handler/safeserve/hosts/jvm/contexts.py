@@ -9,7 +9,7 @@ from safeserve.core.log import log
 from safeserve.wire.message import JSON, Incoming, Part, Reply
 
 _MMS_HEADER_BYTES = 512
-_MMS_HOOK_BYTES, _TORCHSERVE_HOOK_BYTES = 120, 8192
+HOOK_BYTES, _MMS_HOOK_BYTES = 8192, 120  # of headers
 _LENGTH_BYTES = 8  # that go with each header
 
 
@@ -67,9 +67,9 @@ def for_one_request(context: Any, place: int) -> Any:
     return own
 
 
-def reply_headers(own: Any) -> dict[str, str]:
+def reply_headers(own: Any, room: int | None = None) -> dict[str, str]:
     """Those that a hook has set on its request's context, as far as the host's worker survives them."""
-    kept, room = {}, _TORCHSERVE_HOOK_BYTES if is_torchserve(own) else _MMS_HOOK_BYTES
+    kept, room = {}, room or (HOOK_BYTES if is_torchserve(own) else _MMS_HOOK_BYTES)
     for name, value in own.get_response_headers(0).items():
         name, value = str(name), re.sub(r"[^ -~]", "?", str(value))
         if name.lower() == "content-type":

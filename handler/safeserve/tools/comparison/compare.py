@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.util
 import logging
 import math
 import pickle
@@ -12,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from safeserve.checkpoint.folder import LINEAR_HEAD, Checkpoint
-from safeserve.core import machine, modes, task_names
+from safeserve.core import extras, machine, modes, task_names
 from safeserve.core.errors import FatalError, RequestError
 from safeserve.core.jobs import Job, Result
 from safeserve.core.log import log
@@ -82,8 +81,10 @@ def _not_compared(library: str, cause: str) -> FatalError:
 
 
 def _obstacle(checkpoint: Checkpoint, settings: Settings, library: str) -> str | None:
-    if not importlib.util.find_spec(library.replace("-", "_")):
-        return f"it is not installed (pip install {library})"
+    if not extras.is_installed(library.replace("-", "_")):
+        return f"it is not installed ({extras.install_line(library)})"
+    if not extras.has_torch():
+        return f"it needs the extra `torch` ({extras.install_line(*extras.PACKAGES['torch'])})"
     if checkpoint.head and checkpoint.head.name == LINEAR_HEAD:
         return "it cannot read an archive's head, so check the folder that the archive was made from"
     own_tokenizer = checkpoint.tokenizer in (None, checkpoint.body) and "do_lower_case" not in checkpoint.example

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from safeserve.cache import store
-from safeserve.core import modes
+from safeserve.core import extras, modes
 from safeserve.core.errors import Failure
 from safeserve.core.log import log
 from safeserve.diagnostics import canary, driver, rules, stack
@@ -44,6 +44,8 @@ def examine(run: bool = True) -> Checkup:
     gpu, root = next(iter(driver.gpus()), None), store.chosen_root()
     report = stack.read(gpu, (), root, store.problem_with(root))
     device = "cuda" if gpu else "cpu"
+    if not report.torch:
+        return _without_torch(report, device)
     if not run:
         return predict(report, device)
     log.info("trying eager")
@@ -55,6 +57,17 @@ def examine(run: bool = True) -> Checkup:
         return dataclasses.replace(expected, verdicts=verdicts)
     expected = predict(dataclasses.replace(report, torch_archs=tuple(eager["archs"])), eager["device"])
     return dataclasses.replace(expected, verdicts=[_tried(each, expected) for each in expected.verdicts])
+
+
+def _without_torch(report: Stack, device: str) -> Checkup:
+    """On a CPU, native and eager still serve the native families."""
+    paste = (extras.install_line(*extras.PACKAGES["torch"]),)
+    lacking = Failure("torch is not installed", "That needs the extra `torch`.", paste=paste)
+    verdicts = []
+    for mode in modes.ladder(device, (), served=True):
+        works = device == "cpu" and mode in (modes.NATIVE, modes.EAGER)
+        verdicts.append(ModeCheck(mode, works, ran=False, failure=None if works else lacking))
+    return Checkup(report, device, verdicts, [])
 
 
 def _tried(expected: ModeCheck, checkup: Checkup) -> ModeCheck:

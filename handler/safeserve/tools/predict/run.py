@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from safeserve.archives.source import for_other_machines, open_model
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.checkpoint.identity import file_stamp
-from safeserve.core import machine
+from safeserve.core import extras, machine
 from safeserve.core.errors import FatalError
 from safeserve.core.files import key, sha256, writing
 from safeserve.core.log import log
@@ -97,10 +97,9 @@ def label_file(order: Order) -> Outcome:
 def _on_ray(
     order: Order, settings: Settings, model: Checkpoint, digest: str, chunks: Iterator[Chunk], rows: int
 ) -> Generator[list[Added], None, None]:
-    try:
-        from safeserve.tools.predict import on_ray
-    except ImportError as error:
-        raise FatalError(f"--ray needs Ray ({error}). Run: pip install 'safeserve[ray]'") from None
+    extras.require("ray", "--ray runs the model on Ray")
+    from safeserve.tools.predict import on_ray
+
     flags = {**_shared(dataclasses.asdict(settings)), **order.flags, "device": settings.device}
     memory = machine.expected_memory(sum(path.stat().st_size for path in model.weights.files))
     work = on_ray.Assignment(for_other_machines(order.model), flags, order.parameters, digest, rows, memory)

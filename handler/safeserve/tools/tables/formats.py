@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from safeserve.core import extras
 from safeserve.core.errors import FatalError
 from safeserve.tools.tables.added import Added, Column
 from safeserve.tools.tables.delimited import Delimited
@@ -28,6 +29,8 @@ class Output(Protocol):
 def format_of(path: Path) -> str:
     if (found := _FORMATS.get(path.suffix.lower())) is None:
         raise FatalError(f"{path} must end in .csv, .tsv, .jsonl or .parquet. A spreadsheet can save CSV.")
+    if found == _PARQUET:
+        extras.require("files", f"{path} is a Parquet file", "pyarrow")
     return found
 
 

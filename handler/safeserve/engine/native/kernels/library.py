@@ -2,9 +2,12 @@
 
 import ctypes
 import functools
+import os
 import threading
+from pathlib import Path
 
-from safeserve.engine.native.kernels import build
+from safeserve.core import machine
+from safeserve.engine.native.kernels import levels
 from safeserve.families.operations import Activation
 
 ACTIVATIONS: dict[Activation | None, int] = {None: 0, "gelu": 1, "gelu_tanh": 2, "silu": 3}
@@ -25,8 +28,11 @@ class Cache(ctypes.Structure):
 class Kernels:
     """The library and its threads. Only one thread at a time may call it."""
 
-    def __init__(self, library: bytes) -> None:
-        self._library = loaded = build.open_library(library)
+    def __init__(self, library: Path) -> None:
+        # From memory, so that a running engine depends on no file, and on no mount that allows execution.
+        descriptor = os.memfd_create("safeserve-kernel")
+        os.write(descriptor, library.read_bytes())
+        self._library = loaded = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
         self.linear, self.attention = loaded.safeserve_linear, loaded.safeserve_attention
         self.layer_norm, self.rms_norm = loaded.safeserve_layer_norm, loaded.safeserve_rms_norm
         self.linear.argtypes = [_ADDRESS] * 6 + [_INTEGER] * 6
@@ -47,3 +53,14 @@ class Kernels:
 
 
 load_kernels = functools.cache(Kernels)
+
+
+def best_library() -> Path | None:
+    """For this CPU."""
+    return next((level.library for level in levels.runnable(machine.cpu_flags()) if level.library.exists()), None)
+
+
+def why_no_library() -> str:
+    if levels.runnable(machine.cpu_flags()):
+        return "its kernels have not been built from these sources, which `pip install -e .` does in a checkout"
+    return "its kernels need a CPU with AVX2, or an Arm CPU with dot products"

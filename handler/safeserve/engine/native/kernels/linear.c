@@ -47,8 +47,9 @@ typedef struct {
 #ifdef __aarch64__
 enum { LOWEST_LEVEL = -128 };  // NEON multiplies signed bytes by signed ones.
 
-INLINE Words add_products(Words sum, Step step, Words w, int depth) {
-  const Words x = vdupq_n_u32(step);
+INLINE Words in_every_lane(const Step *step) { return vld1q_dup_u32(step); }
+
+INLINE Words add_products(Words sum, Words x, Words w, int depth) {
   if (depth == 1) return (Words)multiply_add((Floats)x, (Floats)w, (Floats)sum);
   if (depth == 4) return (Words)vdotq_s32((int32x4_t)sum, (int8x16_t)x, (int8x16_t)w);
   const int16x8_t a = (int16x8_t)x, b = (int16x8_t)w;
@@ -63,25 +64,25 @@ INLINE void store_rounded(Floats values, Step *target, int depth) {
 #else
 enum { LOWEST_LEVEL = 0 };
 
-INLINE Words add_products(Words sum, Step step, Words weights, int depth) {
-  const Bits x = X86(set1_epi32)(step), w = (Bits)weights;
-#ifdef __AVX512BW__
-  if (depth == 1) sum = (Words)multiply_add((Floats)x, (Floats)w, (Floats)sum);
+// A tile needs nearly every register. From intrinsics, compilers reorder the products and spill the sums.
+INLINE Words in_every_lane(const Step *step) {
+  Words x;
+  __asm__ volatile("vpbroadcastd %1, %0" : "=v"(x) : "m"(*step));
+  return x;
+}
+
+INLINE Words add_products(Words sum, Words x, Words w, int depth) {
+  if (depth == 1) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
 #ifdef __AVX512VNNI__
-  else sum = (Words)(depth == 2 ? X86(dpwssd_epi32)((Bits)sum, x, w) : X86(dpbusd_epi32)((Bits)sum, x, w));
+  if (depth == 2) __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+  if (depth == 4) __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
 #else
-  else sum += (Words)(depth == 2 ? X86(madd_epi16)(x, w) : X86(madd_epi16)(X86(maddubs_epi16)(x, w), X86(set1_epi16)(1)));
-#endif
-  __asm__("" : "+v"(sum));  // Otherwise gcc makes all the products first, and spills the sums.
-#else
-  // A tile needs all 16 registers. From intrinsics, gcc copies the sums between them, which costs up to a tenth.
-  static const Words ones = {0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001};
+  static const Words ones = (Words){0} + 0x10001;
   Bits products;
-  if (depth == 1) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(x), "x"(w));
-  if (depth == 2) __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(x), "x"(w));
+  if (depth == 2) __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(x), "v"(w));
   if (depth == 4)
     __asm__ volatile("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
-                     : "+x"(sum), "=&x"(products) : "x"(x), "x"(w), "m"(ones));
+                     : "+v"(sum), "=&v"(products) : "v"(x), "v"(w), "m"(ones));
 #endif
   return sum;
 }
@@ -159,21 +160,28 @@ INLINE Floats activated(Floats x, int64_t activation) {
   return x / (1 + power_of_two(larger(repeated(-60), smaller(repeated(60), exponent))));
 }
 
-INLINE void add_step(Words sums[ROWS][VECTORS], const Step *x, const Step *weight, int64_t steps, int rows, int depth) {
+INLINE void add_step(Words sums[ROWS][VECTORS], const Step *x[ROWS], int64_t step, const Step *weight, int64_t steps, int rows,
+                     int depth) {
   Words w[VECTORS];
   UNROLLED(int v = 0; v < VECTORS; v++) {
-    const Step *at = weight + v * LANES / PANEL * PANEL * steps + v * LANES % PANEL;
+    const Step *at = weight + step * PANEL + v * LANES / PANEL * PANEL * steps + v * LANES % PANEL;
     if (AHEAD && v * LANES % PANEL == 0) __builtin_prefetch(at + AHEAD * PANEL);
     w[v] = *(const Words *)at;
   }
-  UNROLLED(int r = 0; r < rows; r++) UNROLLED(int v = 0; v < VECTORS; v++)
-    sums[r][v] = add_products(sums[r][v], x[r * steps], w[v], depth);
+  UNROLLED(int r = 0; r < rows; r++) {
+    const Words inputs = in_every_lane(x[r] + step);
+    UNROLLED(int v = 0; v < VECTORS; v++) sums[r][v] = add_products(sums[r][v], inputs, w[v], depth);
+  }
 }
 
 // `next` is a part of the following strip's weights. It is fetched meanwhile, `pace` bytes for each step.
 INLINE void tile(const Matmul *p, int64_t row, int64_t column, const char *next, int64_t pace, int rows, int depth) {
   const int64_t steps = p->steps;
-  const Step *x = p->x + row * steps, *weight = p->weight + column * steps;
+  const Step *x[ROWS], *weight = p->weight + column * steps;
+  UNROLLED(int r = 0; r < rows; r++) {
+    x[r] = p->x + (row + r) * steps;
+    __asm__("" : "+r"(x[r]));  // Otherwise clang works each row's address out from the one before, at every step.
+  }
   const Grid *grids = p->grids + row * p->groups;
   const int parts = rows <= 4 && depth != 2 ? STREAMS : 1;  // Only few rows wait for memory.
   const int64_t each_part = steps / parts, group = depth == 2 ? GROUP / 2 : each_part;
@@ -187,7 +195,7 @@ INLINE void tile(const Matmul *p, int64_t row, int64_t column, const char *next,
       UNROLLED(int part = 0; part < parts; part++) {
         const int64_t at = step + part * each_part;
         __builtin_prefetch(next, 0, 2), __builtin_prefetch(next + STEPS_AT_ONCE * pace / 2, 0, 2), next += STEPS_AT_ONCE * pace;
-        UNROLLED(int i = 0; i < STEPS_AT_ONCE; i++) add_step(sums, x + at + i, weight + (at + i) * PANEL, steps, rows, depth);
+        UNROLLED(int i = 0; i < STEPS_AT_ONCE; i++) add_step(sums, x, at + i, weight, steps, rows, depth);
       }
     } while ((step += STEPS_AT_ONCE) < end);
     UNROLLED(int r = 0; r < rows; r++) UNROLLED(int v = 0; v < VECTORS; v++) {

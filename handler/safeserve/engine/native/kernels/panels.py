@@ -5,6 +5,9 @@ channels of a transformer are far larger than the rest. So each channel's mean i
 exact, and its spread is shared with the weights that it meets, as in SmoothQuant.
 """
 
+import math
+import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +16,7 @@ from numpy.typing import NDArray
 from safeserve.core import machine
 
 PANEL = 16  # outputs, and also the multiple that the inputs have to be
+FEW_WEIGHTS = 1e6  # With fewer in its layers, a model gains nothing from integers.
 _WIDEST_TILE = 64
 _GROUP = 128  # inputs that share a scale in int16, as in linear.c
 # These calibrate int8. They are not the texts that judge it.
@@ -31,6 +35,11 @@ class Quantized(NamedTuple):
     scales: NDArray[Any]  # [outputs]
     bias: NDArray[Any]
     balance: NDArray[Any] | None = None  # [2, inputs]: int8 multiplies each input by the first row, and adds the second
+
+
+def is_tiny(shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    """By the saved weights of its numbered layers."""
+    return sum(math.prod(shape) for name, shape in shapes.items() if re.search(r"\.\d+\.", name)) < FEW_WEIGHTS
 
 
 def in_float32(weight: NDArray[Any], bias: NDArray[Any]) -> Quantized:

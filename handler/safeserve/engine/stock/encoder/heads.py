@@ -29,7 +29,8 @@ class _WithHead(NetworkEncoder):
         self.outputs = (
             ("start_logits", "end_logits") if checkpoint.task == task_names.QUESTION_ANSWERING else ("logits",)
         )
-        self.size = self.model.config.num_labels
+        fills_masks = checkpoint.task == task_names.FILL_MASK
+        self.size = self.tokenizer.bounds.vocabulary if fills_masks else self.model.config.num_labels
 
     def stock_vectors(self, inputs: dict[str, torch.Tensor]) -> NDArray[Any]:
         return to_host(joined(self.model(**inputs, return_dict=True), self.outputs).flatten(0, -2))

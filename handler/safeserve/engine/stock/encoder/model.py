@@ -18,16 +18,17 @@ from safeserve.core.tolerances import FLOAT32, SIXTEEN_BITS, Deviation
 from safeserve.diagnostics import catalogue, remedies
 from safeserve.engine import probing
 from safeserve.engine.encoder.packing import NARROWEST, Packer, native_buckets
-from safeserve.engine.encoder.probe import LONGEST_PROBED, SHORT, EncoderProbe, EncoderSample
+from safeserve.engine.encoder.probe import LONGEST_PROBED, EncoderProbe, EncoderSample
+from safeserve.engine.encoder.samples import length_past_window, lengths_up_to, take_sample
 from safeserve.engine.encoder.scheduler import EncoderScheduler
 from safeserve.engine.heartbeat import Beat
 from safeserve.engine.modes import Eager, Mode
 from safeserve.engine.native.answers import Answers, EncoderAnswers, resolved
+from safeserve.engine.native.kernels import panels
 from safeserve.engine.stock import compat, quantize, watch
 from safeserve.engine.stock.encoder import load
 from safeserve.engine.stock.encoder.network import NetworkEncoder
 from safeserve.engine.stock.encoder.runner import StockEncoderRunner
-from safeserve.engine.stock.encoder.samples import take_sample
 from safeserve.engine.stock.interface import Setup, StockModel
 from safeserve.engine.stock.precision import PrecisionChooser
 from safeserve.engine.tasks.setfit.linear_head import LinearHead
@@ -35,7 +36,6 @@ from safeserve.engine.tokens.tokenizer import Encoding
 from safeserve.families import FAMILIES, family_of
 from safeserve.ipc.messages import ModelInfo, PrecisionTrial
 
-_PAST_WINDOW = 64  # tokens
 _SWITCHES_ATTENTION = Failure(
     "this model is not compiled, because it swaps its attention layers with the length of the text",
     "This needs no action.",
@@ -62,9 +62,9 @@ class StockEncoderModel(StockModel):
         else:
             samples = self._samples([self._longest], rounds=1)
         family = family_of(self._setup.checkpoint, resolved(encoder.model.config), encoder.max_tokens)
-        window = max(family.attention_in(layer).window or 0 for layer in range(family.layers))
-        if window < encoder.max_tokens and self._longest < (past := min(window + _PAST_WINDOW, encoder.max_tokens)):
-            samples += [take_sample(self.task, past, 0)] * (probing.ROUNDS if self._setup.device.name == "cuda" else 1)
+        if past := length_past_window(family, self._longest, encoder.max_tokens):
+            rounds = probing.ROUNDS if self._setup.device.name == "cuda" else 1
+            samples += [take_sample(self.task, encoder.answer, past, 0)] * rounds
         outputs = EncoderAnswers(
             encoder.takes_types,
             encoder.size,
@@ -79,10 +79,9 @@ class StockEncoderModel(StockModel):
 
     def _samples(self, lengths: list[int], rounds: int) -> list[EncoderSample]:
         """Of the short lengths, and of these."""
-        wanted = list(
-            itertools.product(sorted({min(each, self._longest) for each in (0, *SHORT, *lengths)}), range(rounds))
-        )
-        self._taken |= {each: take_sample(self.task, *each) for each in wanted if each not in self._taken}
+        wanted = list(itertools.product(lengths_up_to(self._longest, lengths), range(rounds)))
+        answer = self._encoder.answer
+        self._taken |= {each: take_sample(self.task, answer, *each) for each in wanted if each not in self._taken}
         return [self._taken[each] for each in wanted]
 
     def decide(self, chooser: PrecisionChooser) -> ModelInfo:
@@ -202,7 +201,7 @@ class StockEncoderModel(StockModel):
         encoder, family = self._encoder, FAMILIES.get(self._config["model_type"])
         fragile = encoder.per_token and family is not None and family.magnifies_rounding
         on_cpu = self._setup.device.name == "cpu"
-        return not self.task.smooth or (on_cpu and (fragile or quantize.is_tiny(encoder.model)))
+        return not self.task.smooth or (on_cpu and (fragile or panels.is_tiny(self._setup.checkpoint.weights.shapes)))
 
     def _automatic_precisions(self, suits_kernels: bool) -> list[str]:
         device = self._setup.device

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
-from tokenizers import normalizers
 
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core.settings import Settings
 from safeserve.engine.encoder.base import TokenizingEncoder
 from safeserve.engine.encoder.batch import IDS, SEGMENTS, TYPES, Batch
+from safeserve.engine.metadata.tokenizer import for_encoder
 from safeserve.engine.stock import pretrained
-from safeserve.engine.tokens.tokenizer import Tokenizer
+from safeserve.engine.tokens.tokenizer import Encoding
 
 HIDDEN_STATES = ("last_hidden_state",)
 
@@ -49,16 +49,20 @@ class NetworkEncoder(TokenizingEncoder):
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self.model, stock, self.warnings = pretrained.load(checkpoint)
         self.config = self.model.config.to_dict()
-        saved = checkpoint.sentence.modules[0].config if checkpoint.sentence else {}
-        if saved.get("do_lower_case"):
-            _lower_case(stock)
-        bounds = pretrained.find_bounds(
-            self.model, stock, saved.get("max_seq_length"), settings.max_input_tokens, self.warnings
-        )
-        self.use_tokenizer(Tokenizer(stock, bounds), checkpoint.sentence)
+        rows, first = self.model.get_input_embeddings().num_embeddings, pretrained.first_position(self.model)
+        tokenizer = for_encoder(stock, checkpoint, settings, self.config, rows, first, self.warnings)
+        self.use_tokenizer(tokenizer, checkpoint.sentence)
         # GPT-2 looks token types up among its words, so it gets them only if its tokenizer sends them.
         expects_types = hasattr(self.model.config, "type_vocab_size") or "token_type_ids" in stock("a")
         self.takes_types = expects_types and "token_type_ids" in inspect.signature(self.model.forward).parameters
+
+    def answer(self, text: Encoding) -> NDArray[Any]:
+        """For the probe, which takes them while the model is still in float32."""
+        types = (text.types or [0] * len(text.ids)) if self.takes_types else None
+        inputs = {"input_ids": text.ids, "attention_mask": [1] * len(text.ids), "token_type_ids": types}
+        device = next(self.model.parameters()).device
+        with torch.no_grad():
+            return self.stock_vectors({name: torch.tensor([row], device=device) for name, row in inputs.items() if row})
 
     @abstractmethod
     def network(self, layout: str) -> Network: ...
@@ -70,13 +74,3 @@ class NetworkEncoder(TokenizingEncoder):
     @abstractmethod
     def stock_vectors(self, inputs: dict[str, torch.Tensor]) -> NDArray[Any]:
         """The probe's reference: [1, size] or [tokens, size] for one unpadded text, from the whole stock model."""
-
-
-def _lower_case(tokenizer: Any) -> None:
-    """Inside the tokenizer, as sentence-transformers does it, so that a special token in a text stays one."""
-    if not tokenizer.is_fast:
-        getattr(tokenizer, "basic_tokenizer", tokenizer).do_lower_case = True
-        return
-    backend = tokenizer.backend_tokenizer
-    others = [] if backend.normalizer is None else [backend.normalizer]
-    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])

@@ -18,10 +18,12 @@ from safeserve.engine import memory, probing
 from safeserve.engine.generator.kv_cache import SPARE_SLOTS, KVCache
 from safeserve.engine.generator.probe import GeneratorProbe, GeneratorSample, deviation, made_up_step
 from safeserve.engine.generator.runner import default_prefill_tokens
+from safeserve.engine.generator.samples import SHORT, prompt_lengths, take_sample
 from safeserve.engine.generator.scheduler import GeneratorScheduler
 from safeserve.engine.heartbeat import Beat
 from safeserve.engine.modes import Eager, Mode
 from safeserve.engine.native.answers import Answers, GeneratorAnswers
+from safeserve.engine.native.kernels import panels
 from safeserve.engine.stock import quantize, watch
 from safeserve.engine.stock.generator import placement
 from safeserve.engine.stock.generator.attention import CachedStepper, Stepper
@@ -33,8 +35,6 @@ from safeserve.engine.stock.interface import Setup, StockModel
 from safeserve.engine.stock.precision import PrecisionChooser
 from safeserve.engine.tokens.tokenizer import Tokenizer
 from safeserve.ipc.messages import ModelInfo
-
-_LENGTHS = [1, 3, 9, 20]
 
 
 class StockGeneratorModel(StockModel):
@@ -51,7 +51,8 @@ class StockGeneratorModel(StockModel):
         self._set_budgets()
         outputs = GeneratorAnswers(task.traits, self._samples(self._lengths()))
         # int16 is as small as the checkpoint's bfloat16, and more exact. Any other would lose bits.
-        lower = placement.saved_dtype(self._setup) == "bfloat16" and not quantize.is_tiny(task.model)
+        checkpoint = self._setup.checkpoint
+        lower = checkpoint.saved_dtype == "bfloat16" and not panels.is_tiny(checkpoint.weights.shapes)
         tokenizer = Tokenizer(task.tokenizer, Bounds(task.traits.readable, 0, 0, task.target.most, 0))
         return Answers.record(task.model.config, tokenizer, True, [], "int16" if lower else "float32", outputs)
 
@@ -95,14 +96,14 @@ class StockGeneratorModel(StockModel):
         return reason, token_bytes
 
     def _samples(self, lengths: list[int]) -> list[GeneratorSample]:
-        device = self._setup.device.target
-        self._taken |= {each: self.task.take_sample(each, device) for each in lengths if each not in self._taken}
+        last_logits = functools.partial(self.task.last_logits, device=self._setup.device.target)
+        self._taken |= {each: take_sample(self.task, last_logits, each) for each in lengths if each not in self._taken}
         return [self._taken[each] for each in lengths]
 
     def follow(self, info: ModelInfo, mode: str) -> None:
         assert info.budgets
         self.info, self.task.budgets = info, info.budgets
-        self._probe = GeneratorProbe(self._samples(_LENGTHS[:2] if mode == EAGER else self._lengths()), self._dtype)
+        self._probe = GeneratorProbe(self._samples(SHORT[:2] if mode == EAGER else self._lengths()), self._dtype)
         if info.precision in INTEGERS:
             self._convert(info.precision)
             self._probe.rounding = info.rounding.vectors
@@ -178,10 +179,7 @@ class StockGeneratorModel(StockModel):
         )
 
     def _lengths(self) -> list[int]:
-        """Of the probe's prompts. The last fills a step."""
-        step = default_prefill_tokens(self._setup.device)
-        longest = min(self.task.budgets.max_batch_prefill_tokens, step, self.task.traits.window or step) - 4
-        return [length for length in _LENGTHS if length < longest] + [max(1, longest)]
+        return prompt_lengths(self.task, self._setup.device)
 
     def _make_stepper(self) -> tuple[Stepper, list[torch.Size]]:
         if self._setup.settings.model_parallel:

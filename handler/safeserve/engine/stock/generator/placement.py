@@ -1,14 +1,13 @@
 """In which number type a generator is loaded, and onto which devices."""
 
 import contextlib
-import importlib.util
 import math
 import os
 from pathlib import Path
 from typing import Any
 
 from safeserve.checkpoint.identity import file_stamp
-from safeserve.core import machine
+from safeserve.core import extras, machine
 from safeserve.core.errors import FatalError
 from safeserve.core.scratch import scratch_folder
 from safeserve.engine.stock import compat
@@ -21,7 +20,7 @@ def natural_dtype(setup: Setup) -> str:
     """The checkpoint's own, since a lower one would change the text. If the device only emulates that, float32."""
     if (asked := setup.settings.precision) not in ("auto", "int8"):
         return "float32" if asked == "int16" else asked
-    if (saved := saved_dtype(setup)) not in ("bfloat16", "float16"):
+    if (saved := setup.checkpoint.saved_dtype) not in ("bfloat16", "float16"):
         return "float32"
     shapes = setup.checkpoint.weights.shapes  # With 4 bits, a number holds two weights.
     widened = sum((8 if f"{name}.quant_map" in shapes else 4) * math.prod(shape) for name, shape in shapes.items())
@@ -30,11 +29,6 @@ def natural_dtype(setup: Setup) -> str:
         return saved if saved in native or device.name == "cpu" or not native else native[0]  # float16 on a T4
     on_kernels = device.name == "cpu" and (asked == "int8" or (setup.native_leads and not machine.has_matrix_units()))
     return saved if saved in native and not on_kernels else "float32"  # which is what the kernels start from
-
-
-def saved_dtype(setup: Setup) -> str:
-    config = setup.checkpoint.config
-    return config.get("dtype") or config.get("torch_dtype") or "float32"
 
 
 def free_memory(setup: Setup) -> float:
@@ -49,10 +43,9 @@ def placement(setup: Setup) -> dict[str, Any]:
     settings = setup.settings
     if not settings.model_parallel and not setup.shards:
         return {}
-    if not importlib.util.find_spec("accelerate"):
-        raise FatalError(
-            f"{'num_shard' if setup.shards else 'model_parallel'} needs accelerate. Run: pip install accelerate"
-        )
+    if not extras.is_installed("accelerate"):
+        setting = "num_shard" if setup.shards else "model_parallel"
+        raise FatalError(f"{setting} needs accelerate. Run: {extras.install_line('accelerate')}")
     if setup.shards:
         return compat.tensor_parallel(settings.num_shard)
     limits: dict[int | str, Any] = {

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from safeserve.core import extras
 from safeserve.core.errors import FatalError
 from safeserve.diagnostics.catalogue import describe
 from safeserve.engine.encoder.activations import sigmoid
@@ -19,6 +20,7 @@ from safeserve.engine.tasks.setfit import head_pickle
 from safeserve.engine.tasks.setfit.linear_forms import as_linear
 
 _SKEW = re.compile(r"unpickle estimator \S+ from version (\S+) when using version (\S+)\.")
+_EXTRAS = {"joblib": "sklearn", "scipy": "sklearn", "sklearn": "sklearn", "torch": "torch"}  # by module
 
 Scorer = Callable[[NDArray[Any]], Scores]
 
@@ -53,6 +55,8 @@ def load_head(path: Path, size: int, trusted: bool) -> Head:
 def _remedy(error: Exception, skew: str | None) -> str:
     if skew:
         return f"It {skew}; install that version."
+    if isinstance(error, ModuleNotFoundError) and (extra := _EXTRAS.get(str(error.name).partition(".")[0])):
+        return extras.remedy(extra)
     if isinstance(error, ModuleNotFoundError):
         return "Install the library that trained it, in the same version."
     return "Save the trained model again."

@@ -1,0 +1,1 @@
+"""A model's config and tokenizer as transformers reads them, which takes no torch."""
