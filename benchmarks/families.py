@@ -127,7 +127,7 @@ def zero_shot(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
 
 
 def first_start(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
-    """Each start has an empty cache, so it builds the kernels too."""
+    """Each start has an empty cache."""
 
     def seconds(model: Path, mode: str, _: int) -> float:
         chosen = {"compile": "off"} if mode == "eager" else {}

@@ -15,6 +15,7 @@ import encoders
 import engines
 import families
 import harness
+import install
 import rounds
 import serving
 import under_load
@@ -31,6 +32,7 @@ PARTS = {
     "long-text": families.beside_a_long_text,
     "serving": serving.throughput,
     "start": serving.start,
+    "install": install.plain,
     "builtin": builtin_server.rate,
     "burst": builtin_server.burst,
     "models": builtin_server.many_models,
@@ -48,6 +50,7 @@ PARTS = {
 NEED_SETFIT = (
     "serving",
     "start",
+    "install",
     "builtin",
     "burst",
     "models",

@@ -16,7 +16,7 @@ from moto.applicationautoscaling.models import applicationautoscaling_backends
 from moto.cloudwatch.models import cloudwatch_backends
 from moto.core import DEFAULT_ACCOUNT_ID as ACCOUNT
 from moto.s3.models import s3_backends
-from moto.sagemaker.models import sagemaker_backends
+from moto.sagemaker.models import FakeEndpointConfig, sagemaker_backends
 from moto.server import ThreadedMotoServer
 
 import harness
@@ -204,6 +204,8 @@ def aws(moto_port, monkeypatch):
     monkeypatch.setattr(boto3, "Session", functools.cache(boto3.Session))  # Each would read the API models again.
     monkeypatch.setattr(boto3.session.Session, "client", functools.cache(boto3.session.Session.client))
     monkeypatch.setattr(endpoint, "_POLL", 0)
+    # moto's list of instance types ends before Graviton. deploy checks them against botocore's.
+    monkeypatch.setattr(FakeEndpointConfig, "validate_instance_type", lambda *_: None)
     fake = Aws(moto_port)
     monkeypatch.setattr(botocore.client.BaseClient, "_make_api_call", lambda *arguments: fake.call(*arguments))
     yield fake

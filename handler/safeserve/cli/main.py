@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import errno
+import importlib
 import io
 import os
 import select
@@ -14,24 +15,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from safeserve import __version__
-from safeserve.cli import (
-    calibrate,
-    check,
-    deploy,
-    doctor,
-    eval,
-    explain,
-    loadtest,
-    package,
-    predict,
-    properties,
-    push,
-    serve,
-    teardown,
-    versions,
-)
+from safeserve.core import imports
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log, log_to_stderr
+
+_COMMANDS = (
+    *("serve", "predict", "eval", "calibrate", "check", "doctor", "explain", "package", "properties"),
+    *("push", "versions", "deploy", "teardown", "loadtest"),
+)
 
 
 class _Signalled(KeyboardInterrupt):
@@ -44,9 +35,11 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="safeserve", description="Serve a SetFit or transformers text model.")
     parser.add_argument("--version", action="version", version=f"safeserve {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    here = (serve, predict, eval, calibrate, check, doctor, explain, package, properties)
-    for command in (*here, push, versions, deploy, teardown, loadtest):
-        name = command.__name__.rpartition(".")[2]
+    arguments = sys.argv[1:] if arguments is None else arguments
+    named = [name for name in _COMMANDS if [name] == arguments[:1]]  # The others' imports would slow its start.
+    for name in named or _COMMANDS:
+        with imports.quickly():
+            command = importlib.import_module(f"safeserve.cli.{name}")
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)

@@ -12,7 +12,7 @@ from urllib.parse import quote
 from safeserve.archives.source import name_of, open_model
 from safeserve.cli import flags, report
 from safeserve.cli.serve_config import Config
-from safeserve.core import task_names
+from safeserve.core import imports, task_names
 from safeserve.core.errors import FatalError
 from safeserve.core.log import json_log, log
 from safeserve.core.settings import KEY_VARIABLE, SERVER_VARIABLE
@@ -189,8 +189,9 @@ def _run_builtin(
     key: str | None,
     multi_model: bool,
 ) -> None:
-    from safeserve.hosts.builtin import guard, server
-    from safeserve.hosts.builtin.options import Options
+    with imports.quickly():
+        from safeserve.hosts.builtin import guard, server
+        from safeserve.hosts.builtin.options import Options
 
     if parsed.ssl_keyfile and not parsed.ssl_certfile:
         raise FatalError("--ssl-keyfile needs --ssl-certfile.")

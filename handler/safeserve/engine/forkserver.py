@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from safeserve.checkpoint.folder import inspect
-from safeserve.core import modes
+from safeserve.core import imports, modes
 from safeserve.diagnostics import catalogue, driver, remedies
 from safeserve.ipc import lifeline
 from safeserve.ipc.channel import Channel
@@ -69,8 +69,7 @@ def serve_forks() -> None:
 
 
 def _preload(with_torch: bool, folder: Path) -> None:
-    gc.disable()  # Imports make almost no garbage, and looking for it takes a fifth of their time.
-    with contextlib.suppress(Exception):  # The engine meets the same error, and reports it.
+    with imports.quickly(), contextlib.suppress(Exception):  # The engine meets the same error, and reports it.
         from safeserve.engine import main
 
         main.import_startup(with_torch)
@@ -79,7 +78,6 @@ def _preload(with_torch: bool, folder: Path) -> None:
 
             pretrained.import_classes(inspect(folder))
     gc.freeze()  # Collections in an engine would write to these objects, and so copy the pages that it shares.
-    gc.enable()
 
 
 def _become_engine(connection: int, lifeline_end: int) -> NoReturn:

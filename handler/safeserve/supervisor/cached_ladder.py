@@ -24,7 +24,7 @@ class CachedLadder(Ladder):
         self._rebuilt: set[str] = set()
         self._kills = dict.fromkeys(self.modes, 0)
         if report.without_torch:
-            self.built(modes.NATIVE, cached=True)
+            self.built(modes.NATIVE, cached=report.info.proof == modes.STOCK_PROOF)
         elif not self._folders:
             self._skip_what_compiles()
         elif remember:

@@ -1,11 +1,10 @@
 """What the plain install can serve, and where its answers come from."""
 
 import contextlib
-import gc
 from typing import NoReturn
 
 from safeserve.checkpoint.folder import Checkpoint
-from safeserve.core import extras
+from safeserve.core import extras, imports
 from safeserve.core.errors import FatalError
 from safeserve.core.extras import MissingExtra
 from safeserve.core.modes import Backend
@@ -37,11 +36,11 @@ def answers(files: NativeFiles, settings: Settings, beat: Beat) -> Answers:
 def record(checkpoint: Checkpoint, settings: Settings, beat: Beat = lambda: None) -> Answers:
     if checkpoint.adapter:
         raise MissingExtra(f"{checkpoint.adapter.folder} holds an adapter. {extras.remedy('adapters')}")
-    gc.disable()  # Imports make almost no garbage, and looking for it takes a fifth of their time.
     try:
-        from safeserve.engine.native import reference  # Only a first start imports transformers.
+        with imports.quickly():  # transformers imports its classes as they are used.
+            from safeserve.engine.native import reference
 
-        return reference.record(checkpoint, settings, beat)
+            return reference.record(checkpoint, settings, beat)
     except NotImplementedError as error:
         _refuse(checkpoint, str(error))
     except FloatingPointError:
@@ -50,8 +49,6 @@ def record(checkpoint: Checkpoint, settings: Settings, beat: Beat = lambda: None
         ) from None
     except (ValueError, IndexError, TypeError) as error:  # NumPy's, for sizes that do not fit each other
         raise FatalError(f"{checkpoint.root} cannot be run as its config.json describes it: {error}") from None
-    finally:
-        gc.enable()
 
 
 def _refuse(checkpoint: Checkpoint, why: str) -> NoReturn:
