@@ -34,7 +34,8 @@ _COMMAND_LINE_ONLY = (
 def serving_code() -> list[Path]:
     """The files of safeserve that a server needs, and that an archive carries. They include the built kernels."""
     sources = sorted(path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".c", ".h", ".so"))
-    return [path for path in sources if not any(path.is_relative_to(PACKAGE / each) for each in _COMMAND_LINE_ONLY)]
+    left_out = tuple(str(PACKAGE / each) for each in _COMMAND_LINE_ONLY)
+    return [path for path in sources if not str(path).startswith(left_out)]
 
 
 def mark() -> dict[str, object]:

@@ -20,6 +20,7 @@ from safeserve.hosts.address import LOOPBACK, Address, free_port
 from safeserve.hosts.jvm.command import SERVERS
 from safeserve.hosts.jvm.launcher import Launcher
 from safeserve.hosts.jvm.manifest import model_name
+from safeserve.supervisor import processes
 
 if TYPE_CHECKING:
     from safeserve.hosts.builtin.models import Models
@@ -126,7 +127,8 @@ def _serve(parsed: argparse.Namespace, config: Config | None) -> None:
         own_flags = config.own_settings if config else {}
         if not may_have_none and (unknown := own_flags.keys() - models.keys()):
             raise FatalError(f"In {parsed.config}, {min(unknown)} has no `model`, and there is no model store.")
-        _run_builtin(parsed, models, own_flags, address, key, multi_model)
+        with processes.starting_early():
+            _run_builtin(parsed, models, own_flags, address, key, multi_model)
     else:
         [(name, model)] = models.items()
         _run_on_java(parsed, server, name, model, address)

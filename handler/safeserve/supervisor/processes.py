@@ -55,6 +55,12 @@ class _ForkServer:
     lifeline: Lifeline
     needed_at: float
 
+    def end(self) -> int:
+        self.channel.socket.close()
+        self.lifeline.cut()
+        self.process.kill()
+        return self.process.wait()
+
 
 @dataclass
 class _Engine:
@@ -67,6 +73,41 @@ class _Engine:
     failure: Failure | None = None  # why it could not be ordered
 
 
+_early: list[_ForkServer] = []
+
+
+@contextlib.contextmanager
+def starting_early() -> Iterator[None]:
+    """A fork server for the mode native does its imports while this process does its own. A model will take it."""
+    with contextlib.suppress(OSError):  # That model meets the same error, and reports it.
+        _early.append(_start_fork_server(False, Path(os.devnull)))
+    try:
+        yield
+    finally:
+        while _early:
+            _early.pop().end()
+
+
+def _start_fork_server(with_torch: bool, folder: Path | None) -> _ForkServer:
+    """It does an engine's imports if it is given the model's folder."""
+    ours, theirs = socket.socketpair()
+    lifeline = Lifeline()
+    command = [sys.executable, "-c", _BOOT.format(root=str(Path(__file__).parents[2]))]
+    command += [str(theirs.fileno()), str(lifeline.end), "torch" if with_torch else "native"]
+    with theirs, contextlib.ExitStack() as on_failure:
+        on_failure.callback(ours.close)
+        on_failure.callback(lifeline.cut)
+        process = subprocess.Popen(
+            command + ([str(folder)] if folder else []),
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # standard output may be carrying a JSON report
+            pass_fds=(theirs.fileno(), lifeline.end),
+            env=_DEFAULTS | dict(os.environ),
+        )
+        on_failure.pop_all()
+    return _ForkServer(process, Channel(ours), lifeline, time.monotonic())
+
+
 class Processes:
     def __init__(self, model: ModelSpec) -> None:
         self._model = model
@@ -74,6 +115,10 @@ class Processes:
         self._spawned_at = 0.0
         self._engines: dict[int, _Engine] = {}
         self._ended: list[psutil.Process] = []  # engines that were told to go, and may not have yet
+        with contextlib.suppress(IndexError):
+            self._fork_servers[False] = _early.pop()
+        if not model.settings.preload:
+            self._end_fork_server(False)
         scratch.sweep()
 
     def start(self, number: int, plan: Plan) -> None:
@@ -197,32 +242,13 @@ class Processes:
 
     def _spawn(self, with_torch: bool) -> _ForkServer:
         self._spawned_at = time.monotonic()
-        ours, theirs = socket.socketpair()
-        lifeline = Lifeline()
-        command = [sys.executable, "-c", _BOOT.format(root=str(Path(__file__).parents[2]))]
-        command += [str(theirs.fileno()), str(lifeline.end), "torch" if with_torch else "native"]
-        with theirs, contextlib.ExitStack() as on_failure:
-            on_failure.callback(ours.close)
-            on_failure.callback(lifeline.cut)
-            process = subprocess.Popen(
-                command + ([str(self._model.folder)] if self._model.settings.preload else []),
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # standard output may be carrying a JSON report
-                pass_fds=(theirs.fileno(), lifeline.end),
-                env=_DEFAULTS | dict(os.environ),
-            )
-            on_failure.pop_all()
-        server = self._fork_servers[with_torch] = _ForkServer(process, Channel(ours), lifeline, self._spawned_at)
+        folder = self._model.folder if self._model.settings.preload else None
+        server = self._fork_servers[with_torch] = _start_fork_server(with_torch, folder)
         return server
 
     def _end_fork_server(self, with_torch: bool) -> int | None:
         fork_server = self._fork_servers.pop(with_torch, None)
-        if fork_server is None:
-            return None
-        fork_server.channel.socket.close()
-        fork_server.lifeline.cut()
-        fork_server.process.kill()
-        return fork_server.process.wait()
+        return fork_server.end() if fork_server else None
 
 
 def shared_out_memory(pids: list[int]) -> int:
