@@ -31,8 +31,10 @@ ARG EXTRAS=json
 COPY --from=wheel /wheel /tmp/source
 COPY requirements.txt /tmp/source
 # As constraints, the tested versions hold for the packages that are installed, and bring no others.
+# Bytecode makes a start quick. transformers' models cannot be imported without torch, so they get none.
 RUN sed -i '/^ray\[/d' /tmp/source/requirements.txt \
- && pip install --no-cache-dir -c /tmp/source/requirements.txt "$(echo /tmp/source/*.whl)[$EXTRAS]" \
+ && pip install --no-cache-dir --no-compile -c /tmp/source/requirements.txt "$(echo /tmp/source/*.whl)[$EXTRAS]" \
+ && python -m compileall -q -x '/tests/|/transformers/models/(?!auto/)\w+/(?!configuration|tokenization|__init__)' /opt/venv \
  && rm -rf /tmp/source
 COPY scripts/container /usr/local/bin/container
 WORKDIR /home/safeserve
