@@ -34,6 +34,7 @@ COPY requirements.txt /tmp/source
 # Bytecode makes a start quick. transformers' models cannot be imported without torch, so they get none.
 RUN sed -i '/^ray\[/d' /tmp/source/requirements.txt \
  && pip install --no-cache-dir --no-compile -c /tmp/source/requirements.txt "$(echo /tmp/source/*.whl)[$EXTRAS]" \
+ && pip uninstall -y setuptools \
  && python -m compileall -q -x '/tests/|/transformers/models/(?!auto/)\w+/(?!configuration|tokenization|__init__)' /opt/venv \
  && rm -rf /tmp/source
 COPY scripts/container /usr/local/bin/container
