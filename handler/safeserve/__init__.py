@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from safeserve.core import extras
 from safeserve.core.errors import FatalError, RequestError
 from safeserve.core.modes import Report
 
@@ -27,6 +28,7 @@ def compile(model: Any, example_inputs: list[Any] | None = None, modes: str | Se
     if example_inputs is not None and not isinstance(example_inputs, list):
         example_inputs = [example_inputs]
     named = modes.replace(",", " ").split() if isinstance(modes, str) else modes
+    extras.require("torch", "safeserve.compile compiles a torch module")
     # By name, so that importing safeserve never imports torch.
     return importlib.import_module("safeserve.tools.compile.guard").guard(model, example_inputs, named)
 

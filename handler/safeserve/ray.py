@@ -6,10 +6,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ray import serve
 from starlette.types import ASGIApp
 
 from safeserve.archives.source import for_other_machines, name_of
+from safeserve.core import extras
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log, log_to_stderr
 from safeserve.core.settings import KEY_VARIABLE
@@ -18,6 +18,9 @@ from safeserve.hosts.builtin.app import App, prepare_process
 from safeserve.hosts.builtin.keeper import Keeper
 from safeserve.hosts.builtin.options import Options
 from safeserve.hosts.builtin.version import server_settings
+
+extras.require("ray", "This is an application for Ray Serve")
+from ray import serve  # noqa: E402
 
 __all__ = ["app"]
 

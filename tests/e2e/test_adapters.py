@@ -99,7 +99,7 @@ def test_an_archive_holds_the_merged_model_and_needs_neither_base_nor_peft(base,
     (model := classifier(shutil.copytree(base, tmp_path / "base"))).save_pretrained(tmp_path / "m")
     unpacked = hosts.unpacked(tmp_path / "m", tmp_path)
     monkeypatch.setitem(sys.modules, "peft", None)
-    with pytest.raises(FatalError, match="peft is not installed"):
+    with pytest.raises(FatalError, match="the extra `adapters`"):
         Local(tmp_path / "m")
     shutil.rmtree(tmp_path / "base")
     with pytest.raises(FatalError, match=f"only an adapter, and its base model, {tmp_path}/base, is neither"):

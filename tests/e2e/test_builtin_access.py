@@ -68,10 +68,11 @@ def test_tls(archive, tmp_path):
         (["a", "b", "--name=c"], {}, "Write NAME=MODEL"),
         (["--model-store=missing"], {}, "is not a folder"),
         (["a", "--ssl-certfile=missing"], {}, "must be a certificate"),
-        (["a", "--server=builtin", "--metrics-port=9"], {}, "/metrics"),
+        (["a", "--server=mms", "--metrics-port=9"], {}, "MMS has no Prometheus endpoint"),
+        (["a"], {"SAFESERVE_SERVER": "triton"}, "SAFESERVE_SERVER must be"),
         (["./a", "./b"], {}, "None of the models can serve"),
         (["TINY", "--memory-limit=1MB"], {}, "Raise --memory-limit"),
-        (["TINY"], {"PATH": "", "JAVA_HOME": ""}, "Add --server builtin"),
+        (["TINY", "--server=torchserve"], {"PATH": "", "JAVA_HOME": ""}, "needs Java 17"),
     ],
 )
 def test_a_command_that_cannot_work_says_why(tiny, tmp_path, arguments, variables, cause):

@@ -358,7 +358,7 @@ def test_the_replies_are_those_of_the_release(model, tmp_path):
 
 
 def test_the_readmes_example(tmp_path):
-    serve, curl = re.findall(r"(?s)```\w+\n(.*?)```", (ROOT / "README.md").read_text())[3:5]
+    serve, curl = re.findall(r"(?s)```\w+\n(.*?)```", (ROOT / "README.md").read_text())[4:6]
     with builtin.serve(tmp_path, *serve.split()[2:], "--compile=off") as server:
         output = subprocess.check_output(curl.replace("localhost:8080", f"127.0.0.1:{server.port}"), shell=True)
         assert call(server, "/predict", {"inputs": "A wonderful film."}).json()[0]["label"] == "POSITIVE"

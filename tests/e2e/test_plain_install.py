@@ -18,6 +18,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sklearn.ensemble import RandomForestClassifier
 
 import drivers
+import generators
 import harness
 import hosts
 import installs
@@ -194,8 +195,16 @@ def test_a_gpu_is_not_left_idle_in_silence(plain, tiny, tmp_path):
     plain.must_run("safeserve", "check", tiny, "--device=cpu", **env)
 
 
-def test_no_archive_is_made_of_a_model_that_lacks_a_weight(plain, tmp_path):
-    path = natives.save(tmp_path / "m", "bert", "SequenceClassification") / "model.safetensors"
-    save_file({name: each for name, each in load_file(path).items() if "pooler" not in name}, path)
+@pytest.mark.parametrize("generates", [False, True])
+def test_no_archive_is_made_of_a_model_that_lacks_a_weight(plain, tmp_path, generates):
+    folder = generators.save_native(tmp_path / "m", "llama") if generates else natives.save(tmp_path / "m", "llama", "")
+    path = folder / "model.safetensors"
+    save_file({name: each for name, each in load_file(path).items() if "1.mlp.up" not in name}, path)
     done = plain.run("safeserve", "package", "m", "-o", "m.mar", cwd=tmp_path)
-    assert (done.returncode, "pooler.dense" in done.stderr, (tmp_path / "m.mar").exists()) == (1, True, False)
+    assert (done.returncode, "up_proj" in done.stderr, (tmp_path / "m.mar").exists()) == (1, True, False)
+
+
+@pytest.mark.parametrize(("call", "extra"), [("safeserve.compile(None)", "torch"), ("import safeserve.ray", "ray")])
+def test_a_call_from_python_names_its_extra_too(plain, call, extra):
+    program = f"import safeserve\ntry: {call}\nexcept safeserve.FatalError as error: print(error)"
+    assert f"the extra `{extra}`" in plain.must_run("python", "-c", program)

@@ -28,7 +28,10 @@ def _linear_head(checkpoint: Checkpoint, settings: Settings) -> LinearHead | Non
     """With torch, the head is also tried on its body."""
     assert checkpoint.head
     if not extras.has_torch():
-        return as_linear(head_pickle.outline(checkpoint.head))
+        if (found := head_pickle.outline(checkpoint.head)) is None:  # It is compressed, or has other classes.
+            extras.require("sklearn", f"{checkpoint.head} has to be loaded to be read")
+            found = head_pickle.load(checkpoint.head, checkpoint.may_unpickle)
+        return as_linear(found)
     from safeserve.engine.stock.encoder.load import load_encoder
 
     head = SetFit(checkpoint, settings, load_encoder(checkpoint, settings)).head

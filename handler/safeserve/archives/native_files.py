@@ -7,7 +7,6 @@ import pickle
 import sys
 from pathlib import Path
 
-from safeserve.archives import BROKEN_MODEL
 from safeserve.cache import array_file, prebuilt
 from safeserve.checkpoint import identity
 from safeserve.checkpoint.folder import Checkpoint
@@ -44,6 +43,4 @@ if __name__ == "__main__":
         model, chosen = pickle.load(sys.stdin.buffer)
         export(model, chosen, Path(sys.argv[1]))
     except (FatalError, NotImplementedError) as error:
-        print(error, file=sys.stderr)
-        # With torch, the comparison has judged the model. Without, only this has loaded it.
-        sys.exit(1 if extras.has_torch() or isinstance(error, extras.MissingExtra) else BROKEN_MODEL)
+        sys.exit(str(error))

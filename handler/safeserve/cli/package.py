@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from safeserve.archives import BROKEN_MODEL
 from safeserve.archives.registry import check_version
 from safeserve.archives.source import open_model
 from safeserve.archives.writer import MAR, TAR, left_out, write_archive
@@ -31,7 +30,7 @@ from safeserve.diagnostics import driver
 from safeserve.families import why_not_native
 from safeserve.hosts.jvm.manifest import model_name
 from safeserve.ipc.messages import ModelSpec
-from safeserve.tools.comparison.compare import compare
+from safeserve.tools.comparison.compare import compare, require_answers_without_torch
 
 _MOST_LISTED = 100
 
@@ -58,6 +57,7 @@ def run(parsed: argparse.Namespace) -> int:
         # This shell's variables are not stored: they describe this machine, not the archive.
         chosen = source.checkpoint.chosen({}, flags.given(parsed))
         if parsed.compare:
+            require_answers_without_torch(source.checkpoint, Settings(**chosen))
             comparison = compare(source.checkpoint, Settings(**chosen))
             if comparison.differences:
                 raise FatalError(f"No archive was written. {comparison}")
@@ -108,20 +108,18 @@ def write(
             if compiled:
                 _compile(source.checkpoint, settings, prepared / prebuilt.FOLDER)
             if native:
-                _record_answers(source.checkpoint, settings, prepared / prebuilt.NATIVE_FOLDER, checkpoint.root)
+                _record_answers(source.checkpoint, settings, prepared / prebuilt.NATIVE_FOLDER)
             write_archive(source.checkpoint, output, name, version, chosen, prepared)
         answers = array_file.read(prepared / prebuilt.NATIVE_FOLDER / prebuilt.ANSWERS)
         return json.loads(answers.arrays["tokenizer"].tobytes()) if answers else None
 
 
-def _record_answers(packed: Checkpoint, settings: Settings, folder: Path, original: Path) -> None:
-    """An archive without them still serves, so a failure is only a warning, unless the model is at fault."""
+def _record_answers(packed: Checkpoint, settings: Settings, folder: Path) -> None:
+    """An archive without them still serves, so a failure is only a warning."""
     log.info("recording the model's answers")
     command = [sys.executable, "-m", "safeserve.archives.native_files", str(folder)]
     done = subprocess.run(command, input=pickle.dumps((packed.under(settings), settings)), capture_output=True)
-    said = done.stderr.decode(errors="replace").replace(str(packed.root), str(original)).strip().splitlines()
-    if done.returncode == BROKEN_MODEL:
-        raise FatalError(f"No archive was written. {said[-1]}")
+    said = done.stderr.decode(errors="replace").strip().splitlines()
     if done.returncode:
         log.warning("the archive will start eagerly: %s", said[-1] if said else "its model crashed on loading")
 

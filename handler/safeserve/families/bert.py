@@ -66,7 +66,7 @@ class Bert(Family):
             yield "head.hidden", saved.linear(self.mask_hidden)
             yield "head.norm", saved.layer_norm(self.mask_norm)
             bias = f"{self.mask_output}.bias" if f"{self.mask_output}.bias" in saved else self.mask_bias
-            yield "head.output", Linear(saved.tied_weight(self.mask_output, words), saved[bias])
+            yield "head.output", Linear(saved.tied_weight(self.mask_output, words), saved.with_rows(bias, len(words)))
         elif self.task:
             yield "head.output", saved.linear("qa_outputs" if self.task == QUESTION_ANSWERING else "classifier")
 

@@ -69,7 +69,7 @@ class Deberta(Bert):
         return layer
 
     def _position_table(self, saved: Saved) -> Floats:
-        table = saved["encoder.rel_embeddings.weight"]
+        table = saved.with_rows("encoder.rel_embeddings.weight", 2 * _span(self.config))
         if "layer_norm" not in self.config.get("norm_rel_ebd", "none").lower():
             return table
         gains, shifts = saved.layer_norm("encoder.LayerNorm")
@@ -96,16 +96,22 @@ class Deberta(Bert):
         return ops.layer_norm(convolved, "convolution_norm", self.epsilon, plus=output)
 
 
+def _longest(config: Config) -> int:
+    return config["max_relative_positions" if config["max_relative_positions"] > 0 else "max_position_embeddings"]
+
+
+def _span(config: Config) -> int:
+    """The position table's rows for each direction."""
+    return config["position_buckets"] if config.get("position_buckets", -1) > 0 else _longest(config)
+
+
 def distance_buckets(config: Config, farthest: int) -> NDArray[np.int64]:
     """The row of the position table for each distance from -farthest to farthest.
 
     With position_buckets, the nearer half of each side's rows take one distance each, and the rest ever more.
     """
-    longest = config["max_relative_positions"]
-    longest = longest if longest > 0 else config["max_position_embeddings"]
-    distances, span = np.arange(-farthest, farthest + 1), longest
+    distances, longest, span = np.arange(-farthest, farthest + 1), _longest(config), _span(config)
     if config.get("position_buckets", -1) > 0:
-        span = config["position_buckets"]
         exact = span // 2
         growth = np.log(np.maximum(np.abs(distances), exact) / exact) / np.log((longest - 1) / exact)
         coarse = np.sign(distances) * (np.ceil(growth * (exact - 1)).astype(np.int64) + exact)

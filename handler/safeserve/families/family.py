@@ -70,6 +70,11 @@ class Saved:
         self.unread.discard(self._names[name])
         return self._arrays[self._names[name]]
 
+    def with_rows(self, name: str, rows: int) -> Floats:
+        if len(found := self[name]) != rows:
+            raise MissingWeight(name)
+        return found
+
     def linear(self, *layers: str) -> Linear:
         """Several layers that read the same input become one, with their outputs side by side."""
         weights = [self[f"{layer}.weight"] for layer in layers]
@@ -92,7 +97,7 @@ class Saved:
         return np.stack([gains, self._bias(norm, len(gains))])
 
     def _bias(self, layer: str, size: int) -> Floats:
-        return self[f"{layer}.bias"] if self._family.has_bias(layer) else np.zeros(size, np.float32)
+        return self.with_rows(f"{layer}.bias", size) if self._family.has_bias(layer) else np.zeros(size, np.float32)
 
 
 def first_outside(config: Config, allowed: Implemented) -> str | None:

@@ -11,6 +11,7 @@ from safeserve.families.operations import Attention
 
 class Gemma3(Qwen3):
     generates = False
+    layer_types = rotary.LAYER_TYPES
     implemented: ClassVar[Implemented] = Family.implemented | {
         "hidden_activation": tuple(ACTIVATIONS),
         "attn_logit_softcapping": (),

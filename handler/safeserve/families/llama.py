@@ -29,6 +29,7 @@ class Llama(Family):
     renamed: ClassVar[dict[str, str]] = {r"^transformer\.": ""}  # in a model that answers questions
     implemented: ClassVar[Implemented] = _IMPLEMENTED | {"sliding_window": ()}
     followed = "attention_bias head_dim mlp_bias num_key_value_heads rms_norm_eps rope_parameters"
+    layer_types: ClassVar[tuple[str, ...]] = (rotary.FULL,)
     classifies = "last"
     activation: Activation = "silu"
     norms: ClassVar[dict[str, str]] = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
@@ -48,6 +49,8 @@ class Llama(Family):
 
     @classmethod
     def unimplemented_key(cls, config: Config) -> str | None:
+        if set(config.get("layer_types") or ()) - set(cls.layer_types):
+            return "layer_types"
         return super().unimplemented_key(config) or rotary.unimplemented_key(config)
 
     def has_bias(self, layer: str) -> bool:

@@ -59,7 +59,7 @@ class EncoderProbe:
                 self.slowest_step = max(self.slowest_step, time.perf_counter() - started)
                 error = self._deviation(runner.task, vectors, samples)
                 if allowed and not error.within(allowed):
-                    how = f"the output differs from the stock model's by {error.vectors:.2%}"
+                    how = f"the output differs from the reference's by {error.vectors:.2%}"
                     raise probing.wrong_numbers(where, f"{how}, and the scores by {error.scores:.2g}")
                 worst = Deviation(max(worst.vectors, error.vectors), max(worst.scores, error.scores))
         return worst
@@ -94,7 +94,7 @@ class EncoderProbe:
         distance = scores = 0.0
         for vectors, (*_, expected) in zip(found, samples, strict=True):
             if vectors.shape != expected.shape:
-                raise ValueError(f"the output has the shape {vectors.shape}, and the stock model's {expected.shape}")
+                raise ValueError(f"the output has the shape {vectors.shape}, and the reference's {expected.shape}")
             distance = max(distance, float(np.linalg.norm(vectors - expected, axis=1).max()) / self._scale)
             got, wanted = task.probabilities(vectors), task.probabilities(expected)
             if got is not None and wanted is not None:

@@ -104,7 +104,7 @@ class GeneratorProbe:
         error, offset = _distance(logits, expected)
         allowed = max(SIXTEEN_BIT_LOGITS if self._precision in _RESOLUTIONS else FLOAT32_LOGITS, 3 * self.rounding)
         if (error > allowed + 2 * _RESOLUTIONS.get(self._precision, 2.0**-23) * offset).any():
-            raise probing.wrong_numbers(where, f"the logits differ from the stock model's by {error.max():.2%}")
+            raise probing.wrong_numbers(where, f"the logits differ from the reference's by {error.max():.2%}")
 
 
 def _shapes(runner: GeneratorRunner, thorough: bool) -> Iterator[tuple[int, int]]:

@@ -25,7 +25,9 @@ def load_generation_config(checkpoint: Checkpoint) -> Any:
     try:
         return transformers.GenerationConfig.from_pretrained(checkpoint.body, local_files_only=True)
     except OSError:
-        return transformers.GenerationConfig.from_model_config(dict(checkpoint.config))
+        return transformers.GenerationConfig.from_pretrained(
+            checkpoint.body, "config.json", local_files_only=True, _from_model_config=True
+        )
 
 
 def read_traits(

@@ -128,7 +128,7 @@ class Answers:
             [found] = tokenizer([text], EncoderOptions(max_tokens=len(expected.ids)))
             same = same and isinstance(found, Encoding) and (found.ids, found.types) == (expected.ids, expected.types)
         if not same:
-            cause = "wrong tokens: its tokenizer differs from the stock model's"
+            cause = "wrong tokens: its tokenizer differs from transformers'"
             raise Rejected(Failure(cause, remedies.LEAVE_OUT, lasting=True))
         return tokenizer
 

@@ -37,10 +37,12 @@ from safeserve.engine.tasks.load import load_task
 from safeserve.engine.tasks.setfit.linear_head import LinearHead
 from safeserve.engine.tokens.tokenizer import Encoding, Tokenizer
 from safeserve.families import FAMILIES, family_of
-from safeserve.families.family import Floats, MissingWeight, Saved
+from safeserve.families.family import Config, Floats, MissingWeight, Saved
 from safeserve.families.operations import Tokens
 
 _POSITIONS = 8192  # No sample has more tokens.
+# transformers reads these as it loads any model's weights, though no config class declares them.
+LOADING_KEYS = ("quantization_config", "transformers_weights", "fusion_config", "distributed_config")
 _ROWS = {"words": "vocab_size", "positions": "max_position_embeddings", "types": "type_vocab_size"}  # of each table
 
 
@@ -62,6 +64,10 @@ class _Reference:
         for key in unknown_keys(self._config):
             if getattr(self._config, key) != getattr(type(self._config)(), key):
                 raise NotImplementedError(f"it does not know the {key} that config.json sets")
+        for key in filter(checkpoint.config.get, LOADING_KEYS):
+            raise NotImplementedError(f"it does not implement the {key} that config.json sets")
+        if getattr(self._config, "rope_parameters", None) and hasattr(self._config, "standardize_rope_params"):
+            self._config.standardize_rope_params()  # transformers does this only as it builds the model.
         self._family = family_of(checkpoint, resolved(self._config), _POSITIONS)
         weights, self._warnings = self._read_weights()
         self._run = functools.partial(NumpyOperations(weights, beat).run, self._family)
@@ -78,14 +84,12 @@ class _Reference:
         saved = Saved(arrays.read(checkpoint.weights.files), self._family)
         try:
             weights = on_numpy.lay_out(self._family.weights(saved))
-            missing = [
-                f"the table of {name}"
-                for name, key in _ROWS.items()
-                if name in weights and len(weights[name]) != config[key]
-            ]
         except MissingWeight as error:
-            missing = list(error.args)
-        fit.refuse_missing(checkpoint, missing)
+            path = checkpoint.weights.files[0]
+            cause = f"{path} lacks {error.args[0]}, or has it in another shape than config.json gives"
+            remedy = "Save the trained model with save_pretrained, or let transformers read it as it is."
+            raise FatalError(f"{cause}. {remedy} {extras.remedy('torch')}") from None
+        fit.refuse_missing(checkpoint, _misshapen(weights, config))
         return weights, fit.check(checkpoint, list(saved.unread))
 
     def as_encoder(self) -> Answers:
@@ -134,3 +138,11 @@ class _Reference:
         precision = "int16" if checkpoint.saved_dtype == "bfloat16" and not self._is_tiny else "float32"
         tokenizer = Tokenizer(self._tokenizer, Bounds(traits.readable, 0, 0, task.target.most, 0))
         return Answers.record(self._config, tokenizer, True, [], precision, outputs, NUMPY_PROOF)
+
+
+def _misshapen(weights: dict[str, Floats], config: Config) -> list[str]:
+    """Those that NumPy would take in any size. It refuses a layer whose inputs do not fit."""
+    rows = {name: config[key] for name, key in _ROWS.items() if name in weights}
+    if size := config.get("intermediate_size"):
+        rows |= {name: size for name in weights if name.endswith(".up.weight")}
+    return [name for name, count in rows.items() if len(weights[name]) != count]

@@ -152,7 +152,7 @@ class Server:
         if not shutil.which(f"{home}/bin/java" if home else "java"):
             where = f"JAVA_HOME is {home}, which has no bin/java" if home else "there is no java on PATH"
             raise FatalError(
-                f"{cls.title} needs Java 17, and {where}. Add --server builtin, which needs no Java. "
+                f"{cls.title} needs Java 17, and {where}. The built-in server needs none. "
                 f"Or on Debian or Ubuntu, run: {INSTALL_JAVA}"
             )
 

@@ -18,6 +18,7 @@ from safeserve.core.log import log
 from safeserve.core.scratch import scratch_folder
 from safeserve.core.settings import Settings
 from safeserve.diagnostics import catalogue
+from safeserve.families import why_not_native
 from safeserve.ipc.messages import ModelSpec
 from safeserve.supervisor.supervisor import Supervisor
 from safeserve.tools.comparison.samples import Sample, samples
@@ -51,11 +52,7 @@ def compare(checkpoint: Checkpoint, settings: Settings) -> Comparison:
     if obstacle := _obstacle(checkpoint, settings, library):
         return Comparison(library, skipped=[obstacle])
     log.info("comparing the answers with those of %s", library)
-    device = "cpu" if settings.device == "cpu" else "auto"  # An archive for a GPU may be made on a machine without one.
-    settings = dataclasses.replace(
-        settings, compile=(modes.EAGER,), precision="float32", device=device, preload=False, truncate=True
-    )
-    settings = dataclasses.replace(settings, calibration=False, threshold=None)  # The library knows of neither.
+    settings = _plainest(settings)
     with scratch_folder("verdict") as scratch:
         verdict = scratch / "verdict"
         command = [sys.executable, "-m", "safeserve.tools.comparison.reference", str(verdict)]
@@ -72,6 +69,28 @@ def compare(checkpoint: Checkpoint, settings: Settings) -> Comparison:
             raise _not_compared(library, catalogue.diagnose_exit(child.returncode).cause)
         found: Comparison = pickle.loads(verdict.read_bytes())
     return dataclasses.replace(found, skipped=found.skipped + refused)
+
+
+def require_answers_without_torch(checkpoint: Checkpoint, settings: Settings) -> None:
+    """No library can run there, but a native model can still show that it answers. Raises FatalError."""
+    checkpoint = checkpoint.under(settings)
+    pickled = any(path.suffix != ".safetensors" for path in checkpoint.weights.files)
+    if extras.has_torch() or why_not_native(checkpoint) or pickled:
+        return
+    try:
+        _our_answers(
+            checkpoint, dataclasses.replace(_plainest(settings), device="cpu", model_parallel=False, num_shard=1)
+        )
+    except FatalError as error:
+        raise FatalError(f"The model does not answer here. To go on anyway, add --no-compare. {error}") from None
+
+
+def _plainest(settings: Settings) -> Settings:
+    device = "cpu" if settings.device == "cpu" else "auto"  # An archive for a GPU may be made on a machine without one.
+    settings = dataclasses.replace(
+        settings, compile=(modes.EAGER,), precision="float32", device=device, preload=False, truncate=True
+    )
+    return dataclasses.replace(settings, calibration=False, threshold=None)  # The library knows of neither.
 
 
 def _not_compared(library: str, cause: str) -> FatalError:
