@@ -27,14 +27,14 @@ def normal(*shape):
 
 def linear_cases():
     for rows, outputs, inputs, depth, activation in itertools.product(
-        (1, 5, 13), (3, 70), (16, 400), (1, 2, 4), ACTIVATIONS
+        (1, 5, 13), (3, 70), (16, 192, 256, 400), (1, 2, 4), ACTIVATIONS
     ):
         x, weight, bias = normal(rows, inputs) + 1, normal(outputs, inputs) * 3 / inputs**0.5, normal(outputs)
         quantize = {1: panels.in_float32, 2: panels.in_int16, 4: panels.in_int8}[depth]
         layer = quantize(weight, bias, *[normal(50, inputs) + 1] * (depth == 4))
         times = np.sin(normal(rows, outputs)) if rows == 5 else None
         expected = activated(x.astype(float) @ weight.T + bias, activation, times)
-        arrays, tolerance = (x, times, *panels.lay_out(layer), layer.balance), {1: 2e-5, 2: 4e-3, 4: 0.3}[depth]
+        arrays, tolerance = (x, times, *panels.lay_out(layer), layer.balance), {1: 2e-5, 2: 4e-3, 4: 0.2}[depth]
         yield LINEAR, (rows, outputs, inputs, depth, ACTIVATIONS[activation]), arrays, expected, tolerance
 
 

@@ -87,7 +87,20 @@ def test_in_int16_an_outlier_spoils_only_the_inputs_of_its_own_group():
 
 
 @needs_avx2
-@pytest.mark.parametrize("compiler", ["g++", "g++ -mno-avx512f -mno-sse4a"])
+@each_width
+@pytest.mark.parametrize("inputs", [384, 576])
+def test_in_int8_an_outlier_that_calibration_missed_does_little_harm(level, inputs, monkeypatch):
+    rng = np.random.default_rng(0)
+    x, weight, seen = (rng.normal(size=(rows, inputs)).astype(np.float32) for rows in (8, 64, 100))
+    x[:, 5], weight[:, 5] = 40, 0  # Without the rotation, the error is 5%.
+    with on_kernel(1, level):
+        monkeypatch.setattr(machine, "cpu_flags", levels.runnable(machine.cpu_flags())[level].needs.split)
+        found = KernelLinear(panels.in_int8(weight, np.zeros(64, np.float32), seen))(torch.tensor(x)).numpy()
+    assert np.linalg.norm(found - x @ weight.T) < 0.035 * np.linalg.norm(found)
+
+
+@needs_avx2
+@pytest.mark.parametrize("compiler", ["g++", "g++ -mno-avx512f -mno-sse4a -mno-avxvnni"])
 def test_the_kernels_are_clean_under_the_sanitizers(compiler, tmp_path):
     sources = [ROOT / "tests/support/run_kernels.c", *Path(panels.__file__).parent.glob("*.c")]
     in_c = [word for path in sources for word in ("-xc", path)]

@@ -151,7 +151,7 @@ def test_odd_sizes_and_files(changes, rewrite, tmp_path):
     assert_close(natives.serve(folder, threads=3)({"inputs": TEXTS, "top_k": None}), expected)
 
 
-@pytest.mark.parametrize(("precision", "least"), [("float32", 0.999999), ("int16", 0.99999), ("int8", 0.99)])
+@pytest.mark.parametrize(("precision", "least"), [("float32", 0.999999), ("int16", 0.99999), ("int8", 0.998)])
 def test_minilm_in_each_precision(precision, least, tmp_path):
     library = sentence_models.sentence_transformers.SentenceTransformer(models.MINILM, device="cpu")
     library.save(str(tmp_path / "m"), create_model_card=False)

@@ -74,7 +74,7 @@ int main(int count, char **arguments) {
   EACH(width, 1, 2, 5, 6, 7, 16, 17, 31, 32, 33, 65, 200) EACH(heads, 1, 3) EACH(size, 1, 8, 26, 64, 70) EACH(kind, 0, 1, 2, 3)
     attention(*width, *heads, *size, *kind);
   EACH(cached, 0, 15, 16, 70) EACH(count, 1, 2, 7, 33) EACH(size, 2, 26, 64, 80) cached_attention(*cached, *count, *size);
-  EACH(m, 0, 1, 2, 3, 4, 5, 6, 7, 11, 13, 50, 300) EACH(n, 1, 15, 33, 63, 64, 65, 130) EACH(k, 16, 48, 400) EACH(depth, 1, 2, 4)
+  EACH(m, 0, 1, 2, 3, 4, 5, 6, 7, 11, 13, 50, 300) EACH(n, 1, 15, 33, 63, 64, 65, 130) EACH(k, 16, 48, 192, 384) EACH(depth, 1, 2, 4)
     linear(*m, *n, *k, *depth);
   printf("%d", calls);
 }

@@ -28,6 +28,7 @@ from safeserve.families.operations import Activation, Tokens
 from safeserve.ipc.messages import ModelInfo
 
 _USUAL_POSITIONS = 8192  # A lower limit does not lay the weights out anew.
+_HUGE = 1000
 
 
 @dataclass(frozen=True)
@@ -113,4 +114,6 @@ def _inputs_of_layers(setup: NativeSetup, family: Family, texts: list[list[int]]
     positions = setup.tokenizer.bounds.first_position + np.concatenate([np.arange(len(text)) for text in texts])
     tokens = Tokens(ids, positions, np.zeros_like(ids), Texts(np.cumsum([0, *map(len, texts)])))
     Noting(on_numpy.lay_out(read_weights(setup.checkpoint, family)), setup.beat).run(family, tokens)
-    return seen
+    # Rounding in any earlier layer can decide whether a token gets a huge activation, so those are left out.
+    huge = [place for place, x in enumerate(seen.values()) if family.magnifies_rounding and np.abs(x).max() > _HUGE]
+    return dict(list(seen.items())[max(huge, default=-1) + 1 :])

@@ -24,7 +24,7 @@ _OVERWRITTEN = Failure("its weights were written to, in the cache", "Check the c
 
 
 def lay_out(weights: Weights, precision: str, seen: Mapping[str, Floats] = {}) -> Arrays:
-    """int8 needs what each layer has `seen`."""
+    """int8 needs what each layer has `seen`, and leaves the others in int16."""
     arrays: Arrays = {}
     for name, each in weights:
         if not isinstance(each, Linear):
@@ -32,7 +32,7 @@ def lay_out(weights: Weights, precision: str, seen: Mapping[str, Floats] = {}) -
             continue
         if precision == "float32" or name.startswith("head."):
             layer = panels.in_float32(_padded(each.weight), each.bias)
-        elif precision == "int16":
+        elif precision == "int16" or name not in seen:
             layer = panels.in_int16(_padded(each.weight), each.bias)
         else:
             layer = panels.in_int8(_padded(each.weight), each.bias, _padded(seen[name]))

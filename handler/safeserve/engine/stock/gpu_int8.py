@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from safeserve.engine.native.kernels.panels import Quantized
+from safeserve.engine.native.kernels.panels import Quantized, rotation
 
 _LEAST_ROWS = 17  # cuBLAS takes no fewer
 
@@ -12,6 +12,7 @@ class Int8Linear(torch.nn.Module):
     weight = None  # T5 looks at it
     gains: torch.Tensor
     shifts: torch.Tensor
+    rotation: torch.Tensor
     rounded: torch.Tensor
     scales: torch.Tensor
     sums: torch.Tensor
@@ -23,6 +24,7 @@ class Int8Linear(torch.nn.Module):
         rounded, scales, offsets, balance = (torch.tensor(each, device=device) for each in layer)
         self.register_buffer("gains", balance[0].clone())
         self.register_buffer("shifts", balance[1].clone())
+        self.register_buffer("rotation", torch.tensor(rotation(layer.weight.shape[1]), device=device))
         self.register_buffer("offsets", offsets)
         self.register_buffer("sums", rounded.sum(1) * scales)
         self.register_buffer("scales", functional.pad(scales, (0, padding)))
@@ -30,6 +32,7 @@ class Int8Linear(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.reshape(-1, x.shape[-1]).float() * self.gains + self.shifts
+        rows = (rows.reshape(-1, len(self.rotation)) @ self.rotation).reshape(rows.shape)
         low = rows.amin(1, keepdim=True)
         step = (rows.amax(1, keepdim=True) - low).clamp(min=1e-30) / 255
         levels = ((rows - low) / step).round()  # 0 to 255

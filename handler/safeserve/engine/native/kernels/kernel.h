@@ -25,7 +25,7 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_al
 typedef int32_t Integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16") for
+#define UNROLLED _Pragma("GCC unroll 32") for
 
 // `larger` and `smaller` keep a NaN in their second argument.
 #ifdef __aarch64__
@@ -50,6 +50,21 @@ INLINE Floats zip(Floats a, Floats b, int second) {
 #else
   const __m256 low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
   return second ? _mm256_permute2f128_ps(low, high, 0x31) : _mm256_permute2f128_ps(low, high, 0x20);
+#endif
+}
+
+// Each lane changes places with the one that is `distance` away, which is a power of 2.
+INLINE Floats swapped(Floats x, int distance) {
+#if defined(__aarch64__)
+  return distance == 1 ? vrev64q_f32(x) : vextq_f32(x, x, 2);
+#else
+  if (distance == 1) return X86(permute_ps)(x, 0xb1);
+  if (distance == 2) return X86(permute_ps)(x, 0x4e);
+#ifdef __AVX512BW__
+  return distance == 4 ? _mm512_shuffle_f32x4(x, x, 0xb1) : _mm512_shuffle_f32x4(x, x, 0x4e);
+#else
+  return _mm256_permute2f128_ps(x, x, 1);
+#endif
 #endif
 }
 

@@ -50,8 +50,9 @@ _AVX512 = Level(
     "avx512", f"{_AVX2.needs} avx512f avx512bw avx512vl", f"{_AVX2.options} -mavx512f -mavx512bw -mavx512vl"
 )
 _VNNI = Level("avx512-vnni", f"{_AVX512.needs} avx512_vnni", f"{_AVX512.options} -mavx512vnni")
+_VNNI_256 = Level("avx-vnni", f"{_AVX2.needs} avx_vnni", f"{_AVX2.options} -mavxvnni")
 NEON = Level("neon", "aarch64 asimddp", "-mcpu=generic+v8_2a+dotprod")
-LEVELS = (_on_amd(_VNNI), _VNNI, _AVX512, _on_amd(_AVX2), _AVX2, NEON)  # best first
+LEVELS = (_on_amd(_VNNI), _VNNI, _AVX512, _VNNI_256, _on_amd(_AVX2), _AVX2, NEON)  # best first
 
 
 def runnable(cpu_flags: list[str]) -> list[Level]:

@@ -34,7 +34,7 @@ typedef struct {
 typedef struct {
   const float *inputs;                  // [m, k]
   const float *times;                   // NULL, or [m, n]
-  const float *balance;                 // NULL, or a gain and a shift for each input, which int8 applies first
+  const float *balance;                 // NULL, or a gain and a shift for each input, which int8 applies before it rotates
   Step *x;                              // [m, steps]: the inputs, or their integers
   Grid *grids;                          // [m, groups]
   const Step *weight;                   // [panels, steps, PANEL]. Like the next line's, it is padded to whole tiles.
@@ -64,6 +64,13 @@ INLINE void store_rounded(Floats values, Step *target, int depth) {
 #else
 enum { LOWEST_LEVEL = 0 };
 
+// At 256 bits, VNNI's instructions have an encoding of their own, for the CPUs that lack AVX-512.
+#if defined(__AVX512VNNI__)
+#define VNNI ""
+#elif defined(__AVXVNNI__)
+#define VNNI "%{vex%} "
+#endif
+
 // A tile needs nearly every register. From intrinsics, compilers reorder the products and spill the sums.
 INLINE Words in_every_lane(const Step *step) {
   Words x;
@@ -73,9 +80,9 @@ INLINE Words in_every_lane(const Step *step) {
 
 INLINE Words add_products(Words sum, Words x, Words w, int depth) {
   if (depth == 1) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
-#ifdef __AVX512VNNI__
-  if (depth == 2) __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
-  if (depth == 4) __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+#ifdef VNNI
+  if (depth == 2) __asm__ volatile(VNNI "vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+  if (depth == 4) __asm__ volatile(VNNI "vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
 #else
   static const Words ones = (Words){0} + 0x10001;
   Bits products;
@@ -119,16 +126,42 @@ INLINE Floats balanced(const float *x, const float *balance, int64_t k, int64_t 
   return some * *(const Floats *)(balance + i) + *(const Floats *)(balance + k + i);
 }
 
-// A row's range is cut into 255 steps. A NaN reaches the output through the low end.
-static Grid round_to_8(const float *x, const float *balance, int64_t k, Step *rounded) {
-  Floats highs = repeated(-FLT_MAX), negated = highs, zeros = {0};
-  for (int64_t i = 0; i < k; i += LANES) {
-    const Floats some = balanced(x, balance, k, i);
-    highs = larger(highs, some), negated = larger(negated, -some), zeros += some * 0;
+// Multiplies `size` balanced inputs from `first` on by a Hadamard matrix, which spreads an outlier over all of them.
+INLINE void rotate_block(const float *x, const float *balance, int64_t k, int64_t first, float *out, int size) {
+  static const int32_t lanes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  Floats some[GROUP / LANES];
+  UNROLLED(int v = 0; v < size / LANES; v++) {
+    some[v] = balanced(x, balance, k, first + v * LANES);
+    UNROLLED(int distance = 1; distance < LANES; distance *= 2) {
+      const Integers upper = (*(const Integers *)lanes & distance) != 0;  // -1 or 0
+      some[v] = multiply_add(some[v], __builtin_convertvector(upper | 1, Floats), swapped(some[v], distance));
+    }
   }
-  const float low = across(zeros, 0) - across(negated, 1), step = (across(highs, 1) - low + 1e-30f) / 255, inverse = 1 / step;
+  UNROLLED(int distance = 1; distance < size / LANES; distance *= 2) UNROLLED(int v = 0; v < size / LANES; v++) {
+    if (v & distance) continue;
+    const Floats lower = some[v], upper = some[v + distance];
+    some[v] = lower + upper, some[v + distance] = lower - upper;
+  }
+  UNROLLED(int v = 0; v < size / LANES; v++) ((Floats *)(out + first))[v] = some[v];
+}
+
+// A row is rotated in the largest blocks that divide it, and its range is cut into 255 steps. A NaN reaches the output
+// through the low end.
+static Grid round_to_8(const float *x, const float *balance, int64_t k, Step *rounded) {
+  float rotated[k];
+  if (k % 128 == 0) for (int64_t i = 0; i < k; i += 128) rotate_block(x, balance, k, i, rotated, 128);
+  else if (k % 64 == 0) for (int64_t i = 0; i < k; i += 64) rotate_block(x, balance, k, i, rotated, 64);
+  else for (int64_t i = 0; i < k; i += 16) rotate_block(x, balance, k, i, rotated, 16);
+  Floats highs = repeated(-FLT_MAX), lows = repeated(FLT_MAX);
+  for (int64_t i = 0; i < k; i += LANES) {
+    const Floats some = *(const Floats *)(rotated + i);
+    highs = larger(highs, some), lows = smaller(lows, some);
+  }
+  float zero = 0;
+  for (int64_t i = 0; i < k; i += 16) zero += rotated[i] * 0;  // The rotation has spread a NaN over its block.
+  const float low = zero - across(-lows, 1), step = (across(highs, 1) - low + 1e-30f) / 255, inverse = 1 / step;
   for (int64_t i = 0; i < k; i += LANES)
-    store_rounded((balanced(x, balance, k, i) - low) * inverse + (float)LOWEST_LEVEL, rounded + i / 4, 4);
+    store_rounded((*(const Floats *)(rotated + i) - low) * inverse + (float)LOWEST_LEVEL, rounded + i / 4, 4);
   return (Grid){step, low - LOWEST_LEVEL * step};
 }
 

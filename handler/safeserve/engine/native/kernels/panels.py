@@ -2,7 +2,8 @@
 
 In int8, each output's weights have a scale of their own, and so has each token's input. That is not enough: a few
 channels of a transformer are far larger than the rest. So each channel's mean is moved into the bias, where it stays
-exact, and its spread is shared with the weights that it meets, as in SmoothQuant.
+exact, and its spread is shared with the weights that it meets, as in SmoothQuant. Both are then rotated, which leaves
+their product as it is, and spreads what is left of an outlier over a whole block.
 """
 
 import math
@@ -34,7 +35,7 @@ class Quantized(NamedTuple):
     weight: NDArray[Any]  # [outputs, inputs]: integers, or float32 with scales of 1
     scales: NDArray[Any]  # [outputs]
     bias: NDArray[Any]
-    balance: NDArray[Any] | None = None  # [2, inputs]: int8 multiplies each input by the first row, and adds the second
+    balance: NDArray[Any] | None = None  # [2, inputs]: before rotating, int8 multiplies by the first row and adds the second
 
 
 def is_tiny(shapes: Mapping[str, tuple[int, ...]]) -> bool:
@@ -54,19 +55,30 @@ def in_int16(weight: NDArray[Any], bias: NDArray[Any]) -> Quantized:
     return Quantized(np.rint(weight / scales[:, None]).astype(np.int16), scales, bias)
 
 
+def rotation(inputs: int) -> NDArray[np.float32]:
+    """The Hadamard matrix that int8 multiplies each block of a layer's inputs by, as linear.c does."""
+    size, matrix = next(size for size in (128, 64, 16) if inputs % size == 0), np.ones((1, 1), np.float32)
+    while len(matrix) < size:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    return matrix
+
+
 def in_int8(weight: NDArray[Any], bias: NDArray[Any], seen: NDArray[Any], on_gpu: bool = False) -> Quantized:
     """`seen` is [tokens, inputs], from ordinary texts."""
     means = seen.mean(axis=0)
-    spreads, sizes = np.abs(seen - means).max(axis=0), np.abs(weight).max(axis=0)
+    spreads, sizes = seen.std(axis=0), np.sqrt(np.einsum("ij,ij->j", weight, weight) / len(weight))
     # A channel that was quiet in these texts may not be in others, so none is taken for less than the usual.
     spreads, sizes = np.maximum(spreads, np.median(spreads)), np.maximum(sizes, np.median(sizes) / 10)
     gains = np.sqrt((sizes + 1e-6) / (spreads + 1e-6), dtype=np.float32)
-    balanced = weight / gains
-    # Without VNNI, x86 adds two products in 16 bits, where full weights would overflow.
+    turn = rotation(weight.shape[1])
+    rotated = ((weight / gains).reshape(-1, len(turn)) @ (turn / len(turn))).reshape(weight.shape)
+    largest = np.abs(rotated).max(axis=1)
+    # Without VNNI, x86 adds each two neighbours' products in 16 bits, which holds 255 times 128.
     flags = set(machine.cpu_flags())
-    top = 63 if not on_gpu and "avx2" in flags and not {"avx512_vnni", "avx_vnni"} & flags else 127
-    scales = np.maximum(np.abs(balanced).max(axis=1), 1e-30, dtype=np.float32) / top
-    rounded = np.rint(balanced / scales[:, None]).astype(np.int8)
+    if not on_gpu and "avx2" in flags and not {"avx512_vnni", "avx_vnni"} & flags:
+        largest = np.maximum(largest, np.abs(rotated[:, ::2] + rotated[:, 1::2]).max(axis=1))
+    scales = np.maximum(largest, 1e-30, dtype=np.float32) / 127
+    rounded = np.rint(rotated / scales[:, None]).astype(np.int8)
     return Quantized(rounded, scales, weight @ means + bias, np.stack([gains, -means * gains]))
 
 
