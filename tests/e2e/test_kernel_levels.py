@@ -5,19 +5,24 @@ import platform
 import re
 import shutil
 import subprocess
+import time
 
 import numpy as np
 import pytest
 
 from paths import ROOT
+from safeserve.cache.array_file import ArrayFile
 from safeserve.core import machine
-from safeserve.engine.native.kernels import levels, panels
-from safeserve.engine.native.kernels.library import ACTIVATIONS
+from safeserve.engine.native import on_kernels
+from safeserve.engine.native.kernels import byte_units, levels, panels
+from safeserve.engine.native.kernels.library import ACTIVATIONS, Kernels, best_library
 from safeserve.engine.native.on_numpy import Cached, NumpyOperations, Texts, activated
+from safeserve.families.family import Linear
 from safeserve.families.operations import Attention
 
 LINEAR, ATTENTION, NORM, RMS_NORM = range(4)
 ARM_TOOLS = ("aarch64-linux-gnu-gcc", "qemu-aarch64")
+LEVELS = {level.name: level for level in levels.LEVELS}
 rng = np.random.default_rng(0)
 
 
@@ -27,7 +32,7 @@ def normal(*shape):
 
 def linear_cases():
     for rows, outputs, inputs, depth, activation in itertools.product(
-        (1, 5, 13), (3, 70), (16, 192, 256, 400), (1, 2, 4), ACTIVATIONS
+        (1, 5, 21), (3, 70), (16, 192, 256, 400), (1, 2, 4), ACTIVATIONS
     ):
         x, weight, bias = normal(rows, inputs) + 1, normal(outputs, inputs) * 3 / inputs**0.5, normal(outputs)
         quantize = {1: panels.in_float32, 2: panels.in_int16, 4: panels.in_int8}[depth]
@@ -80,16 +85,34 @@ def norm_cases():
         yield RMS_NORM, (5, size), (x, weights[0]), normed * weights[0], 1e-5
 
 
-def assert_like_numpy(*command):
-    cases, sent = [*linear_cases(), *attention_cases(), *norm_cases()], []
+def largest_numbers():
+    """A lone input becomes the largest int16, and equal ones give the largest sum. There are two blocks of rows."""
+    x, weight = np.tile(np.float32([[1], [-1]]), (300, 448)), np.tile(np.float32([[1], [-1]]), (35, 448))
+    x[::3, 1:], weight[::3, 1:] = 0, 0
+    arrays = x, None, *panels.lay_out(panels.in_int16(weight, np.zeros(70, np.float32))), None
+    yield LINEAR, (600, 70, 448, 2, 0), arrays, x @ weight.T, 0.2
+
+
+def outputs(cases, *command):
+    sent = []
     for kernel, numbers, arrays, expected, _ in cases:
         sent.append(np.array([kernel, 4 * expected.size, *numbers, *[0] * (14 - len(numbers))]).tobytes())
         for content in (b"" if each is None else each.tobytes() for each in (*arrays, *[None] * (10 - len(arrays)))):
             sent += [np.int64(len(content)).tobytes(), content]
-    output = np.frombuffer(subprocess.check_output(command, input=b"".join(sent), timeout=300), np.float32)
+    return np.frombuffer(subprocess.check_output(command, input=b"".join(sent), timeout=300), np.float32)
+
+
+def assert_like_numpy(*command, in_bytes=False):
+    """With `in_bytes`, the products of bytes.h have to give the very same bits."""
+    linear = [*linear_cases(), *largest_numbers()]
+    cases = [*linear, *attention_cases(), *norm_cases()]
+    output = outputs(cases, *command)
     parts = np.split(output, np.cumsum([expected.size for *_, expected, _ in cases])[:-1])
     for found, (kernel, numbers, _, expected, tolerance) in zip(parts, cases, strict=True):
         np.testing.assert_allclose(found, expected.ravel(), atol=tolerance, rtol=0, err_msg=f"{kernel} {numbers}")
+    if in_bytes:
+        found = outputs(linear, *command, "bytes")
+        np.testing.assert_array_equal(found, output[: len(found)])
 
 
 def caller(compiler, level, folder):
@@ -106,15 +129,61 @@ def test_each_level_of_this_cpu(level, tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ARM_TOOLS)), reason="needs qemu-user and gcc-aarch64-linux-gnu")
-def test_neon_on_graviton_2s_core(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "cpu_flags", levels.NEON.needs.split)
-    program = caller(ARM_TOOLS[0], levels.NEON, tmp_path)
-    assert_like_numpy(ARM_TOOLS[1], "-L", "/usr/aarch64-linux-gnu", "-cpu", "neoverse-n1", program)
+@pytest.mark.parametrize(("name", "core"), [("neon", "neoverse-n1"), ("i8mm", "max")])
+def test_arm(name, core, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "cpu_flags", LEVELS[name].needs.split)
+    program = caller(ARM_TOOLS[0], LEVELS[name], tmp_path)
+    assert_like_numpy(ARM_TOOLS[1], "-L", "/usr/aarch64-linux-gnu", "-cpu", core, program, in_bytes=True)
+
+
+def with_plain_tiles(output, *more):
+    flags = f"-O1 -fno-math-errno {LEVELS['amx'].options} -I{levels.FOLDER} -include {ROOT}/tests/support/plain_tiles.h"
+    subprocess.run(["gcc", *flags.split(), *levels.FOLDER.glob("*.c"), *more, "-o", output], check=True)
+    return output
+
+
+needs_vnni = pytest.mark.skipif("avx512_vnni" not in machine.cpu_flags(), reason="the rest of that level is AVX-512")
+
+
+@needs_vnni
+def test_amx_with_its_tiles_in_plain_c(tmp_path):
+    program = with_plain_tiles(tmp_path / "run", "-fsanitize=address", "-no-pie", ROOT / "tests/support/call_kernel.c")
+    assert_like_numpy("env", "ASAN_OPTIONS=detect_leaks=0", program, in_bytes=True)
+
+
+@needs_vnni
+@pytest.mark.skipif("amx_int8" in machine.cpu_flags(), reason="they would not fault")
+def test_tiles_that_fault_are_left_out(tmp_path):
+    kernels = Kernels(with_plain_tiles(tmp_path / "k.so", "-DREAL_TILES", "-shared", "-fPIC"))
+    assert (kernels.use_byte_units(6), byte_units.use_if_faster(kernels)) == (6, 0)
+    x, weight = normal(40, 64), normal(16, 64)
+    laid_out = on_kernels.lay_out([("layer", Linear(weight, np.zeros(16, np.float32)))], "int16")
+    found = on_kernels.KernelOperations(kernels, ArrayFile({}, laid_out)).linear(x, "layer")
+    np.testing.assert_allclose(found, x @ weight.T, atol=0.01)
+
+
+@pytest.mark.parametrize(("delays", "wrong", "used"), [({}, None, 6), ({2: 0.02}, None, 4), ({}, 4, 2)])
+def test_byte_units_are_used_only_where_they_are_right_and_faster(delays, wrong, used):
+    class WithUnits(Kernels):
+        def __init__(self):
+            super().__init__(best_library())
+            self._real, self.linear, self.use_byte_units = self.linear, self._linear, self._use
+
+        def _use(self, depths):
+            self._depths = depths
+            return depths
+
+        def _linear(self, *given):
+            *first, depth, _, threads = given
+            time.sleep(delays.get(depth, 0) if self._depths else 0.01)
+            return self._real(*first, depth, int(bool(self._depths) and depth == wrong), threads)
+
+    assert byte_units.use_if_faster(WithUnits()) == used
 
 
 @pytest.mark.skipif(not shutil.which("qemu-x86_64") or platform.machine() != "x86_64", reason="needs qemu-user on x86")
 def test_avx2_uses_nothing_of_the_newer_cpu_that_built_it(tmp_path, monkeypatch):
-    [level] = [each for each in levels.LEVELS if each.name == "avx2"]
+    level = LEVELS["avx2"]
     monkeypatch.setattr(machine, "cpu_flags", level.needs.split)
     assert_like_numpy("qemu-x86_64", "-cpu", "Haswell", caller("gcc", level, tmp_path))
 

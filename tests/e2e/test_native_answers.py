@@ -271,20 +271,23 @@ def test_wrong_tokens_do_not_pass(recorded):
         natives.start(folder, cache_dir=f"{folder}-cache")
 
 
-@pytest.mark.parametrize("change", ["weights", "max_input_tokens", "task", "AMX", "Arm"])
-def test_answers_that_were_stored_for_something_else_are_not_used(recorded, change, monkeypatch):
+@pytest.mark.parametrize("change", ["weights", "max_input_tokens", "task"])
+def test_answers_that_were_stored_for_something_else_are_not_used(recorded, change):
     folder, chosen = recorded[0], {"precision": "auto", "compile": "auto"}
-    monkeypatch.setattr(machine, "has_matrix_units", lambda: False)
     assert natives.start(folder, **chosen).info.layout == "packed"
     if change == "weights":
         natives.save(folder, "bert", "SequenceClassification", initializer_range=0.1)
-    elif change == "AMX":  # bfloat16 may be faster there, and only torch can tell.
-        monkeypatch.setattr(machine, "has_matrix_units", lambda: True)
-    elif change == "Arm":
-        flags = machine.cpu_flags()
-        monkeypatch.setattr(machine, "cpu_flags", lambda: [*flags, "bf16"])
     else:
         chosen[change] = {"max_input_tokens": 20, "task": "feature-extraction"}[change]
     with pytest.raises(probing.Rejected) as raised:
         natives.start(folder, **chosen)
     assert raised.value.failure == NOTHING_STORED
+
+
+@pytest.mark.parametrize("flag", ["amx_bf16", "bf16"])
+def test_native_is_the_default_where_the_cpu_has_matrix_units_too(tmp_path, monkeypatch, flag):
+    flags = machine.cpu_flags()
+    monkeypatch.setattr(machine, "cpu_flags", lambda: [*flags, flag])
+    monkeypatch.setattr(panels, "FEW_WEIGHTS", 0)
+    folder = natives.save(tmp_path / "m", "bert", "SequenceClassification")
+    assert natives.after_eager(folder, precision="auto").info.precision == "int16"

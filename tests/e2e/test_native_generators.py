@@ -7,7 +7,6 @@ import generators
 import models
 import natives
 from generators import PROMPTS
-from safeserve.core import machine
 from safeserve.core.modes import Backend
 from safeserve.engine.native.kernels import panels
 
@@ -22,7 +21,6 @@ def test_greedy_text_is_generates(tmp_path, family, backend):
 
 def test_a_checkpoint_in_bfloat16_gets_int16_and_one_in_float32_keeps_it(tmp_path, monkeypatch):
     monkeypatch.setattr(panels, "FEW_WEIGHTS", 0)
-    monkeypatch.setattr(machine, "has_matrix_units", lambda: False)
     folder = generators.save_native(tmp_path / "m", "llama", initializer_range=0.02)
     assert generators.native(folder, precision="auto").info.precision == "float32"
     models.Reference(folder).model.to(torch.bfloat16).save_pretrained(folder)

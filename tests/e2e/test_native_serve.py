@@ -44,7 +44,7 @@ def answers_after(calls):
 def warm_cache(demo, tmp_path_factory):
     """A first start goes from eager to native under load, and then torch's processes leave."""
     home = tmp_path_factory.mktemp("cold")
-    flags = ["--compile=native", "--cache-dir", home / "cache"]  # Named, since bfloat16 comes first with AMX.
+    flags = ["--cache-dir", home / "cache"]
     with harness.safeserve(demo, home, *flags) as server:
         server.wait()
         with harness.load(server.port, 1, TEXTS) as calls:

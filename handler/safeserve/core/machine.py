@@ -84,14 +84,9 @@ def instruction_sets() -> list[str]:
     return [flag for flag in cpu_flags() if _INSTRUCTIONS.match(flag)]
 
 
-def has_matrix_units() -> bool:
-    """Intel's AMX, which outruns any vector code."""
-    return "amx_bf16" in cpu_flags()
-
-
 def prefers_bfloat16() -> bool:
-    """Whether it multiplies bfloat16 matrices faster than int16 ones, as AMX and Arm's BFMMLA should."""
-    return has_matrix_units() or "bf16" in cpu_flags()
+    """Whether torch should multiply bfloat16 matrices faster than int16 ones, with AMX or Arm's BFMMLA."""
+    return bool({"amx_bf16", "bf16"} & set(cpu_flags()))
 
 
 @functools.cache

@@ -92,12 +92,15 @@ class NumpyOperations:
         return own
 
     def run(self, family: Family, tokens: Tokens[Array]) -> Floats:
-        states = family.body(self, tokens)
+        states = self.body(family, tokens)
         if family.task == CLASSIFICATION and family.classifies == "mean":
             assert isinstance(tokens.texts, Texts)
             firsts, counts, _ = tokens.texts.spans.T
             states = np.add.reduceat(states, firsts) / counts[:, None].astype(np.float32)
         return family.head(self, states)
+
+    def body(self, family: Family, tokens: Tokens[Array]) -> Floats:
+        return family.body(self, tokens)
 
     def set_threads(self, count: int) -> None:
         """NumPy has its own."""

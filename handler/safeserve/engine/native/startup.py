@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
-import shutil
 from collections.abc import Callable
 
 from safeserve.cache import store
@@ -126,18 +124,10 @@ def _on_its_own(settings: Settings, files: NativeFiles, beat: Beat) -> tuple[Bac
             backend = Backend.KERNELS if library.best_library() else Backend.NUMPY
             return backend, without_torch.answers(files, settings, beat)
     elif library.best_library() and not backends.why_not_on_kernels(settings.precision):
-        answers = files.cached_answers(Backend.KERNELS)
-        if not answers and _suits_an_archives_choice(settings):
-            answers = files.carried_answers(Backend.KERNELS)
+        answers = files.cached_answers(Backend.KERNELS) or files.carried_answers(Backend.KERNELS)
         if answers and answers.proof == modes.STOCK_PROOF:
             return Backend.KERNELS, answers
     raise probing.Rejected(NOTHING_STORED)
-
-
-def _suits_an_archives_choice(settings: Settings) -> bool:
-    """On some CPUs the stock model may be compiled in bfloat16 instead."""
-    chosen = settings.precision != "auto" or modes.NATIVE in settings.compile
-    return chosen or not machine.prefers_bfloat16() or not shutil.which(os.environ.get("CXX") or "g++")
 
 
 def _load(setup: NativeSetup, precision: str) -> NativeModel:

@@ -51,8 +51,10 @@ _AVX512 = Level(
 )
 _VNNI = Level("avx512-vnni", f"{_AVX512.needs} avx512_vnni", f"{_AVX512.options} -mavx512vnni")
 _VNNI_256 = Level("avx-vnni", f"{_AVX2.needs} avx_vnni", f"{_AVX2.options} -mavxvnni")
+_AMX = Level("amx", f"{_VNNI.needs} amx_tile amx_int8", f"{_VNNI.options} -mamx-tile -mamx-int8")
 NEON = Level("neon", "aarch64 asimddp", "-mcpu=generic+v8_2a+dotprod")
-LEVELS = (_on_amd(_VNNI), _VNNI, _AVX512, _VNNI_256, _on_amd(_AVX2), _AVX2, NEON)  # best first
+_I8MM = Level("i8mm", f"{NEON.needs} i8mm", f"{NEON.options}+i8mm")
+LEVELS = (_AMX, _on_amd(_VNNI), _VNNI, _AVX512, _VNNI_256, _on_amd(_AVX2), _AVX2, _I8MM, NEON)  # best first
 
 
 def runnable(cpu_flags: list[str]) -> list[Level]:

@@ -1,4 +1,4 @@
-"""The built library, with the types of its functions. kernel.h describes them."""
+"""The built library, with the types of its functions. kernel.h and replay.c describe them."""
 
 import ctypes
 import functools
@@ -25,6 +25,33 @@ class Cache(ctypes.Structure):
     _fields_ = (("keys", _ADDRESS), ("values", _ADDRESS), ("blocks", _ADDRESS), ("most_blocks", _INTEGER))
 
 
+class Operand(ctypes.Structure):
+    _fields_ = tuple((name, _INTEGER) for name in ("place", "first", "width", "stride"))
+
+
+class Instruction(ctypes.Structure):
+    _fields_ = (
+        *((name, _INTEGER) for name in ("kind", "picked")),
+        *((name, Operand) for name in ("out", "x", "second", "third")),
+        *(("weights", _ADDRESS * 3), ("numbers", _INTEGER * 2), ("epsilon", ctypes.c_double)),
+    )
+
+
+class Pass(ctypes.Structure):
+    _fields_ = (
+        ("arena", _ADDRESS),
+        *((name, _INTEGER) for name in ("room", "tokens", "picked")),
+        *(
+            ("indices", _ADDRESS * 4),
+            ("spans", _ADDRESS),
+            ("texts", _INTEGER),
+            ("cache", _ADDRESS),
+            ("blocks", _ADDRESS),
+        ),
+        *((name, _INTEGER) for name in ("most_blocks", "threads")),
+    )
+
+
 class Kernels:
     """The library and its threads. Only one thread at a time may call it."""
 
@@ -39,6 +66,10 @@ class Kernels:
         self.attention.argtypes = [_ADDRESS] * 7 + [_INTEGER] * 6
         self.layer_norm.argtypes = [_ADDRESS] * 4 + [_INTEGER] * 2 + [ctypes.c_double, _INTEGER]
         self.rms_norm.argtypes = [_ADDRESS] * 3 + [_INTEGER] * 2 + [ctypes.c_double]
+        self.use_byte_units = loaded.safeserve_use_byte_units
+        self.use_byte_units.argtypes, self.use_byte_units.restype = [_INTEGER], _INTEGER
+        self.replay = loaded.safeserve_replay
+        self.replay.argtypes = [ctypes.POINTER(Pass), ctypes.POINTER(Instruction), _INTEGER, _INTEGER]
         self.threads = self._started = 1
 
     def set_threads(self, count: int) -> None:

@@ -12,6 +12,7 @@ enum {
   BLOCK_BYTES = LANES * 24 * 1024,  // of inputs, which stay in the L2 cache while every panel passes
   STEPS_AT_ONCE = LANES == 8 ? 2 : 1,  // AVX2's steps are so short that the loop's own instructions count.
   GROUP = 128,  // inputs that share a scale in int16, as in panels.py
+  LARGEST_SHORT = 32639,  // whose high byte is 127 if its low one is signed too, as in panels.py
   FETCHING_TILES = 8,
   WIDEST_TILE = 64,
   FEW_NUMBERS = 16384,  // Sharing the rounding of fewer costs more than it saves.
@@ -42,6 +43,7 @@ typedef struct {
   float *out;
   int64_t m, n, steps, groups, depth, activation;
   int64_t block;  // rows
+  int in_bytes;   // bytes.h does the products
 } Matmul;
 
 #ifdef __aarch64__
@@ -107,7 +109,7 @@ INLINE void store_rounded(Floats values, void *target, int depth) {
 }
 #endif
 
-// A group of inputs is scaled to a length of 32,767, and the weights that it meets to 65,000 at most. A dot product cannot
+// A group of inputs is scaled to a length of LARGEST_SHORT, and the weights that it meets to 65,000 at most. A dot product cannot
 // exceed the product of the lengths, so it fits in 32 bits. A NaN reaches the output through the step.
 INLINE Grid round_to_16(const float *x, int64_t k, Step *rounded) {
   Floats squares[2] = {0};
@@ -115,7 +117,7 @@ INLINE Grid round_to_16(const float *x, int64_t k, Step *rounded) {
     Floats some = *(const Floats *)(x + i), total = squares[1] + some * some;
     squares[1] = squares[0], squares[0] = total;  // two sums by turns, so that neither waits for itself
   }
-  const float step = __builtin_sqrtf(across(squares[0] + squares[1], 0) + 1e-30f) / 32767, inverse = 1 / step;
+  const float step = __builtin_sqrtf(across(squares[0] + squares[1], 0) + 1e-30f) / LARGEST_SHORT, inverse = 1 / step;
   for (int64_t i = 0; i < k; i += LANES) store_rounded(*(const Floats *)(x + i) * inverse, rounded + i / 2, 2);
   return (Grid){step, 0};
 }
@@ -165,19 +167,6 @@ static Grid round_to_8(const float *x, const float *balance, int64_t k, Step *ro
   return (Grid){step, low - LOWEST_LEVEL * step};
 }
 
-static int round_rows(const void *context, int64_t from, int64_t to) {
-  const Matmul *p = context;
-  const int64_t k = p->steps * p->depth;
-  for (int64_t row = from; row < to; row++) {
-    const float *x = p->inputs + row * k;
-    Step *rounded = p->x + row * p->steps;
-    Grid *grid = p->grids + row * p->groups;
-    if (p->depth == 4) *grid = round_to_8(x, p->balance, k, rounded);
-    for (int64_t i = 0; p->depth == 2 && i < k; i += GROUP) *grid++ = round_to_16(x + i, least(GROUP, k - i), rounded + i / 2);
-  }
-  return 0;
-}
-
 // To within 1e-6. The normal distribution's tail beyond |x| is 2 to the power of a polynomial.
 INLINE Floats gelu(Floats x) {
   const Floats size = smaller(repeated(8), (Floats)((Words)x & 0x7fffffff));
@@ -207,6 +196,21 @@ INLINE void add_step(Words sums[ROWS][VECTORS], const Step *x[ROWS], int64_t ste
   }
 }
 
+INLINE Floats add_sum(Floats total, Words sum, Grid grid) {
+  return multiply_add(__builtin_convertvector((Integers)sum, Floats), repeated(grid.step), total);
+}
+
+INLINE void write_row(const Matmul *p, int64_t row, int64_t column, const volatile Floats totals[VECTORS], int depth) {
+  float *out = p->out + row * p->n + column, edge[COLUMNS];
+  Floats *target = (Floats *)(column + COLUMNS <= p->n ? out : edge);
+  UNROLLED(int v = 0; v < VECTORS; v++) {
+    Floats value = ((const Floats *)(p->bias + column))[v];
+    if (depth == 4) value = multiply_add(((const Floats *)(p->totals + column))[v], repeated(p->grids[row].low), value);
+    target[v] = multiply_add(totals[v], ((const Floats *)(p->scales + column))[v], value);
+  }
+  if (column + COLUMNS > p->n) memcpy(out, edge, (p->n - column) * sizeof(float));
+}
+
 // `next` is a part of the following strip's weights. It is fetched meanwhile, `pace` bytes for each step.
 INLINE void tile(const Matmul *p, int64_t row, int64_t column, const char *next, int64_t pace, int rows, int depth) {
   const int64_t steps = p->steps;
@@ -233,19 +237,10 @@ INLINE void tile(const Matmul *p, int64_t row, int64_t column, const char *next,
     } while ((step += STEPS_AT_ONCE) < end);
     UNROLLED(int r = 0; r < rows; r++) UNROLLED(int v = 0; v < VECTORS; v++) {
       if (depth == 1) totals[r][v] = (Floats)sums[r][v];
-      else totals[r][v] += __builtin_convertvector((Integers)sums[r][v], Floats) * grids[r * p->groups].step;
+      else totals[r][v] = add_sum(totals[r][v], sums[r][v], grids[r * p->groups]);
     }
   }
-  UNROLLED(int r = 0; r < rows; r++) {
-    float *out = p->out + (row + r) * p->n + column, edge[COLUMNS];
-    Floats *target = (Floats *)(column + COLUMNS <= p->n ? out : edge);
-    UNROLLED(int v = 0; v < VECTORS; v++) {
-      Floats value = ((const Floats *)(p->bias + column))[v];
-      if (depth == 4) value += ((const Floats *)(p->totals + column))[v] * p->grids[row + r].low;
-      target[v] = value + totals[r][v] * ((const Floats *)(p->scales + column))[v];
-    }
-    if (column + COLUMNS > p->n) memcpy(out, edge, (p->n - column) * sizeof(float));
-  }
+  UNROLLED(int r = 0; r < rows; r++) write_row(p, row + r, column, totals[r], depth);
 }
 
 // Each count of rows gets code of its own, so that its sums stay in registers.
@@ -280,13 +275,54 @@ static void strip(const Matmul *p, int64_t row, int64_t end, int64_t column) {
   }
 }
 
+#if defined(__AMX_INT8__) || defined(__aarch64__)
+#define BYTE_UNITS
+#include "bytes.h"
+#else
+enum { TALL = 0 };
+int64_t safeserve_use_byte_units(int64_t depths) { return 0; }
+INLINE int suits_byte_units(int64_t m, int64_t k, int64_t depth) { return 0; }
+#endif
+
+static int round_rows(const void *context, int64_t from, int64_t to) {
+  const Matmul *p = context;
+  const int64_t k = p->steps * p->depth;
+  for (int64_t row = from; row < to; row++) {
+    const float *x = p->inputs + row * k;
+    Step *rounded = p->x + row * p->steps;
+    Grid *grid = p->grids + row * p->groups;
+    if (p->depth == 4) *grid = round_to_8(x, p->balance, k, rounded);
+    for (int64_t i = 0; p->depth == 2 && i < k; i += GROUP) {
+      *grid++ = round_to_16(x + i, least(GROUP, k - i), rounded + i / 2);
+#ifdef BYTE_UNITS
+      if (p->in_bytes) split_inputs(rounded + i / 2, least(GROUP, k - i));
+#endif
+    }
+  }
+  return 0;
+}
+
 // An item is a strip: COLUMNS outputs for one block of rows.
 static int multiply_strips(const void *context, int64_t from, int64_t to) {
   const Matmul *p = context;
   const int64_t strips = round_up(p->n, COLUMNS) / COLUMNS;
+#ifdef BYTE_UNITS
+  if (p->in_bytes) {
+    Step *split = aligned_alloc(64, COLUMNS * p->steps * sizeof(Step));
+    if (!split) return 1;
+    begin_tiles();
+    for (int64_t item = from; item < to; item++) {
+      const int64_t row = item / strips * p->block;
+      strip_of_bytes(p, row, least(row + p->block, p->m), item % strips * COLUMNS, split);
+    }
+    end_tiles();
+    free(split);
+    return 0;
+  }
+#endif
   for (int64_t item = from; item < to; item++) {
     const int64_t row = item / strips * p->block;
-    strip(p, row, row + p->block < p->m ? row + p->block : p->m, item % strips * COLUMNS);
+    strip(p, row, least(row + p->block, p->m), item % strips * COLUMNS);
   }
   return 0;
 }
@@ -295,15 +331,16 @@ static int multiply_strips(const void *context, int64_t from, int64_t to) {
 int safeserve_linear(const float *x, const float *times, const void *weight, const float *columns, const float *balance,
                      float *out, int64_t m, int64_t n, int64_t k, int64_t depth, int64_t activation, int64_t threads) {
   if (!m) return 0;
+  const int in_bytes = suits_byte_units(m, k, depth);
   const int64_t steps = k / depth, coarse = depth > 1 ? m : 0, padded = round_up(n, WIDEST_TILE);
-  const int64_t groups = depth == 2 ? round_up(k, GROUP) / GROUP : 1;
-  Step *rounded = malloc(coarse * (steps * sizeof(Step) + groups * sizeof(Grid)) + 1);
+  const int64_t groups = depth == 2 ? round_up(k, GROUP) / GROUP : 1, room = (coarse + (in_bytes ? TALL : 0)) * steps;
+  Step *rounded = aligned_alloc(64, round_up(room * sizeof(Step) + coarse * groups * sizeof(Grid) + 1, 64));
   if (!rounded) return 1;
-  const int64_t blocks = m * steps * sizeof(Step) / BLOCK_BYTES + 1, block = round_up((m - 1) / blocks + 1, ROWS);
-  const Matmul p = {x, times, balance, coarse ? rounded : (Step *)x, (Grid *)(rounded + coarse * steps), weight, columns,
-                    columns + padded, columns + 2 * padded, out, m, n, steps, groups, depth, activation, block};
+  const int64_t blocks = m * steps * sizeof(Step) / BLOCK_BYTES + 1, block = round_up((m - 1) / blocks + 1, in_bytes ? TALL : ROWS);
+  const Matmul p = {x, times, balance, coarse ? rounded : (Step *)x, (Grid *)(rounded + room), weight, columns,
+                    columns + padded, columns + 2 * padded, out, m, n, steps, groups, depth, activation, block, in_bytes};
   safeserve_parallel(round_rows, &p, coarse, m * k < FEW_NUMBERS ? 1 : threads);
-  safeserve_parallel(multiply_strips, &p, round_up(m, block) / block * (round_up(n, COLUMNS) / COLUMNS), threads);
+  const int failed = safeserve_parallel(multiply_strips, &p, round_up(m, block) / block * (round_up(n, COLUMNS) / COLUMNS), threads);
   free(rounded);
-  return 0;
+  return failed;
 }

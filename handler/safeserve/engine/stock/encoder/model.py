@@ -205,13 +205,11 @@ class StockEncoderModel(StockModel):
 
     def _automatic_precisions(self, suits_kernels: bool) -> list[str]:
         device = self._setup.device
-        if self._keeps_float32():
+        if self._keeps_float32() or self._setup.native_leads:
             return []
-        # A user who names the mode native wants a precision that it has.
-        named = device.name == "cpu" and self._setup.settings.compile[:1] == (modes.NATIVE,)
-        floats = [] if named else device.lower_precisions()
-        if self._setup.native_leads:  # It has int16, and gives way only where bfloat16 should be the faster.
-            return floats if machine.prefers_bfloat16() or not device.runs_kernels else []
+        floats = device.lower_precisions()
+        if device.name == "cpu" and self._setup.settings.compile[:1] == (modes.NATIVE,):
+            floats = []  # A user who names the mode native wants a precision that it has.
         if not suits_kernels:
             return floats
         # Without matrix units the two are equally fast, and int16 is the more exact.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from safeserve.checkpoint.identity import file_stamp
-from safeserve.core import extras, machine
+from safeserve.core import extras
 from safeserve.core.errors import FatalError
 from safeserve.core.scratch import scratch_folder
 from safeserve.engine.stock import compat
@@ -27,7 +27,7 @@ def natural_dtype(setup: Setup) -> str:
     device, native = setup.device, setup.device.lower_precisions()
     if 1.5 * widened / setup.settings.num_shard > free_memory(setup):
         return saved if saved in native or device.name == "cpu" or not native else native[0]  # float16 on a T4
-    on_kernels = device.name == "cpu" and (asked == "int8" or (setup.native_leads and not machine.has_matrix_units()))
+    on_kernels = device.name == "cpu" and (asked == "int8" or setup.native_leads)
     return saved if saved in native and not on_kernels else "float32"  # which is what the kernels start from
 
 

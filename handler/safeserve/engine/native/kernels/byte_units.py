@@ -1,0 +1,44 @@
+"""Decides whether bytes.h does the integer products on this CPU. The numbers are the same either way."""
+
+import faulthandler
+import functools
+import os
+import time
+
+import numpy as np
+
+from safeserve.engine.native.kernels import panels
+from safeserve.engine.native.kernels.library import Kernels
+
+_ROWS, _OUTPUTS, _INPUTS = 96, 256, 768
+
+
+@functools.cache
+def use_if_faster(kernels: Kernels) -> int:
+    """Returns the depths that use them, as a sum. They are tried in a child, so one that faults is merely left out."""
+    if not kernels.use_byte_units(2 + 4):
+        return 0
+    if (child := os.fork()) == 0:
+        depths = 0
+        try:
+            faulthandler.disable()
+            depths = sum(depth for depth in (2, 4) if _is_right_and_faster(kernels, depth))
+        finally:
+            os._exit(depths)
+    return kernels.use_byte_units(max(0, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
+
+
+def _is_right_and_faster(kernels: Kernels, depth: int) -> bool:
+    x, weight = np.random.default_rng(0).standard_normal((2, _OUTPUTS, _INPUTS), np.float32)
+    bias = weight[:, 0].copy()
+    layer = panels.in_int16(weight, bias) if depth == 2 else panels.in_int8(weight, bias, x)
+    outputs, seconds = np.zeros((2, _ROWS, _OUTPUTS), np.float32), [np.inf, np.inf]
+    arrays = (x, None, *panels.lay_out(layer), layer.balance)
+    for turn in range(10):
+        used = turn % 2
+        kernels.use_byte_units(depth * used)
+        addresses = [None if each is None else each.ctypes.data for each in (*arrays, outputs[used])]
+        began = time.perf_counter()
+        kernels.linear(*addresses, _ROWS, _OUTPUTS, _INPUTS, depth, 0, 1)
+        seconds[used] = min(seconds[used], time.perf_counter() - began)
+    return np.array_equal(*outputs) and seconds[1] < seconds[0]
