@@ -92,7 +92,8 @@ def test_a_difference_fails_check_and_package(tmp_path, monkeypatch, capsys):
 def test_without_the_library_package_says_that_it_did_not_compare(demo, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "setfit", None)
     assert main(["package", str(demo), "-o", str(tmp_path / "demo.mar")]) == 0
-    assert "not compared with those of setfit: it is not installed (pip install setfit)" in capsys.readouterr().out
+    said = f"not compared with those of setfit: it is not installed ({sys.executable} -m pip install setfit)"
+    assert said in capsys.readouterr().out
 
 
 CRASHES = """

@@ -10,7 +10,9 @@ import pytest
 
 import drivers
 import harness
-from safeserve.diagnostics import rules, stack
+from safeserve.diagnostics import rules, stack, tables
+
+TESTED = tables.TORCH[stack.release(stack.installed_version("torch"))]
 
 
 def doctor_in(env, *flags):
@@ -26,14 +28,14 @@ def test_the_report_reads_the_driver_and_finds_tritons_own_ptxas(tmp_path):
     report = stack.Stack(**json.loads(doctor_in(env, "--no-run", "--json").stdout)["stack"])
     assert (report.gpu, report.sm, report.driver, report.driver_cuda) == ("Fake", 89, "470.57.02", "11.4")
     if report.triton:  # requirements.txt has it on x86-64 only
-        assert (report.triton, report.ptxas_version) == ("3.7.1", "12.8")
+        assert (report.triton, report.ptxas_version) == (TESTED.triton, TESTED.ptxas)
         assert any("kernel image is invalid" in each.cause for each in rules.obstacles(report, "cuda"))
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="requirements.txt has triton on x86-64 only")
 def test_the_repair_makes_real_triton_build_kernels_that_the_driver_takes(tmp_path):
     repair = drivers.find_repair(sys.executable, drivers.fake_driver(tmp_path, sm=120, version="570.1", cuda=12080))
-    assert drivers.build_cubin(sys.executable, 120, tmp_path / "before", {}) == (120, "13.1")
+    assert drivers.build_cubin(sys.executable, 120, tmp_path / "before", {}) == (120, TESTED.blackwell_ptxas)
     sm, toolkit = drivers.build_cubin(sys.executable, 120, tmp_path / "after", repair)
     assert (sm, toolkit[:3]) == (120, "12.")
 
@@ -61,4 +63,4 @@ def test_doctor_names_a_triton_that_is_not_torchs_pin(tmp_path):
     )
     output = doctor_in({"PYTHONPATH": str(tmp_path)}, "--no-run").stdout
     assert "triton is 3.1.0" in output
-    assert output.splitlines()[-1].strip() == "pip install 'triton==3.7.1'"
+    assert output.splitlines()[-1].strip() == f"pip install 'triton=={TESTED.triton}'"

@@ -129,7 +129,8 @@ def test_a_generator_takes_two_engines_at_its_first_start_and_no_torch_after_tha
     with safeserve.load(folder, cache_dir=tmp_path / "cache", wait_for_compile=True):
         assert started == ["eager", "native"]
 
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules.update(torch=None, transformers=None)")
+    for heavy in ("torch", "transformers"):
+        (tmp_path / f"{heavy}.py").write_text("raise SystemExit('it was imported')")
     flags, reference = ["--server=builtin", "--cache-dir", tmp_path / "cache"], models.Reference(folder)
     with harness.safeserve(folder, tmp_path, *flags, env={"PYTHONPATH": str(tmp_path)}) as server:
         assert server.wait()["mode"] == "native"

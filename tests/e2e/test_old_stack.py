@@ -134,7 +134,7 @@ def test_modernbert_serves_natively_though_the_image_has_never_heard_of_it_and_s
         os.kill(status["engine_pid"], signal.SIGSEGV)
         harness.wait_for(lambda: "runs in the mode eager" in server.log, 120, "the eager mode")
         assert_close(server.post({"inputs": TEXTS}).json(), expected)
-        assert "transformers 4.37.0 cannot load this model, so the eager mode runs it on NumPy" in server.log
+        assert "transformers 4.37.0 cannot load this model, so the eager mode runs on NumPy" in server.log
         status = server.wait(120, settled=True)
         assert (status["mode"], status["restarts"]) == ("native", 1)
 

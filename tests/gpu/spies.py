@@ -106,7 +106,7 @@ class Meta(PretendGpu):
 
 def _decided(kind, folder, precision="float32"):
     settings = Settings(precision=precision, max_batch_total_tokens=500)
-    model = kind(Setup(inspect(folder), PretendGpu(), settings, bytes))
+    model = kind(Setup(inspect(folder), PretendGpu(), settings))
     model.decide(PrecisionChooser(precision, PretendGpu()))
     return model
 

@@ -77,7 +77,7 @@ INLINE Words add_products(Words sum, Words x, Words w, int depth) {
   if (depth == 2) __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
   if (depth == 4) __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
 #else
-  static const Words ones = (Words){0} + 0x10001;
+  static const uint32_t ones[LANES] = {[0 ... LANES - 1] = 0x10001};
   Bits products;
   if (depth == 2) __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(x), "v"(w));
   if (depth == 4)
