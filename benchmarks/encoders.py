@@ -1,4 +1,4 @@
-"""The engine against other ways of running an encoder, from texts to vectors."""
+"""`safeserve.load` against other ways of running an encoder, from texts to vectors."""
 
 import contextlib
 import functools
@@ -28,33 +28,51 @@ _PEERS = {
     "OpenVINO, int8": "openvino:int8",
     "llama.cpp": "llama_cpp",
 }
-_OURS, _COSINE = "safeserve", 0.999
+_OURS, _COARSE, _COSINE = "safeserve", "safeserve, int8", 0.999
 
 Draw = Callable[[random.Random], list[list[str]]]  # a round's calls
 
 
 def minilm(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
-    def mixed(rng: random.Random) -> str:
-        return " ".join(rng.sample(texts, rng.choice((1, 1, 1, 1, 1, 1, 2, 2, 3, 5, 16))))
-
-    works: dict[str, Draw] = {
-        "1 text": lambda rng: [[text] for text in rng.sample(texts, 30)],
-        "32 short": lambda rng: [rng.sample(texts, 32) for _ in range(2)],
-        "32 mixed": lambda rng: [[mixed(rng) for _ in range(32)]],
-    }
-    ours = {f"{_OURS}, {precision}": f"safeserve:{precision}" for precision in options.precisions}
-    return _compare("MiniLM", hub.download("sentence-transformers/all-MiniLM-L6-v2"), works, ours, options, texts, home)
-
-
-def bert(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
-    return _long_texts("bert-base", hub.download("google-bert/bert-base-uncased"), options, texts, home)
+    return _compare("MiniLM", _reading_512("sentence-transformers/all-MiniLM-L6-v2", home), options, texts, home)
 
 
 def mpnet(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
-    """sentence-transformers cuts its texts at 384 tokens, and a copy without that limit reads all 512."""
-    model = shutil.copytree(hub.download("sentence-transformers/all-mpnet-base-v2"), home / "mpnet")
+    return _compare("MPNet", _reading_512("sentence-transformers/all-mpnet-base-v2", home), options, texts, home)
+
+
+def bert(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
+    return _compare("bert-base", with_mean_pooling("google-bert/bert-base-uncased", home), options, texts, home)
+
+
+def _reading_512(name: str, home: Path) -> Path:
+    """A copy without the lower limit that sentence-transformers gives it."""
+    model = shutil.copytree(hub.download(name), home / "model")
     (model / "sentence_bert_config.json").write_text('{"max_seq_length": 512}')
-    return _long_texts("MPNet", model, options, texts, home)
+    return model
+
+
+def with_mean_pooling(name: str, home: Path) -> Path:
+    """The model's body, as sentence-transformers would save it."""
+    saved, model = hub.download(name), home / name.partition("/")[2]
+    (model / "1_Pooling").mkdir(parents=True)
+    for path in saved.iterdir():
+        if path.name != "config.json":
+            (model / path.name).hardlink_to(path.resolve())
+    config = json.loads((saved / "config.json").read_text())
+    config["architectures"] = [config["architectures"][0].partition("For")[0] + "Model"]
+    modules = {"": "Transformer", "1_Pooling": "Pooling"}
+    files = {
+        "config.json": config,
+        "modules.json": [
+            {"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in modules.items()
+        ],
+        "sentence_bert_config.json": {"max_seq_length": config["max_position_embeddings"]},
+        "1_Pooling/config.json": {"word_embedding_dimension": config["hidden_size"], "pooling_mode_mean_tokens": True},
+    }
+    for file, content in files.items():
+        (model / file).write_text(json.dumps(content))
+    return model
 
 
 def text_maker(model: Path, texts: list[str]) -> Callable[[int, random.Random], str]:
@@ -69,24 +87,13 @@ def text_maker(model: Path, texts: list[str]) -> Callable[[int, random.Random], 
     return exactly
 
 
-def _long_texts(title: str, model: Path, options: Namespace, texts: list[str], home: Path) -> list[Lead]:
-    exactly = text_maker(model, texts)
+def _compare(title: str, model: Path, options: Namespace, texts: list[str], home: Path) -> list[Lead]:
+    exactly, more = text_maker(model, texts), {_COARSE: "safeserve:int8"}
     works: dict[str, Draw] = {
-        "4 of 128 tokens": lambda rng: [[exactly(128, rng) for _ in range(4)]],
-        "1 of 512 tokens": lambda rng: [[exactly(512, rng)]],
+        "1 text": lambda rng: [[text] for text in rng.sample(texts, 20)],
+        "32 short": lambda rng: [rng.sample(texts, 32)],
+        "512 tokens": lambda rng: [[exactly(512, rng)]],
     }
-    return _compare(title, model, works, {f"{_OURS}, int8": "safeserve:int8"}, options, texts, home)
-
-
-def _compare(
-    title: str,
-    model: Path,
-    works: dict[str, Draw],
-    more: dict[str, str],
-    options: Namespace,
-    texts: list[str],
-    home: Path,
-) -> list[Lead]:
     (home / "calibration.json").write_text(json.dumps(random.Random(0).sample(texts, 100)))
     peers = {name: kind for name, kind in _PEERS.items() if (title, name) != ("MPNet", "llama.cpp")}  # It lacks MPNet.
     with rounds.same_cores(options.threads), contextlib.ExitStack() as stack:
@@ -129,13 +136,12 @@ def _compare(
         for name in (*rivals, *limits)
     ]
     rounds.print_table(f"{title}: ms; the default's lead", ["", "Least cosine", *works], rows)
-    if (coarse := f"{_OURS}, int8") in more:
-        others = [name for name in peers if "int8" in name or name == "llama.cpp"]
-        gains = [rounds.lead(work, times[work], coarse, others) for work in works]
-        rows = [[gain.work, gain.rival, gain] for gain in gains]
-        rounds.print_table(f"{title}: int8 against the fastest peer in 8 bits", ["Work", "Peer", "Lead"], rows)
     accurate = [name for name in peers if cosines[name] >= _COSINE]
-    return [rounds.lead(f"{title}, {work}", times[work], _OURS, accurate) for work in works]
+    return [
+        rounds.lead(f"{title}, {work}{suffix}", times[work], ours, accurate)
+        for ours, suffix in ((_OURS, ""), (_COARSE, ", int8"))
+        for work in works
+    ]
 
 
 def mean_seconds(

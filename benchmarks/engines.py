@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+import encoders
 import harness
 import rounds
 from rounds import Lead, Rival
@@ -91,9 +92,9 @@ def _pause(supervisor: Supervisor, texts: list[str]) -> float:
 
 def two_threads(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
     rows = []
-    for name, count, joined in (
-        ("sentence-transformers/all-MiniLM-L6-v2", 32, 1),
-        ("google-bert/bert-base-uncased", 4, 9),
+    for name, model, count, joined in (
+        ("MiniLM", hub.download("sentence-transformers/all-MiniLM-L6-v2"), 32, 1),
+        ("bert-base", encoders.with_mean_pooling("google-bert/bert-base-uncased", home), 4, 9),
     ):
         with contextlib.ExitStack() as stack:
 
@@ -103,7 +104,7 @@ def two_threads(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
                     rival([" ".join(rng.sample(texts, joined)) for _ in range(count)], count)[0] for _ in range(3)
                 )
 
-            rivals = {each: Rival("safeserve:auto", hub.download(name), each, home) for each in (1, 2)}
+            rivals = {each: Rival("safeserve:auto", model, each, home) for each in (1, 2)}
             for rival in rivals.values():
                 stack.callback(rival.close)
             runs = {str(each): functools.partial(seconds, rival) for each, rival in rivals.items()}

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import random
 import statistics
 import tempfile
@@ -22,7 +21,7 @@ from safeserve.checkpoint import hub
 MODERNBERT, DEBERTA = "answerdotai/ModernBERT-base", "cross-encoder/nli-deberta-v3-small"
 _OURS, _REFERENCE, _COSINE = "safeserve", "ONNX Runtime", 0.9999
 _KINDS = {
-    _OURS: "safeserve_load",
+    _OURS: "safeserve:auto",
     _REFERENCE: "onnxruntime:plain",
     "ONNX Runtime, fused": "onnxruntime:fused",
     "OpenVINO, from ONNX": "openvino",
@@ -33,34 +32,11 @@ _LABELS = ["card", "refund", "transfer", "fee", "fraud", "cash", "exchange rate"
 
 
 def modernbert(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
-    return _compare("ModernBERT-base", _with_mean_pooling(MODERNBERT, home), (512, 4096), options, texts, home)
+    return _compare("ModernBERT-base", encoders.with_mean_pooling(MODERNBERT, home), (512, 4096), options, texts, home)
 
 
 def deberta(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
-    return _compare("DeBERTa-v3-small", _with_mean_pooling(DEBERTA, home), (512,), options, texts, home)
-
-
-def _with_mean_pooling(name: str, home: Path) -> Path:
-    """The model's body, as sentence-transformers would save it."""
-    saved, model = hub.download(name), home / name.partition("/")[2]
-    (model / "1_Pooling").mkdir(parents=True)
-    for path in saved.iterdir():
-        if path.name != "config.json":
-            (model / path.name).hardlink_to(path.resolve())
-    config = json.loads((saved / "config.json").read_text())
-    config["architectures"] = [config["architectures"][0].partition("For")[0] + "Model"]
-    modules = {"": "Transformer", "1_Pooling": "Pooling"}
-    files = {
-        "config.json": config,
-        "modules.json": [
-            {"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in modules.items()
-        ],
-        "sentence_bert_config.json": {"max_seq_length": config["max_position_embeddings"]},
-        "1_Pooling/config.json": {"word_embedding_dimension": config["hidden_size"], "pooling_mode_mean_tokens": True},
-    }
-    for file, content in files.items():
-        (model / file).write_text(json.dumps(content))
-    return model
+    return _compare("DeBERTa-v3-small", encoders.with_mean_pooling(DEBERTA, home), (512,), options, texts, home)
 
 
 def _compare(
@@ -106,7 +82,7 @@ def _compare(
 
 
 def zero_shot(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
-    kinds = {_OURS: "safeserve_load:zero-shot", "pipeline": "zero_shot:1", "pipeline, batches of 10": "zero_shot:10"}
+    kinds = {_OURS: "safeserve:zero-shot", "pipeline": "zero_shot:1", "pipeline, batches of 10": "zero_shot:10"}
     scores: dict[str, list[list[float]]] = {name: [] for name in kinds}
 
     def seconds(name: str, rival: Rival, turn: int) -> float:
@@ -141,7 +117,7 @@ def first_start(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
 
     rows = []
     for name in (MODERNBERT, DEBERTA):
-        model = _with_mean_pooling(name, home)
+        model = encoders.with_mean_pooling(name, home)
         runs = {mode: functools.partial(seconds, model, mode) for mode in ("eager", "native")}
         times = rounds.interleave(runs, min(options.rounds, 5))
         medians = [f"{statistics.median(each):.1f}" for each in times.values()]
@@ -151,7 +127,7 @@ def first_start(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
 
 
 def beside_a_long_text(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
-    model = _with_mean_pooling(MODERNBERT, home)
+    model = encoders.with_mean_pooling(MODERNBERT, home)
     long_text, rng = encoders.text_maker(model, texts)(8192, random.Random(0)), random.Random(0)
     with safeserve.load(model, threads=options.threads, wait_for_compile=True) as loaded:
 

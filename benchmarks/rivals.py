@@ -163,35 +163,11 @@ def sentence_transformers(model: Path, threads: int, home: Path, precision: str)
 
 
 def safeserve(model: Path, threads: int, home: Path, variant: str) -> Run:
-    """The engine that a server would settle on, without the processes around it. `variant` is a precision, or aot."""
-    from safeserve.cli.check import climb
-    from safeserve.core import jobs, options, settings, task_names
-    from safeserve.engine.main import start_engine
-    from safeserve.ipc import messages
-
-    asked = {"compile": (variant,)} if variant == "aot" else {"precision": variant}
-    chosen = settings.Settings(threads=threads, task=task_names.EMBEDDING, **asked)
-    served = messages.ModelSpec(model, chosen)
-    status, report = climb(served)
-    mode = status["mode"]
-    plan = messages.Plan(mode, report, next(iter(report.cache_folders), None))
-    scheduler = start_engine(served, plan, lambda: None)[0]
-
-    def run(texts: list[str], batch: int) -> Any:
-        scheduler.add({0: jobs.Job(texts, [options.EmbedOptions(pooled=True)] * len(texts))})
-        while not (done := scheduler.step().outcomes):
-            pass
-        return [each.vector for each in done[0].predictions]
-
-    run.__doc__ = f"{status['precision']}, {mode}"
-    return run
-
-
-def safeserve_load(model: Path, threads: int, home: Path, variant: str) -> Run:
-    """What a user gets, with the engine's process and all. It waits until the mode has settled."""
+    """What a user gets, with the engine's process and all. `variant` is a precision, or zero-shot."""
     import safeserve
 
-    loaded = safeserve.load(model, threads=threads, wait_for_compile=True)
+    precision = "auto" if variant == "zero-shot" else variant
+    loaded = safeserve.load(model, threads=threads, precision=precision, wait_for_compile=True)
 
     def run(texts: list[str], more: Any) -> Any:
         if variant != "zero-shot":

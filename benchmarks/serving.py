@@ -1,4 +1,4 @@
-"""SetFit through TorchServe, against the handler that people write and against infinity: its rate, and its start."""
+"""SetFit through our servers, against the handler that people write and infinity: its rate, and its start."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from harness import free_port
 from rounds import Lead, Rival
 from safeserve.checkpoint import hub
 
-_OURS, _SECONDS = "safeserve", 2
+_OURS, _BUILTIN, _SECONDS = "safeserve on TorchServe", "built-in server", 2
 _PLAIN = {"plain, unbatched": (1, 1), "plain, 16 in 1 ms": (16, 1), "plain, 16 in 5 ms": (16, 5)}
 _INFINITY = {"infinity, torch": "torch", "infinity, ONNX": "optimum"}
 # It has no setting for ONNX Runtime's threads, and would take every core. Its optimum looks for an exporter that
@@ -65,12 +65,11 @@ def _wait(name: str, server: harness.Server) -> None:
 
 def throughput(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
     with contextlib.ExitStack() as stack:
-        ours = stack.enter_context(harness.safeserve(options.setfit, home / _OURS, "--threads", options.threads))
+        ours = stack.enter_context(harness.safeserve(options.setfit, home / "torchserve", "--threads", options.threads))
         status, servers = ours.wait(settled=True), {_OURS: ours}
-        for precision in set(options.precisions) & {"int8"}:
-            flags = ("--threads", options.threads, "--precision", precision)
-            coarse = stack.enter_context(harness.safeserve(options.setfit, home / precision, *flags))
-            servers[f"{_OURS}, {coarse.wait(settled=True)['precision']}"] = coarse
+        flags = ("--threads", options.threads, "--server=builtin")
+        servers[_BUILTIN] = stack.enter_context(harness.safeserve(options.setfit, home / "builtin", *flags))
+        servers[_BUILTIN].wait(settled=True)
         for name, batching in _PLAIN.items():
             place = home / "-".join(map(str, batching))
             servers[name] = stack.enter_context(harness.plain_setfit(options.setfit, place, options.threads, *batching))
@@ -104,10 +103,11 @@ def throughput(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
         return [f"{1 / statistics.median(times[clients][name]):.0f}{lead}", f"{tail:.0f}"]
 
     rows = [[name, *cells(name, 1), *cells(name, 16), memory[name]] for name in servers]
-    title = f"SetFit through a server ({status['precision']}, {status['mode']}): requests/s; safeserve's lead"
+    title = f"SetFit through a server ({status['precision']}, {status['mode']}): requests/s; our lead on TorchServe"
     rounds.print_table(title, ["", "1 client", "p99 ms", "16 clients", "p99 ms", "MB"], rows)
     return [
-        rounds.lead(f"SetFit served, {clients} at once", each, _OURS, list(group))
+        rounds.lead(f"SetFit, {ours}, {clients} at once", each, ours, list(group))
+        for ours in (_BUILTIN, _OURS)
         for clients, each in times.items()
         for group in (_PLAIN, _INFINITY)
     ]
