@@ -68,7 +68,7 @@ def test_a_generator_in_int8_chooses_tokens_that_float32_finds_nearly_as_likely(
 def test_a_checkout_whose_sources_are_newer_than_its_kernels_does_not_load_them(demo, tmp_path, monkeypatch):
     monkeypatch.setattr(levels, "_source_bytes", lambda: b"edited")
     served = Local(demo, precision="int16", cache_dir=tmp_path)
-    assert (served.info.precision, served.startup_report.backend) == ("float32", None)
+    assert (served.info.precisions[0].outcome, served.startup_report.backend) == ("failed", None)
     assert "pip install -e ." in served.info.precisions[0].cause
 
 

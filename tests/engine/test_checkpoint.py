@@ -218,9 +218,9 @@ def test_what_is_unambiguous_is_repaired(folder, expected, faults, said):
     [
         (
             without("layer.1.output.dense.bias"),
-            r"lacks 1 .* bert.encoder.layer.1.output.dense.bias\. They would be random",
+            r"lacks bert.encoder.layer.1.output.dense.bias, .* would be random",
         ),
-        (configure(intermediate_size=48), "another shape than config.json"),
+        (configure(intermediate_size=48), "and 5 more, or has another shape"),
         (
             reweigh(
                 lambda weights: weights | {f"bert.encoder.layer.{n}.adapter.weight": torch.ones(2) for n in (0, 1)}
