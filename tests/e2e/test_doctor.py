@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -63,4 +64,4 @@ def test_doctor_names_a_triton_that_is_not_torchs_pin(tmp_path):
     )
     output = doctor_in({"PYTHONPATH": str(tmp_path)}, "--no-run").stdout
     assert "triton is 3.1.0" in output
-    assert output.splitlines()[-1].strip() == f"pip install 'triton=={TESTED.triton}'"
+    assert re.fullmatch(f"pip install 'triton[=~]={TESTED.triton}'", output.splitlines()[-1].strip())

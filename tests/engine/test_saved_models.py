@@ -87,7 +87,7 @@ def test_an_unknown_key_goes_to_the_library_or_is_refused_with_the_pip_line(fold
     )
     assert_like_setfit(ask, reference)
     monkeypatch.setitem(sys.modules, package.replace("-", "_"), None)
-    with pytest.raises(FatalError, match=f"{name} sets from_the_future.*Run: pip install {package}$"):
+    with pytest.raises(FatalError, match=f"{name} sets from_the_future.*Run: .* -m pip install {package}$"):
         Local(folder)
 
 

@@ -1,5 +1,6 @@
 """What the plain install leaves out, and the line that adds it."""
 
+import importlib.metadata
 import importlib.util
 import shlex
 import sys
@@ -39,7 +40,7 @@ def has_torch() -> bool:
 
 def install_line(*packages: str) -> str:
     """For this environment, whether or not it is the active one. Those that uv makes have no pip."""
-    if is_installed("pip"):
+    if any(importlib.metadata.distributions(name="pip")):  # Looking for its module would break setuptools' import.
         return shlex.join([sys.executable, "-m", "pip", "install", *packages])
     return shlex.join(["uv", "pip", "install", "--python", sys.executable, *packages])
 

@@ -78,7 +78,8 @@ class App:
         self._prometheus = reports.Prometheus(self._models, self._unassigned)
         self._routes = self._make_routes()
         self._router = with_cors(Router(self._routes, redirect_slashes=False), options)
-        self._metrics_router = Router([route for route in self._routes if route.path == "/metrics"])
+        second_port = _Endpoint(self, "/metrics", self._metrics_as_on_torchserve, RouteRules(), guarded=True)
+        self._metrics_router = Router([Route("/metrics", second_port, methods=["GET"])])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         metrics_port = self._options.metrics_port
@@ -198,6 +199,10 @@ class App:
 
     async def _metrics(self, _: Exchange) -> Reply:
         return self._prometheus.reply()
+
+    async def _metrics_as_on_torchserve(self, _: Exchange) -> Reply:
+        """--metrics-port has the same series on either server."""
+        return reports.Prometheus(self._models, self._unassigned, last_bucket="Inf").reply()
 
     async def _openapi(self, _: Exchange) -> Reply:
         needs_key = self._options.key_digest is not None

@@ -65,9 +65,9 @@ def info(model: ServedModel, instance: Instance) -> dict[str, Any]:
 class Prometheus(Collector):
     """The names are those on TorchServe, and so is the label ModelName."""
 
-    def __init__(self, models: Models, unassigned: Metrics) -> None:
+    def __init__(self, models: Models, unassigned: Metrics, last_bucket: str = "+Inf") -> None:
         """`unassigned` counts the requests that were for no version of any model."""
-        self._models, self._unassigned = models, unassigned
+        self._models, self._unassigned, self._last_bucket = models, unassigned, last_bucket
 
     def reply(self) -> Reply:
         return Reply(200, "text/plain; version=0.0.4; charset=utf-8", generate_latest(self))
@@ -79,7 +79,7 @@ class Prometheus(Collector):
                 family, kind = stem, "histogram"
             else:
                 family, kind = (stem, "counter") if name.endswith("_total") else (name, "gauge")
-            own = {label[0]: "+Inf" if label == ("le", "Inf") else label[1]} if label else {}
+            own = {label[0]: self._last_bucket if label == ("le", "Inf") else label[1]} if label else {}
             families.setdefault(family, Metric(family, "", kind)).add_sample(name, labels | own, value)
         return list(families.values())
 
