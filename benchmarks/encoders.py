@@ -65,7 +65,8 @@ def with_mean_pooling(name: str, home: Path) -> Path:
     files = {
         "config.json": config,
         "modules.json": [
-            {"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in modules.items()
+            {"name": kind, "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for path, kind in modules.items()
         ],
         "sentence_bert_config.json": {"max_seq_length": config["max_position_embeddings"]},
         "1_Pooling/config.json": {"word_embedding_dimension": config["hidden_size"], "pooling_mode_mean_tokens": True},
