@@ -58,12 +58,14 @@ FROM for-${DEVICE}
 
 # With builtin, the image has no Java, and its entry point then starts the built-in server.
 ARG SERVER=torchserve
-# Triton and inductor compile C and C++ against Python's headers at run time.
+# Triton and inductor compile C and C++ against Python's headers at run time. Java links a manual page as it installs,
+# and a slim base may have no folder for that.
 RUN case "$SERVER" in \
       torchserve) java=openjdk-17-jre-headless ;; \
       builtin) java= ;; \
       *) echo "SERVER must be torchserve or builtin" >&2; exit 1 ;; \
     esac \
+ && mkdir -p /usr/share/man/man1 \
  && apt-get update \
  && apt-get install -y --no-install-recommends ca-certificates g++ ${java:+"$java"} python3-dev python3-venv tini \
  && rm -rf /var/lib/apt/lists/* \
