@@ -12,6 +12,7 @@ import subprocess
 
 import numpy as np
 import psutil
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from sklearn.linear_model import LogisticRegression
@@ -205,6 +206,53 @@ def test_eval_and_calibrate_on_rows_whose_truth_is_known(tiny, labelled, tmp_pat
         safeserve.load(folder)
 
 
+@pytest.mark.parametrize("name", ["in.parquet", "in.csv.gz"])
+def test_a_row_for_each_piece_with_vectors_that_say_how_they_were_made(tmp_path, name):
+    model = models.save_classifier(tmp_path / "m", head="")
+    rows = pa.table({"id": ["007", "8", "9"], "text": ["my card\n\nlate fee", "", "why"], "seen": [True] * 3})
+    if name == "in.parquet":
+        pq.write_table(rows, tmp_path / name)
+    else:
+        rows.to_pandas().to_csv(tmp_path / name, index=False)
+    flags = ("-p", "split=paragraph", "-p", "merge=none", "--prompt", "passage=passage: ", "-p", "input_type=document")
+    assert "Wrote 4 rows" in run("predict", model, tmp_path / name, "-o", tmp_path / "out.parquet", *flags).stdout
+    found = pq.read_table(tmp_path / "out.parquet")
+    assert found.select(["id", "text", "start", "end"]).to_pydict() == {
+        "id": ["007", "007", "8", "9"],
+        "text": ["my card", "late fee", "", "why"],
+        "start": [0, 9, None, 0],
+        "end": [7, 17, None, 3],
+    }
+    field = found.schema.field("embedding")
+    assert (field.type.list_size, field.metadata[b"prompt"], field.metadata[b"model"]) == (
+        32,
+        b"passage: ",
+        bytes(model),
+    )
+    expected = Local(model)({"input": "passage: late fee", "normalize": False})["data"][0]["embedding"]
+    np.testing.assert_allclose(found["embedding"][1].as_py(), expected, atol=0.01)
+
+
+def test_cut_rows_are_counted_and_a_calibration_serves_as_it_was_measured(tiny, tmp_path):
+    model, texts = shutil.copytree(tiny, tmp_path / "m"), ["\n\n".join(models.texts(6, seed)) for seed in range(120)]
+    answers = Local(tiny)({"inputs": texts})
+    cut = f"cut to the model's limit: {sum('truncated' in each for each in answers)}. To read them whole, add -p split"
+    labels = [each["label"] for each in Local(tiny)({"inputs": texts, "split": "paragraph"})]
+    source = save(tmp_path / "in.csv", [("text", "label"), *zip(texts, labels, strict=True)])
+    assert cut in run("predict", model, source, "-o", tmp_path / "out.xlsx").stderr
+    assert cut in run("calibrate", model, source).stderr
+    assert json.loads(run("eval", model, source, "--json").stdout)["truncated"] > 100
+    split = ("-p", "split=paragraph", "--precision", "float32")
+    assert (
+        "fitted with no parameters" in run("predict", model, source, "-o", tmp_path / "out.csv", *split, code=1).stderr
+    )
+    said = run("calibrate", model, source, "--accuracy", 0.9, *split).stdout
+    figures = json.loads(run("eval", model, source, "--json", *split).stdout)
+    assert (figures["truncated"], figures["accuracy"]) == (0, 1)
+    assert f"to {figures['calibration_error']:.4f}." in said
+    assert f"answers {figures['answered']['coverage']:.1%}" in said
+
+
 def test_eval_stops_where_the_file_counts_from_another_number(tiny, tmp_path):
     source = save(tmp_path / "in.csv", [("text", "label"), *zip(models.texts(30), [1, 2, 3] * 10, strict=True)])
     assert "from 1 to 3, and tiny from 0 to 2" in run("eval", tiny, source, "--compile=off", code=1).stderr
@@ -338,7 +386,7 @@ class Worker(on_ray._Worker):  # without a model, so that many fit
     def label(self, chunk): return [chunk]
 
 ray.init(sys.argv[1])
-pool = on_ray._Pool(on_ray.Assignment("", {"device": "cpu"}, {}, "", 1, 1))
+pool = on_ray._Pool(on_ray.Assignment("", {"device": "cpu"}, "", 1, 1))
 pool._actor = ray.remote(num_cpus=0)(Worker)
 pool._idle = [pool._actor.remote() for _ in range(6)]
 for worker in pool._idle:

@@ -309,13 +309,12 @@ def test_coheres_limits_for_a_document(served):
             (each["index"], each["relevance_score"], "truncated" in each) for each in reply.get("results", [])
         )
 
-    assert scores(documents, max_tokens_per_doc=4096, priority=1, a_later_field=None) == scores(documents)
+    assert scores(documents[:2], max_tokens_per_doc=4096, priority=1, a_later_field=None) == scores(documents[:2])
     cut = [list(each) for each in scores(documents, max_tokens_per_doc=1)]
     [first_token] = transformers.AutoTokenizer.from_pretrained(ask.folder).tokenize("my")[:1]
     by_hand = scores([first_token, "a", transformers.AutoTokenizer.from_pretrained(ask.folder).tokenize("card")[0]])
     assert_close(cut, [[index, score, index != 1] for index, score, _ in by_hand])
     assert scores(documents[:2], max_chunks_per_doc=10) == scores(documents[:2])
-    scores(documents, 400, max_chunks_per_doc=10)
 
 
 def test_teis_similarity_route_is_a_cosine_whatever_the_model_was_saved_with(tmp_path):

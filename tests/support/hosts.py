@@ -128,6 +128,9 @@ def assert_serves(server, model, text="How to create policy?"):
     [answer] = server.post({"inputs": text, "id": "007", "threshold": 1, "attributions": True}).json()
     assert_right(model, text, answer)
     assert (answer["id"], answer["unsure"], len(answer["attributions"])) == ("007", True, len(text.split()))
+    pieces = server.post({"inputs": f"Hello,\r\n\r\n{text}\n", "split": "paragraph", "merge": "none"}).json()
+    assert [(each["start"], each["end"]) for each in pieces] == [(0, 6), (10, 10 + len(text))]
+    assert_right(model, text, pieces[1])
     status = server.status()
     assert status["restarts"] == 0
     assert (status["engine_pid"] == before["engine_pid"]) == (status["mode"] == before["mode"])

@@ -12,6 +12,7 @@ from safeserve.core.jobs import Job, Result
 from safeserve.core.options import ClassifyOptions
 from safeserve.core.settings import Settings
 from safeserve.engine.main import start_engine
+from safeserve.engine.tokens.token_lists import asks_for_tokens
 from safeserve.ipc.messages import ModelSpec, Plan
 from safeserve.service.hooks import Hooks
 from safeserve.service.metrics import Metrics
@@ -61,7 +62,12 @@ class _InProcessSupervisor:
 
     def collect(self, wanted, seconds):
         jobs = {number: self._jobs.pop(number) for number in wanted}
-        return {number: self._engine.run([job])[0] if job.texts else Result([], 0) for number, job in jobs.items()}
+        return {number: self._run(job) for number, job in jobs.items()}
+
+    def _run(self, job):
+        if asks_for_tokens(job):
+            return self._engine.scheduler.list_tokens(job)
+        return self._engine.run([job])[0] if job.texts else Result([], 0)
 
     def cancel(self, number):
         self._jobs.pop(number, None)

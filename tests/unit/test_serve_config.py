@@ -86,6 +86,18 @@ def test_a_fault_is_named(start, old, new, cause):
     assert (cause in error, "s3cret" in error) == (True, False), error
 
 
+def test_parameters_are_typed_and_overridden_one_by_one(start):
+    text = CONFIG + "    parameters: {top_k: 2, candidate_labels: [1, no]}\n    prompts: {query: 'q: '}\n"
+    options, _ = start(text + "parameters:\n  split: window\n", "-p", "truncate=false", "--prompt", "passage=p: ")
+    assert options.flags["parameters"] == {"split": "window", "truncate": False}
+    assert options.own_flags["intents"]["parameters"] == {
+        "top_k": 2,
+        "candidate_labels": ["1", "no"],
+        "truncate": False,
+    }
+    assert options.own_flags["intents"]["prompts"] == {"query": "q: ", "passage": "p: "}
+
+
 def test_the_manuals_example(start, tmp_path):
     (tmp_path / "store").mkdir()
     [example] = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/server.md").read_text())

@@ -82,3 +82,15 @@ def test_the_quota_of_a_group_above_or_below_the_mount_counts(tmp_path, monkeypa
         (tmp_path / name).write_text(text + "\n")
     assert machine.cpu_limit(tmp_path, tmp_path / "membership") == 1
     assert machine.cpu_limit(tmp_path, tmp_path / "none") == 64
+
+
+def test_parameters_and_prompts_are_overridden_one_by_one(tmp_path):
+    own = {"parameters": {"split": "window", "merge": "mean", "prompt": "a", "top_k": 2}, "prompts": {"query": "q: "}}
+    (tmp_path / "safeserve.json").write_text(json.dumps(own))
+    variables = {"SAFESERVE_PARAMETERS": '{"split": "none"}', "SAFESERVE_PROMPTS": '{"passage": "p: "}'}
+    values = gather(tmp_path, variables, {"parameters": {"prompt_name": "query"}})
+    assert values == {
+        "parameters": {"top_k": 2, "split": "none", "prompt_name": "query"},
+        "prompts": {"query": "q: ", "passage": "p: "},
+    }
+    assert gather(tmp_path, to_environ(values)) == values

@@ -3,6 +3,7 @@
 import csv
 import datetime
 import decimal
+import gzip
 import io
 import json
 import tracemalloc
@@ -57,7 +58,9 @@ def written(table, path, columns=LABEL, added=None):
         ('id,text,,\n007,"late, again",,\n8,café,,\n,,,\n', {}),
         ('id, text\n007, "late, again"\n8, café\n', {}),
         ("id^text\n007^late, again\n8^café\n", {"delimiter": "^"}),
-        (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
+        (CLEAN.encode("utf-16"), {}),
+        (CLEAN.encode("utf-16-be"), {}),
+        (CLEAN.encode("utf-8-sig"), {"encoding": "cp1252"}),
         (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
     ],
 )
@@ -92,8 +95,8 @@ def test_quotes_can_be_plain_characters(tmp_path):
         ("a.csv", CLEAN + "9,late, again\n", "Line 4 .* 3 cells"),
         ("a.csv", CLEAN + '9,"late\n10,b\n', "Line 4 .*--no-quotes"),
         ("a.csv", CLEAN.encode("cp1252"), "--encoding"),
-        ("a.csv", CLEAN.encode("utf-16"), "--encoding"),
-        ("a.csv", "id,text\n1,a\n".encode("utf-16-le"), "--encoding"),
+        ("a.csv.gz", gzip.compress(CLEAN.encode())[:-9], "not a whole gzip file"),
+        ("a.txt", "id\tbody\n1\thello\n", "'id' and 'body'.*--text-column"),
         ("a.csv", "", "is empty"),
         ("a.csv", 'text\n"Stop" he said\n', "Line 2 .* has text after a closing quote"),
         ("a.tsv", 'id\ttext\n1\t"Great film\n2\tdull\n3\ta screen of 27"\n4\tok\n', "line 2 .*--quotes .*--no-quotes"),
@@ -105,10 +108,11 @@ def test_quotes_can_be_plain_characters(tmp_path):
         ("a.txt", 'text\n"Great film\ndull\na screen of 27"\nok\n', "line 2 .*--quotes"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "Line 2 "),
         ("a.jsonl", '{"text": "a", "text": "b"}', "twice"),
-        ("a.jsonl", "[" * 100_000, "Line 1 "),
-        ("a.json", '[{"text": "a"}]', "not an object"),
+        ("a.jsonl", "[" * 100_000, "one JSON array"),
+        ("a.json", '[{"text": "a"},\n', "one JSON array.*line 2"),
         ("a.parquet", "PAR1 cut short", "as Parquet"),
-        ("a.xlsx", "PK", "can save CSV"),
+        ("a.xlsx", "PK", "as a workbook"),
+        ("a.xls", "", "must end in .*xlsx"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -129,7 +133,8 @@ def test_every_cell_survives_any_separator(tmp_path, rows, delimiter, as_tsv):
         opened(tmp_path, source.getvalue(), sure_of_quotes=True), tmp_path / ("out.tsv" if as_tsv else "out.csv")
     )
     with path.open(newline="", encoding="utf-8") as file:
-        assert list(csv.reader(file, delimiter="\t" if as_tsv else ","))[1:] == [[*row, "a"] for row in rows]
+        found = csv.reader(file, delimiter="\t" if as_tsv else ";" if delimiter == ";" else ",")
+        assert list(found)[1:] == [[*row, "a"] for row in rows]
 
 
 @reusing_the_folder
@@ -195,10 +200,11 @@ def test_our_columns_take_no_name_that_is_in_use():
     assert names == ["predicted_predicted_label", "error", "predicted_error", "predicted_v"]
 
 
-def test_a_journal_that_is_cut_anywhere_keeps_its_whole_chunks(tmp_path):
-    path, chunks = tmp_path / "out.partial", [[["a", None], [None, "empty"]], [["b", None]]]
-    journal = Journal(path)
-    journal.resume("key")
+@pytest.mark.parametrize("pieces", [1, 2])
+def test_a_journal_that_is_cut_anywhere_keeps_its_whole_chunks(tmp_path, pieces):
+    chunks = [[[["a", True, None]] * pieces, [[None, None, "empty"]]], [[["b", False, None]] * pieces]]
+    journal = Journal(path := tmp_path / "out.partial")
+    journal.resume("key", pieces > 1)
     for chunk in chunks:
         journal.add(chunk)
     with pytest.raises(FatalError, match="Another"):
@@ -208,11 +214,11 @@ def test_a_journal_that_is_cut_anywhere_keeps_its_whole_chunks(tmp_path):
     for end in range(len(whole) + 1):
         path.write_bytes(whole[:end])
         journal = Journal(path)
-        journal.resume("key")
+        journal.resume("key", pieces > 1)
         assert journal.chunks == max(0, whole[:end].count(b"\n") - 1)
         for chunk in chunks[journal.chunks :]:
             journal.add(chunk)
-        assert (list(journal.read()), journal.failed) == (chunks[0] + chunks[1], 1)
+        assert (list(journal.read()), journal.failed, journal.truncated) == (chunks[0] + chunks[1], 1, 1)
         journal.close()
     journal = Journal(path)
     with pytest.raises(FatalError, match="another file, model or options"):
@@ -265,6 +271,41 @@ def test_excels_csv_comes_back_as_excel_opens_it(tmp_path, encoding, reading):
     assert written(table, tmp_path / "out.csv").read_bytes() == "id;text;label\r\n007;café, late;a\r\n".encode(
         "utf-8-sig"
     )
+
+
+def test_a_csv_with_semicolons_gets_its_own_kind_of_numbers(tmp_path):
+    ours = [Column("label", Content.TEXT), Column("score", Content.NUMBER)]
+    for fee, score in (("1,5", "0,25"), ("1.5", "0.25")):
+        path = written(opened(tmp_path, f"text;fee\na;{fee}\n"), tmp_path / "out.csv", ours, [["é.", 0.25]])
+        assert path.read_text() == f"\ufefftext;fee;label;score\na;{fee};é.;{score}\n"
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("in.txt", '"Late", again\r\ncafé, text\r\n\r\n'),
+        ("in.txt", 'Tickets\n\ntext\tid\n"""Late"", again"\t1\ncafé, text\t2\n'),
+        ("in.json", json.dumps([{"text": '"Late", again'}, {"text": "café, text"}], indent=2)),
+        ("in.json", json.dumps(['"Late", again', "café, text"])),
+        ("in.json", '{"text": "\\"Late\\", again"}\n{"text": "café, text"}'),
+    ],
+)
+def test_lines_arrays_and_gzip(tmp_path, name, content, compressed):
+    suffix, (pack, unpack) = (".gz", (gzip.compress, gzip.decompress)) if compressed else ("", (bytes, bytes))
+    table = opened(tmp_path, pack(content.encode("utf-16")), name + suffix)
+    found = json.loads(unpack(written(table, tmp_path / f"out.json{suffix}").read_bytes()))
+    assert [(each["text"], each["label"]) for each in found] == [('"Late", again', "a"), ("café, text", "a")]
+
+
+def test_a_piece_that_starts_like_a_formula_stays_text(tmp_path):
+    table = opened(tmp_path, "id,text\n1,Sum. =1+1\n2,\n").in_pieces(1, lambda: iter([[(0, 4), (5, 9)], [None]]))
+    assert written(table, tmp_path / "out.csv").read_text().split() == [
+        "id,text,label",
+        "1,Sum.,a",
+        "1,'=1+1,a",
+        "2,,a",
+    ]
 
 
 def test_numbers_that_json_lacks_do_not_break_a_line(tmp_path):

@@ -24,6 +24,7 @@ from safeserve.core.log import log
 from safeserve.core.scratch import scratch_folder
 from safeserve.hosts.jvm import manifest
 from safeserve.service import hooks
+from safeserve.wire.params import defaults
 
 MAR, TAR = ".mar", ".tar.gz"
 _ENTRY = (
@@ -44,6 +45,7 @@ def write_archive(
 ) -> None:
     """`chosen` holds the settings to store, and each folder in `prepared` goes into code/, replacing any other."""
     checkpoint, chosen = checkpoint.under(settings.Settings(**chosen)), dict(chosen)
+    defaults.check_model(checkpoint, settings.Settings(**chosen))
     if chosen.pop("trust_remote_code", False) or any(map(modes.is_import_path, chosen.get("compile", ()))):
         log.warning("an archive cannot vouch for its own code: set SAFESERVE_TRUST_REMOTE_CODE on the server")
     if handover := checkpoint.handover:

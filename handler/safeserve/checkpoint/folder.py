@@ -25,6 +25,7 @@ from safeserve.checkpoint.weights import ADAPTER_STEMS, Weights, check_against, 
 from safeserve.core import task_names
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
+from safeserve.core.prompts import Prompts
 from safeserve.core.settings import SERVE_DEFAULTS, Settings, gather, is_from_the_hub
 
 SETFIT_HEAD = "model_head.pkl"
@@ -59,6 +60,14 @@ class Checkpoint:
     labels: list[str] | None = None
     trusted: bool = False  # its own code may run
     calibration: Calibration | None = None
+    added_prompts: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the setting's
+
+    @property
+    def prompts(self) -> Prompts:
+        if not self.sentence:
+            return Prompts("", dict(self.added_prompts))
+        by_name = {**self.sentence.prompts, **self.added_prompts}
+        return Prompts(by_name.get(self.sentence.default_prompt_name or "", ""), by_name)
 
     @property
     def generates(self) -> bool:
@@ -136,7 +145,9 @@ class Checkpoint:
         if not settings.trust_remote_code:
             self._refuse_fetched_kernels()
         head = self.head if task == task_names.CLASSIFICATION else None
-        served = dataclasses.replace(self, task=task, head=head, trusted=settings.trust_remote_code)
+        served = dataclasses.replace(
+            self, task=task, head=head, trusted=settings.trust_remote_code, added_prompts=settings.prompts
+        )
         calibrated = task == task_names.CLASSIFICATION and settings.calibration
         served = dataclasses.replace(served, calibration=calibration.read(self.root) if calibrated else None)
         if head:

@@ -19,7 +19,7 @@ class SentenceModel:
     modules: list[Module]
     handover: Handover | None
     prompts: dict[str, str]
-    prompt: str  # the default
+    default_prompt_name: str | None
     similarity: str
     dimensions: int | None  # a dense embedding is cut to so many
     active_dimensions: int | None  # a sparse embedding keeps so many
@@ -82,7 +82,7 @@ def read_sentence_model(root: Path) -> SentenceModel:
         modules=modules,
         handover=handover,
         prompts=routes | prompts if handover else prompts,
-        prompt=prompts.get(default, ""),
+        default_prompt_name=default,
         similarity=similarity,
         dimensions=config.get("truncate_dim") if kind == DENSE else None,
         active_dimensions=config.get("max_active_dims"),

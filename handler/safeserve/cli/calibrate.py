@@ -20,13 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     file_flags.add(parser, labelled=True, model_help="the model's folder, into which calibration.json is written")
     text = "how often an answer that is not unsure has to be right, such as 0.95; without it no threshold is set"
     parser.add_argument("--accuracy", type=flags.share, metavar="SHARE", help=text)
-    flags.add_settings(parser, flags.RUNNING)
+    flags.add_settings(parser, flags.READING)
 
 
 def run(parsed: argparse.Namespace) -> int:
     extras.require("files", "calibrate works out statistics", "scipy", "sklearn")
     from safeserve.tools.evaluation import fitting, measures
     from safeserve.tools.evaluation.examples import Examples
+    from safeserve.tools.predict.answers import note_on_cuts
 
     if parsed.accuracy in (0, 1):
         raise FatalError(
@@ -52,7 +53,9 @@ def run(parsed: argparse.Namespace) -> int:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     with writing(path):
         draft.write_text(
-            calibration.Calibration(temperature, threshold, parsed.accuracy, len(right), weights).as_text()
+            calibration.Calibration(
+                temperature, threshold, parsed.accuracy, len(right), weights, before.parameters
+            ).as_text()
         )
         draft.replace(path)
     errors = [measures.calibration_error(*measures.decisions(each)) for each in (before, after)]
@@ -62,6 +65,10 @@ def run(parsed: argparse.Namespace) -> int:
         sure = measures.answered(after.confidence, right, threshold)
         print(f"A threshold of {threshold:g} answers {sure['coverage']:.1%} of them, {sure['accuracy']:.2%} correctly.")
     print(f"Wrote {path}. A server reads it at its next start.")
+    if before.parameters:
+        print(f"It holds only with {calibration.as_flags(before.parameters)}. Serve and package the model with that.")
+    if before.truncated:
+        log.warning("%s", note_on_cuts(before.truncated))
     if examples.unusable:
         log.warning("%s", f"rows that were left out for lack of a text or a label: {examples.unusable:,}")
     if right.mean() >= _SUSPICIOUS:

@@ -18,7 +18,7 @@ from safeserve.cli import check, deploy_plan, flags, loadtest, package, rollout
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
 from safeserve.core.scratch import scratch_folder
-from safeserve.core.settings import Settings
+from safeserve.core.settings import Settings, layered
 from safeserve.ipc.messages import ModelSpec
 from safeserve.service import hooks
 
@@ -64,7 +64,9 @@ def run(parsed: argparse.Namespace) -> int:
         checkpoint = files.enter_context(open_model(address, flags.given(parsed))).checkpoint
         chosen = checkpoint.chosen({}, flags.given(parsed))
         if live and not parsed.multi_model and not parsed.reset_settings:
-            chosen = deploy_plan.kept_settings(update.stored_settings(session, live), live, checkpoint, chosen) | chosen
+            chosen = layered(
+                deploy_plan.kept_settings(update.stored_settings(session, live), live, checkpoint, chosen), chosen
+            )
         chosen = deploy_plan.default_settings(parsed, chosen) | chosen
         trial = rollout.SmokeTest(*_read_bodies(parsed, checkpoint, chosen), target)
         plan = deploy_plan.plan(session, parsed, name, checkpoint, chosen, live)

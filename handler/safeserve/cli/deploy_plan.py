@@ -129,8 +129,9 @@ def kept_settings(stored: dict[str, Any], live: Live, model: Checkpoint, chosen:
     )
     added = default_settings(hosting, {})
     kept = {name: value for name, value in stored.items() if name not in chosen and (name, value) not in added.items()}
+    kept |= {name: stored[name] for name in ("parameters", "prompts") if name in stored}  # They are overridden singly.
     try:
-        fitted = model.under(settings.Settings(**kept | chosen)).calibration
+        fitted = model.under(settings.Settings(**settings.layered(kept, chosen))).calibration
     except FatalError as error:
         raise FatalError(f"{error} The live version's settings count too, unless you add --reset-settings.") from None
     if fitted and fitted.threshold is not None:  # The setting would outrank it.

@@ -38,6 +38,7 @@ def run(parsed: argparse.Namespace) -> int:
         extras.require("files", "--report draws plots", "matplotlib")
     from safeserve.tools.evaluation import measures, summary, truth
     from safeserve.tools.evaluation.examples import Examples
+    from safeserve.tools.predict.answers import note_on_cuts
 
     given = flags.given(parsed)
     others = {"against": (parsed.against, given)} if parsed.against else {}
@@ -68,6 +69,8 @@ def run(parsed: argparse.Namespace) -> int:
         log.info("wrote %s", parsed.report)
     if parsed.json:
         print(json.dumps(figures, indent=2))
+        if figures["truncated"]:
+            log.warning("%s", note_on_cuts(figures["truncated"]))
     else:
         for section in summary.sections(figures, _MOST_ROWS):
             report.print_section(*section)

@@ -15,7 +15,7 @@ from safeserve.cli.serve_config import Config
 from safeserve.core import imports, task_names
 from safeserve.core.errors import FatalError
 from safeserve.core.log import json_log, log
-from safeserve.core.settings import KEY_VARIABLE, SERVER_VARIABLE
+from safeserve.core.settings import KEY_VARIABLE, SERVER_VARIABLE, layered
 from safeserve.hosts.address import LOOPBACK, Address, free_port
 from safeserve.hosts.jvm.command import SERVERS
 from safeserve.hosts.jvm.launcher import Launcher
@@ -100,10 +100,11 @@ def _apply_config(parsed: argparse.Namespace) -> Config:
     _add_server_flags(parser)
     config = Config(parsed.config, parser)
     for name, own in config.own_settings.items():
-        config.own_settings[name] = own | flags.given(parsed)
-    for name, value in (config.flags | config.settings).items():
+        config.own_settings[name] = layered(own, flags.given(parsed))
+    for name, value in config.flags.items():
         if getattr(parsed, name) is None:
             setattr(parsed, name, value)
+    vars(parsed).update(layered(config.settings, flags.given(parsed)))
     parsed.models += [f"{name}={model}" for name, model in config.models.items()]
     return config
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from safeserve.cli.flags import parameter_value
 from safeserve.core import settings
 from safeserve.core.errors import FatalError
 from safeserve.hosts.jvm.manifest import model_name
@@ -15,6 +16,7 @@ from safeserve.hosts.jvm.manifest import model_name
 VERSION = "1"
 _PATHS = ("model_store", "ssl_certfile", "ssl_keyfile", "cache_dir")
 _REPEATABLE = ("cors_origin", "allowed_host")
+_OBJECTS = ("parameters", "prompts")
 _SWITCHES = ("access_log",)
 
 
@@ -38,7 +40,7 @@ class Config:
             has = f"version {version}" if version else "no version"
             raise FatalError(f"{path} has {has}, and this safeserve reads files that start with `version: {VERSION}`.")
         self.models: dict[str, str] = {}
-        self.own_settings: dict[str, dict[str, str]] = {}
+        self.own_settings: dict[str, dict[str, Any]] = {}
         for name, entry in self._mapping(top.pop("models", {}), "models").items():
             self._add_model(name, entry)
         flags = vars(parser.parse_args([]))
@@ -103,13 +105,24 @@ class Config:
         except ValueError as error:
             raise FatalError(f"In {self._path}, {flag} must be {error}.") from None
 
-    def _settings(self, given: dict[str, Any], whose: str, other_keys: list[str]) -> dict[str, str]:
+    def _settings(self, given: dict[str, Any], whose: str, other_keys: list[str]) -> dict[str, Any]:
         for name in given.keys() - settings.FIELDS.keys():
             close = difflib.get_close_matches(name, [*settings.FIELDS, *other_keys, "models"], n=1)
             hint = f"Did you mean {close[0]}?" if close else "`safeserve serve --help` lists them."
             raise FatalError(f"In {self._path}, {name}{whose} is no flag or setting. {hint}")
-        texts = {
-            name: ",".join(map(str, each)) if isinstance(each, list) else str(each) for name, each in given.items()
-        }
-        settings.checked(texts, lambda name: f"In {self._path}, {name}{whose}")
-        return texts
+        texts = {name: _as_given(name, each) for name, each in given.items()}
+        read = settings.checked(texts, lambda name: f"In {self._path}, {name}{whose}")
+        return texts | {name: read.get(name, {}) for name in _OBJECTS if name in texts}
+
+
+def _as_given(name: str, value: Any) -> Any:
+    if isinstance(value, dict) and name in _OBJECTS:
+        return {key: _typed(key, each) for key, each in value.items()} if name == "parameters" else value
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _typed(parameter: str, value: Any) -> Any:
+    """The loader has left every value as text."""
+    if isinstance(value, dict):
+        return {key: _typed(parameter, each) for key, each in value.items()}
+    return [_typed(parameter, each) for each in value] if isinstance(value, list) else parameter_value(parameter, value)

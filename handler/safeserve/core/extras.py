@@ -11,7 +11,7 @@ from safeserve.core.errors import FatalError
 PACKAGES = {
     "adapters": ("peft>=0.10",),
     "aws": ("boto3>=1.35.2",),
-    "files": ("matplotlib>=3.6", "pyarrow>=14", "scikit-learn>=1.2", "scipy>=1.9"),
+    "files": ("matplotlib>=3.6", "openpyxl>=3.1", "pyarrow>=14", "scikit-learn>=1.2", "scipy>=1.9"),
     "json": ("llguidance>=1.9",),
     "mms": ("multi-model-server>=1.1.11",),
     "otel": (

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 
-from safeserve.core import words
+from safeserve.core import breaks, words
 from safeserve.core.options import (
     ClassifyOptions,
     EntityOptions,
@@ -76,6 +76,9 @@ class LabelScores(NamedTuple):
     labels: list[Any] | None = None  # all that a multi-label head predicts, or the class of each of a head's outputs
     unsure: bool | None = None  # None without a threshold
     attributions: dict[str, list[Attribution]] | None = None  # by label; only the model's pick has any
+    spans: list[breaks.Span] | None = None  # of the piece that gave each score, in a text that was split
+    uncalibrated: bool = False  # The model has a calibration, which was fitted under other parameters.
+    best: int = 0  # the place of the model's pick among its labels
 
 
 class Embedding(NamedTuple):
@@ -84,6 +87,14 @@ class Embedding(NamedTuple):
     tokens: int
     similarity: str = "cosine"  # how the model's embeddings are compared
     indices: "NDArray[Any] | None" = None  # for a sparse one: the places of the values in `vector`
+
+
+class Pieces(NamedTuple):
+    """A text that was split, and not merged."""
+
+    answers: list[LabelScores | Embedding]
+    spans: list[breaks.Span]
+    truncated: bool
 
 
 class Entity(TypedDict, total=False):
@@ -160,7 +171,15 @@ class Completion(NamedTuple):
 
 
 Prediction = (
-    LabelScores | Embedding | Entities | TokenLabels | AnswerSpans | MaskCandidates | TokenPredictions | Completion
+    LabelScores
+    | Embedding
+    | Pieces
+    | Entities
+    | TokenLabels
+    | AnswerSpans
+    | MaskCandidates
+    | TokenPredictions
+    | Completion
 )
 
 
@@ -202,7 +221,8 @@ def cost(text: Input, options: Options) -> int:
     if isinstance(options, ZeroShotOptions):
         labels = options.candidate_labels
         return len(labels) * (size + len(options.hypothesis_template)) + sum(map(len, labels))
-    return size + len(options.prompt or "") if isinstance(options, PromptOptions) else size * passes(text, options)
+    prompt = options.prompt if isinstance(options, PromptOptions) else None
+    return (size + len(prompt or "")) * passes(text, options)
 
 
 def parameter_cost(options: Options) -> int:

@@ -8,34 +8,48 @@ from typing import Any, ClassVar, NamedTuple
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderOptions:
-    """How to truncate a long text. The options of every encoder task include these."""
+    """How to truncate a long text, or to split it. The options of every encoder task include these."""
 
     truncate: bool = True
     max_tokens: int | None = None
     side: str | None = None  # left or right: the end to cut; None: the tokenizer's
     strategy: str = "longest_first"  # which of a pair to cut
+    split: str | None = None  # paragraph, sentence or window
+    merge: str | None = None  # max, mean or none, wherever there is a split
+    is_piece: bool = False  # Its answer is for merging, and no caller sees it as it is.
     count: ClassVar[int] = 1
 
     def copies(self) -> list["Options"]:
         return [self]
 
+    def for_a_piece(self) -> "EncoderOptions":
+        return dataclasses.replace(self, split=None, merge=None, truncate=False, is_piece=True)
+
+    @property
+    def splits_first(self) -> bool:
+        return self.strategy == "only_first"
+
+    def text_to_split(self, text: str | tuple[str, str]) -> str:
+        return text if isinstance(text, str) else text[0] if self.splits_first else text[1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptOptions(EncoderOptions):
+    """For a model that may have a prompt before each text."""
+
+    prompt_name: str | None = None
+    prompt: str | None = None
+    input_type: str | None = None
+
 
 @dataclass(frozen=True)
-class ClassifyOptions(EncoderOptions):
+class ClassifyOptions(PromptOptions):
     top_k: int | None = 1  # None: every label
     best_only: bool = True  # one object per text, rather than a list of them
     ranked: bool = True  # best first, or in the model's label order
     function: str | None = None  # softmax, sigmoid or none; None: the model's own
     threshold: float | None = None  # None: the setting's, or else the calibration's
     attributions: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class PromptOptions(EncoderOptions):
-    """For a sentence-transformers model, which may put a prompt before each text."""
-
-    prompt_name: str | None = None
-    prompt: str | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +63,7 @@ class TokenizeOptions(PromptOptions):
 class RankOptions(PromptOptions):
     raw_scores: bool | None = None  # None: as sentence-transformers' CrossEncoder would give them
     max_tokens_per_doc: int | None = None
+    max_chunks_per_doc: int | None = None
 
 
 @dataclass(frozen=True)

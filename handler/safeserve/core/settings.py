@@ -1,5 +1,6 @@
 """Every setting, and where it comes from: defaults, safeserve.json, SAFESERVE_* variables, then flags."""
 
+import contextlib
 import difflib
 import json
 import math
@@ -13,6 +14,7 @@ from typing import Any
 from safeserve.core import modes, task_names
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
+from safeserve.core.parameters import overridden
 
 FILE_NAME = "safeserve.json"
 FILE_VERSION = 1
@@ -129,11 +131,31 @@ def _path(text: str) -> str:
     return str(Path(text).expanduser().absolute())
 
 
+def _object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError('a JSON object, like {"split": "paragraph"}')
+    return value
+
+
+def _prompts(text: str) -> dict[str, str]:
+    with contextlib.suppress(ValueError):
+        if all(isinstance(each, str) for each in _object(text).values()):
+            return _object(text)
+    raise ValueError('a JSON object of texts, like {"query": "query: "}')
+
+
 def _settings_under(heading: str) -> Callable[..., Any]:
     """`--help` lists the settings under these headings."""
 
     def setting(default: Any, parse: Callable[[str], Any], text: str) -> Any:
-        return field(default=default, metadata={"parse": parse, "help": text, "heading": heading})
+        metadata = {"parse": parse, "help": text, "heading": heading}
+        if isinstance(default, dict):
+            return field(default_factory=dict, hash=False, metadata=metadata)
+        return field(default=default, metadata=metadata)
 
     return setting
 
@@ -157,6 +179,8 @@ class Settings:
     trust_remote_code: bool = _model(False, boolean, "run the Python code that comes with the model")
     threshold: float | None = _model(None, _probability, 'a classifier says "unsure" when its score is below this')
     calibration: bool = _model(True, boolean, "apply the temperature and threshold in the model's calibration.json")
+    parameters: Mapping[str, Any] = _model({}, _object, "defaults for a request's parameters, as a JSON object")
+    prompts: Mapping[str, str] = _model({}, _prompts, "prompts by name, as a JSON object")
     device: str = _model("auto", _choice("auto", "cpu", "cuda", gpu="cuda"), "auto, cpu or cuda")
 
     compile: tuple[str, ...] = _speed((), _modes, "auto, off, or compile modes to try first, such as aot,eager")
@@ -175,7 +199,7 @@ class Settings:
     max_texts: int = _limit(300_000, _count(1), "most texts in a request")
     max_text_chars: int = _limit(2_000_000, _count(1), "most characters in a text")
     max_input_tokens: int = _limit(0, _count(0), "longest text or prompt; 0 follows the model, up to 8,192")
-    max_windows: int = _limit(256, _count(1), "most forward passes for one long text, or for its candidate labels")
+    max_windows: int = _limit(256, _count(1), "most windows or pieces of one long text, and most candidate labels")
     max_open_requests: int = _limit(1024, _count(1), "most unanswered requests for a worker; more are refused")
     max_open_bytes: int = _limit(0, _count(0), "most bytes in their bodies; 0 leaves room for five of the largest")
 
@@ -225,12 +249,21 @@ def gather(
         **checked(inherited, lambda name: f"The value for {name} in setup_config.json or model-config.yaml"),
         **_read_file(folder / FILE_NAME),
     }
-    operators = {
-        **others,
-        **checked(variables, lambda name: PREFIX + name.upper()),
-        **checked(flags, lambda name: "--" + name.replace("_", "-")),
-    }
-    return _within_its_rights(models_own, folder, bool(operators.get("trust_remote_code"))) | operators
+    operators = layered(
+        others | checked(variables, lambda name: PREFIX + name.upper()),
+        checked(flags, lambda name: "--" + name.replace("_", "-")),
+    )
+    return layered(_within_its_rights(models_own, folder, bool(operators.get("trust_remote_code"))), operators)
+
+
+def layered(lower: Mapping[str, Any], higher: Mapping[str, Any]) -> dict[str, Any]:
+    """Parameters and prompts are overridden one by one, so that setting one does not drop the others."""
+    values = {**lower, **higher}
+    if "parameters" in lower and "parameters" in higher:
+        values["parameters"] = overridden(lower["parameters"], higher["parameters"])
+    if "prompts" in lower and "prompts" in higher:
+        values["prompts"] = lower["prompts"] | higher["prompts"]
+    return values
 
 
 def is_from_the_hub(folder: Path) -> bool:
@@ -274,6 +307,8 @@ def _set_by_kubernetes(key: str) -> bool:
 
 
 def _as_text(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return json.dumps(dict(value), default=str)
     if isinstance(value, list | tuple):
         return ",".join(map(str, value)) or "auto"
     if isinstance(value, float) and value.is_integer():  # Some writers of JSON give every number a point.

@@ -7,10 +7,12 @@ from typing import Any
 
 from safeserve.cache.prebuilt import Prebuilt
 from safeserve.checkpoint.budgets import Budgets
+from safeserve.checkpoint.calibration import Calibration
 from safeserve.checkpoint.identity import Identity
 from safeserve.core.errors import Failure, RequestError
 from safeserve.core.jobs import GeneratedToken, Job, Result
 from safeserve.core.modes import STOCK_PROOF, Backend
+from safeserve.core.prompts import Prompts
 from safeserve.core.settings import Settings
 from safeserve.core.tolerances import NO_DEVIATION, Deviation
 
@@ -47,6 +49,8 @@ class ModelInfo:
     scoring: str | None = None  # a classifier's: one of those in core/scoring.py
     temperature: float | None = None
     threshold: float | None = None
+    calibration: Calibration | None = None
+    prompts: Prompts = field(default_factory=Prompts)
     also: list[str] = field(default_factory=list)  # the other tasks that it answers
     dimensions: int = 0  # of an embedding
     sparse: bool = False  # its embeddings are

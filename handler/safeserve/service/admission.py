@@ -161,7 +161,9 @@ class Admission:
             new_tokens = min(options.config.get("max_new_tokens") or math.inf, usual_completion)
             new_tokens = max(new_tokens, min(options.config.get("min_new_tokens", 0), self._max_tokens))
             return options.count * (PROMPT_WEIGHT * min(tokens, self._max_tokens) + new_tokens)
-        if isinstance(options, EntityOptions | QuestionOptions):  # Windows cover the whole text.
+        if (
+            isinstance(options, EntityOptions | QuestionOptions) or options.split
+        ):  # Windows or pieces cover the whole text.
             return tokens
         return min(tokens, passes(text, options) * self._max_tokens)
 

@@ -20,6 +20,7 @@ from safeserve.supervisor.supervisor import Status, Supervisor
 from safeserve.wire import render
 from safeserve.wire.dialects import tgi
 from safeserve.wire.message import EVENTS, Envelope, Incoming, Reply, Request
+from safeserve.wire.params import defaults
 from safeserve.wire.parse import parse_request
 
 P = ParamSpec("P")
@@ -75,6 +76,7 @@ class Service:
         self.info = supervisor.wait_until_ready()
         if files_version not in (None, supervisor.files_version):
             raise FatalError("The model's files have changed since it was proven. Restart the server to serve them.")
+        defaults.check(settings, self.info.task, self.info.sparse, self.info.prompts, self.info.calibration)
         self.generates = self.info.budgets is not None
         self.model_version = str(supervisor.model_version)
         self.admission = Admission(settings, self.info.max_tokens, self.generates)

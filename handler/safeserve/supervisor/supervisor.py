@@ -37,7 +37,7 @@ class Supervisor:
     ) -> None:
         """`observe` gets the status a few times a second. Without `remember`, cached failures are tried again."""
         self._observe = observe
-        self._archive_version = model.version
+        self._archive_version, self._parameters = model.version, model.settings.parameters
         self._changed = threading.Condition()
         self._numbers = itertools.count(1)
         self._outcomes: dict[int, Outcome] = {}
@@ -168,6 +168,8 @@ class Supervisor:
                 },
                 **{name: getattr(info, name, None) for name in ("temperature", "threshold", "proof")},
                 **{name: getattr(report, name, None) for name in ("device", "threads")},
+                "parameters": dict(self._parameters),
+                "prompts": info.prompts.by_name if info else {},
                 "tasks": [info.task, *info.also] if info else [],
                 "precisions": list(map(dataclasses.asdict, info.precisions)) if info else [],
                 "budgets": dataclasses.asdict(info.budgets) if info and info.budgets else None,

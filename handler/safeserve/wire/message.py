@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from safeserve.core.jobs import Input, Job, LabelScores, Prediction, expect, expect_all
+from safeserve.core.jobs import Input, Job, LabelScores, Pieces, Prediction, expect, expect_all
 from safeserve.core.options import ClassifyOptions, Options
 
 JSON, JSON_LINES, CSV, TEXT = "application/json", "application/jsonlines", "text/csv", "text/plain"
@@ -173,7 +173,8 @@ class Request:
         for record in self.records:
             own = list(itertools.islice(remaining, record.answers))
             if isinstance(record.options, ClassifyOptions) and record.options.function != "none":
-                yield from expect_all(LabelScores, own)
+                for each in own:
+                    yield from expect_all(LabelScores, each.answers if isinstance(each, Pieces) else [each])
 
     def name(self, index: int) -> str:
         """What the caller would call the text at this index of the job."""

@@ -51,7 +51,8 @@ def parse_request(
             raise RequestError(Kind.NOT_SUPPORTED, "Only a classifier gives explanations. Post to /predictions.")
         shared = {"attributions": True} | shared
     usual = profiles.default_record(settings, task, profile, sparse, incoming.rules)
-    defaults = json_body.Defaults(Record([], TokenizeOptions()) if incoming.wants_tokens else usual, shared)
+    usual = Record([], TokenizeOptions()) if incoming.wants_tokens else usual
+    defaults = json_body.Defaults(usual, shared, settings.parameters)
     declared: str | None = JSON
     text, blank = "", SkippedLines()
     parsed = [] if incoming.value is None else [(1, incoming.value)]
@@ -137,7 +138,7 @@ def _for_encoder(request: Request, incoming: Incoming, offered: tuple[str, ...],
         if isinstance(options, EntityOptions):
             records[0] = records[0]._replace(options=dataclasses.replace(options, bare=True))
             return without_rows
-        if isinstance(options, ClassifyOptions | QuestionOptions):
+        if isinstance(options, ClassifyOptions | QuestionOptions) and options.merge != "none":
             return (TEXT, *offered)
     if any(record.style.dialect != "inputs" for record in records):
         return without_rows

@@ -81,6 +81,8 @@ def encoder_reply(request: Request, results: Sequence[Prediction], limit: int) -
         reply = of_values(_values(request, results), request, limit)
     cut = sum(each.truncated for each in results)  # Some shapes have no place to say so.
     warning = f"{cut:,} of the {len(results):,} texts were cut to the model's limit." if cut else ""
+    if any(each.uncalibrated for each in request.classified(results)):
+        warning = f"{warning} The calibration is not applied, since it was fitted under other parameters.".strip()
     if request.reply_type == TEXT and isinstance(results[0], LabelScores) and results[0].unsure:
         warning = f"{warning} The model is unsure: the score is below the threshold.".strip()
     return reply._replace(warning=warning)

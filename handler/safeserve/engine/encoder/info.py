@@ -25,6 +25,8 @@ def describe(task: Task[Any], checkpoint: Checkpoint, settings: Settings, precis
         scoring=labeller.scoring if labeller else None,
         temperature=labeller.temperature if labeller else None,
         threshold=labeller.threshold if labeller else None,
+        calibration=checkpoint.calibration,
+        prompts=task.prompts,
         dimensions=task.dimensions,
         sparse=checkpoint.sparse,
         pooling="splade" if checkpoint.sparse else _pooling(task.encoder),

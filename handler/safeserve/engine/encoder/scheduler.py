@@ -16,6 +16,7 @@ from safeserve.core.settings import Settings
 from safeserve.diagnostics import catalogue
 from safeserve.engine.encoder.long_pass import LONG_TEXT, LongPass
 from safeserve.engine.encoder.runner import EncoderRunner, Vectors
+from safeserve.engine.encoder.split_job import SplitJob, asks_for_pieces, past_limits
 from safeserve.engine.heartbeat import Beat
 from safeserve.engine.tasks.base import TokenizedInput
 from safeserve.engine.tokens import token_lists
@@ -27,6 +28,7 @@ _TOKENIZE_SHARES = 4  # of all requests in a step, as so many times one request'
 _TOKENIZE_CHARACTERS = 200_000  # in a step
 _STANDING = 1.0  # seconds that a request has waited
 _TURN = 0.03  # seconds, after which a long text pauses
+_SPLITTING_TURN = 0.01  # seconds of a step that go to finding pieces
 
 
 Launch = Callable[[list[Encoding]], Callable[[], Vectors]]  # begins a run, whose result waits for it
@@ -120,15 +122,26 @@ class EncoderScheduler:
         self._settings = settings
         self._open: dict[int, _Open] = {}
         self._done: dict[int, Result | RequestError] = {}
+        self._split: dict[int, SplitJob] = {}  # Such a job's batches are open one at a time, under its number.
+        self._splitting: deque[int] = deque()  # those whose pieces are still being found
 
     @property
     def idle(self) -> bool:
-        return not self._open
+        return not self._open and not self._split
 
     def add(self, jobs: dict[int, Job]) -> None:
-        self._open.update((number, _Open(job)) for number, job in jobs.items())
+        for number, job in jobs.items():
+            if asks_for_pieces(job):
+                self._split[number] = SplitJob(job, self._runner.task, self._settings)
+                self._splitting.appendleft(number)  # A small one is done in its first turn.
+            else:
+                self._open[number] = _Open(job)
 
     def cancel(self, number: int) -> None:
+        self._split.pop(number, None)
+        self._drop(number)
+
+    def _drop(self, number: int) -> None:
         self._open.pop(number, None)
         for item, long_pass in [each for each in self._long if each[0].number == number]:
             self._long.remove((item, long_pass))
@@ -136,9 +149,10 @@ class EncoderScheduler:
 
     def list_tokens(self, job: Job) -> Result | RequestError:
         task = self._runner.task
-        return token_lists.list_tokens(job, task.encoder.stock_tokenizer, task.sentence)
+        return token_lists.list_tokens(job, task.encoder.stock_tokenizer, task.prompts)
 
     def step(self) -> StepResult:
+        self._find_pieces()
         if not self._launch or not any(request.waiting for request in self._open.values()):
             self._tokenize()
         self._start_long()
@@ -152,8 +166,27 @@ class EncoderScheduler:
             tokens = self._advance_long()
             self._owed_to_long -= time.monotonic() - began
         self.full_step_tokens = tokens if backlog else None
+        for number in self._done.keys() & self._split.keys():
+            self._go_on(number, self._split[number].after(self._done.pop(number)))
         done, self._done = self._done, {}
         return StepResult(done)
+
+    def _find_pieces(self) -> None:
+        until = time.monotonic() + _SPLITTING_TURN
+        while self._splitting and time.monotonic() < until:
+            if (number := self._splitting.popleft()) not in self._split:  # It was cancelled.
+                continue
+            if (first := self._split[number].find_pieces(until)) is None:
+                self._splitting.append(number)
+            else:
+                self._go_on(number, first)
+
+    def _go_on(self, number: int, following: Job | Result | RequestError) -> None:
+        if isinstance(following, Job):
+            self._open[number] = _Open(following, came_at=self._split[number].came_at)
+        else:
+            del self._split[number]
+            self._done[number] = following
 
     def _advance_long(self) -> float:
         """Returns how many tokens' worth of work it did."""
@@ -168,12 +201,11 @@ class EncoderScheduler:
 
     def _close(self, number: int, outcome: Result | RequestError) -> None:
         if number in self._open:
-            self.cancel(number)
+            self._drop(number)
             self._done[number] = outcome
 
     def _tokenize(self) -> None:
         """A request is tokenized whole before any of it runs, so that a refusal costs no forward pass."""
-        most = self._settings.max_body_bytes + 4 * self._settings.max_texts  # as many as plain texts can have
         for options, items in self._next_to_tokenize().items():
             self._beat()
             for (number, request, position, _), tokenized in zip(
@@ -187,9 +219,8 @@ class EncoderScheduler:
                 request.characters_left -= request.size(position)
                 request.tokenized += 1
                 request.tokens += tokenized.tokens
-                if request.tokens > most:
-                    message = f"With its windows and pairs, the request has more than {most:,} tokens. Split it."
-                    self._close(number, RequestError(Kind.TOO_LARGE, message))
+                if refusal := past_limits(self._settings, request.tokens, 0):
+                    self._close(number, refusal)
                 elif request.tokenized == len(request.job.texts):  # Texts of like length pack with the least padding.
                     order = sorted(request.inputs.items(), key=lambda pair: len(pair[1].windows[0].ids))
                     request.waiting.extend((at, window) for at, each in order for window in range(len(each.windows)))
@@ -320,9 +351,8 @@ class EncoderScheduler:
             del request.inputs[position], request.vectors[position]
             request.answers[position] = answer
             request.answer_bytes += _unforeseen_bytes(answer)
-            if request.answer_bytes > (most := self._settings.max_reply_bytes):
-                message = f"The reply would have more than {most:,} bytes (max_reply_bytes). Send fewer texts."
-                self._close(number, RequestError(Kind.TOO_LARGE, message))
+            if refusal := past_limits(self._settings, 0, request.answer_bytes):
+                self._close(number, refusal)
             elif not request.inputs:
                 self._close(
                     number, Result([request.answers[each] for each in range(request.tokenized)], request.tokens)

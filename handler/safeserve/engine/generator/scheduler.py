@@ -9,6 +9,7 @@ from typing import Protocol
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.jobs import PROMPT_WEIGHT, Completion, GeneratedToken, Job, Result, expect
 from safeserve.core.options import SamplingParams
+from safeserve.core.prompts import Prompts
 from safeserve.diagnostics import catalogue
 from safeserve.engine.cpu import Cpu
 from safeserve.engine.generator.kv_cache import MAX_BATCH_SIZE, CacheEntry
@@ -100,7 +101,7 @@ class GeneratorScheduler:
             self._remove(running)
 
     def list_tokens(self, job: Job) -> Result | RequestError:
-        return token_lists.list_tokens(job, self._task.tokenizer, None)
+        return token_lists.list_tokens(job, self._task.tokenizer, Prompts())
 
     def step(self) -> StepResult:
         self._prepare()

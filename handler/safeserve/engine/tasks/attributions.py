@@ -30,6 +30,14 @@ class ExplainedInput(TokenizedInput[ClassifyOptions]):
         ]
 
 
+def shifted(by_label: dict[str, list[Attribution]], offset: int) -> dict[str, list[Attribution]]:
+    """A piece's, with their places in the whole text."""
+    return {
+        label: [{**word, "start": word["start"] + offset, "end": word["end"] + offset} for word in words]
+        for label, words in by_label.items()
+    }
+
+
 def with_each_word_left_out(
     encoder: Encoder, texts: Sequence[str], options: ClassifyOptions, prompt: str
 ) -> list[ExplainedInput | RequestError]:

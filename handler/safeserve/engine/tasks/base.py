@@ -8,10 +8,11 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from safeserve.checkpoint.sentence import SentenceModel
-from safeserve.core.errors import Kind, RequestError
-from safeserve.core.jobs import Prediction, Text
-from safeserve.core.options import EncoderOptions, PromptOptions
+from safeserve.core.breaks import Span
+from safeserve.core.errors import RequestError
+from safeserve.core.jobs import Embedding, LabelScores, Prediction, Text
+from safeserve.core.options import EncoderOptions
+from safeserve.core.prompts import Prompts
 from safeserve.engine.encoder.base import Encoder
 from safeserve.engine.tokens.tokenizer import Encoding
 
@@ -44,7 +45,7 @@ class Task(ABC, Generic[InputT]):
     """An input becomes windows of tokens, each window becomes vectors, and the vectors become a prediction."""
 
     encoder: Encoder
-    sentence: SentenceModel | None = None  # It has the prompts.
+    prompts = Prompts()
     labels: Sequence[str] = ()
     dimensions = 0  # of an embedding
     also: Sequence[str] = ()  # the other tasks that it answers
@@ -64,6 +65,12 @@ class Task(ABC, Generic[InputT]):
     def finish(self, inputs: list[InputT], vectors: list[list[NDArray[Any]]]) -> Sequence[Prediction]:
         """`vectors` has an array for each window of each input."""
 
+    def merge(
+        self, pieces: Sequence[Prediction], spans: Sequence[Span], options: EncoderOptions
+    ) -> LabelScores | Embedding:
+        """One answer from those for a text's pieces. Only the tasks that take the parameter `split` are asked."""
+        raise NotImplementedError
+
 
 def in_one_window(
     encoder: Encoder, texts: Sequence[Text], options: GivenT, prompt: str = ""
@@ -73,17 +80,13 @@ def in_one_window(
     return [each if isinstance(each, RequestError) else TokenizedInput(options, [each]) for each in encodings]
 
 
-def find_prompt(sentence: SentenceModel | None, options: EncoderOptions) -> str:
-    """What stands before each text: the caller's own prompt, the one that the caller names, or the model's default."""
-    default, prompts = (sentence.prompt, sentence.prompts) if sentence else ("", {})
-    if not isinstance(options, PromptOptions):
-        return default
-    if options.prompt is not None:
-        return options.prompt
-    if options.prompt_name is not None and options.prompt_name not in prompts:
-        message = f"prompt_name must be one of the model's prompts: {', '.join(prompts) or 'it has none'}."
-        raise RequestError(Kind.INVALID_PARAMETER, message, options.prompt_name)
-    return default if options.prompt_name is None else prompts[options.prompt_name]
+def merge_scores(
+    values: NDArray[Any], spans: Sequence[Span], options: EncoderOptions
+) -> tuple[NDArray[Any], list[Span] | None]:
+    """From [pieces, labels]: each label's score, and the piece that gave it. A mean has no such piece."""
+    if options.merge == "mean":
+        return values.mean(axis=0), None
+    return values.max(axis=0), [spans[piece] for piece in values.argmax(axis=0)]
 
 
 def softmax(logits: NDArray[Any], axis: int = -1) -> NDArray[Any]:

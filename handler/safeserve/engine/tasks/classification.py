@@ -8,16 +8,19 @@ from numpy.typing import NDArray
 
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.core import task_names
+from safeserve.core.breaks import Span
 from safeserve.core.errors import FatalError, RequestError
-from safeserve.core.jobs import LabelScores, Text, expect, expect_all
+from safeserve.core.jobs import LabelScores, Prediction, Text, expect, expect_all
 from safeserve.core.options import ClassifyOptions, EncoderOptions, RankOptions, ZeroShotOptions
 from safeserve.core.settings import Settings
-from safeserve.engine.encoder.activations import sigmoid
+from safeserve.engine.encoder.activations import Activation, identity, sigmoid
 from safeserve.engine.encoder.base import Encoder
-from safeserve.engine.tasks.base import TRIAL, TokenizedInput, find_prompt, softmax
+from safeserve.engine.tasks.base import TRIAL, TokenizedInput, merge_scores, round_score, softmax
 from safeserve.engine.tasks.ranking import Ranker
 from safeserve.engine.tasks.scores import SCORING, Classifier, Labeller
 from safeserve.engine.tasks.zero_shot import ZeroShot
+
+_FUNCTIONS: dict[str, Activation] = {"softmax": softmax, "sigmoid": sigmoid, "none": identity}
 
 
 class SequenceClassification(Classifier):
@@ -25,7 +28,7 @@ class SequenceClassification(Classifier):
     trial = ((TRIAL, "It is."), ClassifyOptions())
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, encoder: Encoder) -> None:
-        self.encoder, self.sentence = encoder, checkpoint.sentence
+        self.encoder, self.prompts = encoder, checkpoint.prompts
         count, names = encoder.size, {int(row): name for row, name in (encoder.config.get("id2label") or {}).items()}
         names = names if len(names) == count else {}
         self.labels = checkpoint.labels or [names.get(row, f"LABEL_{row}") for row in range(count)]
@@ -44,17 +47,13 @@ class SequenceClassification(Classifier):
             raise FatalError(reason)
         self.also = [name for name, reason in unfit.items() if not reason]
 
-    def probabilities(self, vectors: NDArray[Any], function: str | None = None) -> NDArray[Any]:
-        function = function or self._function
-        if function == "none":
-            return vectors
-        values = softmax(vectors) if function == "softmax" else sigmoid(vectors)
-        return self.labeller.calibrated(values) if function == self._function else values
+    def probabilities(self, vectors: NDArray[Any]) -> NDArray[Any]:
+        return self.labeller.calibrated(_FUNCTIONS[self._function](vectors))
 
     def tokenize(
         self, texts: Sequence[Text], options: EncoderOptions
     ) -> Sequence[TokenizedInput[EncoderOptions] | RequestError]:
-        prompt = find_prompt(self.sentence, options)
+        prompt = self.prompts.find(options)
         if isinstance(options, ZeroShotOptions):
             return self._zero_shot.tokenize(expect_all(str, texts), options, prompt)
         if isinstance(options, ClassifyOptions):
@@ -66,11 +65,20 @@ class SequenceClassification(Classifier):
     ) -> list[LabelScores]:
         return [self._predict(tokenized, np.concatenate(each)) for tokenized, each in zip(inputs, vectors, strict=True)]
 
+    def merge(self, pieces: Sequence[Prediction], spans: Sequence[Span], options: EncoderOptions) -> LabelScores:
+        found = expect_all(LabelScores, pieces)
+        if isinstance(options, ZeroShotOptions):
+            return self._zero_shot.merge(found, spans, options)
+        if isinstance(options, RankOptions):
+            [score], deciding = merge_scores(np.array([[each.scores[0][1]] for each in found]), spans, options)
+            return LabelScores([("score", round_score(score))], False, spans=deciding)
+        return self.labeller.merge(found, spans, expect(ClassifyOptions, options))
+
     def _predict(self, tokenized: TokenizedInput[EncoderOptions], logits: NDArray[Any]) -> LabelScores:
         options, truncated = tokenized.options, tokenized.truncated
         if isinstance(options, ZeroShotOptions):
             return self._zero_shot.decide(logits, options, truncated)
         if isinstance(options, RankOptions):
             return LabelScores([("score", self._ranker.score(logits, options))], truncated)
-        values = self.probabilities(logits, expect(ClassifyOptions, options).function)
+        values = _FUNCTIONS[expect(ClassifyOptions, options).function or self._function](logits)
         return self.labeller.decide(tokenized, values, int(logits[0].argmax()))

@@ -11,7 +11,7 @@ from safeserve.core.jobs import Text
 from safeserve.core.options import RankOptions
 from safeserve.engine.encoder import activations
 from safeserve.engine.encoder.activations import sigmoid
-from safeserve.engine.encoder.base import Encoder, TokenizingEncoder
+from safeserve.engine.encoder.base import Encoder
 from safeserve.engine.tasks.base import TokenizedInput, in_one_window, round_score, softmax
 
 
@@ -28,23 +28,7 @@ class Ranker:
     ) -> list[TokenizedInput[RankOptions] | RequestError]:
         if self.unfit:
             raise RequestError(Kind.NOT_SUPPORTED, self.unfit)
-        if (most := options.max_tokens_per_doc) is None or most >= self._encoder.max_tokens:
-            return in_one_window(self._encoder, pairs, options, prompt)
-        shortened = [(pair[0], self._first_tokens(pair[1], most)) for pair in pairs]
-        inputs = in_one_window(self._encoder, shortened, options, prompt)
-        for pair, kept, tokenized in zip(pairs, shortened, inputs, strict=True):
-            if kept != pair and not isinstance(tokenized, RequestError):
-                tokenized.windows[0] = tokenized.windows[0]._replace(truncated=True)
-        return inputs
-
-    def _first_tokens(self, document: str, most: int) -> str:
-        if not isinstance(self._encoder, TokenizingEncoder) or not self._encoder.tokenizer.stock.is_fast:
-            message = "This model does not show where its tokens end. Send max_length in place of max_tokens_per_doc."
-            raise RequestError(Kind.INVALID_PARAMETER, message)
-        tokenizer = self._encoder.tokenizer
-        encoded = tokenizer.stock([tokenizer.part(document, most, "right")], add_special_tokens=False, verbose=False)
-        offsets = encoded.encodings[0].offsets
-        return document[: offsets[most - 1][1]] if len(offsets) > most else document
+        return in_one_window(self._encoder, pairs, options, prompt)
 
     def score(self, logits: NDArray[Any], options: RankOptions) -> float:
         if options.raw_scores is None:

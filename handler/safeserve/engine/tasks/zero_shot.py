@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from safeserve.core.breaks import Span
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.jobs import LabelScores
 from safeserve.core.options import ZeroShotOptions
 from safeserve.core.settings import Settings
 from safeserve.engine.encoder.base import Encoder, TokenizingEncoder
-from safeserve.engine.tasks.base import TokenizedInput, round_score, softmax
+from safeserve.engine.tasks.base import TokenizedInput, merge_scores, round_score, softmax
 from safeserve.engine.tokens.tokenizer import Encoding, too_long
 
 _MOST_CHARACTERS = 4_000_000  # Only a text of very few tokens for its length comes near.
@@ -67,7 +68,18 @@ class ZeroShot:
     def decide(self, logits: NDArray[Any], options: ZeroShotOptions, truncated: bool) -> LabelScores:
         labels, logits = options.candidate_labels, logits[:, self._columns]
         scores = softmax(logits)[:, 1] if options.multi_label or len(labels) == 1 else softmax(logits[:, 1])
+        return self._ranked(scores, None, options, truncated)
+
+    def merge(self, pieces: Sequence[LabelScores], spans: Sequence[Span], options: ZeroShotOptions) -> LabelScores:
+        by_label = [dict(piece.scores) for piece in pieces]
+        values = np.array([[scores[label] for label in options.candidate_labels] for scores in by_label])
+        return self._ranked(*merge_scores(values, spans, options), options, truncated=False)
+
+    def _ranked(
+        self, scores: NDArray[Any], spans: list[Span] | None, options: ZeroShotOptions, truncated: bool
+    ) -> LabelScores:
         order = np.argsort(-scores, kind="stable")
-        ranked = [(labels[place], round_score(scores[place])) for place in order]
+        ranked = [(options.candidate_labels[place], round_score(scores[place])) for place in order]
         threshold = self._threshold if options.threshold is None else options.threshold
-        return LabelScores(ranked, truncated, unsure=None if threshold is None else ranked[0][1] < threshold)
+        unsure = None if threshold is None else ranked[0][1] < threshold
+        return LabelScores(ranked, truncated, unsure=unsure, spans=spans and [spans[place] for place in order])

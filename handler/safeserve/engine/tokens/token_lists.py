@@ -2,18 +2,17 @@
 
 from typing import Any
 
-from safeserve.checkpoint.sentence import SentenceModel
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.jobs import Job, Result, Token, TokenPredictions, expect
 from safeserve.core.options import TokenizeOptions
-from safeserve.engine.tasks.base import find_prompt
+from safeserve.core.prompts import Prompts
 
 
 def asks_for_tokens(job: Job) -> bool:
     return any(isinstance(options, TokenizeOptions) for options in job.options[:1])
 
 
-def list_tokens(job: Job, tokenizer: Any, sentence: SentenceModel | None) -> Result | RequestError:
+def list_tokens(job: Job, tokenizer: Any, prompts: Prompts) -> Result | RequestError:
     """`tokenizer` is transformers', or None where the model's library tokenizes out of our sight."""
     if tokenizer is None:
         return RequestError(Kind.NOT_SUPPORTED, "This model does not show its tokens.")
@@ -21,7 +20,7 @@ def list_tokens(job: Job, tokenizer: Any, sentence: SentenceModel | None) -> Res
     try:
         for text, given in zip(job.texts, job.options, strict=True):
             options = expect(TokenizeOptions, given)
-            prompted = find_prompt(sentence, options) + expect(str, text)
+            prompted = prompts.find(options) + expect(str, text)
             lists.append(TokenPredictions(_tokens(tokenizer, prompted, options.add_special_tokens, special_ids)))
     except RequestError as error:
         return error.with_traceback(None)

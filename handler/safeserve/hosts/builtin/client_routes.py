@@ -108,6 +108,10 @@ _TELLING_KEYS = {
 }
 _DOCUMENTS = {"query": _EXAMPLE, "documents": ["Open Policies, and press New.", "Refunds take a week."]}
 _CUTS: dict[str, Schema] = {"truncate": FLAG, "truncation_direction": {"enum": ["left", "right"]}}
+_PIECES: dict[str, Schema] = {
+    "split": {"enum": ["paragraph", "sentence", "window", "none"]},
+    "merge": {"enum": ["max", "mean", "none"]},
+}
 _SAMPLING: dict[str, Schema] = {"temperature": NUMBER, "top_p": NUMBER, "seed": {"type": "integer"}, "stop": TEXTS}
 _OPENAI_FIELDS = {**_SAMPLING, "max_tokens": COUNT, "n": COUNT, "stream": FLAG}
 _TGI_FIELDS = {"inputs": TEXT, "parameters": object_of(**_SAMPLING, max_new_tokens=COUNT, do_sample=FLAG, details=FLAG)}
@@ -128,7 +132,13 @@ ROUTES = (
         "OpenAI's embeddings",
         (Role.EMBEDDER,),
         {"input": _EXAMPLE},
-        {"input": TEXTS, "dimensions": COUNT, "encoding_format": {"enum": ["float", "base64"]}},
+        {
+            "input": TEXTS,
+            "dimensions": COUNT,
+            "encoding_format": {"enum": ["float", "base64"]},
+            "input_type": TEXT,
+            **_PIECES,
+        },
         _OPENAI,
     ),
     ClientRoute(
@@ -152,7 +162,7 @@ ROUTES = (
         "TEI's dense embeddings",
         (Role.EMBEDDER,),
         {"inputs": _EXAMPLE},
-        {"inputs": TEXTS, "normalize": FLAG, "dimensions": COUNT, "prompt_name": TEXT, **_CUTS},
+        {"inputs": TEXTS, "normalize": FLAG, "dimensions": COUNT, "prompt_name": TEXT, **_CUTS, **_PIECES},
         _TEI,
     ),
     ClientRoute(
@@ -168,7 +178,7 @@ ROUTES = (
         "TEI's classification",
         (Role.CLASSIFIER,),
         {"inputs": _EXAMPLE},
-        {"inputs": {"anyOf": [TEXT, list_of(TEXT), list_of(list_of(TEXT))]}, "raw_scores": FLAG, **_CUTS},
+        {"inputs": {"anyOf": [TEXT, list_of(TEXT), list_of(list_of(TEXT))]}, "raw_scores": FLAG, **_CUTS, **_PIECES},
         _TEI,
     ),
     ClientRoute(
@@ -176,7 +186,7 @@ ROUTES = (
         "TEI's reranking",
         _RERANKERS,
         {"query": _EXAMPLE},
-        {"query": TEXT, "texts": list_of(TEXT), "raw_scores": FLAG, "return_text": FLAG, **_CUTS},
+        {"query": TEXT, "texts": list_of(TEXT), "raw_scores": FLAG, "return_text": FLAG, **_CUTS, **_PIECES},
         _TEI,
         adapt=_reranking,
     ),

@@ -11,7 +11,7 @@ import traceback
 
 from safeserve.core.errors import FatalError, Kind, Refusal, RequestError
 from safeserve.core.log import about_model, log
-from safeserve.core.settings import Settings
+from safeserve.core.settings import Settings, layered
 from safeserve.diagnostics.catalogue import describe
 from safeserve.hosts.builtin.instance import Instance
 from safeserve.hosts.builtin.lanes import Lanes
@@ -37,7 +37,7 @@ class ServedModel:
         self.error: str | None = None  # why it cannot serve
         self.update_error: str | None = None  # why the newest files did not take over
         self.lanes = Lanes()
-        self._flags, self._defaults = {**options.flags, **options.own_flags.get(name, {})}, options.defaults
+        self._flags, self._defaults = layered(options.flags, options.own_flags.get(name, {})), options.defaults
         self._settings, self._memory = server_settings(self._flags), memory
         self.error_kind = Kind.UNAVAILABLE
         self._instance: Instance | None = None

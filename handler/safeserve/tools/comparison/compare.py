@@ -90,7 +90,9 @@ def _plainest(settings: Settings) -> Settings:
     settings = dataclasses.replace(
         settings, compile=(modes.EAGER,), precision="float32", device=device, preload=False, truncate=True
     )
-    return dataclasses.replace(settings, calibration=False, threshold=None)  # The library knows of neither.
+    return dataclasses.replace(
+        settings, calibration=False, threshold=None, prompts={}
+    )  # The library knows of none of them.
 
 
 def _not_compared(library: str, cause: str) -> FatalError:

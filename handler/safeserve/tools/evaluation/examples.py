@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safeserve.archives.source import Source
+from safeserve.checkpoint.calibration import parameters_of
 from safeserve.checkpoint.identity import Identity
 from safeserve.core import task_names
 from safeserve.core.errors import FatalError
-from safeserve.core.scoring import CALIBRATED, MULTI_LABEL
+from safeserve.core.options import ClassifyOptions
+from safeserve.core.scoring import CALIBRATED, MULTI_LABEL, SINGLE_LABEL
 from safeserve.core.settings import Settings
 from safeserve.hosts.local.session import Session
 from safeserve.tools.evaluation import truth
@@ -23,8 +25,10 @@ from safeserve.tools.predict.columns import predicted_labels
 from safeserve.tools.predict.progress import Progress
 from safeserve.tools.predict.texts import FileOptions, Input, TextColumns, Unusable, in_chunks
 from safeserve.tools.tables.table import Wanted
+from safeserve.wire.params import defaults
 
 _USUAL_COLUMNS = ("label", "labels", "label_text", "category", "class", "intent")
+_FUNCTIONS: dict[str | None, str] = {SINGLE_LABEL: "softmax", MULTI_LABEL: "sigmoid"}
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Scored:
     confidence: NDArray[Any]  # [rows]: the score of the model's pick
     predicted: list[Labels]
     truth: list[Labels]
+    truncated: int  # rows
+    parameters: dict[str, Any]  # those that change what the model reads
 
     @property
     def right(self) -> NDArray[np.bool_]:
@@ -47,6 +53,15 @@ class Scored:
     def indicators(self, rows: Sequence[Labels], labels: Sequence[str] = ()) -> NDArray[np.bool_]:
         """[rows, labels]: whether each row has each label."""
         return np.array([[label in row for label in labels or self.labels] for row in rows])
+
+
+def _options(session: Session, name: str) -> ClassifyOptions:
+    options = defaults.options_of(session.settings, session.info.task, sparse=False)
+    if not isinstance(options, ClassifyOptions) or options.function not in (None, _FUNCTIONS[session.info.scoring]):
+        raise FatalError(f"With its parameters, {name} does not give its own probabilities. Leave those out.")
+    if options.merge == "none":
+        raise FatalError("A row has one label, so merge cannot be none here. Add -p merge=max.")
+    return options
 
 
 class Examples:
@@ -74,13 +89,14 @@ class Examples:
             info = session.info
             if info.scoring not in CALIBRATED or info.task == task_names.ZERO_SHOT or len(info.labels) < 2:
                 raise FatalError(f"{source.name} does not give a probability for each of several labels of its own.")
-            multi_label = info.scoring == MULTI_LABEL
+            options = _options(session, source.name)
+            multi_label, truncated = info.scoring == MULTI_LABEL, 0
             wanted = self._truth(info.labels, multi_label, source.name)
             scores, confidence = np.zeros((len(wanted), len(info.labels))), np.zeros(len(wanted))
             columns, predicted = {label: place for place, label in enumerate(info.labels)}, list[Labels]()
             progress = Progress(len(wanted))
             for chunk in in_chunks(iter(self.inputs)):
-                for reply in answer(session, chunk, {"top_k": None}):
+                for reply in answer(session, chunk, {"top_k": None, "attributions": False}):
                     if isinstance(reply, Unusable):
                         raise FatalError(
                             f"At {self.unit} {self.lines[len(predicted)]:,} of {self.path}, {reply.reason}"
@@ -89,12 +105,17 @@ class Examples:
                         each["score"] for each in reply
                     ]
                     confidence[len(predicted)] = reply[0]["score"]
+                    truncated += "truncated" in reply[0]
                     predicted.append(tuple(sorted(predicted_labels(reply))) if multi_label else (reply[0]["label"],))
                 progress.show(len(predicted))
             status = session.status()
         if not multi_label:
             truth.check_numbering(self._cells, wanted, predicted, source.name)
-        about = {name: status[name] for name in ("model_version", "mode", "precision", "temperature", "threshold")}
+        about = {
+            name: status[name]
+            for name in ("model_version", "mode", "precision", "temperature", "threshold", "parameters")
+        }
+        about |= {} if options.threshold is None else {"threshold": options.threshold}
         return Scored(
             {"model": source.name, **about},
             session.identity,
@@ -104,6 +125,8 @@ class Examples:
             confidence,
             predicted,
             wanted,
+            truncated,
+            parameters_of(options, info.prompts),
         )
 
     def _truth(self, labels: Sequence[str], multi_label: bool, model: str) -> list[Labels]:

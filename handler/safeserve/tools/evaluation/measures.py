@@ -45,6 +45,7 @@ def measure(scored: Scored) -> Figures:
     return {
         **scored.about,
         "rows": len(right),
+        "truncated": scored.truncated,
         "accuracy": float(accuracy_score(*(list(map(_joined, rows)) for rows in (scored.truth, scored.predicted)))),
         "accuracy_interval": [float(interval.low), float(interval.high)],
         "macro_f1": statistics.fmean(float(f1[0]) for _, _, f1, _ in by_class) if classes else 1.0,
@@ -106,7 +107,7 @@ def compare(new: Scored, old: Scored, examples: Examples) -> Figures:
     surest = sorted(regressed.tolist(), key=lambda row: -new.confidence[row])[:_MOST_LISTED]
     return {
         **old.about,
-        **{name: before[name] for name in ("accuracy", "macro_f1", "calibration_error")},
+        **{name: before[name] for name in ("accuracy", "macro_f1", "calibration_error", "truncated")},
         "accuracy_change": (len(fixed) - len(regressed)) / len(new.truth),
         "changed": sum(ours != theirs for ours, theirs in zip(new.predicted, old.predicted, strict=True)),
         "fixed": len(fixed),

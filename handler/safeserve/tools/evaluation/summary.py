@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from safeserve.tools.evaluation.measures import Figures
+from safeserve.tools.predict.answers import note_on_cuts
 
 _COMPARED = {"against": "Against {model}, version {model_version}", "against_float32": "Against float32"}
 
@@ -74,6 +75,8 @@ def _headline(figures: Figures) -> str:
         )
     if figures["left_out"]:
         text += f" Rows that were left out for lack of a text or a label: {figures['left_out']:,}."
+    if figures["truncated"]:
+        text += f" {note_on_cuts(figures['truncated'])}"
     return text
 
 

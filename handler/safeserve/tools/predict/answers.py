@@ -21,6 +21,11 @@ def settings_for(rows: int) -> dict[str, Any]:
     return {"wait_for_compile": True, "request_timeout": 3600.0, "max_body_bytes": 2**26, **ladder}
 
 
+def note_on_cuts(count: int, may_split: bool = True) -> str:
+    remedy = " To read them whole, add -p split=paragraph." if may_split else ""
+    return f"Rows that were cut to the model's limit: {count:,}.{remedy}"
+
+
 def answer(session: Session, chunk: Chunk, parameters: Mapping[str, Any]) -> list[Any]:
     """For each row, what a server would reply, or an Unusable."""
     chunk = [_within(each, session.settings.max_text_chars) for each in chunk]

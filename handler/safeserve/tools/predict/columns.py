@@ -1,21 +1,23 @@
 """Which columns each task adds, and their cells from a reply."""
 
+import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from safeserve.core import task_names
-from safeserve.core.errors import FatalError, RequestError
+from safeserve.core.breaks import Span
+from safeserve.core.errors import FatalError
+from safeserve.core.jobs import expect
 from safeserve.core.options import ClassifyOptions, EmbedOptions, EncoderOptions, QuestionOptions, ZeroShotOptions
 from safeserve.core.scoring import MULTI_LABEL, MULTI_OUTPUT
 from safeserve.core.settings import Settings
 from safeserve.ipc.messages import ModelInfo
 from safeserve.tools.predict.texts import Unusable
 from safeserve.tools.tables.added import Added, Column, Content
-from safeserve.wire.dialects import profiles
-from safeserve.wire.message import RouteRules
-from safeserve.wire.params.encoder import read_options
+from safeserve.wire.params import defaults
 
 Objects = list[dict[str, Any]]  # a reply, as a list even where it is one object
+Labelled = list[Added]  # one row's new cells, or with `merge: none`, those of each of its pieces
 
 
 class _Field(NamedTuple):
@@ -24,22 +26,27 @@ class _Field(NamedTuple):
 
 
 class Columns:
-    def __init__(self, info: ModelInfo, settings: Settings, parameters: Mapping[str, Any]) -> None:
-        default = profiles.default_record(settings, info.task, profiles.PIPELINE, info.sparse, RouteRules())
-        assert isinstance(default.options, EncoderOptions)
-        try:
-            options, _ = read_options(dict(parameters), default.options, default.style)
-        except RequestError as error:
-            raise FatalError(f"--parameter: {error.reply}") from None
-        self.parameters = dict(parameters)  # with those that the columns need
-        self._fields = [*self._for_task(info, settings, options), _key("truncated", Content.FLAG, absent=False)]
+    def __init__(self, info: ModelInfo, settings: Settings, about_model: Mapping[str, str] = {}) -> None:
+        self.options = options = expect(EncoderOptions, defaults.options_of(settings, info.task, info.sparse))
+        if isinstance(options, ZeroShotOptions) and not options.candidate_labels:
+            raise FatalError("Zero-shot classification needs labels. Add -p candidate_labels=one,another.")
+        self.by_piece, self._about_model = options.merge == "none", about_model
+        self.parameters: dict[str, Any] = {}  # those that the columns need, beside the model's own
+        self._fields = self._for_task(info, settings, options)
+        if self.by_piece or (options.merge == "max" and not isinstance(options, EmbedOptions)):
+            self._fields += [_key("start", Content.WHOLE), _key("end", Content.WHOLE)]
+        self._fields.append(_key("truncated", Content.FLAG, absent=False))
         self.columns = [*(field.column for field in self._fields), Column("error", Content.TEXT)]
 
-    def cells(self, reply: Any) -> Added:
+    def cells(self, reply: Any) -> Labelled:
         if isinstance(reply, Unusable):
-            return [*(None for _ in self._fields), reply.reason]
-        objects = reply if isinstance(reply, list) else [reply]
-        return [*(field.read(objects) for field in self._fields), None]
+            return [[*(None for _ in self._fields), reply.reason]]
+        answers = (each if isinstance(each, list) else [each] for each in (reply if self.by_piece else [reply]))
+        return [[*(field.read(objects) for field in self._fields), None] for objects in answers]
+
+    @staticmethod
+    def spans(pieces: Labelled) -> list[Span | None]:
+        return [None if error else (start, end) for *_, start, end, _, error in pieces]
 
     def _for_task(self, info: ModelInfo, settings: Settings, options: EncoderOptions) -> list[_Field]:
         if isinstance(options, ClassifyOptions):
@@ -57,7 +64,12 @@ class Columns:
             return [_key("embedding", Content.JSON)]
         self.parameters["encoding_format"] = "float"
         size = min(options.dimensions or info.dimensions, info.dimensions)
-        return [_Field(Column("embedding", Content.VECTOR, size), lambda got: got[0]["embedding"])]
+        about = {
+            **self._about_model,
+            "prompt": info.prompts.find(options),
+            "parameters": json.dumps(settings.parameters),
+        }
+        return [_Field(Column("embedding", Content.VECTOR, size, about), lambda got: got[0]["embedding"])]
 
     def _for_classifier(self, info: ModelInfo, options: ClassifyOptions) -> list[_Field]:
         if len(info.labels) > 1 and info.scoring in (MULTI_LABEL, MULTI_OUTPUT):

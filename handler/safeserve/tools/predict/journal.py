@@ -11,9 +11,9 @@ from pathlib import Path
 
 from safeserve.core.errors import FatalError
 from safeserve.core.files import writing
-from safeserve.tools.tables.added import Added
+from safeserve.tools.predict.columns import Labelled
 
-VERSION = 1
+VERSION, VERSION_FOR_PIECES = 1, 2  # In the second, each row is a list of its pieces' cells.
 AGAIN = ", and repeat the command to go on where it stopped"
 
 
@@ -26,11 +26,13 @@ class Journal:
         except BlockingIOError:
             self._file.close()
             raise FatalError(f"Another `safeserve predict` is writing {path}.") from None
-        self.chunks = self.rows = self.failed = 0
+        self.chunks = self.rows = self.failed = self.truncated = 0
+        self._by_piece = False
 
-    def resume(self, key: str) -> None:
+    def resume(self, key: str, by_piece: bool = False) -> None:
         """Drops a last line that was cut short."""
-        header = json.dumps({"version": VERSION, "key": key}).encode() + b"\n"
+        self._by_piece = by_piece
+        header = json.dumps({"version": VERSION_FOR_PIECES if by_piece else VERSION, "key": key}).encode() + b"\n"
         self._file.seek(0)
         first = self._file.readline(1000)
         if not header.startswith(first):
@@ -40,7 +42,7 @@ class Journal:
             )
         end = len(first) if first == header else 0
         for line in self._file:
-            if (chunk := _parsed(line)) is None:
+            if (chunk := self._parsed(line)) is None:
                 break
             self._count(chunk)
             end += len(line)
@@ -48,8 +50,9 @@ class Journal:
         if not end:
             self._append(header)
 
-    def add(self, chunk: list[Added]) -> None:
-        self._append(json.dumps(chunk, separators=(",", ":")).encode() + b"\n")
+    def add(self, chunk: list[Labelled]) -> None:
+        stored = chunk if self._by_piece else [cells for [cells] in chunk]
+        self._append(json.dumps(stored, separators=(",", ":")).encode() + b"\n")
         self._count(chunk)
 
     def _append(self, line: bytes) -> None:
@@ -58,10 +61,10 @@ class Journal:
             while line:
                 line = line[os.write(self._file.fileno(), line) :]
 
-    def read(self) -> Iterator[Added]:
+    def read(self) -> Iterator[Labelled]:
         with self.path.open("rb") as file:
             file.readline()
-            yield from (row for line in file for row in json.loads(line))
+            yield from (row for line in file for row in self._parsed(line) or ())
 
     def close(self) -> None:
         """A journal without any work in it is of no use."""
@@ -74,14 +77,17 @@ class Journal:
             first = file.readline(1000)
             return (not first or first.startswith(b'{"version"')) and not file.read(1)
 
-    def _count(self, chunk: list[Added]) -> None:
+    def _count(self, chunk: list[Labelled]) -> None:
         self.chunks += 1
         self.rows += len(chunk)
-        self.failed += sum(row[-1] is not None for row in chunk)
+        for [*_, truncated, error], *_ in chunk:
+            self.failed += error is not None
+            self.truncated += bool(truncated)
 
-
-def _parsed(line: bytes) -> list[Added] | None:
-    try:
-        return json.loads(line) if line.endswith(b"\n") else None
-    except ValueError:
-        return None
+    def _parsed(self, line: bytes) -> list[Labelled] | None:
+        if not line.endswith(b"\n"):
+            return None
+        try:
+            return [row if self._by_piece else [row] for row in json.loads(line)]
+        except ValueError:
+            return None

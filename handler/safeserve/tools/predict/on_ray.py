@@ -15,9 +15,8 @@ from safeserve.archives.source import open_model
 from safeserve.core.errors import FatalError
 from safeserve.hosts.local.session import Session
 from safeserve.tools.predict.answers import answer, settings_for
-from safeserve.tools.predict.columns import Columns
+from safeserve.tools.predict.columns import Columns, Labelled
 from safeserve.tools.predict.texts import Chunk
-from safeserve.tools.tables.added import Added
 
 _AHEAD = 512  # chunks that are read and not yet written, which bounds this machine's memory
 _MOST_DEATHS = 4  # of the workers that held one chunk, or of each one that is starting while none answers
@@ -28,7 +27,6 @@ _PATIENCE = 10  # seconds for a worker to show that it is alive, or to close
 class Assignment:
     model: str
     flags: Mapping[str, Any]
-    parameters: Mapping[str, Any]
     digest: str  # of the model's files on this machine
     rows: int
     memory: int  # bytes that a worker is expected to take
@@ -45,13 +43,13 @@ class _Worker:
             self._session = self._resources.enter_context(contextlib.closing(session))
             if session.identity.digest != work.digest:
                 raise FatalError(f"{work.model} has other files there than on this machine.")
-            self._columns = Columns(session.info, session.settings, work.parameters)
+            self._columns = Columns(session.info, session.settings)
         except FatalError as error:
             self.close()
             return FatalError(f"A Ray worker cannot load the model: {error}")
         return None
 
-    def label(self, chunk: Chunk) -> list[Added] | FatalError:
+    def label(self, chunk: Chunk) -> list[Labelled] | FatalError:
         try:
             return list(map(self._columns.cells, answer(self._session, chunk, self._columns.parameters)))
         except FatalError as error:
@@ -92,7 +90,7 @@ class _Pool:
         self._calls: dict[Any, tuple[Any, _Task | None]] = {}
         self._failed_starts = 0
         self.waiting: deque[_Task] = deque()
-        self.done: dict[int, list[Added]] = {}
+        self.done: dict[int, list[Labelled]] = {}
 
     def step(self) -> None:
         """Hands out what it can, and waits for one call to end."""
@@ -146,7 +144,7 @@ class _Pool:
             )
 
 
-def label(address: str, work: Assignment, chunks: Iterator[Chunk]) -> Generator[list[Added], None, None]:
+def label(address: str, work: Assignment, chunks: Iterator[Chunk]) -> Generator[list[Labelled], None, None]:
     """A worker takes one GPU where the cluster has any or `device` asks for one, and otherwise one core."""
     try:
         ray.init(address, logging_level=logging.WARNING)

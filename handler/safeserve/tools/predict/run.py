@@ -19,13 +19,12 @@ from safeserve.core.log import log
 from safeserve.core.settings import Settings
 from safeserve.hosts.local.session import Session
 from safeserve.tools.predict.answers import answer, settings_for
-from safeserve.tools.predict.columns import Columns
+from safeserve.tools.predict.columns import Columns, Labelled
 from safeserve.tools.predict.journal import AGAIN, Journal
 from safeserve.tools.predict.progress import Progress
 from safeserve.tools.predict.texts import Chunk, FileOptions, TextColumns
 from safeserve.tools.tables import added, formats
-from safeserve.tools.tables.added import Added
-from safeserve.tools.tables.text_output import DelimitedOutput
+from safeserve.wire.params.encoder import takes
 
 _CHANGE_ANSWERS = ("task", "threshold", "precision", "truncate", "max_input_tokens", "max_text_chars", "max_windows")
 
@@ -33,8 +32,7 @@ _CHANGE_ANSWERS = ("task", "threshold", "precision", "truncate", "max_input_toke
 @dataclass(frozen=True)
 class Order:
     model: str
-    flags: Mapping[str, str]
-    parameters: Mapping[str, Any]
+    flags: Mapping[str, Any]
     file: FileOptions
     output: Path
     ray_address: str | None = None
@@ -43,6 +41,9 @@ class Order:
 class Outcome(NamedTuple):
     rows: int
     failed: int
+    truncated: int
+    written: int  # rows, which are more where each is a piece
+    may_split: bool
     columns: list[str]
 
 
@@ -59,10 +60,12 @@ def label_file(order: Order) -> Outcome:
         table, defaults = texts.table, settings_for(0 if order.ray_address else texts.table.count)
         here = {**order.flags, "device": "cpu"} if order.ray_address else order.flags  # The GPUs are the cluster's.
         with contextlib.closing(Session(source, here, defaults)) as session:
-            columns = Columns(session.info, session.settings, order.parameters)
+            columns = Columns(
+                session.info, session.settings, {"model": source.name, "model_version": session.model_version}
+            )
             named = added.beside(table.columns, columns.columns)
             writer = formats.output_for(output, table, named)
-            journal.resume(_run_key(order, texts, session))
+            journal.resume(_run_key(order, texts, session), columns.by_piece)
             if journal.rows:
                 log.info("%s", f"resuming after {journal.rows:,} rows, from {partial}")
             progress, remaining = (
@@ -80,8 +83,12 @@ def label_file(order: Order) -> Outcome:
                     progress.show(journal.rows)
         try:
             if file_stamp(path) == stamp:
+                if columns.by_piece:
+                    place = texts.places[0 if columns.options.splits_first else -1]
+                    table = table.in_pieces(place, lambda: map(columns.spans, journal.read()))
+                    writer = formats.output_for(output, table, named)
                 with writing(output, AGAIN):
-                    writer.write(draft, journal.read())
+                    writer.write(draft, itertools.chain.from_iterable(journal.read()))
             if file_stamp(path) != stamp:
                 partial.unlink()
                 raise FatalError(f"{path} changed while it was being labelled, so nothing was written.")
@@ -89,20 +96,23 @@ def label_file(order: Order) -> Outcome:
         finally:
             draft.unlink(missing_ok=True)
         partial.unlink()
-        if isinstance(writer, DelimitedOutput):
-            return Outcome(journal.rows, journal.failed, [name for column in named for name in column.headings])
-        return Outcome(journal.rows, journal.failed, [column.name for column in named])
+        spreads = formats.spreads_vectors(output)
+        names = [name for column in named for name in (column.headings if spreads else [column.name])]
+        return Outcome(
+            journal.rows, journal.failed, journal.truncated, table.count, takes(columns.options, "split"), names
+        )
 
 
 def _on_ray(
     order: Order, settings: Settings, model: Checkpoint, digest: str, chunks: Iterator[Chunk], rows: int
-) -> Generator[list[Added], None, None]:
+) -> Generator[list[Labelled], None, None]:
     extras.require("ray", "--ray runs the model on Ray")
     from safeserve.tools.predict import on_ray
 
-    flags = {**_shared(dataclasses.asdict(settings)), **order.flags, "device": settings.device}
+    resolved = {"device": settings.device, "parameters": settings.parameters, "prompts": settings.prompts}
+    flags = {**_shared(dataclasses.asdict(settings)), **order.flags, **resolved}
     memory = machine.expected_memory(sum(path.stat().st_size for path in model.weights.files))
-    work = on_ray.Assignment(for_other_machines(order.model), flags, order.parameters, digest, rows, memory)
+    work = on_ray.Assignment(for_other_machines(order.model), flags, digest, rows, memory)
     return on_ray.label(str(order.ray_address), work, chunks)
 
 
@@ -114,7 +124,8 @@ def _shared(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _run_key(order: Order, texts: TextColumns, session: Session) -> str:
     settings = _shared(dataclasses.asdict(session.settings))
     file = (sha256(order.file.path), order.file.reading, texts.places)
-    return key(file, session.identity.digest, settings, dict(order.parameters))
+    where_given = filter(None, (session.settings.prompts, order.file.reading.sheet))
+    return key(file, session.identity.digest, settings, session.settings.parameters, *where_given)
 
 
 def _check_output(path: Path, output: Path, *beside: Path) -> None:

@@ -1,1 +1,1 @@
-"""Users' files of rows: CSV, TSV, JSON Lines and Parquet."""
+"""Users' files of rows: CSV, workbooks, JSON, lines of text and Parquet."""

@@ -1,6 +1,6 @@
 """The columns that are added to a user's rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ class Column(NamedTuple):
     name: str
     content: Content
     size: int = 0  # of a vector
+    about: Mapping[str, str] = {}  # how its values were made, for a format that can say so
 
     @property
     def headings(self) -> list[str]:

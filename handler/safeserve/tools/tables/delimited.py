@@ -3,15 +3,18 @@
 import codecs
 import csv
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
-from safeserve.tools.tables.table import CsvForm, Reading, Row, Table, Wanted, no_such_column
-from safeserve.tools.tables.text_lines import LONGEST_ROW, read_lines
+from safeserve.tools.tables.table import CsvForm, Reading, Row, Table, Wanted, find_header, no_such_column
+from safeserve.tools.tables.text_lines import LONGEST_ROW, open_text, read_lines
 from safeserve.wire.formats import csv_header, quotes
 from safeserve.wire.formats.csv_header import TopRow, trimmed
+
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 
 
 class Delimited(Table):
@@ -22,10 +25,12 @@ class Delimited(Table):
         self._header = header
         self._single = len(trimmed(header.cells)) == 1 and header.delimiter == csv_header.NO_SEPARATOR
         width, self.count, short = len(trimmed(header.cells)), 0, 0
+        semicolons, decimal_commas = header.delimiter == ";", False
         tabbed = tabbed if self._single else header.delimiter == "\t"
         strays = quotes.StrayQuotes(header.delimiter, len(header.cells), tabbed, self._spaced)
         for count, (line, cells) in enumerate(self._below_header(), 1):
             strays.look_at(line, cells)
+            decimal_commas = decimal_commas or (semicolons and any(map(_DECIMAL_COMMA.fullmatch, cells)))
             if (used := len(trimmed(cells))) > len(header.cells):
                 raise FatalError(
                     f"Line {line:,} of {path} has {used} cells, and the header has {len(header.cells)}. "
@@ -43,9 +48,9 @@ class Delimited(Table):
         if short:
             log.warning("some rows of %s have fewer cells than the header; the first is on line %d", path, short)
         self.columns = header.cells[:width]
-        with path.open("rb") as file:
-            plain = codecs.lookup(reading.encoding).name in ("utf-8", "utf-8-sig") and file.read(3) != codecs.BOM_UTF8
-        self.saved_as = CsvForm(header.delimiter, marked=not plain)
+        self.saved_as = CsvForm(header.delimiter, decimal_commas)
+        with open_text(path, reading.encoding) as file:
+            self.opened_in_excel = semicolons or codecs.lookup(file.encoding).name != "utf-8"
 
     def rows(self) -> Iterator[Row]:
         width = len(self.columns)
@@ -96,12 +101,7 @@ class Delimited(Table):
         tops = [csv_header.top_rows(self._filled_rows(top, delimiter), delimiter) for delimiter in delimiters]
         if not (firsts := [row for rows in tops for row in rows[:1]]):
             raise FatalError(f"{self.path} has no header row." if "".join(top).strip() else f"{self.path} is empty.")
-
-        def is_header(cells: list[str], above: list[TopRow]) -> bool:
-            """A row above it has to be narrower. Otherwise that is the header, and this only has a cell like "text"."""
-            return bool(text.matches(cells)) and all(len(trimmed(row.cells)) < len(trimmed(cells)) for row in above)
-
-        if not (header := csv_header.find(tops, is_header)):
+        if not (header := find_header(tops, text)):
             widest = max(firsts, key=lambda row: len(trimmed(row.cells)))
             advice = f"If line {widest.line} is a title, remove it. If it is data, put a header row above it."
             raise no_such_column(self.path, text, trimmed(widest.cells), advice)

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from safeserve.core.errors import FatalError
 from safeserve.tools.tables.added import Added, Column, Content
-from safeserve.tools.tables.table import Row, Table
+from safeserve.tools.tables.table import Row, Spans, Table
 
 _BATCH = 4096  # rows
 _TYPES = {
@@ -20,7 +20,6 @@ _TYPES = {
     Content.WHOLE: pa.int64(),
     Content.FLAG: pa.bool_(),
     Content.TEXTS: pa.list_(pa.string()),
-    Content.VECTOR: pa.list_(pa.float32()),
     Content.JSON: pa.string(),
 }
 
@@ -45,6 +44,35 @@ class Parquet(Table):
         cells = (row for batch in self.batches() for row in zip(*map(_values, batch.columns), strict=True))
         return (Row(number, row) for number, row in enumerate(cells, 1))
 
+    def in_pieces(self, place: int, spans: Spans) -> Table:
+        return _ParquetInPieces(self, place, spans)
+
+
+class _ParquetInPieces(Parquet):
+    """It stays in Arrow, so the other columns keep their types."""
+
+    def __init__(self, whole: Parquet, place: int, spans: Spans) -> None:
+        self._whole, self._place, self._spans = whole, place, spans
+        self.path, self.columns, self.count = whole.path, whole.columns, sum(map(len, spans()))
+        texts = whole.schema.field(place)
+        if pa.types.is_dictionary(texts.type):  # Its indices may be too narrow for so many pieces.
+            texts = texts.with_type(texts.type.value_type)
+        self.schema = whole.schema.set(place, texts)
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        spans = self._spans()
+        for batch in self._whole.batches():
+            texts = batch.column(self._place).to_pylist()
+            pieces = iter([(row, span) for row in range(len(batch)) for span in next(spans)])
+            while some := list(itertools.islice(pieces, _BATCH)):
+                rows = pa.array([row for row, _ in some])
+                cut = [texts[row][slice(*span)] if span else texts[row] for row, span in some]
+                arrays = [
+                    pa.array(cut, self.schema.types[place]) if place == self._place else column.take(rows)
+                    for place, column in enumerate(batch.columns)
+                ]
+                yield pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+
 
 def _values(column: pa.Array) -> list[Any]:
     """Python's own dates would lose nanoseconds, and JSON has no NaN."""
@@ -64,7 +92,9 @@ class ParquetOutput:
     def write(self, path: Path, added: Iterator[Added]) -> None:
         schema = self._schema
         for column in self._columns:
-            schema = schema.append(pa.field(column.name, _TYPES[column.content]))
+            schema = schema.append(pa.field(column.name, _type(column), metadata=dict(column.about) or None))
+        about = {f"safeserve.{name}": text for column in self._columns for name, text in column.about.items()}
+        schema = schema.with_metadata({**(schema.metadata or {}), **about})  # for readers that know only Parquet's own
         with pq.ParquetWriter(path, schema) as writer:
             for batch in self._batches():
                 by_column = zip(*itertools.islice(added, len(batch)), strict=True)
@@ -77,10 +107,14 @@ class ParquetOutput:
         return (_as_batch(self._table, rows, self._schema) for rows in _in_batches(self._table))
 
 
+def _type(column: Column) -> pa.DataType:
+    return pa.list_(pa.float32(), column.size) if column.content is Content.VECTOR else _TYPES[column.content]
+
+
 def _array(column: Column, cells: Sequence[Any]) -> pa.Array:
     if column.content is Content.JSON:
         cells = [None if cell is None else json.dumps(cell, ensure_ascii=False) for cell in cells]
-    return pa.array(cells, _TYPES[column.content])
+    return pa.array(cells, _type(column))
 
 
 def _in_batches(table: Table) -> Iterator[list[Row]]:

@@ -1,15 +1,17 @@
-"""Writes CSV, TSV and JSON Lines, always in UTF-8."""
+"""Writes CSV, TSV, JSON and JSON Lines, always in UTF-8."""
 
 import base64
 import csv
+import gzip
+import itertools
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from safeserve.tools.tables.added import Added, Column, Content
-from safeserve.tools.tables.table import Table
+from safeserve.tools.tables.table import NewText, Row, Table
 from safeserve.wire.render import as_spreadsheet_text
 
 
@@ -22,36 +24,45 @@ _dump = json.JSONEncoder(ensure_ascii=False, default=_as_text).encode
 _LONE_SURROGATES = "backslashreplace"  # They come from JSON's escapes, and are written as those.
 
 
+def _open(path: Path, compressed: bool, encoding: str = "utf-8") -> IO[str]:
+    if compressed:
+        return gzip.open(path, "wt", encoding=encoding, errors=_LONE_SURROGATES, newline="")
+    return path.open("w", encoding=encoding, errors=_LONE_SURROGATES, newline="")
+
+
 class DelimitedOutput:
-    def __init__(self, table: Table, columns: Sequence[Column], delimiter: str) -> None:
-        self._table, self._columns, self._delimiter = table, columns, delimiter
+    def __init__(self, table: Table, columns: Sequence[Column], delimiter: str, compressed: bool) -> None:
+        self._table, self._columns, self._delimiter, self._compressed = table, columns, delimiter, compressed
+        self._point = "," if delimiter == ";" and table.saved_as and table.saved_as.decimal_commas else "."
 
     def write(self, path: Path, added: Iterator[Added]) -> None:
-        saved_as = self._table.saved_as
-        encoding = "utf-8-sig" if saved_as and saved_as.marked else "utf-8"
-        # A spreadsheet's own cells come back as they were. Any other format's texts were never formulas.
-        theirs: Callable[[Any], str] = str if saved_as else _cell
-        with path.open("w", encoding=encoding, errors=_LONE_SURROGATES, newline="") as file:
+        with _open(path, self._compressed, "utf-8-sig" if self._table.opened_in_excel else "utf-8") as file:
             writer = csv.writer(file, delimiter=self._delimiter)
             headings = (as_spreadsheet_text(name) for column in self._columns for name in column.headings)
-            writer.writerow([*map(theirs, self._table.columns), *headings])
+            writer.writerow([*map(self._their_cell, self._table.columns), *headings])
             for row, ours in zip(self._table.rows(), added, strict=True):
-                writer.writerow([*map(theirs, row.cells), *self._our_cells(ours)])
+                writer.writerow([*map(self._their_cell, row.cells), *self._our_cells(ours)])
+
+    def _their_cell(self, value: Any) -> str:
+        """A spreadsheet's own cells come back as they were. Any other format's texts were never formulas."""
+        return value if self._table.saved_as and not isinstance(value, NewText) else _cell(value)
 
     def _our_cells(self, ours: Added) -> Iterator[Any]:
         for column, value in zip(self._columns, ours, strict=True):
             if column.content is Content.VECTOR:
-                yield from value or [""] * column.size
+                yield from (str(each).replace(".", self._point) for each in value or [""] * column.size)
             else:
-                yield _cell(value)
+                yield _cell(value).replace(".", self._point) if column.content is Content.NUMBER else _cell(value)
+
+
+def as_plain_text(value: Any) -> str:
+    return _dump(value) if isinstance(value, int | float | list | dict) else _as_text(value)
 
 
 def _cell(value: Any) -> str:
     if value is None:
         return ""
-    if isinstance(value, int | float | list | dict):
-        return _dump(value)
-    return as_spreadsheet_text(value if isinstance(value, str) else _as_text(value))
+    return as_plain_text(value) if isinstance(value, int | float) else as_spreadsheet_text(as_plain_text(value))
 
 
 def _finite(value: Any) -> Any:
@@ -63,15 +74,26 @@ def _finite(value: Any) -> Any:
     return list(map(_finite, value)) if isinstance(value, list | tuple) else value
 
 
-class JsonLinesOutput:
-    def __init__(self, table: Table, columns: Sequence[Column]) -> None:
+class JsonOutput:
+    """An object on each line, with or without an array around them."""
+
+    def __init__(self, table: Table, columns: Sequence[Column], as_array: bool, compressed: bool) -> None:
         self._table, self._names = table, [column.name for column in columns]
+        self._as_array, self._compressed = as_array, compressed
 
     def write(self, path: Path, added: Iterator[Added]) -> None:
+        objects = itertools.starmap(self._object, zip(self._table.rows(), added, strict=True))
+        with _open(path, self._compressed) as file:
+            if self._as_array:
+                file.write("[")
+                file.writelines(f"{',' if place else ''}\n{each}" for place, each in enumerate(objects))
+                file.write("\n]\n")
+            else:
+                file.writelines(f"{each}\n" for each in objects)
+
+    def _object(self, row: Row, ours: Added) -> str:
         """Ours are put inside a line as it was written, so that its numbers keep every digit."""
-        with path.open("w", encoding="utf-8", errors=_LONE_SURROGATES, newline="") as file:
-            for row, ours in zip(self._table.rows(), added, strict=True):
-                source = row.source or _dump(dict(zip(self._table.columns, map(_finite, row.cells), strict=True)))
-                theirs = source.removesuffix("}").rstrip()
-                members = _dump(dict(zip(self._names, ours, strict=True))).removeprefix("{")
-                file.write(f"{theirs}{'' if theirs == '{' else ', '}{members}\n")
+        source = row.source or _dump(dict(zip(self._table.columns, map(_finite, row.cells), strict=True)))
+        theirs = source.removesuffix("}").rstrip()
+        members = _dump(dict(zip(self._names, ours, strict=True))).removeprefix("{")
+        return f"{theirs}{'' if theirs == '{' else ', '}{members}"

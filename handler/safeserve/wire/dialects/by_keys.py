@@ -14,7 +14,6 @@ from safeserve.core.options import (
     ZeroShotOptions,
 )
 from safeserve.wire.message import Record
-from safeserve.wire.params.checks import whole
 
 # A dialect is named for the key that holds its texts.
 RERANK, DOCUMENTS, PAIRS, SIMILARITY, OPENAI = "texts", "documents", "text_pairs", "sentences", "input"
@@ -61,9 +60,7 @@ def _documents(body: dict[str, Any], default: Record) -> Split:
     """Cohere's and Jina's reranking, where a document is a text or {"text": ...}."""
     record = _as(default, DOCUMENTS, "Reranking", ClassifyOptions | ZeroShotOptions, RankOptions(raw_scores=False))
     texts = [each["text"] if isinstance(each, dict) and "text" in each else each for each in _list(body, DOCUMENTS)]
-    rest = _rest(body, body, (), "query", DOCUMENTS, "model", "user", "priority", "max_chunks_per_doc")
-    if (whole(body, "max_chunks_per_doc") or 1) > 1:  # A document is read as one chunk, so a longer one is refused.
-        rest["truncate"] = False
+    rest = _rest(body, body, (), "query", DOCUMENTS, "model", "user", "priority")
     if rest.pop("rank_fields", None) not in (None, ["text"]):
         raise RequestError(Kind.INVALID_PARAMETER, 'rank_fields can only be ["text"]. Join the fields into that one.')
     if rest.get("top_n") == 0:  # vLLM's way to ask for all

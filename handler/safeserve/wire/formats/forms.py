@@ -10,7 +10,7 @@ from safeserve.wire.message import Incoming, Part
 EMPTY = 'The body is empty. Send {"inputs": "a text"}.'
 
 _TEXT_FIELDS = ("data", "body", "inputs", "text")
-_TEXT_PARAMETERS = ("stop", "prompt", "prompt_name", "candidate_labels", "targets", "ignore_labels")
+_TEXT_PARAMETERS = ("stop", "prompt", "prompt_name", "input_type", "candidate_labels", "targets", "ignore_labels")
 _CURL_ADVICE = "With curl -d, add -H 'Content-Type: application/json'."
 
 

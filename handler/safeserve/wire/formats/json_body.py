@@ -4,45 +4,49 @@ import functools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.options import Options, SamplingParams, ZeroShotOptions
+from safeserve.core.parameters import overridden
 from safeserve.wire.dialects import by_keys, openai
 from safeserve.wire.dialects.profiles import TORCHSERVE
 from safeserve.wire.formats import ids
 from safeserve.wire.formats.inputs import as_items, as_texts
 from safeserve.wire.message import Record, SkippedLines
 from safeserve.wire.params import encoder, sampling
+from safeserve.wire.params.defaults import beneath
 
 _BLANK = re.compile(r"[\s\x1a\ufeff]*")  # DOS ends a file with 0x1A, and joined files keep their marks.
 _PYTHON_DICT = re.compile(r"\{'\w+': ")
-_TRUNCATE = {"truncation": "truncate"}
 _SECTIONS = ("parameters", "options")
 _GENERATION_SECTIONS = ("generate_parameters", "generate_kwargs")
 _EXAMPLE = 'Send {"inputs": "a text"} or {"inputs": ["a text", "another"]}.'
 
 
 class Defaults:
-    """What applies where a value says nothing: the profile's options, and the parameters of the URL or the form."""
+    """What applies where a value says nothing: the parameters of the URL or the form, the model's, and the profile."""
 
-    def __init__(self, profile: Record, shared: dict[str, Any]) -> None:
+    def __init__(self, profile: Record, shared: dict[str, Any], models_own: Mapping[str, Any]) -> None:
         self.profile = profile
-        self._shared = shared
+        self._shared, self._models_own = shared, models_own
 
     @functools.cached_property
     def plain(self) -> Record:
         """For the texts that bring no parameters, and so can all have the same options."""
-        return _with_parameters(self._shared, self.profile)
+        return self._with(self._shared, self.profile)
 
     def under(self, given: dict[str, Any], dialect: Record) -> Record:
         if dialect is self.profile and given.keys() <= {"id"}:
             return _with_parameters(given, self.plain)
-        aliases = sampling.ALIASES if isinstance(dialect.options, SamplingParams) else encoder.ALIASES | _TRUNCATE
-        overridden = {aliases.get(name, name) for name in given}
-        shared = {name: value for name, value in self._shared.items() if aliases.get(name, name) not in overridden}
-        return _with_parameters(shared | given, dialect)
+        aliases = sampling.ALIASES if isinstance(dialect.options, SamplingParams) else encoder.ALIASES
+        return self._with(overridden(self._shared, given, aliases) if self._shared else given, dialect)
+
+    def _with(self, given: dict[str, Any], record: Record) -> Record:
+        if self._models_own:
+            given = beneath(given, self._models_own, record)
+        return _with_parameters(given, record)
 
 
 def values(text: str, most: int, skipped: SkippedLines | None = None) -> Iterator[tuple[int, Any]]:

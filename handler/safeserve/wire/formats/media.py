@@ -77,11 +77,15 @@ def check_uncompressed(headers: Mapping[str, str]) -> None:
         raise RequestError(Kind.UNSUPPORTED_TYPE, "Content-Encoding is not supported. Send it uncompressed.", encoding)
 
 
+def charset_of(start: bytes | bytearray, declared: str) -> str:
+    """People and clients declare a charset without looking at the file, so a byte-order mark outranks it."""
+    seen = json.detect_encoding(start)
+    return seen if seen in ("utf-8-sig", "utf-16", "utf-32") or seen.startswith(declared) else declared
+
+
 def to_text(body: bytes | bytearray, content_type: str) -> str:
     """The text as it was sent, line endings included, since offsets in a reply count its characters."""
-    declared, seen = _declared_charset(content_type), json.detect_encoding(body)
-    # Clients declare a charset without looking at the file, so a byte-order mark outranks it.
-    charset = seen if seen in ("utf-8-sig", "utf-16", "utf-32") or seen.startswith(declared) else declared
+    charset = charset_of(body, _declared_charset(content_type))
     try:
         text = body.decode(charset, "surrogatepass")
     except UnicodeDecodeError as error:

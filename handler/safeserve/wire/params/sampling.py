@@ -1,7 +1,7 @@
 """A generation request's parameters, as transformers, TGI and OpenAI spell them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from safeserve.core.errors import Kind, RequestError
@@ -105,6 +105,10 @@ ALIASES = {
     "truncation": "truncate",
     "echo": "return_full_text",
 }
+# These choose how one reply comes, or who shares a cache.
+_ONLY_OF_A_REQUEST = (
+    *("stream", "details", "num_return_sequences", "prompt_cache_key", "logprobs", "top_logprobs", "top_n_tokens"),
+)
 # Clients send these with a value that asks for nothing. Any other value asks for something that we do not do.
 _IDLE: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("watermark", "decoder_input_details", "return_tensors"), (False,)),
@@ -174,6 +178,12 @@ def _alternatives(given: dict[str, Any], dialect: str) -> int | None:
     if count and not flag(given, "logprobs"):
         raise RequestError(Kind.INVALID_PARAMETER, "top_logprobs needs logprobs to be true.")
     return (count or 0) if flag(given, "logprobs") else None
+
+
+def check_may_be_defaults(names: Iterable[str]) -> None:
+    for name in names:
+        if ALIASES.get(name, name) in _ONLY_OF_A_REQUEST:
+            raise RequestError(Kind.INVALID_PARAMETER, f"{name} is for each request to give, and cannot be a default.")
 
 
 def is_known(name: str) -> bool:

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from safeserve.checkpoint import bounds
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.checkpoint.saved_keys import CROSS, SPARSE
+from safeserve.core import prompts
 from safeserve.core.errors import Kind, RequestError
 from safeserve.core.jobs import Text
 from safeserve.core.layouts import LIBRARY
-from safeserve.core.options import EncoderOptions, PromptOptions
+from safeserve.core.options import EncoderOptions
 from safeserve.core.settings import Settings
 from safeserve.engine.encoder import activations
 from safeserve.engine.encoder.base import DirectEncoder, with_prompt
@@ -61,9 +62,8 @@ class LibraryEncoder(DirectEncoder):
             message = f"This model's own library cuts texts on the {self._side}. Leave truncation_direction out."
             raise RequestError(Kind.INVALID_PARAMETER, message)
         arguments: dict[str, Any] = {"prompt": prompt} if hasattr(self.model, "prompts") else {}
-        name = options.prompt_name if isinstance(options, PromptOptions) else None
-        if name in ("query", "document") and hasattr(self.model, "encode_query"):
-            arguments["task"] = name  # as encode_query and encode_document do
+        if (route := prompts.route(options)) and hasattr(self.model, "encode_query"):
+            arguments["task"] = route  # as encode_query and encode_document do
         return [self._tokenize_one(text, options, arguments) for text in texts]
 
     def _tokenize_one(self, text: Text, options: EncoderOptions, arguments: dict[str, Any]) -> Encoding | RequestError:

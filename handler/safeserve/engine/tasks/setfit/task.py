@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from safeserve.checkpoint.files import read_config
 from safeserve.checkpoint.folder import LINEAR_HEAD, Checkpoint
 from safeserve.checkpoint.modules import SETFIT_CONFIG
+from safeserve.core.breaks import Span
 from safeserve.core.errors import FatalError, Kind, RequestError
-from safeserve.core.jobs import LabelScores, Text
+from safeserve.core.jobs import LabelScores, Prediction, Text, expect, expect_all
 from safeserve.core.options import ClassifyOptions, EncoderOptions
 from safeserve.core.scoring import MULTI_LABEL, MULTI_OUTPUT, SINGLE_LABEL
 from safeserve.core.settings import Settings
@@ -36,11 +37,11 @@ class SetFit(Classifier):
         self, checkpoint: Checkpoint, settings: Settings, encoder: Encoder, linear: LinearHead | None = None
     ) -> None:
         assert checkpoint.sentence and checkpoint.head
-        self.sentence = checkpoint.sentence
+        self.prompts = checkpoint.prompts
         self.encoder = encoder
         self.dimensions = min(self.encoder.size, checkpoint.sentence.dimensions or self.encoder.size)
         config = read_config(checkpoint.root / SETFIT_CONFIG, {})
-        self._normalizes, self._prompt = config.get("normalize_embeddings"), checkpoint.sentence.prompt
+        self._normalizes = config.get("normalize_embeddings")
         if "span_context" in config:
             self.encoder.warnings.append(_SPANS.format(config["span_context"]))
         head = _read_head(checkpoint, self.dimensions, linear)
@@ -51,11 +52,13 @@ class SetFit(Classifier):
         self.smooth = isinstance(self.head, LinearHead)
         single = self.head(np.ones((1, self.dimensions), dtype=np.float32)).predicted is None
         scoring = SINGLE_LABEL if single else MULTI_OUTPUT if self._per_output else MULTI_LABEL
-        self.labeller = Labeller(encoder, self.labels, scoring, checkpoint, settings)
+        self.labeller = Labeller(
+            encoder, self.labels, scoring, checkpoint, settings, classes if self._per_output else ()
+        )
 
     def probabilities(self, vectors: NDArray[Any]) -> NDArray[Any] | None:
         """A tree or a vote may jump at the last bit of a right vector, so only the vectors are compared."""
-        return self._score(vectors).values if self.smooth else None
+        return self.labeller.calibrated(self._score(vectors).values) if self.smooth else None
 
     def tokenize(
         self, texts: Sequence[Text], options: EncoderOptions
@@ -66,7 +69,7 @@ class SetFit(Classifier):
         if options.function:
             message = "function_to_apply does not apply to SetFit, whose head gives its own scores. Leave it out."
             raise RequestError(Kind.INVALID_PARAMETER, message)
-        return self.labeller.tokenize(texts, options, self._prompt)
+        return self.labeller.tokenize(texts, options, self.prompts.find(options))
 
     def finish(
         self, inputs: list[TokenizedInput[EncoderOptions]], vectors: list[list[NDArray[Any]]]
@@ -80,10 +83,12 @@ class SetFit(Classifier):
             first += len(text.windows)
         return found
 
+    def merge(self, pieces: Sequence[Prediction], spans: Sequence[Span], options: EncoderOptions) -> LabelScores:
+        return self.labeller.merge(expect_all(LabelScores, pieces), spans, expect(ClassifyOptions, options))
+
     def _score(self, vectors: NDArray[Any]) -> Scores:
         vectors = vectors[:, : self.dimensions]
-        scores = self.head(normalized(vectors) if self._normalizes else vectors)
-        return scores._replace(values=self.labeller.calibrated(scores.values))
+        return self.head(normalized(vectors) if self._normalizes else vectors)
 
     def _predicted_labels(self, predicted: NDArray[Any]) -> list[Any]:
         if self._per_output:
