@@ -84,6 +84,20 @@ def _own_settings_and_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def gpu(monkeypatch):
+    """The fake GPU, for engines in the test's own process."""
+    monkeypatch.syspath_prepend(FAULTS)
+    import fake_gpu
+
+    from safeserve.engine import device
+
+    monkeypatch.setattr(device, "torch", device.torch)  # so that it is put back
+    fake_gpu.install(device)
+    with fake_gpu.places():
+        yield device.Cuda(0)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A two-layer BERT classifier."""

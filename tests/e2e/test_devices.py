@@ -13,15 +13,22 @@ import pytest
 import cases
 import drivers
 import race
+import steps
 from paths import FAULTS, ROOT
+from safeserve.engine import device
 from small_models import save_setfit
 
+sys.path.append(str(FAULTS))
+import fake_gpu
+
 OLD, HF = (ROOT / f".venv-{name}/bin/python" for name in ("old", "hf"))
-_SLOW = ("mpnet-usual-ladder", "gpt2-cuda-graphs", "gpt2-usual-ladder", "int8")
+_QUICK = ("bert-usual-ladder", "llama-usual-ladder", "a-kernel-does-not-load", "faults-under-graphs")
 
 
 @pytest.fixture
 def fake(monkeypatch, tmp_path):
+    monkeypatch.setattr(device, "torch", device.torch)  # so that it is put back
+    fake_gpu.install(device)
     monkeypatch.setenv("FAULTS_DIR", str(tmp_path))
     monkeypatch.setenv("FAKE_SM", "86")
 
@@ -37,7 +44,7 @@ def script_on_fake(home, *names, **env):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in _SLOW)) for name in cases.WITHOUT_TRITON]
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in _QUICK)) for name in cases.WITHOUT_TRITON]
 )
 def test_each_case_that_needs_no_triton(fake, tmp_path, name):
     assert cases.WITHOUT_TRITON[name](tmp_path)["device"] == "cuda"
@@ -58,9 +65,15 @@ def test_the_benchmark_compares_answers_and_gives_its_figures(fake, tmp_path, mo
     monkeypatch.setenv("ANY_SPEED", "1")
     ticks = itertools.accumulate(itertools.cycle([0, 3, 1]))  # The peer's turn takes 3 s, and ours 1 s.
     monkeypatch.setattr(race, "time", types.SimpleNamespace(monotonic=time.monotonic, perf_counter=ticks.__next__))
-    status = race.run(tmp_path, "cpu", width=32, layers=1, seconds=0.3, batch_tokens=128)
+    status = race.run(tmp_path, width=32, layers=1, seconds=0.3, batch_tokens=128)
     assert (status["mode"], status["figures"]["against"]) == ("native", "sentence-transformers in float16")
     assert status["figures"]["one text"] == {"times_as_fast": 3, "milliseconds": 1000}
+
+
+def test_the_generators_steps_are_timed_against_the_ways_that_they_replace(fake, tmp_path):
+    status = steps.run(tmp_path, width=128, layers=1, longest=256, rounds=1)
+    assert (status["attention"], len(status["figures"])) == ("flash", 4)
+    assert all(figure["milliseconds"] > 0 for figure in status["figures"].values())
 
 
 @pytest.mark.old_stack

@@ -110,7 +110,7 @@ def test_without_accelerate_the_message_is_our_own(llama, tmp_path, monkeypatch,
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['accelerate'] = None")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     assert main(["check", str(llama[1]), "--num-shard=2", "--no-compare"]) == 1
-    assert f"num_shard needs accelerate. Run: {sys.executable} -m pip install accelerate" in capsys.readouterr().err
+    assert f"That needs the extra `shards`. Run: {sys.executable} -m pip install 'accelerate" in capsys.readouterr().err
 
 
 def test_layers_on_the_disk_leave_nothing_behind_and_never_answer_from_other_files(llama, tmp_path, monkeypatch):

@@ -237,6 +237,13 @@ def test_loading_refuses_what_headers_cannot_show(folder, fault, cause):
         Local(folder)
 
 
+def test_a_config_cannot_point_at_weights_that_are_not_proven(folder):
+    shutil.copy(folder / "model.safetensors", folder / "other.safetensors")
+    models.edit_json(folder / "config.json", transformers_weights="other.safetensors")
+    with pytest.raises(FatalError, match=r"names other weights, other\.safetensors"):
+        inspect(folder)
+
+
 def test_an_unfitted_head_and_too_few_labels_are_refused(setfit, tmp_path):
     folder = shutil.copytree(setfit, tmp_path / "m")
     models.edit_json(folder / "config_setfit.json", labels=["a", "b"])

@@ -1,6 +1,5 @@
 """CUDA graphs and the native encoder on torch, in this process, on the fake GPU's recorder."""
 
-import sys
 import types
 
 import numpy as np
@@ -10,23 +9,12 @@ import torch
 import models
 import natives
 from local import Local
-from paths import FAULTS
 from references import assert_close
 from safeserve.engine import device, probing
 from safeserve.engine.modes import CudaGraphs, Eager
 from safeserve.ipc.messages import Plan
 
-sys.path.append(str(FAULTS))
-import fake_gpu
-
 TEXTS = models.texts(20, longest=90)
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    monkeypatch.setattr(device, "torch", torch)  # so that it is put back
-    fake_gpu.install(device)
-    return device.Cuda(0)
 
 
 BODIES = {

@@ -77,7 +77,7 @@ def test_a_key_that_a_later_transformers_adds_is_refused_once_it_is_set(tmp_path
     "config",
     [
         {"quantization_config": {"quant_method": "bitnet"}},
-        {"transformers_weights": "other.safetensors"},
+        {"transformers_weights": "model.safetensors"},
         {"layer_types": ["sliding_attention"] * 2},
     ],
 )

@@ -9,6 +9,7 @@ import numpy as np
 import transformers
 
 from cases import probabilities, serving
+from safeserve.engine.device import open_device
 from small_models import embed, save_setfit, texts
 
 _LOADS = {"one text": texts(3, 40)[2:], "64 texts of 1 to 120 tokens": texts(64, 120)}
@@ -25,8 +26,9 @@ def _peer(folder, place):
     return "transformers with mean pooling", lambda batch: embed(body, tokenizer, batch)
 
 
-def run(folder, place, width=384, layers=6, seconds=8, batch_tokens=0):
+def run(folder, width=384, layers=6, seconds=8, batch_tokens=0):
     """They take turns. Ours includes the trip to the engine's process, and the head is in both."""
+    place = open_device("cuda", 0, str).target
     save_setfit(folder, width=width, layers=layers, positions=128)
     head, (name, encode), figures = joblib.load(folder / "model_head.pkl"), _peer(folder, place), {}
     with serving(folder, any_speed=False, batch_tokens=batch_tokens) as supervisor:

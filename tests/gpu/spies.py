@@ -32,6 +32,7 @@ from safeserve.engine.stock.generator.model import StockGeneratorModel
 from safeserve.engine.stock.interface import Setup
 from safeserve.engine.stock.precision import PrecisionChooser
 from safeserve.families import FAMILIES
+from safeserve.families.operations import Attention
 from small_models import save_generator, save_setfit
 
 aten = torch.ops.aten
@@ -143,7 +144,7 @@ def generator(family, folder):
         found["stock"] = host_traffic(model.network.to("meta"), grid, table)
     operations = TorchOperations(read_weights(inspect(folder), network), Meta(), torch.float32)
     cache = [torch.zeros(64, *shape, device="meta") for shape in slot_shapes(network)]
-    native = CachedAttention(network, operations, cache, lambda *given: given[2] + 0)
+    native = CachedAttention(network, operations, cache, 64, lambda *given: given[2] + 0)
     indices = torch.zeros(3, 4, dtype=torch.long), torch.zeros(64, dtype=torch.long), torch.zeros(5, dtype=torch.int32)
     return found | {"native": host_traffic(native.decode, *indices)}
 
@@ -161,7 +162,9 @@ def kernels():
     for sm in (61, 75, 86):
         device = PretendGpu()
         device.gpu = Gpu("", sm)
-        found[f"sm_{sm}"] = getattr(attention.find_kernel(device, torch.float16, 2, 32), "__name__", None)
+        trials, options = (attention.WHOLE_TEXTS, attention.PREFILL, attention.DECODE), Attention(4, 2, 32, causal=True)
+        [kernel] = {attention.find_kernel(device, torch.float16, options, trial)[0] for trial in trials}
+        found[f"sm_{sm}"] = getattr(kernel, "__name__", None)
     return found
 
 

@@ -9,6 +9,7 @@ import subprocess
 from paths import ROOT
 
 _DRIVER = """
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 int nvmlInit_v2(void) { return 0; }
@@ -20,6 +21,14 @@ int nvmlDeviceGetCudaComputeCapability(long handle, int *major, int *minor) {
   *major = handle * SM / 10; *minor = SM % 10; return 0;
 }
 int nvmlDeviceGetComputeMode(long handle, int *mode) { *mode = getenv("EXCLUSIVE") ? 3 : 0; return 0; }
+int nvmlDeviceGetMemoryInfo(long handle, unsigned long long *memory) { /* from the file free-0 or free-1 */
+  char path[4096];
+  snprintf(path, sizeof path, "%s/free-%ld", getenv("FAULTS_DIR") ?: "", handle);
+  FILE *file = fopen(path, "r");
+  memory[0] = memory[1] = 16e9;
+  if (file) { fscanf(file, "%llu", memory + 1); fclose(file); }
+  return 0;
+}
 int nvmlSystemGetDriverVersion(char *text, unsigned size) { strcpy(text, VERSION); return 0; }
 int cuDeviceGetCount(int *count) { return 3; /* not initialised */ }
 int cuDriverGetVersion(int *version) { *version = CUDA; return 0; }

@@ -32,6 +32,7 @@ class Engine:
         plan = plan or Plan("eager")
         self.scheduler, ready, _ = start_engine(self.model, plan, lambda: self.beats.append(None))
         self.startup_report, self.info = ready.startup_report, ready.info or ready.startup_report.info
+        self.gpu = ready.gpu
 
     def run(self, jobs, every=1):
         """One job joins every so many steps. The outcomes come back by place, in the order that they were finished."""

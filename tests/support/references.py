@@ -41,9 +41,10 @@ def assert_close(got, expected, tolerance=1e-4, path="reply"):
 
 
 def manual(model):
-    """The requests and replies that docs/tasks.md shows for this model."""
-    [section] = [each for each in (ROOT / "docs/tasks.md").read_text().split("\n## ") if f"serve {model}`" in each]
-    blocks = [json.loads(block) for block in re.findall(r"```json\n(.*?)```", section, re.DOTALL)]
+    """The requests and replies that the manual shows for this model."""
+    pages = [(ROOT / "docs" / name).read_text() for name in ("tasks.md", "long-texts.md")]
+    sections = [each for page in pages for each in page.split("\n## ") if f"serve {model}`" in each]
+    blocks = [json.loads(block) for block in re.findall(r"```json\n(.*?)```", "".join(sections), re.DOTALL)]
     assert blocks
     return list(zip(blocks[::2], blocks[1::2], strict=True))
 

@@ -21,7 +21,14 @@ from safeserve.checkpoint.saved_keys import CROSS, DENSE, SPARSE, TRANSFORMERS, 
 from safeserve.checkpoint.sentence import SentenceModel, read_kind, read_sentence_model
 from safeserve.checkpoint.torchserve_example import as_settings, read_example
 from safeserve.checkpoint.vocabulary import check_tokenizer, tokenizer_files
-from safeserve.checkpoint.weights import ADAPTER_STEMS, Weights, check_against, find_files, read_weights
+from safeserve.checkpoint.weights import (
+    ADAPTER_STEMS,
+    Weights,
+    check_against,
+    check_no_others_named,
+    find_files,
+    read_weights,
+)
 from safeserve.core import task_names
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
@@ -236,6 +243,7 @@ def _with_network(
     body = adapter.base if adapter else own
     weights = whole or read_weights(body, find_files(body))
     config = read_config(body / "config.json")
+    check_no_others_named(weights, config)
     if not config.get("auto_map"):
         check_against(weights, config)
     notes = list(weights.repairs)

@@ -97,6 +97,17 @@ def _check_quantised(path: Path, shapes: Shapes) -> bool:
     return bool(layers)
 
 
+def check_no_others_named(weights: Weights, config: dict[str, Any]) -> None:
+    """transformers would load those in place of the files that are proven and packaged."""
+    path = weights.files[0]
+    usual = path.name if len(weights.files) == 1 else "model.safetensors.index.json"
+    if (named := config.get("transformers_weights")) not in (None, usual):
+        raise FatalError(
+            f"The config beside {path} names other weights, {named}, in transformers_weights. Give the ones to serve "
+            f"the name {usual}, and remove that key."
+        )
+
+
 def check_against(weights: Weights, config: dict[str, Any]) -> None:
     """What can be told without the model's class. Loading then checks every name."""
     path, rows, stated = weights.files[0], weights.embedding_rows(), config.get("vocab_size")

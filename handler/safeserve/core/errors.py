@@ -68,6 +68,14 @@ class RequestError(Exception):
         return self.message if self.got is _ABSENT else f"{self.message} Got: {_shown(self.got)}."
 
 
+class NotFinite(RequestError):
+    """The model's output for a text has NaN or an infinity. A type with a wider range may yet answer it."""
+
+    @classmethod
+    def at(cls, index: int) -> "NotFinite":
+        return cls(Kind.MODEL_FAILED, "made the model fail (its output is not finite).", index=index)
+
+
 class Refusal(RequestError):
     """There is no room for the request now."""
 

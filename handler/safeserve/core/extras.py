@@ -20,6 +20,7 @@ PACKAGES = {
         "opentelemetry-instrumentation-asgi>=0.51b0",
     ),
     "ray": ("ray[serve]>=2.61",),
+    "shards": ("accelerate>=0.26",),
     "sklearn": ("scikit-learn>=1.2",),
     "torch": ("torch>=2.1",),
     "torchserve": ("torch>=2.1", "torchserve>=0.12"),

@@ -219,6 +219,11 @@ class Settings:
     compile_timeout: float = _operation(900.0, _seconds, "CPU time allowed for compiling and testing one mode")
     status_dir: str = _operation("", _path, "a folder where each worker keeps its status as PID.json")
 
+    @property
+    def is_spread(self) -> bool:
+        """Whether one engine has several devices."""
+        return self.model_parallel or self.num_shard > 1
+
     def time_allowed(self, streamed: bool) -> tuple[float, str]:
         """A request's seconds, and the setting that gives them."""
         if streamed and self.stream_timeout:

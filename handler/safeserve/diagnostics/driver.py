@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,6 +15,7 @@ class Gpu(NamedTuple):
     name: str
     sm: int
     exclusive: bool = False  # only one process at a time may use it
+    free: float = math.inf  # bytes at the time of asking, where that is known
 
 
 def _library(name: str, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL | None:
@@ -49,7 +51,10 @@ def gpus() -> list[Gpu]:
                 nvml.nvmlDeviceGetCudaComputeCapability(handle, ctypes.byref(major), ctypes.byref(minor))
                 nvml.nvmlDeviceGetComputeMode(handle, ctypes.byref(sharing := ctypes.c_int()))
                 exclusive = sharing.value == _NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
-                found.append(Gpu(name.value.decode(errors="replace"), major.value * 10 + minor.value, exclusive))
+                memory = (ctypes.c_ulonglong * 3)()  # in all, free and used
+                free = memory[1] if nvml.nvmlDeviceGetMemoryInfo(handle, memory) == 0 else math.inf
+                sm = major.value * 10 + minor.value
+                found.append(Gpu(name.value.decode(errors="replace"), sm, exclusive, free))
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return found
     chosen = []
@@ -57,7 +62,7 @@ def gpus() -> list[Gpu]:
         if entry.isdecimal() and int(entry) < len(found):
             chosen.append(found[int(entry)])
         elif entry.startswith(("GPU-", "MIG-")):
-            chosen += found[:1]
+            chosen += [each._replace(free=math.inf) for each in found[:1]]
         else:  # CUDA stops reading at the first entry that it cannot use.
             break
     return chosen

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safeserve.core import machine
+from safeserve.ipc.messages import GpuUsage
 
 _CACHE_LINE = 64  # bytes
 
@@ -20,6 +21,9 @@ class Cpu:
 
     def release_memory(self) -> None:
         """Gives back what a failed step left reserved."""
+
+    def usage(self) -> GpuUsage | None:
+        return None
 
     def usable(self) -> bool:
         return True

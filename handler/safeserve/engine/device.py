@@ -16,9 +16,11 @@ from safeserve.diagnostics import driver
 from safeserve.diagnostics.stack import release
 from safeserve.engine.cpu import Cpu, zero_bytes
 from safeserve.engine.native.kernels.library import best_library
+from safeserve.ipc.messages import GpuUsage
 
 Forward = Callable[..., torch.Tensor]
 
+_MOST_PINNED = 256  # buffers, before an upload waits for the GPU to be done with them
 _PROCESS_BYTES = 800e6  # a second engine's context or compiler, apart from its weights
 _BUSY, _BUSY_SECONDS = "busy or unavailable", 10.0
 
@@ -70,12 +72,15 @@ class Cuda(Device):
 
     def __init__(self, index: int) -> None:
         torch.cuda.set_device(index)
-        self.target = self._locate(index)
+        self._index, self.target = index, self._locate(index)
         self.gpu = self.describe(index)
         self._sm = self.gpu.sm
         self._exclusive = any(each.exclusive for each in driver.gpus()[index : index + 1])
         self._canary = torch.zeros(1, device=self.target)
         self._pool: Any = None
+        self._graphs = 0
+        # Freeing pinned memory asks the GPU for an event. On a ruined one that aborts the process, and hides the cause.
+        self._pinned: list[torch.Tensor] = []
         self._side = torch.cuda.Stream()  # One for all captures, since cuBLAS keeps a workspace for each stream.
         if hasattr(torch.backends.cuda, "enable_cudnn_sdp"):  # cuDNN builds a plan for each new shape, in the request.
             torch.backends.cuda.enable_cudnn_sdp(False)
@@ -113,26 +118,38 @@ class Cuda(Device):
         return torch.zeros(shape, dtype=dtype, device=self.target)
 
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
-        """torch reuses a pinned buffer once its copy is done, so nothing here waits for the GPU."""
+        """It is queued behind the GPU's work."""
         given = super().upload(array)
-        pinned = torch.empty(given.shape, dtype=given.dtype, pin_memory=True)
-        return pinned.copy_(given).to(self.target, non_blocking=True)
+        return self._pin(given.shape, given.dtype).copy_(given).to(self.target, non_blocking=True)
 
     def download(self, tensor: torch.Tensor) -> Callable[[], NDArray[Any]]:
-        pinned = torch.empty(tensor.shape, dtype=torch.float32, pin_memory=True)
+        pinned = self._pin(tensor.shape, torch.float32)
         pinned.copy_(tensor.float(), non_blocking=True)
 
         def wait() -> NDArray[Any]:
-            torch.cuda.synchronize()
+            self._synchronize()
             return pinned.numpy().copy()
 
         return wait
+
+    def _pin(self, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+        if len(self._pinned) >= _MOST_PINNED:
+            self._synchronize()
+        self._pinned.append(torch.empty(shape, dtype=dtype, pin_memory=True))
+        return self._pinned[-1]
+
+    def _synchronize(self) -> None:
+        torch.cuda.synchronize()
+        self._pinned.clear()
+
+    def usage(self) -> GpuUsage:
+        return GpuUsage(self._index, int(torch.cuda.memory_reserved() + _PROCESS_BYTES), self._graphs)
 
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
 
     def enter_thread(self) -> None:
-        torch.cuda.set_device(self.target.index)
+        torch.cuda.set_device(self._index)
 
     def _test(self) -> None:
         torch.cuda.synchronize()
@@ -161,6 +178,7 @@ class Cuda(Device):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._pool, stream=side):
             static_output = forward(*static_inputs)
+        self._graphs += 1
 
         def replay(*inputs: torch.Tensor) -> torch.Tensor:
             for static, given in zip(static_inputs, inputs, strict=True):

@@ -16,6 +16,7 @@ from safeserve.ipc.messages import Cancel, Order, Ready, ShareCores, StepResult,
 
 class Scheduler(Protocol):
     batch_tokens: int
+    may_overflow: bool  # Then an output that is not finite is no fault of the mode's, and fails its job as NotFinite.
     full_step_tokens: float | None  # what the last step did, if it had to leave other work waiting
     shared_step_tokens: float | None  # the same, if its requests slowed each other down
 

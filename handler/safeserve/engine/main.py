@@ -14,6 +14,7 @@ from safeserve.engine.heartbeat import Heartbeat
 from safeserve.engine.native import stand_in
 from safeserve.engine.native import startup as native
 from safeserve.engine.threads import CoreWait, ThreadGovernor
+from safeserve.engine.widening import WideningScheduler, report_for_copy
 from safeserve.ipc.channel import Channel
 from safeserve.ipc.messages import Beat, ModelSpec, Plan, Start, Trying
 
@@ -22,6 +23,21 @@ def start_engine(
     model: ModelSpec, plan: Plan, beat: Callable[[], None], announce: Callable[[str | None], None] = lambda _: None
 ) -> loop.Started:
     """`announce` is told of each precision that the stock model tries."""
+    started = _start_mode(model, plan, beat, announce)
+    report = started.ready.startup_report
+    info = started.ready.info or report.info
+    if "float16" not in (info.precision, info.loaded_as) or model.settings.is_spread:
+        return started
+
+    def start_wide() -> loop.Scheduler:
+        return _start_mode(model, Plan(modes.EAGER, report_for_copy(model, report)), beat, announce).scheduler
+
+    return started._replace(scheduler=WideningScheduler(started.scheduler, start_wide))
+
+
+def _start_mode(
+    model: ModelSpec, plan: Plan, beat: Callable[[], None], announce: Callable[[str | None], None]
+) -> loop.Started:
     if plan.mode == modes.NATIVE:
         return native.start(model, plan, beat)
     if not extras.has_torch():

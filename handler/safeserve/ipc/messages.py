@@ -45,6 +45,7 @@ class ModelInfo:
     layout: str
     max_tokens: int
     layout_reason: str | None = None  # why the layout is not one of those that can be compiled
+    attention: str | None = None  # the kernel of the mode native on a GPU
     labels: list[str] = field(default_factory=list)
     scoring: str | None = None  # a classifier's: one of those in core/scoring.py
     temperature: float | None = None
@@ -155,12 +156,20 @@ class Exited:
 
 
 @dataclass(frozen=True)
+class GpuUsage:
+    index: int
+    memory: int  # bytes, with an estimate for the process's CUDA context
+    graphs: int  # that it has captured
+
+
+@dataclass(frozen=True)
 class Ready:
     startup_report: StartupReport
     speedup: float | None = None
     slowest_step: float = 0.0  # seconds, in this engine's own probe
     batch_tokens: int = 0  # in a step
     info: ModelInfo | None = None  # how this mode runs the model, where that is not as the report says
+    gpu: GpuUsage | None = None
 
 
 @dataclass(frozen=True)

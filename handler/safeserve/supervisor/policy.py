@@ -26,6 +26,7 @@ from safeserve.ipc.messages import (
     Cancel,
     EngineMessage,
     Exited,
+    GpuUsage,
     ModelInfo,
     Order,
     Plan,
@@ -72,6 +73,7 @@ class Engine:
     precision: str | None = None  # on trial in the first engine
     cpu_before: float = 0.0  # that trial
     share: float = 1.0  # of its threads
+    gpu: GpuUsage | None = None
 
 
 @dataclass
@@ -246,7 +248,7 @@ class Policy:
             self.ladder.plan_passed(engine.plan, speedup)
         if serving := self.engine(Role.SERVING):
             serving.role = Role.RETIRING
-        engine.role = Role.SERVING
+        engine.role, engine.gpu = Role.SERVING, ready.gpu
         self._failed_starts, self.batch_tokens = 0, ready.batch_tokens
         self.speed = self.pace = None
         if ready.info:

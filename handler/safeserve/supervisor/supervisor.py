@@ -166,7 +166,7 @@ class Supervisor:
                     name: getattr(info, name, None)
                     for name in ("task", "precision", "layout", "layout_reason", "max_tokens", "labels", "dimensions")
                 },
-                **{name: getattr(info, name, None) for name in ("temperature", "threshold", "proof")},
+                **{name: getattr(info, name, None) for name in ("temperature", "threshold", "proof", "attention")},
                 **{name: getattr(report, name, None) for name in ("device", "threads")},
                 "parameters": dict(self._parameters),
                 "prompts": info.prompts.by_name if info else {},
@@ -255,10 +255,14 @@ class Supervisor:
 def _worker_status(worker: Worker) -> Status:
     processes, policy = worker
     serving = policy.engine(Role.SERVING)
+    gpu = serving.gpu if serving else None
     return {
         "mode": serving.plan.mode if serving else None,
         "precision": policy.info.precision if policy.info else None,
         "engine_pid": processes.pid(serving.number) if serving else None,
+        "gpu": gpu.index if gpu else None,
+        "gpu_memory": gpu.memory if gpu else 0,
+        "graphs": gpu.graphs if gpu else 0,
         "restarts": policy.restarts,
         "open_requests": len(policy.ledger),
         "error": str(policy.fatal) if policy.fatal else None,

@@ -24,8 +24,7 @@ from safeserve.supervisor.processes import Processes
 
 def worker_count(settings: Settings) -> int:
     """Unless it is set, one for each GPU. On a CPU, one engine's threads take all the cores."""
-    spread = settings.model_parallel or settings.num_shard > 1
-    return settings.workers or (1 if settings.device == "cpu" or spread else max(1, len(driver.gpus())))
+    return settings.workers or (1 if settings.device == "cpu" or settings.is_spread else max(1, len(driver.gpus())))
 
 
 def _may_start_natively(model: ModelSpec) -> bool:
@@ -95,7 +94,7 @@ class Workers:
         if len(self._workers) < self._count and self.first.ready and (self.first.settled or report.device == "cuda"):
             gpus = max(1, len(driver.gpus())) if report.device == "cuda" else 1
             for place in range(1, self._count):
-                self._start(dataclasses.replace(self._model, gpu=place % gpus), now)
+                self._start(dataclasses.replace(self._model, gpu=(self._model.gpu + place) % gpus), now)
         for place, policy in enumerate(self.policies):
             if policy.startup_report and policy.startup_report.identity.version != report.identity.version:
                 policy.give_up(Failure("the model's files have changed since the first worker read them"), now)

@@ -11,25 +11,34 @@ It stands where `safeserve.engine.device` calls torch.cuda. Faults are ordered b
     unusable  while it exists: the driver refuses to start
     no-int8   while it exists: a product of 8-bit integers aborts the process
     small     while it exists: there is no memory for a second engine
+    crowded   while it exists: a GPU has memory for only so many engines as the file says
+
+A download arrives only at a synchronize, a replay spoils the other graphs' outputs, and freeing pinned memory on a
+spoiled device aborts the process. Within `places()`, tensors also know their device.
 
 FAKE_SM names another GPU than a T4. On a real GPU nothing is faked, and sticky and oom-once cause the real thing.
 """
 
 import contextlib
+import fcntl
 import os
 import resource
+import threading
 import time
 import types
 from pathlib import Path
 from unittest import mock
 
+import backends
 import fake_attention
+import fake_places
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 FAULTS = Path(os.environ.get("FAULTS_DIR", "/nonexistent"))
-state = types.SimpleNamespace(spoiled=False, pending=False, capturing=False)
+state = types.SimpleNamespace(spoiled=False, pending=False, capturing=False, places=False, last_graph=None, seat=None)
+_downloads = []  # that have not arrived, each with its destination
 
 
 def _take(name):
@@ -129,7 +138,22 @@ class Graph(TorchDispatchMode):
         self.steps.append((operation, args, kwargs or {}, result))
         return result
 
+    def spoil(self):
+        """Graphs share their memory, so another one's replay writes over all that this one has allocated."""
+        for operation, _, _, result in self.steps:
+            if not any(each.alias_info for each in operation._schema.returns):
+                for each in tree_flatten(result)[0]:
+                    if isinstance(each, torch.Tensor) and each.is_floating_point():
+                        each.fill_(torch.nan)
+
     def replay(self):
+        with torch._C.DisableTorchFunction():
+            self._replay()
+
+    def _replay(self):
+        if state.last_graph not in (None, self):
+            state.last_graph.spoil()
+        state.last_graph = self
         for operation, args, kwargs, result in self.steps:
             if operation is torch.ops.aten.embedding.default and len(args[0]) > 10_000:
                 _on_lookup(args[1])
@@ -138,6 +162,37 @@ class Graph(TorchDispatchMode):
                 for old, new in zip(tree_flatten(result)[0], tree_flatten(fresh)[0], strict=True):
                     if isinstance(old, torch.Tensor) and old is not new:
                         old.copy_(new)
+
+
+class Pinned(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def copy_(self, source, non_blocking=False):
+        if not non_blocking:
+            return super().copy_(source)
+        _downloads.append((self.detach().fill_(torch.nan), source.clone()))
+        return self
+
+    def to(self, *args, **kwargs):
+        return self.detach().clone().to(*args, **kwargs)
+
+    def __del__(self):
+        if state.spoiled:
+            _abort()
+
+
+def _synchronize():
+    _report_errors()
+    while _downloads:
+        destination, source = _downloads.pop()
+        destination.copy_(source)
+
+
+@contextlib.contextmanager
+def places():
+    """For engines that start in this process. torch's compiler cannot work under it."""
+    with mock.patch.object(state, "places", True), fake_places.Places():
+        yield
 
 
 class Halves(TorchDispatchMode):
@@ -169,7 +224,21 @@ def _is_available():
     return True
 
 
+def _take_a_seat(index, seats):
+    """The lock is the process's for as long as it lives."""
+    for seat in range(seats):
+        file = os.open(FAULTS / f"seat-{index}-{seat}", os.O_CREAT)
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+    raise torch.cuda.OutOfMemoryError("CUDA error: out of memory")
+
+
 def _set_device(index):
+    if state.seat is None and (seats := _number("crowded")) is not None:
+        state.seat = _take_a_seat(index, seats)
+    if state.places and threading.current_thread() is not threading.main_thread():
+        fake_places.Places().__enter__()
     if FAULTS.is_dir():
         (FAULTS / f"gpu-{index}").write_text(str(os.getpid()))
     if torch.__version__ < "2.2":
@@ -188,7 +257,8 @@ class _Torch:
         set_device=_set_device,
         get_device_capability=lambda _: divmod(int(os.environ.get("FAKE_SM", "75")), 10),
         get_device_name=lambda _: "Fake T4",
-        synchronize=_report_errors,
+        synchronize=_synchronize,
+        memory_reserved=lambda: 2**20,
         empty_cache=lambda: None,
         mem_get_info=lambda _: (1e6 if (FAULTS / "small").exists() else 16e9, 16e9),
         Stream=lambda: _Torch.stream,
@@ -200,10 +270,11 @@ class _Torch:
     )
 
     def device(self, *_):
-        return torch.device("cpu")
+        return fake_places.GPU if state.places else torch.device("cpu")
 
-    def empty(self, *sizes, pin_memory=False, **options):
-        return torch.empty(*sizes, **options)
+    def empty(self, *sizes, pin_memory, **options):
+        assert pin_memory
+        return torch.empty(*sizes, **options).as_subclass(Pinned)
 
     def __getattr__(self, name):
         return getattr(torch, name)
@@ -215,3 +286,7 @@ def install(device_module):
     else:
         device_module.torch = _Torch()
         fake_attention.register()
+        if os.environ.get("TRITON_OVERRIDE_ARCH"):  # On a CPU inductor would not call Triton, and so would not fail.
+            from torch._inductor import compile_fx
+
+            compile_fx.compile_fx = lambda graph, examples, **_: backends.invalid_image(graph, examples)

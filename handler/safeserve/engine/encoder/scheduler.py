@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from safeserve.core.errors import Kind, RequestError
+from safeserve.core.errors import Kind, NotFinite, RequestError
 from safeserve.core.jobs import Chat, Embedding, Job, LabelScores, Prediction, Result, Text, cost, expect
 from safeserve.core.options import EncoderOptions
 from safeserve.core.settings import Settings
@@ -96,6 +96,8 @@ def _doubling(item: _Item) -> int:
 
 
 class EncoderScheduler:
+    may_overflow = False
+
     def __init__(
         self,
         runner: EncoderRunner,
@@ -298,9 +300,10 @@ class EncoderScheduler:
             return
         except Exception as error:
             out_of_memory = catalogue.is_out_of_memory(error)
+            overflow = self.may_overflow and isinstance(error, FloatingPointError)
             # A fast mode gets no second chance: eager will show whether the fault was the mode's or the text's.
-            modes_fault = self._runner.mode.compiled and not out_of_memory and not isinstance(error, RequestError)
-            if not self._runner.device.usable() or modes_fault:
+            excused = out_of_memory or overflow or isinstance(error, RequestError)
+            if not self._runner.device.usable() or (self._runner.mode.compiled and not excused):
                 raise
             if out_of_memory and len(items) == 1 and not retry:
                 raise
@@ -316,6 +319,8 @@ class EncoderScheduler:
                 wanted = [item for item in half if item.number in self._open and item.position in item.request.inputs]
                 if wanted:
                     self._run(wanted)
+        elif overflow:
+            self._close(items[0].number, NotFinite.at(items[0].position))
         elif retry:
             self._run(items, retry=False)
         else:

@@ -123,4 +123,4 @@ def _least_bytes(piece: LabelScores | Embedding) -> int:
 
 
 def _about(error: RequestError, position: int) -> RequestError:
-    return RequestError(error.kind, error.message, error.got, None if error.index is None else position)
+    return type(error)(error.kind, error.message, error.got, None if error.index is None else position)

@@ -13,7 +13,7 @@ from safeserve.engine.generator.prompts import GenerationTask
 from safeserve.engine.modes import Mode
 
 Part = tuple[CacheEntry, int]  # a sequence, and how many more of its tokens to run
-_SMALLEST_SPAN, _LARGEST_SPAN = 256, 32_768
+_SMALLEST_SPAN = 256
 
 
 def default_prefill_tokens(device: Cpu) -> int:
@@ -39,6 +39,7 @@ class GeneratorRunner(ABC):
     kv_cache: KVCache
     mode: Mode
     window: int | None = None  # It cannot run a sequence that is longer.
+    largest_span: float = 32_768  # of a CUDA graph, since under a mask each sequence's cost grows with it
 
     def __call__(self, parts: list[Part]) -> list[Logits]:
         """If this raises, the same parts can be run again."""
@@ -59,7 +60,7 @@ class GeneratorRunner(ABC):
 
     def spans(self) -> list[int]:
         """A CUDA graph attends over one of these numbers of slots. A larger step runs without one."""
-        most = min(_LARGEST_SPAN, max(_SMALLEST_SPAN, padded_rows(self.task.budgets.max_batch_total_tokens)))
+        most = int(min(self.largest_span, max(_SMALLEST_SPAN, padded_rows(self.task.budgets.max_batch_total_tokens))))
         return [1 << power for power in range(_SMALLEST_SPAN.bit_length() - 1, most.bit_length())]
 
     def padded_span(self, slots: int) -> int:

@@ -20,6 +20,11 @@ SHORT = [1, 3, 9, 20]  # tokens
 LastLogits = Callable[[list[int], list[int], int], Scores]
 
 
+class BrokenOutput(FatalError):
+    def __str__(self) -> str:
+        return "The model's output is not finite for an ordinary text. Its weights probably hold NaN."
+
+
 def prompt_lengths(task: GenerationTask, device: Cpu) -> list[int]:
     """The last fills a step."""
     step = default_prefill_tokens(device)
@@ -39,5 +44,5 @@ def take_sample(task: GenerationTask, last_logits: LastLogits, length: int) -> G
     ids = [*(prompt.ids if task.seq2seq else []), *itertools.islice(words, total)][:total]
     logits = last_logits(prompt.source, ids, steps)
     if not np.isfinite(logits.max(axis=1)).all():
-        raise FatalError("The model's output is not finite for an ordinary text. Its weights probably hold NaN.")
+        raise BrokenOutput
     return GeneratorSample(prompt.source, ids, logits)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from safeserve.core.errors import Kind, RequestError
+from safeserve.core.errors import Kind, NotFinite, RequestError
 from safeserve.core.jobs import PROMPT_WEIGHT, Completion, GeneratedToken, Job, Result, expect
 from safeserve.core.options import SamplingParams
 from safeserve.core.prompts import Prompts
@@ -68,6 +68,8 @@ def _blamed(error: Exception, place: int, what: str) -> RequestError:
 
 
 class GeneratorScheduler:
+    may_overflow = False
+
     def __init__(
         self,
         task: GenerationTask,
@@ -228,8 +230,8 @@ class GeneratorScheduler:
         try:
             logits = self._runner([(entry, count) for _, entry, count in parts])
         except Exception as error:
-            out_of_memory = catalogue.is_out_of_memory(error)
-            if not self._runner.survives(error):
+            out_of_memory, overflow = catalogue.is_out_of_memory(error), self._is_overflow(error)
+            if not overflow and not self._runner.survives(error):
                 raise
         else:
             for (running, entry, _), scores in zip(parts, logits, strict=True):
@@ -247,8 +249,13 @@ class GeneratorScheduler:
             self._run_batch([(running, entry, max(1, count // 2))])
         elif out_of_memory:
             raise MemoryError("there is no memory for a step of one token")
+        elif overflow and len(parts) == 1:
+            self._fail(running.number, NotFinite.at(running.place))
         else:
             self._isolate([part[0] for part in parts])
+
+    def _is_overflow(self, error: Exception) -> bool:
+        return self.may_overflow and isinstance(error, FloatingPointError)
 
     def _choose(self, running: _Running, logits: Logits) -> None:
         running.suspect = False
@@ -278,6 +285,9 @@ class GeneratorScheduler:
             running.lane.step()
             return
         except Exception as error:
+            if self._is_overflow(error):
+                self._fail(running.number, NotFinite.at(running.place))
+                return
             if not running.lane.survives(error):
                 raise
             cause = catalogue.diagnose(catalogue.describe(error)).cause

@@ -14,7 +14,7 @@ _ON_KERNELS = ("float32", *INTEGERS)
 
 def why_not(checkpoint: Checkpoint, settings: Settings) -> str | None:
     """On any device, and in any precision."""
-    if settings.model_parallel or settings.num_shard > 1:
+    if settings.is_spread:
         return SPREAD
     return why_not_native(checkpoint)
 

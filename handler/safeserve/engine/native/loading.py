@@ -13,6 +13,7 @@ from safeserve.core.options import EncoderOptions
 from safeserve.core.settings import Settings
 from safeserve.core.tolerances import Deviation
 from safeserve.engine import arrays
+from safeserve.engine.cpu import Cpu
 from safeserve.engine.heartbeat import Beat
 from safeserve.engine.loop import Scheduler
 from safeserve.engine.native import on_kernels, on_numpy
@@ -61,6 +62,9 @@ class NativeModel(ABC):
 
     set_threads: Callable[[int], None]
     slowest_step = 0.0  # seconds, in the probe
+    device = Cpu()
+    attention: str | None = None  # on a GPU, the name of its kernel
+    warnings: tuple[str, ...] = ()  # about running it in this mode
 
     @abstractmethod
     def describe(self) -> ModelInfo: ...

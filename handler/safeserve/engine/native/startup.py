@@ -46,7 +46,9 @@ def start(model: ModelSpec, plan: Plan, beat: Beat) -> Started:
         settled = plan.info or (report.info if report and backend is Backend.TORCH else None)
         loaded, info = _load_as_settled(setup, settled, plan) if settled else _choose_precision(setup, plan)
     info = dataclasses.replace(info, proof=answers.proof)
-    ready = Ready(report or _report(setup, info, found), slowest_step=loaded.slowest_step, info=info)
+    ready = Ready(
+        report or _report(setup, info, found), slowest_step=loaded.slowest_step, info=info, gpu=loaded.device.usage()
+    )
     return Started(loaded.scheduler(), ready, loaded.set_threads)
 
 
@@ -147,7 +149,11 @@ def _load(setup: NativeSetup, precision: str) -> NativeModel:
 def _load_as_settled(setup: NativeSetup, settled: ModelInfo, plan: Plan) -> tuple[NativeModel, ModelInfo]:
     loaded, first = _load(setup, settled.precision), plan.info is None
     loaded.prove(tolerances.widened(settled.precision, settled.rounding), waiting=not first, thorough=first)
-    return loaded, dataclasses.replace(settled, layout=loaded.describe().layout, layout_reason=None)
+    warnings = list(dict.fromkeys([*settled.warnings, *loaded.warnings]))
+    layout = loaded.describe().layout
+    return loaded, dataclasses.replace(
+        settled, layout=layout, layout_reason=None, attention=loaded.attention, warnings=warnings
+    )
 
 
 def _choose_precision(setup: NativeSetup, plan: Plan) -> tuple[NativeModel, ModelInfo]:

@@ -38,6 +38,10 @@ class StockModel(ABC):
     state: list[torch.Tensor]  # what the exported network takes after its inputs, and writes to
     _setup: Setup
 
+    @property
+    def device(self) -> Device:
+        return self._setup.device
+
     def record(self) -> Answers:
         """For the mode native, before `decide` or `follow`. Raises NotImplementedError."""
         raise NotImplementedError("it does not implement this kind of model")

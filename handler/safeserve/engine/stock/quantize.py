@@ -34,7 +34,25 @@ def convert(model: torch.nn.Module, precision: str, device: Device, run_text: Ca
     elif precision == "int16":
         _replace(model, lambda old, weight: KernelLinear(panels.in_int16(*_as_arrays(weight, old.bias))))
     else:
-        model.to(getattr(torch, precision))
+        to_floats(model, precision)
+
+
+def to_floats(model: torch.nn.Module, precision: str) -> None:
+    """As if transformers had loaded it in that type, which leaves some tensors in float32.
+
+    Rounded rotary frequencies would turn a far token by whole radians, and T5's last linear layers would overflow.
+    """
+    kinds = ["_keep_in_fp32_modules_strict", *(["_keep_in_fp32_modules"] if precision == "float16" else [])]
+    names = [name for part in model.modules() for kind in kinds for name in getattr(part, kind, None) or ()]
+    kept = [
+        (module, name, tensor.detach())
+        for path, module in model.named_modules()
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        if name.endswith("inv_freq") or any(f".{each}." in f".{path}.{name}." for each in names)
+    ]
+    model.to(getattr(torch, precision))
+    for module, name, wide in kept:
+        getattr(module, name).data = wide
 
 
 def _as_arrays(weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -26,10 +26,16 @@ class Shards:
         self.count, self.rank, self._channels, self._meeting_place = count, rank, channels, meeting_place
         self._heard: list[Any] = []
 
-    def connect(self, device: str) -> None:
+    def gpu(self, worker: int, gpus: int) -> int:
+        """Each worker has a group of neighbouring GPUs, as long as there are enough."""
+        return worker % max(1, gpus // self.count) * self.count + self.rank
+
+    def connect(self, device: str, gpu: int) -> None:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # They listen without any authentication.
             os.environ.setdefault(name, "lo")
-        os.environ |= {"RANK": str(self.rank), "LOCAL_RANK": str(self.rank), "WORLD_SIZE": str(self.count)}
+        os.environ |= {"RANK": str(self.rank), "LOCAL_RANK": str(gpu), "WORLD_SIZE": str(self.count)}
+        # transformers puts the shards on whatever this names, and has no option for it.
+        vars(torch._C)["_get_accelerator"] = lambda *_: torch.device(device)
         distributed: Any = torch.distributed
         store = distributed.FileStore(self._meeting_place, self.count)
         backend = "nccl" if device == "cuda" else "gloo"

@@ -51,10 +51,12 @@ def _threads(settings: Settings) -> int:
 def _open(wanted: str, model: ModelSpec, shards: Shards | None, explain: Callable[[], object]) -> Device:
     if not shards:
         return open_device(wanted, model.gpu, explain)
-    if wanted != "cpu" and 0 < (found := len(driver.gpus())) < shards.count:
+    found = 0 if wanted == "cpu" else len(driver.gpus())
+    if 0 < found < shards.count:
         raise FatalError(f"num_shard is {shards.count}, and each shard needs a GPU, of which there are {found}.")
-    device = open_device(wanted, shards.rank, explain)
-    shards.connect(device.name)
+    gpu = shards.gpu(model.gpu, found)
+    device = open_device(wanted, gpu, explain)
+    shards.connect(device.name, gpu)
     return device
 
 
@@ -65,7 +67,7 @@ def _start(
     memory.keep_freed_blocks()
     if plan.startup_report is None or plan.startup_report.without_torch:
         loaded, report = _load_first(model, plan, announce, shards)
-        ready = Ready(report, None, loaded.slowest_step)
+        ready = Ready(report, None, loaded.slowest_step, gpu=loaded.device.usage())
         return Started(loaded.scheduler(Eager(loaded.network), beat), ready, torch.set_num_threads)
 
     setup, loaded = _load_proven(model, plan.mode, plan.startup_report, shards)
@@ -75,7 +77,7 @@ def _start(
         mode.seal()
     loaded.prove(mode)
     speedup = racing.require_gain(loaded.speedup(mode), plan.to_beat) if plan.timed else None
-    ready = Ready(plan.startup_report, speedup, loaded.slowest_step)
+    ready = Ready(plan.startup_report, speedup, loaded.slowest_step, gpu=loaded.device.usage())
     return Started(loaded.scheduler(mode, beat), ready, torch.set_num_threads)
 
 
@@ -169,7 +171,7 @@ def _load_first(
     obstacles = rules.obstacles(installed, device.name, repaired=bool(repair))
     if isinstance(backend, str):
         obstacles.insert(0, Failure(backend, catalogue.diagnose(backend, remedies.NO_ACTION).remedy, modes.Need.NATIVE))
-    if settings.model_parallel or settings.num_shard > 1:
+    if settings.is_spread:
         obstacles.insert(0, Failure(backends.SPREAD, remedies.NO_ACTION, modes.Need.NETWORK))
     if info.obstacle:
         obstacles.insert(0, info.obstacle)

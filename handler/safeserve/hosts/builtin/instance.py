@@ -1,6 +1,7 @@
 """A version that is in memory: its supervisor, its service, and how it is being used."""
 
 import asyncio
+import dataclasses
 import math
 import time
 from collections.abc import Callable
@@ -20,9 +21,12 @@ class Instance:
 
     service: Service  # once it has started
 
-    def __init__(self, version: Version, reserved: int, is_wanted: Callable[[], bool]) -> None:
-        """`reserved` stands for its memory until it has settled. `is_wanted` says whether anyone waits for it."""
-        self.version = version
+    def __init__(self, version: Version, reserved: int, gpus: list[int], is_wanted: Callable[[], bool]) -> None:
+        """`reserved` stands for its memory until it has settled. `is_wanted` says whether anyone waits for it.
+
+        `gpus` are those that it will use, with its first worker's first.
+        """
+        self.version, self.gpus = version, gpus
         self.open_requests = 0
         self.used_at = self._served_at = time.monotonic()
         self.retired = self.closed = False
@@ -33,7 +37,8 @@ class Instance:
         self._is_wanted = is_wanted
         self._restarts_before = version.status.get("restarts", 0)
         self._closing: asyncio.Task[None] | None = None
-        self._supervisor = Supervisor(version.spec, self._observe, workers=version.settings.workers)
+        spec = dataclasses.replace(version.spec, gpu=gpus[0] if gpus else 0)
+        self._supervisor = Supervisor(spec, self._observe, workers=version.settings.workers)
 
     async def start(self, add_to_status: Callable[[Status], Status]) -> None:
         """Returns once the model has answered, or raises FatalError."""
@@ -54,7 +59,7 @@ class Instance:
     def _observe(self, status: Status) -> None:
         self.status = self.version.status = self._with_earlier_restarts(status)
         if status["mode"]:
-            self._served_at = time.monotonic()
+            self._served_at, self.version.gpu_memory = time.monotonic(), status["gpu_memory"]
         self._settled_at = min(self._settled_at, time.monotonic()) if status["settled"] else math.inf
 
     @property

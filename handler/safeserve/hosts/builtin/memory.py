@@ -1,4 +1,4 @@
-"""Keeps the models that are in memory within a limit, by evicting those that were used least recently."""
+"""Keeps the loaded models within a limit and within each GPU's memory, by evicting the least recently used."""
 
 import asyncio
 import math
@@ -9,11 +9,13 @@ from collections.abc import Callable
 from safeserve.core import machine
 from safeserve.core.errors import Kind, Refusal, RequestError
 from safeserve.core.log import about_model, log
+from safeserve.diagnostics import driver
 from safeserve.hosts.builtin.instance import POLL, Instance
 from safeserve.hosts.builtin.version import Version
 from safeserve.supervisor.processes import shared_out_memory
 
 _LONGEST_WAIT = 30.0  # for a model that is in use to become idle
+_GPU_OVERHEAD = 2**30  # bytes beside a worker's weights, until it has reported: its context, graphs and activations
 
 
 class Memory:
@@ -46,7 +48,7 @@ class Memory:
                 # Many first starts would only slow each other down, and take the cores from the models that serve.
                 if version.memory or self._first_starts() < self._most_first_starts:
                     if await self._make_room(name, needed):
-                        instance = Instance(version, needed, is_wanted)
+                        instance = Instance(version, needed, await self._choose_gpus(name, version), is_wanted)
                         self._names[instance] = name
                         return instance
                     if not self._evicts and not any(each.warming_up for each in self.instances):
@@ -55,6 +57,39 @@ class Memory:
             if time.monotonic() > deadline:
                 raise Refusal(f"There is no memory for {name}, and all the loaded models are in use.", 5)
             await asyncio.sleep(5 * POLL)
+
+    async def after_full_gpu(self, name: str, gpu: int, cause: str) -> None:
+        """For a start that ran out of memory there. Returns once there is more room, or raises RequestError."""
+        async with self._deciding:
+            if self._evicts and await self._evict_one(spared=name, gpu=gpu):
+                return
+        if self._evicts and any(gpu in each.gpus and self._names[each] != name for each in self.instances):
+            raise Refusal(f"GPU {gpu} has no memory for {name}, and all of its models are in use.", 5)
+        raise RequestError(Kind.NO_MEMORY, f"GPU {gpu} has no memory for {name}: {cause}")
+
+    async def _choose_gpus(self, name: str, version: Version) -> list[int]:
+        """From the emptiest on, with room made on each. The need may be a guess, so the start is tried in any case."""
+        settings = version.settings
+        if settings.device == "cpu" or not (free := await self._free_on_gpus()):
+            return []
+        if settings.is_spread:
+            places, needed = list(range(len(free))), version.weight_bytes // len(free)
+        else:
+            first = free.index(max(free))
+            places, needed = [(first + each) % len(free) for each in range(settings.workers)], version.weight_bytes
+        for gpu in dict.fromkeys(places):
+            wanted = places.count(gpu) * max(version.gpu_memory, needed + _GPU_OVERHEAD)
+            while self._evicts and free[gpu] < wanted and await self._evict_one(spared=name, gpu=gpu):
+                free = await self._free_on_gpus()
+        return places
+
+    async def _free_on_gpus(self) -> list[float]:
+        """The driver counts other programs too. It cannot know of a model that has only begun to start."""
+        free = [gpu.free for gpu in await asyncio.to_thread(driver.gpus)]
+        for instance in self.instances:
+            for gpu in instance.gpus if instance.warming_up and not instance.status.get("mode") else ():
+                free[gpu] -= instance.version.weight_bytes + _GPU_OVERHEAD
+        return free
 
     async def measure(self) -> None:
         """A model grows with its KV cache and its requests, so the limit is enforced between starts too."""
@@ -80,14 +115,14 @@ class Memory:
                 return False
         return True
 
-    async def _evict_one(self, spared: str | None = None) -> bool:
-        if not (idle := [each for each in self.instances if each.idle and self._names[each] != spared]):
+    async def _evict_one(self, spared: str | None = None, gpu: int | None = None) -> bool:
+        idle = [each for each in self.instances if each.idle and self._names[each] != spared]
+        if not (idle := [each for each in idle if gpu is None or gpu in each.gpus]):
             return False
         oldest = min(idle, key=lambda each: each.used_at)
         before = about_model.set(self._names[oldest])
-        log.info(
-            "evicted to stay within the memory limit, %.0f s after its last use", time.monotonic() - oldest.used_at
-        )
+        why = "to stay within the memory limit" if gpu is None else f"to make room on GPU {gpu}"
+        log.info("evicted %s, %.0f s after its last use", why, time.monotonic() - oldest.used_at)
         about_model.reset(before)
         await oldest.retire()
         return True

@@ -12,7 +12,7 @@ import traceback
 from safeserve.core.errors import FatalError, Kind, Refusal, RequestError
 from safeserve.core.log import about_model, log
 from safeserve.core.settings import Settings, layered
-from safeserve.diagnostics.catalogue import describe
+from safeserve.diagnostics.catalogue import describe, is_out_of_memory
 from safeserve.hosts.builtin.instance import Instance
 from safeserve.hosts.builtin.lanes import Lanes
 from safeserve.hosts.builtin.memory import Memory
@@ -89,7 +89,7 @@ class ServedModel:
             "open_requests": 0,
             "memory": 0,
         }
-        unloaded |= {"workers": []}
+        unloaded |= {"workers": [], "gpu": None, "gpu_memory": 0, "graphs": 0}
         return self._add_to_status(last | unloaded) | {"error": self.error}
 
     def _add_to_status(self, status: Status) -> Status:
@@ -227,16 +227,22 @@ class ServedModel:
         self.error, self.update_error, self.failed_at = None, None, -math.inf
 
     async def _start(self, version: Version) -> Instance:
-        instance = await self._memory.admit(self.name, version, lambda: bool(self._waiting))
-        try:
-            await instance.start(self._add_to_status)
-        except FatalError as error:
-            await instance.retire()
-            raise FatalError(_with_its_own_path(str(error), version)) from None
-        except BaseException:
-            await instance.retire()
-            raise
-        return instance
+        while True:
+            instance = await self._memory.admit(self.name, version, lambda: bool(self._waiting))
+            try:
+                await instance.start(self._add_to_status)
+                return instance
+            except FatalError as error:
+                await instance.retire()
+                cause = _with_its_own_path(str(error), version)
+                if not is_out_of_memory(error):
+                    raise FatalError(cause) from None
+            except BaseException:
+                await instance.retire()
+                raise
+            if not instance.gpus:
+                raise RequestError(Kind.NO_MEMORY, cause)
+            await self._memory.after_full_gpu(self.name, instance.gpus[0], cause)
 
     def _reject(self, error: Exception) -> None:
         if self.version is None or (not self.instance and self.version.has_lost_files):

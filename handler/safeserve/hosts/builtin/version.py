@@ -75,6 +75,7 @@ class Version:
         self.status: Status = {}  # the last one
         self.files_version: str | None = None  # once it has been proven
         self.memory: int | None = None  # bytes, once it has settled
+        self.gpu_memory = 0  # the same, of each worker
 
     @property
     def has_lost_files(self) -> bool:

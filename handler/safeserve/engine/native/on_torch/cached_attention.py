@@ -16,12 +16,12 @@ from safeserve.families.operations import Attention, Tokens
 
 @dataclass(frozen=True)
 class CachedAttention:
-    """Heads that share their keys become more queries of one head, so that the keys are never repeated."""
-
     family: Family
     operations: TorchOperations
     cache: list[Tensor]  # keys and values by turns, each [slots, key heads, size]
-    kernel: VariableLength | None
+    longest: int  # sequence
+    decode_kernel: VariableLength | None = None
+    prefill_kernel: VariableLength | None = None
 
     def run(self, tokens: Tokens[Tensor]) -> Tensor:
         return self.family.head(self.operations, self.family.body(self.operations, tokens))
@@ -32,22 +32,35 @@ class CachedAttention:
         return slots[-(window + count - 1) :] if window else slots
 
     def one_by_one(self, positions: Tensor, slots: list[Tensor], counts: list[int]) -> Attend:
-        """`slots` has those of each sequence, and the last `count` of them are new."""
+        """`slots` has those of each sequence, and the last `count` of them are new.
+
+        Heads that share their keys become more queries of one head, so that the keys are never repeated.
+        """
+        options = self.family.attention
+        groups = options.heads // options.key_heads
         new, turns = torch.cat([own[-count:] for own, count in zip(slots, counts, strict=True)]), self._turns(positions)
-        masks = [_causal(count, own, self.family.attention.window) for own, count in zip(slots, counts, strict=True)]
+        masks = [_causal(count, own, options.window, groups) for own, count in zip(slots, counts, strict=True)]
 
         def attend(query: Tensor, key: Tensor, value: Tensor, _: Attention, layer: int) -> Tensor:
             queries, outputs = self._store(query, key, value, layer, new, turns).split(counts), []
             for own, asking, mask in zip(slots, queries, masks, strict=True):
-                keys, values = (each.transpose(0, 1)[None] for each in self._gather(layer, own))
-                count, groups = len(asking), asking.shape[2]
-                folded = asking.permute(1, 2, 0, 3).flatten(1, 2)[None].contiguous()
-                allowed = None if mask is None else mask.repeat(groups, 1)
-                output = functional.scaled_dot_product_attention(
-                    folded, keys.contiguous(), values.contiguous(), allowed
-                )
-                outputs.append(output[0].unflatten(1, (groups, count)).permute(2, 0, 1, 3).flatten(1))
+                keys, values = (each.transpose(0, 1)[None].contiguous() for each in self._gather(layer, own))
+                folded = asking.unflatten(1, (-1, groups)).permute(1, 2, 0, 3).flatten(1, 2)[None].contiguous()
+                output = functional.scaled_dot_product_attention(folded, keys, values, mask)
+                outputs.append(output[0].unflatten(1, (groups, len(asking))).permute(2, 0, 1, 3).flatten(1))
             return torch.cat(outputs)
+
+        return attend
+
+    def together(self, positions: Tensor, new: Tensor, slots: Tensor, asking: Spans, seen: Spans) -> Attend:
+        """One call for all sequences. `slots` has each one's in turn, and `new` those of the queries."""
+        turns, causal = self._turns(positions), asking.longest > 1
+        kernel = self.prefill_kernel if causal else self.decode_kernel
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, _: Attention, layer: int) -> Tensor:
+            assert kernel
+            query = self._store(query, key, value, layer, new, turns)
+            return kernel(asking, seen, query, *self._gather(layer, slots), causal)
 
         return attend
 
@@ -57,18 +70,8 @@ class CachedAttention:
         `grid` has their ids, positions and slots. `slots` has each sequence's in turn, and `offsets` their starts.
         """
         ids, positions, new = grid
-        turns, numbers = self._turns(positions), torch.arange(len(offsets), dtype=torch.int32, device=offsets.device)
-
-        def attend(query: Tensor, key: Tensor, value: Tensor, _: Attention, layer: int) -> Tensor:
-            assert self.kernel
-            asking = self._store(query, key, value, layer, new, turns).transpose(
-                1, 2
-            )  # [rows, groups, key heads, size]
-            groups = asking.shape[1]
-            spans = Spans(numbers * groups, groups), Spans(offsets, len(slots))
-            output = self.kernel(*spans, asking.flatten(0, 1), *self._gather(layer, slots))
-            return output.unflatten(0, (-1, groups)).transpose(1, 2).flatten(1)
-
+        asking = Spans(torch.arange(len(offsets), dtype=torch.int32, device=offsets.device), 1)
+        attend = self.together(positions, new, slots, asking, Spans(offsets, min(len(slots), self.longest)))
         return self.run(Tokens(ids, positions, ids, attend))
 
     def _turns(self, positions: Tensor) -> Turns | None:
@@ -78,20 +81,19 @@ class CachedAttention:
     def _store(
         self, query: Tensor, key: Tensor, value: Tensor, layer: int, slots: Tensor, turns: Turns | None
     ) -> Tensor:
-        """Returns the queries, as [tokens, key heads, groups, size]."""
-        key_heads = self.cache[2 * layer].shape[1]
+        """Returns the queries, turned as the keys are."""
         if turns:
             query, key = rotated(query, turns), rotated(key, turns)
         self.cache[2 * layer].index_copy_(0, slots, key)
         self.cache[2 * layer + 1].index_copy_(0, slots, value)
-        return query.unflatten(1, (key_heads, -1))
+        return query
 
     def _gather(self, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
         return self.cache[2 * layer].index_select(0, slots), self.cache[2 * layer + 1].index_select(0, slots)
 
 
-def _causal(count: int, slots: Tensor, window: int | None) -> Tensor | None:
+def _causal(count: int, slots: Tensor, window: int | None, groups: int) -> Tensor | None:
     if count == 1:
         return None
     allowed = slots.new_ones((count, len(slots)), dtype=torch.bool).tril(len(slots) - count)
-    return allowed.triu(len(slots) - count - window + 1) if window else allowed
+    return (allowed.triu(len(slots) - count - window + 1) if window else allowed).repeat(groups, 1)

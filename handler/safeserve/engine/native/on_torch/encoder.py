@@ -47,7 +47,7 @@ class GraphEncoder:
             self._summed = ["mean"]
         plain = all(attention.fits_a_kernel(family.attention_in(layer)) for layer in range(family.layers))
         self.kernel = (
-            attention.find_kernel(device, dtype, family.attention.heads, family.attention.size) if plain else None
+            attention.find_kernel(device, dtype, family.attention, attention.WHOLE_TEXTS)[0] if plain else None
         )
 
     def planes(self, batch: Batch) -> NDArray[Any]:
@@ -132,6 +132,7 @@ class TorchEncoderModel(NativeEncoderModel):
         torch.set_num_threads(setup.threads)
         device, weights = open_device(setup.device, setup.gpu, lambda: None), read_weights(setup.checkpoint, family)
         network = GraphEncoder(family, weights, encoder, device, getattr(torch, self._precision))
+        self.device, self.attention = device, network.kernel.__name__ if network.kernel else attention.MASKED
         longest = min(LONGEST_PROBED, max(len(sample.tokens.ids) for sample in self._samples))
         packer = native_buckets(longest, setup.settings.batch_tokens or device.batch_tokens, network.kernel is not None)
         self._graphs = GraphRunner(task, encoder, device, packer, CudaGraphs(Eager(network), device), network)

@@ -20,6 +20,7 @@ from safeserve.engine.encoder.base import DirectEncoder
 from safeserve.engine.encoder.scheduler import EncoderScheduler
 from safeserve.engine.heartbeat import Beat
 from safeserve.engine.modes import Eager, Mode
+from safeserve.engine.stock import quantize
 from safeserve.engine.stock.encoder import load
 from safeserve.engine.stock.encoder.library import LibraryEncoder
 from safeserve.engine.stock.interface import Setup, StockModel
@@ -69,7 +70,7 @@ class DirectModel(StockModel):
         precision = asked if asked in ("bfloat16", "float16") else "float32"
         if asked not in ("auto", precision):
             encoder.warnings.append(f"{asked} is not used, and the model runs in float32, because {encoder.reason}.")
-        encoder.model.to(getattr(torch, precision))
+        quantize.to_floats(encoder.model, precision)
         self.info = dataclasses.replace(
             load.describe(self._runner.task, self._setup, precision, encoder.layout),
             layout_reason=encoder.reason,
@@ -79,7 +80,7 @@ class DirectModel(StockModel):
 
     def follow(self, info: ModelInfo, mode: str) -> None:
         self.info = info
-        self._runner.encoder.model.to(getattr(torch, info.precision))
+        quantize.to_floats(self._runner.encoder.model, info.precision)
 
     @property
     def slowest_step(self) -> float:

@@ -18,7 +18,7 @@ from safeserve.engine import memory, probing
 from safeserve.engine.generator.kv_cache import SPARE_SLOTS, KVCache
 from safeserve.engine.generator.probe import GeneratorProbe, GeneratorSample, deviation, made_up_step
 from safeserve.engine.generator.runner import default_prefill_tokens
-from safeserve.engine.generator.samples import SHORT, prompt_lengths, take_sample
+from safeserve.engine.generator.samples import SHORT, BrokenOutput, prompt_lengths, take_sample
 from safeserve.engine.generator.scheduler import GeneratorScheduler
 from safeserve.engine.heartbeat import Beat
 from safeserve.engine.modes import Eager, Mode
@@ -45,6 +45,20 @@ class StockGeneratorModel(StockModel):
         self._runner: StockGeneratorRunner | None = None  # None: every request runs through generate()
         self.network, self.state = self.task.model, []
         self._taken: dict[int, GeneratorSample] = {}
+        if not dtype and self._dtype == "float16" and self._overflows():
+            self._dtype, self._taken = placement.wider_dtype(setup), {}
+            del self.network, self.task  # frees the old weights first
+            self.task = self._load()
+            self.network = self.task.model
+            self.task.traits.warnings.append(f"The model overflows float16, so it runs in {self._dtype}.")
+
+    def _overflows(self) -> bool:
+        self._set_budgets()
+        try:
+            self._samples(self._lengths())
+        except BrokenOutput:
+            return True
+        return False
 
     def record(self) -> Answers:
         task = self.task

@@ -8,7 +8,6 @@ from typing import Any
 
 from safeserve.checkpoint.identity import file_stamp
 from safeserve.core import extras
-from safeserve.core.errors import FatalError
 from safeserve.core.scratch import scratch_folder
 from safeserve.engine.stock import compat
 from safeserve.engine.stock.interface import Setup
@@ -22,13 +21,24 @@ def natural_dtype(setup: Setup) -> str:
         return "float32" if asked == "int16" else asked
     if (saved := setup.checkpoint.saved_dtype) not in ("bfloat16", "float16"):
         return "float32"
-    shapes = setup.checkpoint.weights.shapes  # With 4 bits, a number holds two weights.
-    widened = sum((8 if f"{name}.quant_map" in shapes else 4) * math.prod(shape) for name, shape in shapes.items())
     device, native = setup.device, setup.device.lower_precisions()
-    if 1.5 * widened / setup.settings.num_shard > free_memory(setup):
+    if not _has_room_for_float32(setup):
         return saved if saved in native or device.name == "cpu" or not native else native[0]  # float16 on a T4
     on_kernels = device.name == "cpu" and (asked == "int8" or setup.native_leads)
     return saved if saved in native and not on_kernels else "float32"  # which is what the kernels start from
+
+
+def wider_dtype(setup: Setup) -> str:
+    """For a model that overflows float16. Where bfloat16 is emulated, it is slow, but takes no more memory."""
+    return (
+        "float32" if "bfloat16" not in setup.device.lower_precisions() and _has_room_for_float32(setup) else "bfloat16"
+    )
+
+
+def _has_room_for_float32(setup: Setup) -> bool:
+    shapes = setup.checkpoint.weights.shapes  # With 4 bits, a number holds two weights.
+    widened = sum((8 if f"{name}.quant_map" in shapes else 4) * math.prod(shape) for name, shape in shapes.items())
+    return 1.5 * widened / setup.settings.num_shard <= free_memory(setup)
 
 
 def free_memory(setup: Setup) -> float:
@@ -41,11 +51,9 @@ def free_memory(setup: Setup) -> float:
 
 def placement(setup: Setup) -> dict[str, Any]:
     settings = setup.settings
-    if not settings.model_parallel and not setup.shards:
+    if not settings.is_spread:
         return {}
-    if not extras.is_installed("accelerate"):
-        setting = "num_shard" if setup.shards else "model_parallel"
-        raise FatalError(f"{setting} needs accelerate. Run: {extras.install_line('accelerate')}")
+    extras.require("shards", f"{'num_shard' if setup.shards else 'model_parallel'} is set", "accelerate")
     if setup.shards:
         return compat.tensor_parallel(settings.num_shard)
     limits: dict[int | str, Any] = {
