@@ -2,35 +2,52 @@
 
 import contextlib
 import csv
+import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 
-import joblib
 import pytest
-from sklearn.linear_model import LogisticRegression
 
 import builtin
 import harness
 import models
+import natives
 from harness import free_port
 from paths import ROOT
 
 
+def write(path, rows):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows(
+            [("id", "text", "label")[: len(rows[0]) + 1], *((f"00{at}", *row) for at, row in enumerate(rows))]
+        )
+
+
 def prepare(home):
-    texts = list(dict.fromkeys(models.texts(400)))[:300]
-    model = models.save_setfit(home / "router", LogisticRegression())
-    rows = list(zip(range(300), texts, model.predict(texts), strict=True))
-    for name, part in {"held-out": rows[:200], "test": rows[200:], "tickets": rows}.items():
-        with (home / f"{name}.csv").open("w", newline="") as file:
-            csv.writer(file).writerows([("id", "text", "label"), *part])
-    shutil.copytree(home / "router", home / "router-new")
-    model.model_head.coef_ *= 1.001
-    joblib.dump(model.model_head, home / "router-new/model_head.pkl")
-    models.save_classifier(home / "search", head="")
+    sys.path.append(str(ROOT / "scripts"))
+    from train_demo import EXAMPLES
+
+    def worded(*forms):
+        return [(form.format(text), label) for form in forms for label, texts in EXAMPLES.items() for text in texts]
+
+    write(home / "train.csv", worded("{}"))
+    write(home / "held-out.csv", worded("Hi. {}", "{} Thanks.", "Sorry, {}", "{} Urgent!", "Hello: {}"))
+    write(home / "test.csv", worded("Question: {}"))
+    write(home / "tickets.csv", [(text,) for text, _ in worded("{} Bye.")] + [(text,) for text in models.texts(6)])
+    write(
+        home / "threads.csv",
+        worded(*(f"{start},\n\n{{}}\n\nRegards" for start in ("Hi", "Hello", "Sir", "All", "Team"))),
+    )
+    document = {"id": "hours.txt", "text": "Cats sleep a lot.\n\nThe shop opens at nine."}
+    (home / "documents.jsonl").write_text(json.dumps(document))
+    natives.with_pooling(models.save_classifier(home / "search", head=""))
     models.save_classifier(home / "ranker", id2label={0: "LABEL_0"})
+    models.save_classifier(
+        home / "guard", id2label={0: "entailment", 1: "other"}, label2id={"entailment": 0, "other": 1}
+    )
+    models.save_classifier(home / "names", head="TokenClassification")
 
 
 @pytest.mark.slow
@@ -42,7 +59,7 @@ def test_every_recipe_works(tmp_path):
         "TMPDIR": str(tmp_path),
         "SAFESERVE_COMPILE": "native,eager",
     }
-    page = (ROOT / "docs/recipes.md").read_text().replace("8080", str(port))
+    page = (ROOT / "docs/recipes.md").read_text().replace("8080", str(port)).replace("max_steps=150", "max_steps=4")
     with contextlib.ExitStack() as stack:
         for language, code in re.findall(r"(?s)```(\w+)\n(.*?)```", page):
             if code.startswith("safeserve serve"):
@@ -54,6 +71,12 @@ def test_every_recipe_works(tmp_path):
             assert done.returncode == 0, code + done.stderr
             printed += done.stdout
         builtin.wait(server, "router", model_version="2")
-    for expected in ("mostly for the word", "Wrote 300 rows", '"T-17"', '"unsure"', "Best passage:", '"intent"'):
+    for expected in ("mostly for the word", "Wrote 30 rows", '"T-17"', '"unsure"', "(in hours.txt, from", '"intent"'):
         assert expected in printed
+    assert "DOCUMENT because of: Please send me a copy of the signed contract.\n" in printed
+    assert re.search(
+        r"a threat at [\d.]+: (The report is attached|Alex wrote it in Lisbon|Pay by .* down)\.\n", printed
+    )
+    assert "Without names: [" in printed
+    assert 1 < len((tmp_path / "corrected.csv").read_text().splitlines()) < 30
     assert "<svg" in (tmp_path / "report.html").read_text()
