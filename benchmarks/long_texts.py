@@ -23,26 +23,7 @@ import safeserve
 from families import DEBERTA
 
 SAFESERVE = harness.BIN / "safeserve"
-_BOILERPLATE = """Hello team,|Good morning,|I hope that you are having a pleasant week so far.|Kind regards, and many thanks
-This message and any files with it are confidential, and meant only for the addressee.
-If it has reached you by mistake, please tell the sender and delete it.|Sent from my phone, so please excuse any typos.
-Please think of the environment before you print this e-mail.|Registered in England and Wales under number 0412876.
-Our offices are open from nine to five, Monday to Friday, apart from public holidays.
-The views in this message are the author's own, and not those of the company.|This e-mail has been scanned for viruses.
-On Tuesday at 10:42, Customer Care wrote:|Thank you for getting in touch. One of our colleagues will reply shortly.
-Please keep the subject line as it is when you answer this message.|Follow us on social media for news and offers.
-To stop receiving our newsletter, use the link at the foot of this page.|Calls may be recorded for training purposes.
-Head of Operations, Northern Region|Unit 4, Riverside Business Park, Mill Lane|I will be out of the office until Monday.
-We read every reply, and would be glad to hear how we did today.|Our privacy notice explains how we look after your data.
-We accept no liability for any damage that this message or its attachments may cause.|Begin forwarded message:
-I have copied in my colleague, who was on the call with us last week.|Have a lovely weekend, and speak soon.
-We are proud to have been named employer of the year for the third time.|Nothing in this e-mail forms a contract.
-Caution: this message comes from outside the organisation. Open links with care.|Apologies for the slow reply.
-My working hours may not be yours, so do not feel that you must answer at once.|See the earlier messages below.
-Join us at the autumn conference, where you will find us at stand twelve.|All rights reserved by the company.
-This conversation has been assigned to the general support queue.|Please write your reply above this line.
-We are moving to a new building in the spring, and will share the address soon.|With best wishes from all of us here"""
-_PARAGRAPHS = _BOILERPLATE.replace("\n", "|").split("|")
+_PARAGRAPHS = Path(__file__).with_name("boilerplate.txt").read_text().splitlines()  # written for this benchmark
 _THREAT, _FACT = "I am going to burn your office down tonight.", "The bakery opens at six in the morning."
 _RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 

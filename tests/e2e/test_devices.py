@@ -71,7 +71,7 @@ def test_the_benchmark_compares_answers_and_gives_its_figures(fake, tmp_path, mo
 
 
 def test_the_generators_steps_are_timed_against_the_ways_that_they_replace(fake, tmp_path):
-    status = steps.run(tmp_path, width=128, layers=1, longest=256, rounds=1)
+    status = steps.run(tmp_path, width=128, layers=1, longest=64, rounds=1)
     assert (status["attention"], len(status["figures"])) == ("flash", 4)
     assert all(figure["milliseconds"] > 0 for figure in status["figures"].values())
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from safeserve.core import machine
 from safeserve.core.errors import FatalError
-from safeserve.diagnostics import driver
+from safeserve.diagnostics import catalogue, driver
 from safeserve.diagnostics.stack import release
 from safeserve.engine.cpu import Cpu, zero_bytes
 from safeserve.engine.native.kernels.library import best_library
@@ -222,6 +222,8 @@ def open_device(wanted: str, index: int, explain: Callable[[], object]) -> Devic
                 return _when_free(index)
             reason = str(caught[0].message) if caught else "torch finds no CUDA device"
         except RuntimeError as error:
+            if catalogue.is_out_of_memory(error):  # Nothing is wrong with it, and a host may make room.
+                raise
             reason = str(error)
         else:
             if wanted == "auto" and not driver.gpus():
