@@ -33,7 +33,7 @@ import backends
 import fake_attention
 import fake_places
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 FAULTS = Path(os.environ.get("FAULTS_DIR", "/nonexistent"))
@@ -162,6 +162,27 @@ class Graph(TorchDispatchMode):
                 for old, new in zip(tree_flatten(result)[0], tree_flatten(fresh)[0], strict=True):
                     if isinstance(old, torch.Tensor) and old is not new:
                         old.copy_(new)
+
+
+class _Compiled:
+    """A graph records it as one operation, since it cannot see inductor's kernels, and dynamo would stand aside."""
+
+    is_view, _schema = False, types.SimpleNamespace(returns=[])
+
+    def __init__(self, run):
+        self._run = run
+
+    def __call__(self, *args, **kwargs):
+        if not isinstance(graph := _get_current_dispatch_mode(), Graph):
+            return self._run(*args, **kwargs)
+        with _disable_current_modes(), mock.patch("torch.cuda.is_current_stream_capturing", lambda: False):
+            return graph.__torch_dispatch__(self, None, args, kwargs)
+
+
+def let_graphs_record_compiled_code(torch_compat):
+    if not torch.cuda.is_available():
+        wrap = torch_compat.with_constant_floats
+        torch_compat.with_constant_floats = lambda compiled: _Compiled(wrap(compiled))
 
 
 class Pinned(torch.Tensor):

@@ -64,6 +64,10 @@ def _fake_gpu():
     return importlib.import_module("fake_gpu")
 
 
+def _record_compiled_code(torch_compat):
+    _fake_gpu().let_graphs_record_compiled_code(torch_compat)
+
+
 if os.environ.get("QUICK_IMPORTS"):
     sys.meta_path.insert(0, _AfterImport("torch", _collect_rarely))
 if os.environ.get("ANY_SPEED"):
@@ -74,3 +78,4 @@ if os.environ.get("FAULTS_DIR"):
     sys.meta_path.insert(0, _AfterImport("torch", lambda module: _fake_gpu().inject_faults(module)))
     sys.meta_path.insert(0, _AfterImport("safeserve.engine.device", lambda module: _fake_gpu().install(module)))
     sys.meta_path.insert(0, _AfterImport("safeserve.engine.native.startup", _show_a_gpu))
+    sys.meta_path.insert(0, _AfterImport("safeserve.engine.stock.torch_compat", _record_compiled_code))
