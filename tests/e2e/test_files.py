@@ -233,6 +233,12 @@ def test_a_row_for_each_piece_with_vectors_that_say_how_they_were_made(tmp_path,
     np.testing.assert_allclose(found["embedding"][1].as_py(), expected, atol=0.01)
 
 
+def test_only_the_pieces_of_a_long_document_have_to_fit_a_workbooks_cells(tiny, tmp_path):
+    source = save(tmp_path / "in.csv", [("text",), (f"my card\n\n{' ' * 40_000}late fee",)])
+    flags = ("-o", tmp_path / "out.xlsx", "-p", "split=paragraph", "-p", "merge=none")
+    assert "Wrote 2 rows" in run("predict", tiny, source, *flags).stdout
+
+
 def test_cut_rows_are_counted_and_a_calibration_serves_as_it_was_measured(tiny, tmp_path):
     model, texts = shutil.copytree(tiny, tmp_path / "m"), ["\n\n".join(models.texts(6, seed)) for seed in range(120)]
     answers = Local(tiny)({"inputs": texts})

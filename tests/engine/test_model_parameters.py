@@ -1,5 +1,6 @@
 """A model's own parameters and prompts, and a calibration that was fitted under them."""
 
+import dataclasses
 import json
 import shutil
 
@@ -14,6 +15,7 @@ from safeserve.checkpoint import calibration, identity
 from safeserve.checkpoint.folder import inspect
 from safeserve.core.errors import FatalError
 from safeserve.core.scoring import SINGLE_LABEL, with_temperature
+from safeserve.tools.predict.columns import Columns
 from safeserve.wire.message import CSV
 from saved_models import close
 from sentence_models import save, transformer
@@ -84,6 +86,20 @@ def test_one_that_the_model_does_not_take_stops_the_start_and_the_packing(tiny, 
         Local(tiny, parameters=own)
     with pytest.raises(FatalError, match="In the setting parameters"):
         write_archive(inspect(tiny), tmp_path / "m.mar", "m", None, {"parameters": own})
+
+
+@pytest.mark.parametrize("own", [{"candidate_labels": ["a"]}, {"top_n": 1}], ids=str)
+def test_one_that_only_the_loaded_model_can_refuse_stops_the_start(tiny, own):
+    with pytest.raises(FatalError, match="In the setting parameters"):
+        Local(tiny, parameters=own)
+
+
+def test_a_reranker_takes_parameters_for_ranking_which_the_commands_for_files_refuse(tmp_path):
+    ask = Local(models.save_classifier(tmp_path / "m", id2label={0: "LABEL_0"}), parameters={"top_n": 1})
+    assert len(ask({"query": "a", "texts": ["b", "c"]})) == 1
+    with pytest.raises(FatalError, match="top_n"):
+        Columns(ask.info, ask.settings, {})
+    assert Columns(ask.info, dataclasses.replace(ask.settings, parameters={"top_n": None}), {}).columns
 
 
 def calibrated(tiny, home, parameters):

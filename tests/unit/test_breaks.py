@@ -54,3 +54,9 @@ def test_the_pieces_are_in_order_and_leave_out_only_white_space(text, find):
     found = pieces(find, text)
     assert all(piece and piece == piece.strip() for piece in found)
     assert "".join("".join(found).split()) == "".join(text.split())
+
+
+@pytest.mark.parametrize("line_break", ["\n", "\r", "\x85", "\u2028"])
+def test_a_run_of_line_breaks_is_one_gap(line_break):
+    """Found a pair at a time, it would take quadratic time."""
+    assert len(breaks._EMPTY_LINE.findall(f"a{line_break * 100}b")) == 1

@@ -1,7 +1,9 @@
 """The built-in server's reading of forms and URLs, and its sizes."""
 
 import argparse
+import asyncio
 import contextlib
+from types import SimpleNamespace
 from urllib.parse import urlencode
 
 import pytest
@@ -11,7 +13,10 @@ from urllib3 import encode_multipart_formdata
 
 from safeserve.cli import flags
 from safeserve.core.errors import RequestError
+from safeserve.core.settings import Settings
+from safeserve.diagnostics import driver
 from safeserve.hosts.builtin import parts
+from safeserve.hosts.builtin.memory import Memory
 
 FORM = "application/x-www-form-urlencoded"
 FIELDS = st.dictionaries(st.text("abcé_", min_size=1), st.binary(), min_size=1, max_size=5)
@@ -48,3 +53,13 @@ def test_sizes():
     for unclear in ("4", "0GB", "GiB", "-1GB"):
         with pytest.raises(argparse.ArgumentTypeError):
             flags.size(unclear)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "groups"),
+    [({"workers": 2}, [[1], [2]]), ({"num_shard": 2}, [[2, 3]]), ({"model_parallel": True}, [[0, 1, 2, 3]])],
+)
+def test_a_model_is_placed_on_the_emptiest_gpus_that_it_will_use(chosen, groups, monkeypatch):
+    monkeypatch.setattr(driver, "gpus", lambda: [SimpleNamespace(free=each * 1e9) for each in (2, 9, 5, 5)])
+    version = SimpleNamespace(settings=Settings(**{"workers": 1} | chosen), weight_bytes=10**6, gpu_memory=0)
+    assert asyncio.run(Memory(10**9, evicts=True)._choose_gpus("m", version)) == groups

@@ -323,3 +323,24 @@ def test_a_column_that_parquet_would_change_or_lose_is_refused_before_any_work(t
     table = opened(tmp_path, "".join(f'{{"text": "a", "n": {each}}}\n' for each in values), "in.jsonl")
     with pytest.raises(FatalError, match=r"'n'.*Write JSON Lines"):
         formats.output_for(tmp_path / "out.parquet", table, LABEL)
+
+
+def test_a_line_of_prose_that_has_the_word_text_is_no_header(tmp_path):
+    lines = ["Reach me by phone, text, or mail", "It was lost, stolen, or eaten"]
+    assert cells(opened(tmp_path, "\n".join(lines), "in.txt")) == [[line] for line in lines]
+    assert cells(opened(tmp_path, "ticket id,text\n7,late", "in.txt")) == [["7", "late"]]
+
+
+@pytest.mark.parametrize("suffix", ["json", "jsonl", "csv"])
+def test_json_numbers_keep_their_digits(tmp_path, suffix):
+    table = opened(tmp_path, '[{"text": "a", "fee": 12345678901234567.89, "all": {"of": [1.10]}}]', "in.json")
+    for each in (table, table.in_pieces(0, lambda: iter([[(0, 1)]]))):
+        found = written(each, tmp_path / f"out.{suffix}").read_text()
+        assert ("12345678901234567.89" in found, "[1.10]" in found) == (True, True)
+    assert pq.read_table(written(table, tmp_path / "out.parquet"))["all"].to_pylist() == [{"of": [1.1]}]
+
+
+def test_a_missing_vector_is_one_that_every_pyarrow_can_read(tmp_path):
+    ours = [Column("embedding", Content.VECTOR, 2)]
+    found = pq.read_table(written(opened(tmp_path, CLEAN), tmp_path / "out.parquet", ours, [[[1, 2]], [None]]))
+    assert str(found["embedding"].to_pylist()) == "[[1.0, 2.0], [nan, nan]]"

@@ -78,3 +78,13 @@ def test_several_sheets_need_a_choice(tmp_path):
 def test_a_text_that_no_cell_can_hold_is_refused_before_any_work(tmp_path):
     with pytest.raises(FatalError, match=r"32,767 characters, and line 3 .* needs 40,000"):
         formats.output_for(tmp_path / "out.xlsx", opened(tmp_path, f"text\na\n{'b' * 40_000}\n"), [])
+
+
+def test_a_text_that_looks_like_an_escape_is_unescaped_once(tmp_path):
+    saved(tmp_path / "in.xlsx", One=[["text", "n"], ["Order_x005F_x0020_Date", 1], ["Order_x0020_Date", 2]])
+    assert [text for text, _ in cells(table_of(tmp_path / "in.xlsx"))] == ["Order_x0020_Date"] * 2
+
+
+def test_a_json_number_stays_a_number(tmp_path):
+    table = opened(tmp_path, '[{"text": "a", "fee": 1.10}]', "in.json")
+    assert list(openpyxl.load_workbook(written(table, tmp_path / "out.xlsx")).active.values)[1] == ("a", 1.1, "a")

@@ -10,7 +10,7 @@ Span = tuple[int, int]  # the first character, and the one after the last
 
 _LINE_BREAK = r"(?:\r\n|\r(?!\n)|[\n\x85\u2028])"
 # A quoted e-mail's empty lines keep their >.
-_EMPTY_LINE = re.compile(rf"{_LINE_BREAK}(?:[^\S\r\n\x85\u2028]|>)*{_LINE_BREAK}(?:[\s>]*[\r\n])?|[\f\u2029]")
+_EMPTY_LINE = re.compile(rf"{_LINE_BREAK}(?:[^\S\r\n\x85\u2028]|>)*{_LINE_BREAK}(?:[\s>]*[\r\n\x85\u2028])?|[\f\u2029]")
 _WIDE_STOPS = "\u3002\uff01\uff1f\uff61"  # of Chinese and Japanese, which need no space after them
 _STOPS = ".!?\u2026\u0964\u0965\u061f\u06d4\u0589\u1362" + _WIDE_STOPS
 _CLOSERS = "\"')\\]\u2019\u201d\u00bb\u300d\u300f\u300b\u3011\uff09"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
+from safeserve.core import task_names
 from safeserve.core.errors import FatalError, Kind, Refusal, RequestError, Stopping
 from safeserve.core.jobs import Completion, GeneratedToken, Result, expect_all
 from safeserve.core.log import log
@@ -76,13 +77,24 @@ class Service:
         self.info = supervisor.wait_until_ready()
         if files_version not in (None, supervisor.files_version):
             raise FatalError("The model's files have changed since it was proven. Restart the server to serve them.")
-        defaults.check(settings, self.info.task, self.info.sparse, self.info.prompts, self.info.calibration)
+        self._check_own_parameters()
         self.generates = self.info.budgets is not None
         self.model_version = str(supervisor.model_version)
         self.admission = Admission(settings, self.info.max_tokens, self.generates)
         self._admitting = threading.Lock()
         self._calls: dict[str, _Call] = {}
         self._line: dict[str, _InLine] = {}  # It is the first one's turn, until that has its reply.
+
+    def _check_own_parameters(self) -> None:
+        info = self.info
+        ranks = task_names.RANKING in (info.task, *info.also)
+        settings = defaults.without_ranking(self._settings) if ranks else self._settings
+        defaults.check(settings, info.task, info.sparse, info.prompts, info.calibration)
+        if info.trial and (job := defaults.trial(settings, info.task, info.sparse, info.trial)):
+            [number] = self._supervisor.submit([job], None)
+            outcome = self._supervisor.collect({number: None}, None)[number]
+            if isinstance(outcome, RequestError) and outcome.kind in (Kind.INVALID_PARAMETER, Kind.NOT_SUPPORTED):
+                raise defaults.refusal(outcome)
 
     def holds(self, request_id: str) -> bool:
         return request_id in self._calls or request_id in self._line

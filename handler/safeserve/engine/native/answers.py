@@ -24,6 +24,7 @@ from safeserve.engine.encoder.probe import EncoderSample
 from safeserve.engine.generator.probe import GeneratorSample
 from safeserve.engine.generator.prompts import GeneratorTraits
 from safeserve.engine.probing import Rejected
+from safeserve.engine.tasks.base import Task
 from safeserve.engine.tasks.setfit.linear_head import LinearHead
 from safeserve.engine.tokens import plain_tokenizer
 from safeserve.engine.tokens.plain_tokenizer import PlainTokenizer
@@ -53,6 +54,12 @@ class EncoderAnswers:
     per_token: bool
     samples: list[EncoderSample]
     head: LinearHead | None  # SetFit's, if it is linear
+
+    @classmethod
+    def of(cls, task: Task[Any], takes_types: bool, samples: list[EncoderSample]) -> "EncoderAnswers":
+        encoder, head = task.encoder, getattr(task, "head", None)
+        linear = head if isinstance(head, LinearHead) else None
+        return cls(takes_types, encoder.size, encoder.per_token, samples, linear)
 
     def stored(self) -> tuple[About, Arrays]:
         about = {

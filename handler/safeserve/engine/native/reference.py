@@ -34,7 +34,6 @@ from safeserve.engine.native.generator import budgets_on_cpu
 from safeserve.engine.native.kernels import panels
 from safeserve.engine.native.on_numpy import NumpyOperations, Texts
 from safeserve.engine.tasks.load import load_task
-from safeserve.engine.tasks.setfit.linear_head import LinearHead
 from safeserve.engine.tokens.tokenizer import Encoding, Tokenizer
 from safeserve.families import FAMILIES, family_of
 from safeserve.families.family import Config, Floats, MissingWeight, Saved
@@ -108,14 +107,7 @@ class _Reference:
         if past := encoder_samples.length_past_window(family, longest, encoder.max_tokens):
             lengths.append(past)
         samples = [encoder_samples.take_sample(task, answer, length, 0) for length in lengths]
-        head = getattr(task, "head", None)
-        outputs = EncoderAnswers(
-            encoder.takes_types,
-            encoder.size,
-            encoder.per_token,
-            samples,
-            head if isinstance(head, LinearHead) else None,
-        )
+        outputs = EncoderAnswers.of(task, encoder.takes_types, samples)
         keeps_float32 = self._is_tiny or not task.smooth or (encoder.per_token and family.magnifies_rounding)
         precision, chats = "float32" if keeps_float32 else "int16", bool(encoder.as_messages)
         return Answers.record(self._config, tokenizer, chats, encoder.warnings, precision, outputs, NUMPY_PROOF)

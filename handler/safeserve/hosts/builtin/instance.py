@@ -21,12 +21,13 @@ class Instance:
 
     service: Service  # once it has started
 
-    def __init__(self, version: Version, reserved: int, gpus: list[int], is_wanted: Callable[[], bool]) -> None:
+    def __init__(self, version: Version, reserved: int, groups: list[list[int]], is_wanted: Callable[[], bool]) -> None:
         """`reserved` stands for its memory until it has settled. `is_wanted` says whether anyone waits for it.
 
-        `gpus` are those that it will use, with its first worker's first.
+        `groups` has the GPUs of each of its workers.
         """
-        self.version, self.gpus = version, gpus
+        self.version, self.groups = version, groups
+        self.gpus = [gpu for group in groups for gpu in group]
         self.open_requests = 0
         self.used_at = self._served_at = time.monotonic()
         self.retired = self.closed = False
@@ -37,7 +38,8 @@ class Instance:
         self._is_wanted = is_wanted
         self._restarts_before = version.status.get("restarts", 0)
         self._closing: asyncio.Task[None] | None = None
-        spec = dataclasses.replace(version.spec, gpu=gpus[0] if gpus else 0)
+        first_group = groups[0][0] // len(groups[0]) if groups else 0
+        spec = dataclasses.replace(version.spec, gpu=first_group)
         self._supervisor = Supervisor(spec, self._observe, workers=version.settings.workers)
 
     async def start(self, add_to_status: Callable[[Status], Status]) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from safeserve.core import machine
@@ -58,37 +59,37 @@ class Memory:
                 raise Refusal(f"There is no memory for {name}, and all the loaded models are in use.", 5)
             await asyncio.sleep(5 * POLL)
 
-    async def after_full_gpu(self, name: str, gpu: int, cause: str) -> None:
-        """For a start that ran out of memory there. Returns once there is more room, or raises RequestError."""
+    async def after_full_gpu(self, name: str, gpus: list[int], cause: str) -> None:
+        """For a start that ran out of memory on those. Returns once there is more room, or raises RequestError."""
         async with self._deciding:
-            if self._evicts and await self._evict_one(spared=name, gpu=gpu):
+            if self._evicts and any([await self._evict_one(spared=name, gpu=gpu) for gpu in gpus]):
                 return
-        if self._evicts and any(gpu in each.gpus and self._names[each] != name for each in self.instances):
-            raise Refusal(f"GPU {gpu} has no memory for {name}, and all of its models are in use.", 5)
-        raise RequestError(Kind.NO_MEMORY, f"GPU {gpu} has no memory for {name}: {cause}")
+        full = f"GPU {' or '.join(map(str, gpus))} has no memory for {name}"
+        if self._evicts and any(set(gpus) & set(each.gpus) and self._names[each] != name for each in self.instances):
+            raise Refusal(f"{full}, and all of its models are in use.", 5)
+        raise RequestError(Kind.NO_MEMORY, f"{full}: {cause}")
 
-    async def _choose_gpus(self, name: str, version: Version) -> list[int]:
-        """From the emptiest on, with room made on each. The need may be a guess, so the start is tried in any case."""
+    async def _choose_gpus(self, name: str, version: Version) -> list[list[int]]:
+        """Those of each worker, with room made on them. The need may be a guess, so the start is tried in any case."""
         settings = version.settings
         if settings.device == "cpu" or not (free := await self._free_on_gpus()):
             return []
-        if settings.is_spread:
-            places, needed = list(range(len(free))), version.weight_bytes // len(free)
-        else:
-            first = free.index(max(free))
-            places, needed = [(first + each) % len(free) for each in range(settings.workers)], version.weight_bytes
-        for gpu in dict.fromkeys(places):
-            wanted = places.count(gpu) * max(version.gpu_memory, needed + _GPU_OVERHEAD)
-            while self._evicts and free[gpu] < wanted and await self._evict_one(spared=name, gpu=gpu):
+        size = len(free) if settings.model_parallel else min(settings.num_shard, len(free))
+        groups = [list(range(first, first + size)) for first in range(0, len(free) - size + 1, size)]
+        emptiest = groups.index(max(groups, key=lambda group: min(free[gpu] for gpu in group)))
+        chosen = [groups[(emptiest + worker) % len(groups)] for worker in range(settings.workers)]
+        needed = max(version.gpu_memory, version.weight_bytes // size + _GPU_OVERHEAD)
+        for gpu, workers in Counter(gpu for group in chosen for gpu in group).items():
+            while self._evicts and free[gpu] < workers * needed and await self._evict_one(spared=name, gpu=gpu):
                 free = await self._free_on_gpus()
-        return places
+        return chosen
 
     async def _free_on_gpus(self) -> list[float]:
         """The driver counts other programs too. It cannot know of a model that has only begun to start."""
         free = [gpu.free for gpu in await asyncio.to_thread(driver.gpus)]
         for instance in self.instances:
             for gpu in instance.gpus if instance.warming_up and not instance.status.get("mode") else ():
-                free[gpu] -= instance.version.weight_bytes + _GPU_OVERHEAD
+                free[gpu] -= instance.version.weight_bytes // len(instance.groups[0]) + _GPU_OVERHEAD
         return free
 
     async def measure(self) -> None:

@@ -242,7 +242,7 @@ class ServedModel:
                 raise
             if not instance.gpus:
                 raise RequestError(Kind.NO_MEMORY, cause)
-            await self._memory.after_full_gpu(self.name, instance.gpus[0], cause)
+            await self._memory.after_full_gpu(self.name, instance.groups[0], cause)
 
     def _reject(self, error: Exception) -> None:
         if self.version is None or (not self.instance and self.version.has_lost_files):

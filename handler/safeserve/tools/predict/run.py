@@ -13,6 +13,7 @@ from safeserve.archives.source import for_other_machines, open_model
 from safeserve.checkpoint.folder import Checkpoint
 from safeserve.checkpoint.identity import file_stamp
 from safeserve.core import extras, machine
+from safeserve.core.breaks import Span
 from safeserve.core.errors import FatalError
 from safeserve.core.files import key, sha256, writing
 from safeserve.core.log import log
@@ -24,6 +25,7 @@ from safeserve.tools.predict.journal import AGAIN, Journal
 from safeserve.tools.predict.progress import Progress
 from safeserve.tools.predict.texts import Chunk, FileOptions, TextColumns
 from safeserve.tools.tables import added, formats
+from safeserve.tools.tables.table import Table
 from safeserve.wire.params.encoder import takes
 
 _CHANGE_ANSWERS = ("task", "threshold", "precision", "truncate", "max_input_tokens", "max_text_chars", "max_windows")
@@ -64,7 +66,8 @@ def label_file(order: Order) -> Outcome:
                 session.info, session.settings, {"model": source.name, "model_version": session.model_version}
             )
             named = added.beside(table.columns, columns.columns)
-            writer = formats.output_for(output, table, named)
+            place = texts.places[0 if columns.options.splits_first else -1]
+            writer = formats.output_for(output, _without_texts(table, place) if columns.by_piece else table, named)
             journal.resume(_run_key(order, texts, session), columns.by_piece)
             if journal.rows:
                 log.info("%s", f"resuming after {journal.rows:,} rows, from {partial}")
@@ -84,7 +87,6 @@ def label_file(order: Order) -> Outcome:
         try:
             if file_stamp(path) == stamp:
                 if columns.by_piece:
-                    place = texts.places[0 if columns.options.splits_first else -1]
                     table = table.in_pieces(place, lambda: map(columns.spans, journal.read()))
                     writer = formats.output_for(output, table, named)
                 with writing(output, AGAIN):
@@ -101,6 +103,15 @@ def label_file(order: Order) -> Outcome:
         return Outcome(
             journal.rows, journal.failed, journal.truncated, table.count, takes(columns.options, "split"), names
         )
+
+
+def _without_texts(table: Table, place: int) -> Table:
+    """To see whether the rest can be written. Only a text's pieces have to fit, and they are not known yet."""
+
+    def spans() -> Iterator[list[Span | None]]:
+        return ([(0, 0) if isinstance(row.cells[place], str) else None] for row in table.rows())
+
+    return table.in_pieces(place, spans)
 
 
 def _on_ray(

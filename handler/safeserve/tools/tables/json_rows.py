@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from safeserve.core.errors import FatalError
-from safeserve.tools.tables.table import Reading, Row, Table
+from safeserve.tools.tables.table import Reading, Row, Table, WrittenNumber
 from safeserve.tools.tables.text_lines import open_text, read_lines
 from safeserve.wire.formats.media import MARK
 
@@ -28,7 +28,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 # Not strict: a tab typed inside a string can only mean itself.
-_decode = json.JSONDecoder(object_pairs_hook=_unique, strict=False).decode
+_decode = json.JSONDecoder(object_pairs_hook=_unique, parse_float=WrittenNumber, strict=False).decode
 
 
 def holds_an_array(path: Path, reading: Reading) -> bool:

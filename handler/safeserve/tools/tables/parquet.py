@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -114,6 +115,8 @@ def _type(column: Column) -> pa.DataType:
 def _array(column: Column, cells: Sequence[Any]) -> pa.Array:
     if column.content is Content.JSON:
         cells = [None if cell is None else json.dumps(cell, ensure_ascii=False) for cell in cells]
+    if column.content is Content.VECTOR:  # Before version 26, pyarrow cannot read a null of a fixed size.
+        cells = [[math.nan] * column.size if cell is None else cell for cell in cells]
     return pa.array(cells, _type(column))
 
 

@@ -105,6 +105,13 @@ class NewText(str):
     """A cell that the input did not have in this form."""
 
 
+class WrittenNumber(float):
+    """A JSON number, which may have more digits than a float keeps."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
 def find_header(tops: list[list[TopRow]], text: Wanted) -> TopRow | None:
     def is_header(cells: list[str], above: list[TopRow]) -> bool:
         """A row above it has to be narrower. Otherwise that is the header, and this only has a cell like "text"."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from safeserve.tools.tables.added import Added, Column, Content
-from safeserve.tools.tables.table import NewText, Row, Table
+from safeserve.tools.tables.table import NewText, Row, Table, WrittenNumber
 from safeserve.wire.render import as_spreadsheet_text
 
 
@@ -56,7 +56,9 @@ class DelimitedOutput:
 
 
 def as_plain_text(value: Any) -> str:
-    return _dump(value) if isinstance(value, int | float | list | dict) else _as_text(value)
+    if isinstance(value, list | dict | WrittenNumber):
+        return _as_json(value)
+    return _dump(value) if isinstance(value, int | float) else _as_text(value)
 
 
 def _cell(value: Any) -> str:
@@ -65,13 +67,14 @@ def _cell(value: Any) -> str:
     return as_plain_text(value) if isinstance(value, int | float) else as_spreadsheet_text(as_plain_text(value))
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no such numbers. NaN is how Parquet's writers say that a value is missing."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return None if math.isnan(value) else _dump(value)
+def _as_json(value: Any) -> str:
+    if isinstance(value, WrittenNumber):
+        return value.text
+    if isinstance(value, float) and not math.isfinite(value):  # In Parquet, NaN often stands for a missing value.
+        return "null" if math.isnan(value) else f'"{_dump(value)}"'
     if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
-    return list(map(_finite, value)) if isinstance(value, list | tuple) else value
+        return "{" + ", ".join(f"{_dump(key)}: {_as_json(each)}" for key, each in value.items()) + "}"
+    return f"[{', '.join(map(_as_json, value))}]" if isinstance(value, list | tuple) else _dump(value)
 
 
 class JsonOutput:
@@ -92,8 +95,8 @@ class JsonOutput:
                 file.writelines(f"{each}\n" for each in objects)
 
     def _object(self, row: Row, ours: Added) -> str:
-        """Ours are put inside a line as it was written, so that its numbers keep every digit."""
-        source = row.source or _dump(dict(zip(self._table.columns, map(_finite, row.cells), strict=True)))
+        """Ours are put inside a line as it was written."""
+        source = row.source or _as_json(dict(zip(self._table.columns, row.cells, strict=True)))
         theirs = source.removesuffix("}").rstrip()
         members = _dump(dict(zip(self._names, ours, strict=True))).removeprefix("{")
         return f"{theirs}{'' if theirs == '{' else ', '}{members}"

@@ -12,7 +12,6 @@ from typing import Any
 
 import openpyxl
 from openpyxl.cell import WriteOnlyCell
-from openpyxl.utils.escape import unescape
 
 from safeserve.core.errors import FatalError
 from safeserve.core.log import log
@@ -28,6 +27,8 @@ _LARGEST_EXACT = 10**15  # Excel keeps 15 digits of a number.
 _DIGITS_ONLY = re.compile(r"0[0 -]*0")  # a format for ids and postcodes, like 00000 or 000-00-0000
 # What XML cannot hold, and an underscore that would be read as the start of such an escape.
 _TO_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+# Only those. Any other was typed that way: openpyxl has already taken the escape off a shared string's underscore.
+_ESCAPE = re.compile("_x((?i:00[01][0-9A-F]|005F|D[89A-F][0-9A-F]{2}|FFF[EF]))_")
 
 
 class Workbook(Table):
@@ -110,7 +111,7 @@ class Workbook(Table):
 def _as_text(cell: Any) -> str:
     value = getattr(cell.value, "text", cell.value)  # An array formula is an object.
     if value is None or isinstance(value, str):
-        return unescape(value or "")
+        return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), value or "")
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
     if type(value) not in (int, float) or not float(value).is_integer() or abs(value) >= _LARGEST_EXACT:

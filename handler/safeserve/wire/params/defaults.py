@@ -1,13 +1,24 @@
 """A model's own parameters, which apply where a request says nothing."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from safeserve.checkpoint import calibration
 from safeserve.checkpoint.calibration import Calibration
 from safeserve.checkpoint.folder import Checkpoint
+from safeserve.core import task_names
 from safeserve.core.errors import FatalError, RequestError
-from safeserve.core.options import ClassifyOptions, EncoderOptions, Options, PromptOptions, RankOptions, SamplingParams
+from safeserve.core.jobs import Job
+from safeserve.core.options import (
+    ClassifyOptions,
+    EncoderOptions,
+    Options,
+    PromptOptions,
+    RankOptions,
+    SamplingParams,
+    ZeroShotOptions,
+)
 from safeserve.core.parameters import overridden
 from safeserve.core.prompts import Prompts
 from safeserve.core.settings import Settings
@@ -38,17 +49,34 @@ def options_of(settings: Settings, task: str, sparse: bool) -> Options:
         if isinstance(record.options, SamplingParams):
             sampling.check_may_be_defaults(own)
             return sampling.read_sampling_params(dict(own), record.options, record.style)[0]
-        if isinstance(record.options, ClassifyOptions):  # Some are only for the requests that rank with it.
-            ranking = {name: own[name] for name in own if _only_for_ranking(name, record.options)}
-            encoder.read_options(ranking, RankOptions(), Style())
-            own = {name: value for name, value in own.items() if name not in ranking}
         return encoder.read_options(dict(own), record.options, record.style)[0]
     except RequestError as error:
-        raise FatalError(f"In the setting parameters (-p): {error.reply}") from None
+        raise refusal(error) from None
 
 
-def _only_for_ranking(name: str, options: EncoderOptions) -> bool:
-    return encoder.takes(RankOptions(), name) and not encoder.takes(options, name)
+def without_ranking(settings: Settings) -> Settings:
+    """For a classifier that ranks too. Some of its parameters are only for the requests that rank."""
+    own = settings.parameters
+    only_for_ranking = [
+        name for name in own if encoder.takes(RankOptions(), name) and not encoder.takes(ClassifyOptions(), name)
+    ]
+    try:
+        encoder.read_options({name: own[name] for name in only_for_ranking}, RankOptions(), Style())
+    except RequestError as error:
+        raise refusal(error) from None
+    return dataclasses.replace(settings, parameters={name: own[name] for name in own if name not in only_for_ranking})
+
+
+def trial(settings: Settings, task: str, sparse: bool, usual: Job) -> Job | None:
+    """A request with only the model's own parameters, some of which the engine alone can judge."""
+    options = options_of(settings, task, sparse)
+    if isinstance(options, ZeroShotOptions):  # It takes no pair.
+        return Job(["It works."], [options]) if options.candidate_labels else None
+    return Job(usual.texts, [options]) if settings.parameters and isinstance(options, EncoderOptions) else None
+
+
+def refusal(error: RequestError) -> FatalError:
+    return FatalError(f"In the setting parameters (-p): {error.reply}")
 
 
 def check(settings: Settings, task: str, sparse: bool, prompts: Prompts, fitted: Calibration | None) -> None:
@@ -61,7 +89,7 @@ def check(settings: Settings, task: str, sparse: bool, prompts: Prompts, fitted:
     try:
         prompts.find(options)
     except RequestError as error:
-        raise FatalError(f"In the setting parameters (-p): {error.reply}") from None
+        raise refusal(error) from None
     if fitted and isinstance(options, ClassifyOptions):
         fitted.check_holds(calibration.parameters_of(options, prompts))
 
@@ -70,4 +98,5 @@ def check_model(checkpoint: Checkpoint, settings: Settings) -> None:
     """The same for a model that has not been loaded."""
     served = checkpoint.under(settings)
     task = served.task if settings.task == "auto" else settings.task
-    check(settings, task, served.sparse, served.prompts, served.calibration)
+    may_rank = task_names.kind(task) == task_names.CLASSIFICATION
+    check(without_ranking(settings) if may_rank else settings, task, served.sparse, served.prompts, served.calibration)

@@ -31,7 +31,6 @@ from safeserve.engine.stock.encoder.network import NetworkEncoder
 from safeserve.engine.stock.encoder.runner import StockEncoderRunner
 from safeserve.engine.stock.interface import Setup, StockModel
 from safeserve.engine.stock.precision import PrecisionChooser
-from safeserve.engine.tasks.setfit.linear_head import LinearHead
 from safeserve.engine.tokens.tokenizer import Encoding
 from safeserve.families import FAMILIES, family_of
 from safeserve.ipc.messages import ModelInfo, PrecisionTrial
@@ -56,7 +55,7 @@ class StockEncoderModel(StockModel):
         self._taken: dict[tuple[int, int], EncoderSample] = {}
 
     def record(self) -> Answers:
-        encoder, head = self._encoder, getattr(self.task, "head", None)
+        encoder = self._encoder
         if self._setup.device.name == "cuda":
             samples = self._samples(native_buckets(self._longest, self._packer().budget).widths(), probing.ROUNDS)
         else:
@@ -65,13 +64,7 @@ class StockEncoderModel(StockModel):
         if past := length_past_window(family, self._longest, encoder.max_tokens):
             rounds = probing.ROUNDS if self._setup.device.name == "cuda" else 1
             samples += [take_sample(self.task, encoder.answer, past, 0)] * rounds
-        outputs = EncoderAnswers(
-            encoder.takes_types,
-            encoder.size,
-            encoder.per_token,
-            samples,
-            head if isinstance(head, LinearHead) else None,
-        )
+        outputs = EncoderAnswers.of(self.task, encoder.takes_types, samples)
         precision = "float32" if self._keeps_float32() else "int16"
         return Answers.record(
             encoder.model.config, encoder.tokenizer, bool(encoder.as_messages), encoder.warnings, precision, outputs
