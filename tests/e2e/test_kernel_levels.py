@@ -14,7 +14,7 @@ from paths import ROOT
 from safeserve.cache.array_file import ArrayFile
 from safeserve.core import machine
 from safeserve.engine.native import on_kernels
-from safeserve.engine.native.kernels import byte_units, levels, panels
+from safeserve.engine.native.kernels import levels, panels, variant
 from safeserve.engine.native.kernels.library import ACTIVATIONS, Kernels, best_library
 from safeserve.engine.native.on_numpy import Cached, NumpyOperations, Texts, activated
 from safeserve.families.family import Linear
@@ -102,16 +102,16 @@ def outputs(cases, *command):
     return np.frombuffer(subprocess.check_output(command, input=b"".join(sent), timeout=300), np.float32)
 
 
-def assert_like_numpy(*command, in_bytes=False):
-    """With `in_bytes`, the products of bytes.h have to give the very same bits."""
+def assert_like_numpy(*command, in_variant=False):
+    """With `in_variant`, the products of bytes.h or winograd.h have to give the very same bits."""
     linear = [*linear_cases(), *largest_numbers()]
     cases = [*linear, *attention_cases(), *norm_cases()]
     output = outputs(cases, *command)
     parts = np.split(output, np.cumsum([expected.size for *_, expected, _ in cases])[:-1])
     for found, (kernel, numbers, _, expected, tolerance) in zip(parts, cases, strict=True):
         np.testing.assert_allclose(found, expected.ravel(), atol=tolerance, rtol=0, err_msg=f"{kernel} {numbers}")
-    if in_bytes:
-        found = outputs(linear, *command, "bytes")
+    if in_variant:
+        found = outputs(linear, *command, "variant")
         np.testing.assert_array_equal(found, output[: len(found)])
 
 
@@ -125,7 +125,7 @@ def caller(compiler, level, folder):
 @pytest.mark.parametrize("level", levels.runnable(machine.cpu_flags()), ids=lambda level: level.name)
 def test_each_level_of_this_cpu(level, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "cpu_flags", level.needs.split)
-    assert_like_numpy(caller("gcc", level, tmp_path))
+    assert_like_numpy(caller("gcc", level, tmp_path), in_variant=level.name in ("amx", "avx512-vnni-amd"))
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ARM_TOOLS)), reason="needs qemu-user and gcc-aarch64-linux-gnu")
@@ -133,7 +133,7 @@ def test_each_level_of_this_cpu(level, tmp_path, monkeypatch):
 def test_arm(name, core, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "cpu_flags", LEVELS[name].needs.split)
     program = caller(ARM_TOOLS[0], LEVELS[name], tmp_path)
-    assert_like_numpy(ARM_TOOLS[1], "-L", "/usr/aarch64-linux-gnu", "-cpu", core, program, in_bytes=True)
+    assert_like_numpy(ARM_TOOLS[1], "-L", "/usr/aarch64-linux-gnu", "-cpu", core, program, in_variant=True)
 
 
 def with_plain_tiles(output, *more):
@@ -148,14 +148,14 @@ needs_vnni = pytest.mark.skipif("avx512_vnni" not in machine.cpu_flags(), reason
 @needs_vnni
 def test_amx_with_its_tiles_in_plain_c(tmp_path):
     program = with_plain_tiles(tmp_path / "run", "-fsanitize=address", "-no-pie", ROOT / "tests/support/call_kernel.c")
-    assert_like_numpy("env", "ASAN_OPTIONS=detect_leaks=0", program, in_bytes=True)
+    assert_like_numpy("env", "ASAN_OPTIONS=detect_leaks=0", program, in_variant=True)
 
 
 @needs_vnni
 @pytest.mark.skipif("amx_int8" in machine.cpu_flags(), reason="they would not fault")
 def test_tiles_that_fault_are_left_out(tmp_path):
     kernels = Kernels(with_plain_tiles(tmp_path / "k.so", "-DREAL_TILES", "-shared", "-fPIC"))
-    assert (kernels.use_byte_units(6), byte_units.use_if_faster(kernels)) == (6, 0)
+    assert (kernels.use_variant(6), variant.use_if_faster(kernels)) == (6, 0)
     x, weight = normal(40, 64), normal(16, 64)
     laid_out = on_kernels.lay_out([("layer", Linear(weight, np.zeros(16, np.float32)))], "int16")
     found = on_kernels.KernelOperations(kernels, ArrayFile({}, laid_out)).linear(x, "layer")
@@ -163,11 +163,11 @@ def test_tiles_that_fault_are_left_out(tmp_path):
 
 
 @pytest.mark.parametrize(("delays", "wrong", "used"), [({}, None, 6), ({2: 0.02}, None, 4), ({}, 4, 2)])
-def test_byte_units_are_used_only_where_they_are_right_and_faster(delays, wrong, used):
-    class WithUnits(Kernels):
+def test_the_variant_is_used_only_where_it_is_right_and_faster(delays, wrong, used):
+    class WithVariant(Kernels):
         def __init__(self):
             super().__init__(best_library())
-            self._real, self.linear, self.use_byte_units = self.linear, self._linear, self._use
+            self._real, self.linear, self.use_variant = self.linear, self._linear, self._use
 
         def _use(self, depths):
             self._depths = depths
@@ -178,7 +178,7 @@ def test_byte_units_are_used_only_where_they_are_right_and_faster(delays, wrong,
             time.sleep(delays.get(depth, 0) if self._depths else 0.01)
             return self._real(*first, depth, int(bool(self._depths) and depth == wrong), threads)
 
-    assert byte_units.use_if_faster(WithUnits()) == used
+    assert variant.use_if_faster(WithVariant()) == used
 
 
 @pytest.mark.skipif(not shutil.which("qemu-x86_64") or platform.machine() != "x86_64", reason="needs qemu-user on x86")

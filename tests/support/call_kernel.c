@@ -2,7 +2,7 @@
 //
 // Each call on standard input is 16 integers and then 10 arrays, each after its size in bytes. The first integer names
 // the kernel, and the second is the size of the output, which goes to standard output. With an argument, the
-// linear layers use bytes.h, or else it exits with 77.
+// linear layers use the variant, or else it exits with 77.
 #include <stdio.h>
 
 #include "kernel.h"
@@ -16,7 +16,7 @@ static void *next_array(void) {
 }
 
 int main(int count, char **arguments) {
-  if (count > 1 && safeserve_use_byte_units(2 + 4) != 2 + 4) return 77;
+  if (count > 1 && !safeserve_use_variant(2 + 4)) return 77;
   for (int64_t n[16]; fread(n, sizeof n, 1, stdin) == 1;) {
     void *a[10], *out = malloc(n[1]);
     for (int i = 0; i < 10; i++) a[i] = next_array();

@@ -68,6 +68,7 @@ static void *help(void *number) { return safeserve_help((int64_t)number), NULL; 
 
 int main(int count, char **arguments) {
   missing = count > 1;
+  safeserve_use_variant(2);
   pthread_t helper;
   EACH(number, 1, 2) pthread_create(&helper, NULL, help, (void *)*number);
   EACH(rows, 1, 7, 300) EACH(size, 1, 15, 16, 33, 384) norm(*rows, *size);

@@ -19,7 +19,7 @@ from safeserve.engine.loop import Scheduler
 from safeserve.engine.native import on_kernels, on_numpy
 from safeserve.engine.native.answers import Answers
 from safeserve.engine.native.files import NativeFiles
-from safeserve.engine.native.kernels import byte_units, panels
+from safeserve.engine.native.kernels import panels, variant
 from safeserve.engine.native.kernels.library import best_library, load_kernels
 from safeserve.engine.native.on_numpy import NumpyOperations, Texts
 from safeserve.engine.tokens.tokenizer import Encoding, Tokenizer
@@ -99,7 +99,7 @@ def cpu_operations(setup: NativeSetup, family: Family, precision: str) -> NumpyO
 
     kernels = load_kernels(best_library())
     if precision != "float32":
-        byte_units.use_if_faster(kernels)
+        variant.use_if_faster(kernels)
     kernels.set_threads(setup.threads)
     weights = setup.files.weights([precision, family.positions, texts], lay_out)
     return on_kernels.KernelOperations(kernels, weights, setup.beat)

@@ -10,12 +10,12 @@
 enum { TALL = 16, FEWEST_ROWS = 12 };
 
 // Linux lends the tiles' registers only to a process that has asked for them.
-static int may_use_byte_units(void) {
+static int may_use_variant(void) {
   enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
   return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
 }
 
-INLINE void begin_tiles(void) {
+INLINE void begin_strips(void) {
   static const struct {
     uint8_t palette, start_row, reserved[14];
     uint16_t bytes[16];
@@ -24,7 +24,7 @@ INLINE void begin_tiles(void) {
   _tile_loadconfig(&shapes);
 }
 
-INLINE void end_tiles(void) { _tile_release(); }
+INLINE void end_strips(void) { _tile_release(); }
 
 // Sixteen steps of a panel are a tile as they lie. Tiles 0 to 3 hold the sums, 4 the inputs, and 5 and 6 the weights.
 #define ADD_PANEL(panel, tile)                                  \
@@ -55,9 +55,9 @@ INLINE void multiply_bytes(const Step *x, int64_t stride, const Step *w, int64_t
 #else
 enum { TALL = ROWS, FEWEST_ROWS = 4 };
 
-static int may_use_byte_units(void) { return 1; }
-INLINE void begin_tiles(void) {}
-INLINE void end_tiles(void) {}
+static int may_use_variant(void) { return 1; }
+INLINE void begin_strips(void) {}
+INLINE void end_strips(void) {}
 
 // A strip is one panel here, and all bytes are signed.
 INLINE void multiply_bytes(const Step *x, int64_t stride, const Step *w, int64_t apart, int64_t steps, int is_signed,
@@ -88,12 +88,7 @@ INLINE void multiply_bytes(const Step *x, int64_t stride, const Step *w, int64_t
 }
 #endif
 
-static int64_t byte_depths;  // those that use these instructions, as a sum of 2 and 4
-
-// Returns the depths that it has granted.
-int64_t safeserve_use_byte_units(int64_t depths) { return byte_depths = depths && may_use_byte_units() ? depths : 0; }
-
-INLINE int suits_byte_units(int64_t m, int64_t k, int64_t depth) { return (byte_depths & depth) && m >= FEWEST_ROWS && k % 64 == 0; }
+enum { VARIANT_DEPTHS = 2 + 4 };
 
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int8_t Bytes __attribute__((vector_size(2 * LANES), aligned(4), may_alias));
@@ -102,7 +97,7 @@ typedef int8_t Bytes __attribute__((vector_size(2 * LANES), aligned(4), may_alia
 INLINE Shorts high_bytes(Shorts x) { return (x + 128) >> 8; }
 
 // In place, a group of `count` int16 inputs becomes their high bytes and then their low ones.
-static void split_inputs(Step *group, int64_t count) {
+static void prepare_inputs(Step *group, int64_t count, Grid *unused) {
   Shorts whole[GROUP / 2 / LANES];
   memcpy(whole, group, count * sizeof(int16_t));
   for (int64_t i = 0; i < count / 2 / LANES; i++) {
@@ -131,7 +126,7 @@ static void split_weights(const Step *weight, int64_t steps, Step *split) {
 }
 
 // `split` is room for a strip's weights. The inputs have TALL rows to spare.
-static void strip_of_bytes(const Matmul *p, int64_t row, int64_t end, int64_t column, Step *split) {
+static void variant_strip(const Matmul *p, int64_t row, int64_t end, int64_t column, Step *split) {
   const int64_t steps = p->steps, apart = steps * PANEL;
   const Step *weight = p->weight + column * steps;
   if (p->depth == 2) split_weights(weight, steps, split);

@@ -127,8 +127,8 @@ typedef struct {
   int64_t most_blocks;
 } Cache;
 
-// Has linear layers of these depths, a sum of 2 and 4, run through bytes.h. It returns those that can.
-int64_t safeserve_use_byte_units(int64_t depths);
+// Has linear layers of these depths, a sum of 2 and 4, run through bytes.h or winograd.h. It returns those that can.
+int64_t safeserve_use_variant(int64_t depths);
 
 // Each of these returns nonzero if memory ran out.
 int safeserve_linear(const float *x, const float *times, const void *weight, const float *columns, const float *balance,

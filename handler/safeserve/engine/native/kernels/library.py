@@ -66,8 +66,8 @@ class Kernels:
         self.attention.argtypes = [_ADDRESS] * 7 + [_INTEGER] * 6
         self.layer_norm.argtypes = [_ADDRESS] * 4 + [_INTEGER] * 2 + [ctypes.c_double, _INTEGER]
         self.rms_norm.argtypes = [_ADDRESS] * 3 + [_INTEGER] * 2 + [ctypes.c_double]
-        self.use_byte_units = loaded.safeserve_use_byte_units
-        self.use_byte_units.argtypes, self.use_byte_units.restype = [_INTEGER], _INTEGER
+        self.use_variant = loaded.safeserve_use_variant
+        self.use_variant.argtypes, self.use_variant.restype = [_INTEGER], _INTEGER
         self.replay = loaded.safeserve_replay
         self.replay.argtypes = [ctypes.POINTER(Pass), ctypes.POINTER(Instruction), _INTEGER, _INTEGER]
         self.threads = self._started = 1

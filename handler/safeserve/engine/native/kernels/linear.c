@@ -12,7 +12,8 @@ enum {
   BLOCK_BYTES = LANES * 24 * 1024,  // of inputs, which stay in the L2 cache while every panel passes
   STEPS_AT_ONCE = LANES == 8 ? 2 : 1,  // AVX2's steps are so short that the loop's own instructions count.
   GROUP = 128,  // inputs that share a scale in int16, as in panels.py
-  LARGEST_SHORT = 32639,  // whose high byte is 127 if its low one is signed too, as in panels.py
+  LONGEST_GROUP = 46000,  // as in panels.py. Its square fits in 32 bits.
+  LARGEST_SHORT = 16383,  // as in panels.py. Twice that fits in 16 bits, which winograd.h needs.
   FETCHING_TILES = 8,
   WIDEST_TILE = 64,
   FEW_NUMBERS = 16384,  // Sharing the rounding of fewer costs more than it saves.
@@ -29,7 +30,8 @@ enum { AHEAD = 32, STREAMS = 2 };
 typedef uint32_t __attribute__((may_alias)) Step;
 
 typedef struct {
-  float step, low;  // an input is low + step * its integer
+  float step, low;        // an input is low + step * its integer
+  uint32_t own_products;  // for winograd.h
 } Grid;
 
 typedef struct {
@@ -43,7 +45,7 @@ typedef struct {
   float *out;
   int64_t m, n, steps, groups, depth, activation;
   int64_t block;  // rows
-  int in_bytes;   // bytes.h does the products
+  int in_variant;   // bytes.h or winograd.h does the products
 } Matmul;
 
 #ifdef __aarch64__
@@ -109,15 +111,18 @@ INLINE void store_rounded(Floats values, void *target, int depth) {
 }
 #endif
 
-// A group of inputs is scaled to a length of LARGEST_SHORT, and the weights that it meets to 65,000 at most. A dot product cannot
-// exceed the product of the lengths, so it fits in 32 bits. A NaN reaches the output through the step.
+// A group of inputs is scaled to a length of LONGEST_GROUP at most, and so are the weights that it meets. A dot product
+// cannot exceed the product of the lengths, so it fits in 32 bits. A NaN reaches the output through the step.
 INLINE Grid round_to_16(const float *x, int64_t k, Step *rounded) {
-  Floats squares[2] = {0};
+  Floats sums[2] = {0}, peaks = {0};
   for (int64_t i = 0; i < k; i += LANES) {
-    Floats some = *(const Floats *)(x + i), total = squares[1] + some * some;
-    squares[1] = squares[0], squares[0] = total;  // two sums by turns, so that neither waits for itself
+    const Floats some = *(const Floats *)(x + i), squares = some * some, total = sums[1] + squares;
+    sums[1] = sums[0], sums[0] = total;  // two sums by turns, so that neither waits for itself
+    peaks = larger(peaks, squares);
   }
-  const float step = __builtin_sqrtf(across(squares[0] + squares[1], 0) + 1e-30f) / LARGEST_SHORT, inverse = 1 / step;
+  const float stretch = (float)LONGEST_GROUP / LARGEST_SHORT, peak = across(peaks, 1) * (stretch * stretch);
+  const float sum = across(sums[0] + sums[1], 0) + 1e-30f;
+  const float step = __builtin_sqrtf(peak > sum ? peak : sum) / LONGEST_GROUP, inverse = 1 / step;
   for (int64_t i = 0; i < k; i += LANES) store_rounded(*(const Floats *)(x + i) * inverse, rounded + i / 2, 2);
   return (Grid){step, 0};
 }
@@ -275,14 +280,21 @@ static void strip(const Matmul *p, int64_t row, int64_t end, int64_t column) {
   }
 }
 
+// Some CPUs have another way to the same integer sums. variant.py decides whether it is used.
 #if defined(__AMX_INT8__) || defined(__aarch64__)
-#define BYTE_UNITS
 #include "bytes.h"
+#define VARIANT
+#elif defined(__AVX512VNNI__) && defined(__SSE4A__)
+#include "winograd.h"
+#define VARIANT
 #else
-enum { TALL = 0 };
-int64_t safeserve_use_byte_units(int64_t depths) { return 0; }
-INLINE int suits_byte_units(int64_t m, int64_t k, int64_t depth) { return 0; }
+enum { TALL, FEWEST_ROWS = 0, VARIANT_DEPTHS = 0 };
+static int may_use_variant(void) { return 0; }
 #endif
+
+static int64_t variant_depths;
+
+int64_t safeserve_use_variant(int64_t depths) { return variant_depths = depths && may_use_variant() ? depths & VARIANT_DEPTHS : 0; }
 
 static int round_rows(const void *context, int64_t from, int64_t to) {
   const Matmul *p = context;
@@ -292,10 +304,10 @@ static int round_rows(const void *context, int64_t from, int64_t to) {
     Step *rounded = p->x + row * p->steps;
     Grid *grid = p->grids + row * p->groups;
     if (p->depth == 4) *grid = round_to_8(x, p->balance, k, rounded);
-    for (int64_t i = 0; p->depth == 2 && i < k; i += GROUP) {
-      *grid++ = round_to_16(x + i, least(GROUP, k - i), rounded + i / 2);
-#ifdef BYTE_UNITS
-      if (p->in_bytes) split_inputs(rounded + i / 2, least(GROUP, k - i));
+    for (int64_t i = 0; p->depth == 2 && i < k; i += GROUP, grid++) {
+      *grid = round_to_16(x + i, least(GROUP, k - i), rounded + i / 2);
+#ifdef VARIANT
+      if (p->in_variant) prepare_inputs(rounded + i / 2, least(GROUP, k - i), grid);
 #endif
     }
   }
@@ -306,17 +318,17 @@ static int round_rows(const void *context, int64_t from, int64_t to) {
 static int multiply_strips(const void *context, int64_t from, int64_t to) {
   const Matmul *p = context;
   const int64_t strips = round_up(p->n, COLUMNS) / COLUMNS;
-#ifdef BYTE_UNITS
-  if (p->in_bytes) {
-    Step *split = aligned_alloc(64, COLUMNS * p->steps * sizeof(Step));
-    if (!split) return 1;
-    begin_tiles();
+#ifdef VARIANT
+  if (p->in_variant) {
+    Step *room = aligned_alloc(64, COLUMNS * p->steps * sizeof(Step));
+    if (!room) return 1;
+    begin_strips();
     for (int64_t item = from; item < to; item++) {
       const int64_t row = item / strips * p->block;
-      strip_of_bytes(p, row, least(row + p->block, p->m), item % strips * COLUMNS, split);
+      variant_strip(p, row, least(row + p->block, p->m), item % strips * COLUMNS, room);
     }
-    end_tiles();
-    free(split);
+    end_strips();
+    free(room);
     return 0;
   }
 #endif
@@ -331,14 +343,14 @@ static int multiply_strips(const void *context, int64_t from, int64_t to) {
 int safeserve_linear(const float *x, const float *times, const void *weight, const float *columns, const float *balance,
                      float *out, int64_t m, int64_t n, int64_t k, int64_t depth, int64_t activation, int64_t threads) {
   if (!m) return 0;
-  const int in_bytes = suits_byte_units(m, k, depth);
+  const int in_variant = (variant_depths & depth) && m >= FEWEST_ROWS && k % 64 == 0;
   const int64_t steps = k / depth, coarse = depth > 1 ? m : 0, padded = round_up(n, WIDEST_TILE);
-  const int64_t groups = depth == 2 ? round_up(k, GROUP) / GROUP : 1, room = (coarse + (in_bytes ? TALL : 0)) * steps;
+  const int64_t groups = depth == 2 ? round_up(k, GROUP) / GROUP : 1, room = (coarse + (in_variant ? TALL : 0)) * steps;
   Step *rounded = aligned_alloc(64, round_up(room * sizeof(Step) + coarse * groups * sizeof(Grid) + 1, 64));
   if (!rounded) return 1;
-  const int64_t blocks = m * steps * sizeof(Step) / BLOCK_BYTES + 1, block = round_up((m - 1) / blocks + 1, in_bytes ? TALL : ROWS);
+  const int64_t blocks = m * steps * sizeof(Step) / BLOCK_BYTES + 1, block = round_up((m - 1) / blocks + 1, in_variant ? TALL : ROWS);
   const Matmul p = {x, times, balance, coarse ? rounded : (Step *)x, (Grid *)(rounded + room), weight, columns,
-                    columns + padded, columns + 2 * padded, out, m, n, steps, groups, depth, activation, block, in_bytes};
+                    columns + padded, columns + 2 * padded, out, m, n, steps, groups, depth, activation, block, in_variant};
   safeserve_parallel(round_rows, &p, coarse, m * k < FEW_NUMBERS ? 1 : threads);
   const int failed = safeserve_parallel(multiply_strips, &p, round_up(m, block) / block * (round_up(n, COLUMNS) / COLUMNS), threads);
   free(rounded);

@@ -18,7 +18,7 @@ from safeserve.core import machine
 
 PANEL = 16  # outputs, and also the multiple that the inputs have to be
 FEW_WEIGHTS = 1e6  # With fewer in its layers, a model gains nothing from integers.
-_LARGEST_SHORT = 32639  # as in linear.c
+_LARGEST_SHORT, _LONGEST_GROUP = 16383, 46000  # as in linear.c
 _WIDEST_TILE = 64
 _GROUP = 128  # inputs that share a scale in int16, as in linear.c
 # These calibrate int8. They are not the texts that judge it.
@@ -54,7 +54,7 @@ def in_int16(weight: NDArray[Any], bias: NDArray[Any]) -> Quantized:
     largest = np.maximum(weight.max(axis=1), -weight.min(axis=1))
     groups = (weight[:, start : start + _GROUP] for start in range(0, weight.shape[1], _GROUP))
     lengths = np.sqrt(np.max([np.einsum("ij,ij->i", each, each) for each in groups], axis=0))
-    scales = np.maximum(np.maximum(largest / _LARGEST_SHORT, lengths / 65000), 1e-30, dtype=np.float32)
+    scales = np.maximum(np.maximum(largest / _LARGEST_SHORT, lengths / _LONGEST_GROUP), 1e-30, dtype=np.float32)
     return Quantized(np.rint(weight / scales[:, None]).astype(np.int16), scales, bias)
 
 

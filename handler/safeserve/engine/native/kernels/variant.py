@@ -1,4 +1,4 @@
-"""Decides whether bytes.h does the integer products on this CPU. The numbers are the same either way."""
+"""Decides whether bytes.h or winograd.h does the integer products on this CPU. The numbers are the same either way."""
 
 import faulthandler
 import functools
@@ -8,6 +8,7 @@ import time
 import numpy as np
 
 from safeserve.engine.native.kernels import panels
+from safeserve.engine.native.kernels.layout import empty
 from safeserve.engine.native.kernels.library import Kernels
 
 _ROWS, _OUTPUTS, _INPUTS = 96, 256, 768
@@ -15,17 +16,17 @@ _ROWS, _OUTPUTS, _INPUTS = 96, 256, 768
 
 @functools.cache
 def use_if_faster(kernels: Kernels) -> int:
-    """Returns the depths that use them, as a sum. They are tried in a child, so one that faults is merely left out."""
-    if not kernels.use_byte_units(2 + 4):
+    """Returns the depths that use it, as a sum. It is tried in a child, so one that faults is merely left out."""
+    if not (offered := kernels.use_variant(2 + 4)):
         return 0
     if (child := os.fork()) == 0:
         depths = 0
         try:
             faulthandler.disable()
-            depths = sum(depth for depth in (2, 4) if _is_right_and_faster(kernels, depth))
+            depths = sum(depth for depth in (2, 4) if depth & offered and _is_right_and_faster(kernels, depth))
         finally:
             os._exit(depths)
-    return kernels.use_byte_units(max(0, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
+    return kernels.use_variant(max(0, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
 
 
 def _is_right_and_faster(kernels: Kernels, depth: int) -> bool:
@@ -33,10 +34,13 @@ def _is_right_and_faster(kernels: Kernels, depth: int) -> bool:
     bias = weight[:, 0].copy()
     layer = panels.in_int16(weight, bias) if depth == 2 else panels.in_int8(weight, bias, x)
     outputs, seconds = np.zeros((2, _ROWS, _OUTPUTS), np.float32), [np.inf, np.inf]
-    arrays = (x, None, *panels.lay_out(layer), layer.balance)
-    for turn in range(10):
+    laid_out, columns = panels.lay_out(layer)
+    aligned = empty(_OUTPUTS, _INPUTS // depth)[0].view(np.int32)  # as a model's weights are
+    aligned[:] = laid_out.reshape(aligned.shape)
+    arrays = (x, None, aligned, columns, layer.balance)
+    for turn in range(20):
         used = turn % 2
-        kernels.use_byte_units(depth * used)
+        kernels.use_variant(depth * used)
         addresses = [None if each is None else each.ctypes.data for each in (*arrays, outputs[used])]
         began = time.perf_counter()
         kernels.linear(*addresses, _ROWS, _OUTPUTS, _INPUTS, depth, 0, 1)
