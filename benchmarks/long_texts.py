@@ -89,14 +89,15 @@ def _while_reading(loaded: safeserve.Model, long: Any, short: Any, parameters: d
 
 def planted(texts: list[str]) -> None:
     zero_shot = {"candidate_labels": ["a threat of violence"], "multi_label": True, "split": "sentence"}
+
+    def with_query(text: str) -> list[list[str]]:
+        return [["When does the bakery open?", text]]
+
     works = {
         "Zero-shot, sentences": (DEBERTA, _THREAT, lambda text: text, zero_shot),
-        "Reranking, windows": (
-            _RERANKER,
-            _FACT,
-            lambda text: [["When does the bakery open?", text]],
-            {"split": "window"},
-        ),
+        "Reranking, sentences": (_RERANKER, _FACT, with_query, {"split": "sentence"}),
+        "Reranking, windows of 128": (_RERANKER, _FACT, with_query, {"split": "window", "max_length": 128}),
+        "Reranking, windows of 512": (_RERANKER, _FACT, with_query, {"split": "window"}),
     }
     rows = []
     for name, (model, sentence, as_inputs, parameters) in works.items():
