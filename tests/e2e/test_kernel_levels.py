@@ -162,8 +162,11 @@ def test_tiles_that_fault_are_left_out(tmp_path):
     np.testing.assert_allclose(found, x @ weight.T, atol=0.01)
 
 
-@pytest.mark.parametrize(("delays", "wrong", "used"), [({}, None, 6), ({2: 0.02}, None, 4), ({}, 4, 2)])
-def test_the_variant_is_used_only_where_it_is_right_and_faster(delays, wrong, used):
+@pytest.mark.parametrize(
+    ("delays", "wrong", "shared", "used"),
+    [({}, None, False, 6), ({2: 0.02}, None, False, 4), ({}, 4, False, 2), ({}, None, True, 0)],
+)
+def test_the_variant_is_used_only_where_it_is_right_and_faster(delays, wrong, shared, used, monkeypatch):
     class WithVariant(Kernels):
         def __init__(self):
             super().__init__(best_library())
@@ -178,7 +181,10 @@ def test_the_variant_is_used_only_where_it_is_right_and_faster(delays, wrong, us
             time.sleep(delays.get(depth, 0) if self._depths else 0.01)
             return self._real(*first, depth, int(bool(self._depths) and depth == wrong), threads)
 
-    assert variant.use_if_faster(WithVariant()) == used
+    kernels = WithVariant()
+    monkeypatch.setattr(machine, "cpu_flags", lambda: ["sse4a"])
+    monkeypatch.setattr(machine, "shares_cores", lambda: shared)
+    assert variant.use_if_faster(kernels) == used
 
 
 @pytest.mark.skipif(not shutil.which("qemu-x86_64") or platform.machine() != "x86_64", reason="needs qemu-user on x86")

@@ -72,6 +72,11 @@ def free_memory(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> float
     return free
 
 
+def shares_cores() -> bool:
+    """Whether each core runs two threads, each of which counts as a CPU."""
+    return _words(Path("/sys/devices/system/cpu/smt/active")) == ["1"]
+
+
 def expected_memory(weight_bytes: int) -> int:
     """For a model that has not been measured: its first engine, beside one that prepares a faster mode."""
     if not extras.has_torch():  # One engine does both.
