@@ -137,7 +137,8 @@ def test_other_tasks_add_their_own_columns(tmp_path, head, column, row):
         "fp32",
     )
     found, empty = pq.read_table(tmp_path / "out.parquet").to_pylist()
-    assert (found["error"], empty[column], empty["error"].endswith("is empty")) == (None, None, True)
+    assert (found["error"], empty["error"].endswith("is empty")) == (None, True)
+    assert np.isnan(empty[column]).all() if column == "embedding" else empty[column] is None
     if column == "embedding":
         np.testing.assert_allclose(found[column], Local(folder, profile="hub")({"inputs": "my card"}), atol=1e-5)
     elif column == "answer":
@@ -224,11 +225,7 @@ def test_a_row_for_each_piece_with_vectors_that_say_how_they_were_made(tmp_path,
         "end": [7, 17, None, 3],
     }
     field = found.schema.field("embedding")
-    assert (field.type.list_size, field.metadata[b"prompt"], field.metadata[b"model"]) == (
-        32,
-        b"passage: ",
-        bytes(model),
-    )
+    assert (field.type.list_size, field.metadata[b"prompt"], field.metadata[b"model"]) == (32, b"passage: ", b"m")
     expected = Local(model)({"input": "passage: late fee", "normalize": False})["data"][0]["embedding"]
     np.testing.assert_allclose(found["embedding"][1].as_py(), expected, atol=0.01)
 

@@ -295,7 +295,8 @@ class _Torch:
 
     def empty(self, *sizes, pin_memory, **options):
         assert pin_memory
-        return torch.empty(*sizes, **options).as_subclass(Pinned)
+        with _disable_current_modes():  # Under one, torch 2.1 cannot make a subclass.
+            return torch.empty(*sizes, **options).as_subclass(Pinned)
 
     def __getattr__(self, name):
         return getattr(torch, name)
