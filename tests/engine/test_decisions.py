@@ -175,7 +175,7 @@ def test_a_stale_calibration_is_neither_served_nor_packed(setfit, tmp_path, name
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"version": 2}, "Upgrade safeserve"),
+        ({"version": 3}, "Upgrade safeserve"),
         ({"bias": 1}, 'unknown key "bias"'),
         ({"temperature": None}, 'lacks the key "temperature"'),
         ({"temperature": 0}, "temperature in"),

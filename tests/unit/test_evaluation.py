@@ -24,7 +24,8 @@ def scored(scores, truth, multi_label=False):
         predicted = [tuple(np.array(LABELS)[row >= 0.5]) for row in scores]
     else:
         predicted = [(LABELS[place],) for place in scores.argmax(axis=1)]
-    return Scored({"threshold": None}, Identity(), LABELS, multi_label, scores, scores.max(axis=1), predicted, truth)
+    about, confidence = {"threshold": None}, scores.max(axis=1)
+    return Scored(about, Identity(), LABELS, multi_label, scores, confidence, predicted, truth, 0, {})
 
 
 def simulated(temperature, rows=4000, seed=0, spread=3):
