@@ -43,7 +43,7 @@ def distilgpt2(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
     texts = [text for text in map(str.strip, texts) if len(tokenizer(text).input_ids) == 12]
     with contextlib.ExitStack() as stack:
         rivals = {}
-        for precision in dict.fromkeys(("float32", *options.precisions)):
+        for precision in ("float32", "int8"):
             flags = (f"--threads={options.threads}", f"--precision={precision}", "--server=builtin")
             server = stack.enter_context(harness.safeserve(model, home / precision, *flags))
             rivals[f"safeserve, {server.wait(1800, settled=True)['precision']}"] = functools.partial(_served, server)

@@ -19,7 +19,6 @@ import install
 import rounds
 import serving
 import under_load
-from safeserve.engine.device import Device
 
 PARTS = {
     "minilm": encoders.minilm,
@@ -69,8 +68,6 @@ def main() -> None:
         "--setfit", type=lambda path: Path(path).resolve(), help=f"a folder, for {', '.join(NEED_SETFIT)}"
     )
     parser.add_argument("--only", nargs="+", choices=list(PARTS), help="default: all")
-    others = ["float32", *Device().lower_precisions(), "int8", "aot"]
-    parser.add_argument("--precisions", nargs="*", default=others, help="ours, beside the default; or aot")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--chart", type=Path, help="an SVG or PNG file to draw the leads in")

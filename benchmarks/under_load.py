@@ -48,7 +48,7 @@ def overload(options: Namespace, texts: list[str], home: Path) -> list[Lead]:
                 time.sleep(5)
                 bulk = crowds.closed_loop(server.port, _requests(texts, _BULK_TEXTS), bulk_callers, 1)
                 outcomes = flood.result()
-                time.sleep(3)
+                time.sleep(11)  # until the server has forgotten how soon those callers gave up
                 capacity = (before + crowds.rate_of(server.port, requests, 16, 6)) / 2
                 counts = Counter(each.status for each in outcomes)
                 refusals = [each.seconds for each in outcomes if each.status in (429, 503)] or [0]

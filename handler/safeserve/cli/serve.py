@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from safeserve.archives.source import name_of, open_model
-from safeserve.cli import flags, report
+from safeserve.cli import flags
 from safeserve.cli.serve_config import Config
 from safeserve.core import imports, task_names
 from safeserve.core.errors import FatalError
@@ -18,7 +18,6 @@ from safeserve.core.log import json_log, log
 from safeserve.core.settings import KEY_VARIABLE, SERVER_VARIABLE, layered
 from safeserve.hosts.address import LOOPBACK, Address, free_port
 from safeserve.hosts.jvm.command import SERVERS
-from safeserve.hosts.jvm.launcher import Launcher
 from safeserve.hosts.jvm.manifest import model_name
 from safeserve.supervisor import processes
 
@@ -161,6 +160,9 @@ def _by_name(given: list[str], name_flag: str | None) -> dict[str, str]:
 
 
 def _run_on_java(parsed: argparse.Namespace, server: str, name: str, model: str, inference: Address) -> None:
+    from safeserve.cli import report
+    from safeserve.hosts.jvm.launcher import Launcher
+
     on_mms = server == "mms"
     if on_mms and parsed.metrics_port:
         raise FatalError("MMS has no Prometheus endpoint. Leave --metrics-port out, or use another server.")
@@ -192,7 +194,8 @@ def _run_builtin(
     key: str | None,
     multi_model: bool,
 ) -> None:
-    with imports.quickly():
+    with imports.quickly():  # Only now, so that the fork server has not waited for them.
+        from safeserve.cli import report
         from safeserve.hosts.builtin import guard, server
         from safeserve.hosts.builtin.options import Options
 
